@@ -1,0 +1,78 @@
+//! A codelet of one's own: a matrix-vector product, and what it costs on more and more tiles.
+#![allow(clippy::print_stdout)]
+
+use poplar_sim::ndarray::{Array1, Array2};
+use poplar_sim::{
+    Codelet, Cost, DType, Engine, Fault, Field, Graph, Part, Program, Result, Target, Vertex, VertexSizes,
+    Vertices,
+};
+
+const ROWS: usize = 1000;
+const COLUMNS: usize = 100;
+
+/// Multiplies some rows of a matrix by a vector.
+struct RowsTimesVector;
+
+impl Codelet for RowsTimesVector {
+    type Params = ();
+
+    fn fields(&self) -> Vec<Field> {
+        vec![
+            Field::input("rows", DType::F32),
+            Field::input("vector", DType::F32),
+            Field::output("out", DType::F32),
+        ]
+    }
+
+    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let (rows, vector) = (vertex.input::<f32>(0)?, vertex.input::<f32>(1)?);
+        for (out, row) in vertex.output::<f32>(2)?.iter_mut().zip(rows.chunks(vector.len())) {
+            *out = row.iter().zip(vector).map(|(a, b)| a * b).sum();
+        }
+        Ok(())
+    }
+
+    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
+        // The workers share the rows. Each takes one issue slot per two floats, and ten more per row.
+        let slots = sizes.elements(1).div_ceil(2) as u64 + 10;
+        Cost::cycles(sizes.target().worker_cycles(sizes.elements(2), slots))
+            .flops(2 * sizes.elements(0) as u64)
+    }
+}
+
+fn main() -> Result<()> {
+    let matrix_values = Array2::from_shape_fn((ROWS, COLUMNS), |(row, column)| ((row + column) % 7) as f32);
+    let vector_values = Array1::from_shape_fn(COLUMNS, |column| column as f32);
+
+    println!("tiles  compute  exchange  sync  total");
+    for tiles in [1, 10, 100, 1000] {
+        let graph = Graph::new(Target::ipu2())?;
+        let matrix = graph.add_constant(matrix_values.view(), "matrix");
+        let vector = graph.add_constant(vector_values.view(), "vector");
+        let out = graph.add_variable(DType::F32, &[ROWS], "out")?;
+        graph.set_tile_mapping(&vector, 0)?;
+        graph.create_host_read("out", &out)?;
+
+        // Every vertex asks for the whole vector, so the compiler multicasts it.
+        let mut vertices = Vertices::new(RowsTimesVector, [&matrix, &vector, &out]);
+        for tile in 0..tiles {
+            let rows = tile * ROWS / tiles..(tile + 1) * ROWS / tiles;
+            graph.set_tile_mapping(&matrix.slice(0, rows.clone())?, tile)?;
+            graph.set_tile_mapping(&out.slice(0, rows.clone())?, tile)?;
+            let block = Part::block(matrix.shape(), &[rows.clone(), 0..COLUMNS]);
+            vertices.add(tile, [&block, &Part::range(0..COLUMNS), &Part::range(rows)], ());
+        }
+        let set = graph.add_compute_set("multiply");
+        graph.add_vertices(set, vertices)?;
+
+        let mut engine = Engine::new(graph.compile(&[Program::execute(set)])?)?;
+        engine.run(0)?;
+        assert_eq!(engine.read("out")?, matrix_values.dot(&vector_values).into());
+        let cycles = engine.profile().cycles;
+        println!(
+            "{tiles:>5} {:>8} {:>9} {:>5} {:>6}",
+            cycles.compute, cycles.exchange, cycles.sync, cycles.total
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! The compiler: a row of passes from a graph and its programs to an [`Executable`].
+//!
+//! `schedule` turns programs into steps, and has each distinct step planned: `operands` resolves its views,
+//! `placement` finds what must move, `verify` checks its writes, and `cost` folds its `transfers` into cycles.
+//! Then `liveness` and `allocate` lay out each tile, and `clock` and `summary` add up a profile.
+
+mod allocate;
+mod clock;
+mod cost;
+mod liveness;
+mod operands;
+mod placement;
+mod schedule;
+mod step;
+mod summary;
+mod transfers;
+mod verify;
+
+use std::sync::Arc;
+
+pub(crate) use allocate::{Allocation, Request, pack};
+pub(crate) use clock::Tally;
+pub(crate) use cost::compute_cycles;
+pub(crate) use liveness::{Lifetime, Liveness};
+pub(crate) use operands::Operand;
+pub(crate) use placement::{Address, Place};
+pub(crate) use schedule::{Flow, Schedule, Visit};
+pub(crate) use step::{Action, Step};
+pub(crate) use transfers::{Direction, Transfer, for_each_transfer};
+
+use crate::graph::{Host, Variables};
+use crate::{Error, Graph, Profile, Program, Result, Target, ensure};
+
+/// Options of [`Graph::compile_with`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CompileOptions {
+    allow_out_of_memory: bool,
+}
+
+impl CompileOptions {
+    /// Lets a program that does not fit compile and run all the same. Its profile says that it does not fit.
+    pub fn allow_out_of_memory(mut self, allow: bool) -> Self {
+        self.allow_out_of_memory = allow;
+        self
+    }
+}
+
+/// Compiled programs, which an [`Engine`](crate::Engine) can run. It holds no element storage, and cloning is cheap.
+#[derive(Clone)]
+pub struct Executable {
+    pub(crate) compiled: Arc<Compiled>,
+    profile: Arc<Profile>,
+}
+
+pub(crate) struct Compiled {
+    pub target: Target,
+    pub variables: Variables,
+    pub host: Host,
+    pub schedule: Schedule,
+    pub liveness: Liveness,
+    pub allocation: Allocation,
+}
+
+impl Graph {
+    /// Compiles `programs` for the whole target. An engine runs them by their position in this list.
+    pub fn compile(&self, programs: &[Program]) -> Result<Executable> {
+        self.compile_with(programs, CompileOptions::default())
+    }
+
+    /// As [`compile`](Self::compile), with options.
+    pub fn compile_with(&self, programs: &[Program], options: CompileOptions) -> Result<Executable> {
+        ensure!(!programs.is_empty(), "compile", "needs at least one program");
+        let (target, state) = (self.target().clone(), self.state());
+        let (mut variables, host, sets) =
+            (state.variables.clone(), state.host.clone(), state.compute_sets.clone());
+        drop(state);
+
+        verify::every_element_is_mapped(&variables)?;
+        let schedule = Schedule::new(&target, &mut variables, &host, &sets, programs)?;
+        let liveness = Liveness::new(&variables, &host, &schedule);
+        let allocation = Allocation::new(&target, &variables, &schedule, &liveness);
+        let compiled = Compiled { target, variables, host, schedule, liveness, allocation };
+        let profile = compiled.profile(&Tally::predict(&compiled, 0));
+        tracing::debug!(steps = compiled.schedule.steps.len(), cycles = profile.cycles.total, "compiled");
+        if !profile.fits && !options.allow_out_of_memory {
+            return Err(Error::OutOfMemory(Box::new(profile)));
+        }
+        Ok(Executable { compiled: Arc::new(compiled), profile: Arc::new(profile) })
+    }
+}
+
+impl Executable {
+    /// The profile of one run of the first program.
+    ///
+    /// With no data to go on, it counts a while loop once and takes the costliest branch, and has notes that
+    /// say so. [`Engine::profile`](crate::Engine::profile) has what really ran.
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// As [`profile`](Self::profile), for any of the programs.
+    pub fn profile_of(&self, program: usize) -> Result<Profile> {
+        self.compiled.schedule.program(program)?;
+        Ok(self.compiled.profile(&Tally::predict(&self.compiled, program)))
+    }
+}
+
+impl std::fmt::Debug for Executable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Executable").field("cycles", &self.profile.cycles).finish_non_exhaustive()
+    }
+}

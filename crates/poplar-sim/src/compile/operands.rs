@@ -1,0 +1,122 @@
+//! Resolves what a step reads and writes to pieces of variables.
+
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
+use smallvec::{SmallVec, smallvec};
+
+use super::placement::{Address, Place};
+use super::step::{Action, StepView};
+use crate::codelet::Access;
+use crate::view::{Piece, common_run};
+use crate::{DType, Part, Tensor};
+
+/// Elements that some tile wants side by side.
+#[derive(PartialEq, Eq, Hash)]
+pub(crate) struct Operand {
+    pub dtype: DType,
+    pub len: i64,
+    /// By the step's position of their variable. `at` is the offset from where the operand is wanted.
+    pub pieces: SmallVec<[(u32, Piece); 1]>,
+}
+
+impl Operand {
+    pub(crate) fn bytes(&self) -> u64 {
+        self.len as u64 * self.dtype.size() as u64
+    }
+
+    /// The pieces by variable and share, with indices that count within the share.
+    pub(crate) fn located<'a>(&'a self, view: StepView<'a>) -> impl Iterator<Item = (Address, Piece)> {
+        self.pieces.iter().flat_map(move |(var, piece)| locate(view, *var, piece.clone()))
+    }
+}
+
+/// Splits a piece of a variable by share. Each address is that of a share's start.
+pub(super) fn locate(view: StepView<'_>, var: u32, piece: Piece) -> impl Iterator<Item = (Address, Piece)> {
+    let layout = view.variable(var).layout();
+    layout.locate(piece).map(move |(share, piece)| {
+        let share = share.expect("every element was found to be mapped");
+        (
+            Address {
+                tile: layout.shares[share as usize].tile,
+                place: Place::Share { var, share },
+                offset: 0,
+            },
+            piece,
+        )
+    })
+}
+
+/// One use of an operand on a tile: for a compute set, one slice that one vertex is handed.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot {
+    pub operand: u32,
+    pub tile: u32,
+    pub access: Access,
+}
+
+#[derive(Default)]
+pub(crate) struct Operands {
+    /// An operand that several tiles want is a multicast, and appears once.
+    pub distinct: IndexSet<Operand, FxBuildHasher>,
+    /// In the order of the groups, then of their own slots.
+    pub slots: Vec<Slot>,
+    /// For a copy, where each slot's operand must go.
+    pub destinations: Vec<Address>,
+}
+
+impl Operands {
+    pub(super) fn new(action: &Action, view: StepView<'_>) -> Self {
+        let mut operands = Self::default();
+        for group in action.groups() {
+            let table = &group.table;
+            let mut resolved = vec![None; table.parts.len() * group.fields.len()];
+            for (row, &tile) in table.tiles.iter().enumerate() {
+                for (slot, field) in group.fields_of(row) {
+                    let part = table.slots[slot] as usize;
+                    let operand = *resolved[part * group.fields.len() + field].get_or_insert_with(|| {
+                        operands.resolve(&group.tensors[field], table.parts[part].pieces(), view)
+                    });
+                    operands.slots.push(Slot { operand, tile, access: group.fields[field].access });
+                }
+            }
+        }
+        match action {
+            Action::Copy { from, to } => {
+                for (mut address, piece) in
+                    to.all_pieces().flat_map(|(id, piece)| locate(view, view.position(id), piece))
+                {
+                    address.offset = piece.index as u64 * to.dtype().size() as u64;
+                    let operand = operands.resolve(from, &[Piece { at: 0, ..piece.swapped() }], view);
+                    operands.slots.push(Slot { operand, tile: address.tile, access: Access::In });
+                    operands.destinations.push(address);
+                }
+            }
+            Action::Test { value, ipus } => {
+                let operand = operands.resolve(value, Part::range(0..1).pieces(), view);
+                let per_ipu = view.target.tiles_per_ipu;
+                let tiles = ipus.iter().flat_map(|ipu| ipu * per_ipu..(ipu + 1) * per_ipu);
+                operands.slots.extend(tiles.map(|tile| Slot {
+                    operand,
+                    tile: tile as u32,
+                    access: Access::In,
+                }));
+            }
+            _ => {}
+        }
+        operands
+    }
+
+    fn resolve(&mut self, tensor: &Tensor, wanted: &[Piece], view: StepView<'_>) -> u32 {
+        let pieces = wanted.iter().flat_map(|piece| tensor.pieces(piece.clone()));
+        let mut pieces: SmallVec<[_; 1]> = pieces.map(|(id, piece)| (view.position(id), piece)).collect();
+        let len = wanted.iter().map(Piece::len).sum();
+        let has_no_gaps = || wanted.iter().all(|piece| piece.clone().swapped().bounds().1 <= len);
+        if pieces.len() > 1
+            && let Some((var, start)) = common_run(pieces.iter().map(|(var, piece)| (*var, piece)))
+            && has_no_gaps()
+        {
+            pieces = smallvec![(var, Piece::run(0, start, len))];
+        }
+        self.distinct.insert_full(Operand { dtype: tensor.dtype(), len, pieces }).0 as u32
+    }
+}

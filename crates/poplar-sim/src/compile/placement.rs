@@ -1,0 +1,162 @@
+//! Decides where on its tile each operand is: in place, or in a buffer that data is moved to and from.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::operands::{Operands, locate};
+use super::step::{Action, StepView};
+use crate::codelet::Access;
+use crate::view::{Piece, common_run};
+
+/// Every variable's share and every buffer begins at a multiple of this.
+pub(crate) const ALIGNMENT: u64 = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) enum Place {
+    /// The tile's share of the variable at this position among the step's.
+    Share { var: u32, share: u32 },
+    /// The step's operand buffers on the tile.
+    Buffers,
+}
+
+/// A byte in a tile's memory, relative to something that is allocated later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Address {
+    pub tile: u32,
+    pub place: Place,
+    pub offset: u64,
+}
+
+/// An operand that is not in place, and the addresses at which it is wanted.
+pub(crate) struct Route {
+    pub operand: u32,
+    pub access: Access,
+    pub ends: Range<usize>,
+}
+
+/// What a step does to one share of a variable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Effect {
+    None,
+    /// It needs what was there: it reads it, or writes only a part.
+    Uses,
+    /// It writes all of it, which starts a lifetime.
+    Defines,
+}
+
+#[derive(Default)]
+pub(crate) struct Placement {
+    /// Where each slot's operand is while the vertices run.
+    pub addresses: Vec<Address>,
+    pub routes: Vec<Route>,
+    pub ends: Vec<Address>,
+    /// The size of the operand buffers on each tile that has any.
+    pub buffer_bytes: FxHashMap<u32, u64>,
+    /// By variable and share. Empty for a variable that the step does not reach.
+    pub effects: Vec<Vec<Effect>>,
+}
+
+/// For each share of each variable, whether it is read and how many of its elements are written.
+struct Touches<'a> {
+    view: StepView<'a>,
+    shares: Vec<Vec<(bool, i64)>>,
+}
+
+impl Touches<'_> {
+    fn record(&mut self, place: Place, piece: &Piece, access: Access) {
+        let Place::Share { var, share } = place else { return };
+        let shares = &mut self.shares[var as usize];
+        shares.resize(self.view.variable(var).layout().shares.len(), (false, 0));
+        let (read, written) = &mut shares[share as usize];
+        *read |= access.reads();
+        *written += if access.writes() { piece.len() } else { 0 };
+    }
+
+    fn effects(self) -> Vec<Vec<Effect>> {
+        let of_variable = |(touches, var): (Vec<_>, u32)| {
+            let shares = touches.into_iter().zip(&self.view.variable(var).layout().shares);
+            let effect = shares.map(|(touch, share)| match touch {
+                (false, 0) => Effect::None,
+                // Written elements are distinct, so counting them is enough.
+                (false, written) if written == share.len => Effect::Defines,
+                _ => Effect::Uses,
+            });
+            effect.collect()
+        };
+        self.shares.into_iter().zip(0..).map(of_variable).collect()
+    }
+}
+
+impl Action {
+    /// The tensor that a step reads or writes where it lies, without a vertex.
+    pub(super) fn whole_tensor(&self) -> Option<(&crate::Tensor, Access)> {
+        match self {
+            Self::Copy { to, .. } | Self::FromHost { to, .. } | Self::WriteUndef(to) => {
+                Some((to, Access::Out))
+            }
+            Self::ToHost { from, .. } | Self::Print { tensor: from, .. } => Some((from, Access::In)),
+            Self::Execute(_) | Self::Test { .. } => None,
+        }
+    }
+}
+
+impl Placement {
+    pub(super) fn new(action: &Action, operands: &Operands, view: StepView<'_>) -> Self {
+        let mut touches = Touches { view, shares: vec![Vec::new(); view.vars.len()] };
+        if let Some((tensor, access)) = action.whole_tensor() {
+            for (address, piece) in
+                tensor.all_pieces().flat_map(|(id, piece)| locate(view, view.position(id), piece))
+            {
+                touches.record(address.place, &piece, access);
+            }
+        }
+        let slots = &operands.slots;
+        let addresses =
+            slots.iter().map(|slot| Address { tile: slot.tile, place: Place::Buffers, offset: 0 });
+        let mut placement = Self { addresses: addresses.collect(), ..Self::default() };
+        let mut order: Vec<usize> = (0..slots.len()).collect();
+        order.sort_by_key(|&slot| (slots[slot].operand, slots[slot].tile));
+
+        let mut located = Vec::new();
+        for uses in order.chunk_by(|&a, &b| slots[a].operand == slots[b].operand) {
+            // A written operand has a single use, so all uses have the same access.
+            let (number, access) = (slots[uses[0]].operand, slots[uses[0]].access);
+            let operand = &operands.distinct[number as usize];
+            located.clear();
+            located.extend(operand.located(view));
+            located.iter().for_each(|(address, piece)| touches.record(address.place, piece, access));
+            let home = common_run(located.iter().map(|(address, piece)| (*address, piece))).map(
+                |(address, start)| Address { offset: start as u64 * operand.dtype.size() as u64, ..address },
+            );
+
+            let first_end = placement.ends.len();
+            if !operands.destinations.is_empty() {
+                placement.ends.extend(uses.iter().map(|&slot| operands.destinations[slot]));
+            } else if operand.len > 0 {
+                for on_tile in uses.chunk_by(|&a, &b| slots[a].tile == slots[b].tile) {
+                    let tile = slots[on_tile[0]].tile;
+                    let in_place = home.filter(|home| home.tile == tile);
+                    let address = in_place.unwrap_or_else(|| placement.add_buffer(tile, operand.bytes()));
+                    on_tile.iter().for_each(|&slot| placement.addresses[slot] = address);
+                }
+            }
+            if placement.ends.len() > first_end {
+                placement.routes.push(Route {
+                    operand: number,
+                    access,
+                    ends: first_end..placement.ends.len(),
+                });
+            }
+        }
+        Self { effects: touches.effects(), ..placement }
+    }
+
+    fn add_buffer(&mut self, tile: u32, bytes: u64) -> Address {
+        let used = self.buffer_bytes.entry(tile).or_default();
+        let address = Address { tile, place: Place::Buffers, offset: *used };
+        *used = used.saturating_add(bytes.next_multiple_of(ALIGNMENT));
+        self.ends.push(address);
+        address
+    }
+}

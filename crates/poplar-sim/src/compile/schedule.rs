@@ -1,0 +1,288 @@
+//! Turns programs into steps and control flow, laid out along one line of time.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::cost::compute_cycles;
+use super::step::{Action, Plan, Step, StepView};
+use crate::fingerprint::Fingerprint;
+use crate::graph::{Host, Label, Variables};
+use crate::program::Statement;
+use crate::vertices::Group;
+use crate::{ComputeSet, Error, Program, Result, Stream, Target, Tensor, ensure};
+
+/// A step at one of its call sites.
+#[derive(Clone, Copy)]
+pub(crate) struct Visit {
+    pub step: usize,
+    pub time: u32,
+}
+
+/// Control flow with calls written out. A loop's `times` span its body, and `times.end` is the moment of leaving.
+#[derive(Clone)]
+pub(crate) enum Flow {
+    Step(Visit),
+    Sequence(Vec<Flow>),
+    /// Runs at least once.
+    Repeat {
+        count: u64,
+        body: Box<Flow>,
+        times: Range<u32>,
+    },
+    While {
+        prepare: Box<Flow>,
+        test: Visit,
+        body: Box<Flow>,
+        times: Range<u32>,
+    },
+    /// The last arm, which has no value, is the default.
+    Switch {
+        test: Visit,
+        arms: Vec<(Option<i64>, Flow)>,
+    },
+}
+
+pub(crate) struct Schedule {
+    pub steps: Vec<Step>,
+    pub programs: Vec<Flow>,
+    /// The step at each time. Leaving a loop has a time but no step.
+    pub timeline: Vec<Option<usize>>,
+}
+
+impl Schedule {
+    pub(super) fn new(
+        target: &Target,
+        variables: &mut Variables,
+        host: &Host,
+        sets: &[(Label, Vec<Arc<Group>>)],
+        programs: &[Program],
+    ) -> Result<Self> {
+        let (plans, executed, functions) = Default::default();
+        let mut builder =
+            Builder { target, variables, host, sets, steps: Vec::new(), plans, executed, functions };
+        let programs = programs.iter().map(|program| builder.program(program, &Label::default()));
+        let mut programs = programs.collect::<Result<Vec<_>>>()?;
+        let mut timeline = Vec::new();
+        programs.iter_mut().for_each(|program| program.assign_times(&mut timeline));
+        Ok(Self { steps: builder.steps, programs, timeline })
+    }
+
+    pub(crate) fn program(&self, number: usize) -> Result<&Flow> {
+        let count = self.programs.len();
+        let missing =
+            || Error::invalid(format!("program {number}"), format!("does not exist: {count} were compiled"));
+        self.programs.get(number).ok_or_else(missing)
+    }
+}
+
+impl Flow {
+    fn assign_times(&mut self, timeline: &mut Vec<Option<usize>>) {
+        fn assign(visit: &mut Visit, timeline: &mut Vec<Option<usize>>) {
+            visit.time = timeline.len() as u32;
+            timeline.push(Some(visit.step));
+        }
+        let start = timeline.len() as u32;
+        match self {
+            Self::Step(visit) => assign(visit, timeline),
+            Self::Sequence(flows) => flows.iter_mut().for_each(|flow| flow.assign_times(timeline)),
+            Self::Repeat { body, .. } => body.assign_times(timeline),
+            Self::While { prepare, test, body, .. } => {
+                prepare.assign_times(timeline);
+                assign(test, timeline);
+                body.assign_times(timeline);
+            }
+            Self::Switch { test, arms } => {
+                assign(test, timeline);
+                arms.iter_mut().for_each(|(_, arm)| arm.assign_times(timeline));
+            }
+        }
+        if let Self::Repeat { times, .. } | Self::While { times, .. } = self {
+            *times = start..timeline.len() as u32;
+            timeline.push(None);
+        }
+    }
+
+    fn collect_ipus(&self, steps: &[Step], ipus: &mut BTreeSet<usize>) {
+        match self {
+            Self::Step(visit) => {
+                ipus.extend(steps[visit.step].phases().into_iter().flat_map(|phase| phase.cycles.keys()))
+            }
+            Self::Sequence(flows) => flows.iter().for_each(|flow| flow.collect_ipus(steps, ipus)),
+            Self::Repeat { body, .. } => body.collect_ipus(steps, ipus),
+            // A test reaches every IPU of what it controls.
+            Self::While { test, .. } | Self::Switch { test, .. } => {
+                Self::Step(*test).collect_ipus(steps, ipus);
+                if let Action::Test { ipus: controlled, .. } = &steps[test.step].action {
+                    ipus.extend(controlled);
+                }
+            }
+        }
+    }
+}
+
+struct Builder<'a> {
+    target: &'a Target,
+    variables: &'a mut Variables,
+    host: &'a Host,
+    sets: &'a [(Label, Vec<Arc<Group>>)],
+    steps: Vec<Step>,
+    plans: FxHashMap<Fingerprint, Arc<Plan>>,
+    executed: FxHashMap<ComputeSet, Visit>,
+    functions: FxHashMap<*const Program, Flow>,
+}
+
+impl Builder<'_> {
+    fn program(&mut self, program: &Program, outer: &Label) -> Result<Flow> {
+        let statements = program.statements.iter();
+        let flows =
+            statements.map(|(scope, statement)| self.statement(statement, scope.as_ref().unwrap_or(outer)));
+        flows.collect::<Result<_>>().map(Flow::Sequence)
+    }
+
+    fn statement(&mut self, statement: &Statement, scope: &Label) -> Result<Flow> {
+        let (label, action) = match statement {
+            Statement::Execute(set) => return self.execute(*set).map(Flow::Step),
+            Statement::Copy { from, to } => return self.copy(from, to, scope.child("copy")),
+            Statement::Repeat { count: 0, .. } => return Ok(Flow::Sequence(Vec::new())),
+            Statement::Repeat { count, body } => {
+                return Ok(Flow::Repeat {
+                    count: *count,
+                    body: Box::new(self.program(body, scope)?),
+                    times: 0..0,
+                });
+            }
+            Statement::RepeatWhile { prepare, condition, body } => {
+                let (prepare, body) = (self.program(prepare, scope)?, self.program(body, scope)?);
+                let test = self.test(condition, [&prepare, &body], scope.child("while"))?;
+                return Ok(Flow::While {
+                    prepare: Box::new(prepare),
+                    test,
+                    body: Box::new(body),
+                    times: 0..0,
+                });
+            }
+            Statement::Switch { selector, cases, default } => {
+                return self.switch(selector, cases, default, scope);
+            }
+            Statement::Call(function) => {
+                let key = Arc::as_ptr(&function.0);
+                if !self.functions.contains_key(&key) {
+                    let body = self.program(&function.0, scope)?;
+                    self.functions.insert(key, body);
+                }
+                return Ok(self.functions[&key].clone());
+            }
+            Statement::FromHost { stream, to } => {
+                let label = self.check_stream(*stream, true, to, scope)?;
+                self.variables.check_writable(to, &label)?;
+                (label, Action::FromHost { stream: stream.index, to: to.clone() })
+            }
+            Statement::ToHost { from, stream } => {
+                let label = self.check_stream(*stream, false, from, scope)?;
+                (label, Action::ToHost { from: from.clone(), stream: stream.index })
+            }
+            Statement::WriteUndef(tensor) => {
+                let label = scope.child("write_undef");
+                self.variables.check_writable(tensor, &label)?;
+                (label, Action::WriteUndef(tensor.clone()))
+            }
+            Statement::Print { title, tensor } => {
+                (scope.child("print"), Action::Print { title: title.clone(), tensor: tensor.clone() })
+            }
+        };
+        self.step(label, action).map(Flow::Step)
+    }
+
+    fn execute(&mut self, set: ComputeSet) -> Result<Visit> {
+        ensure!(set.graph == self.variables.graph(), "execute", "the compute set belongs to another graph");
+        if !self.executed.contains_key(&set) {
+            let (label, groups) = self.sets[set.index].clone();
+            let visit = self.step(label, Action::Execute(groups))?;
+            self.executed.insert(set, visit);
+        }
+        Ok(self.executed[&set])
+    }
+
+    fn copy(&mut self, from: &Tensor, to: &Tensor, label: Label) -> Result<Flow> {
+        ensure!(
+            (from.dtype(), from.len()) == (to.dtype(), to.len()),
+            label,
+            "cannot copy {from:?} to {to:?}"
+        );
+        self.variables.check_writable(to, &label)?;
+        let mut stops = vec![from.clone(), to.clone()];
+        if to.conflicts_with(from) {
+            stops.insert(
+                1,
+                self.variables.add_clone(to, to.dtype(), label.child("staging").to_string().into()),
+            );
+        }
+        let legs = stops.windows(2).map(|leg| Action::Copy { from: leg[0].clone(), to: leg[1].clone() });
+        legs.map(|leg| self.step(label.clone(), leg).map(Flow::Step))
+            .collect::<Result<_>>()
+            .map(Flow::Sequence)
+    }
+
+    fn switch(
+        &mut self,
+        selector: &Tensor,
+        cases: &[(i64, Program)],
+        default: &Program,
+        scope: &Label,
+    ) -> Result<Flow> {
+        let (label, mut arms) = (scope.child("branch"), Vec::new());
+        for (value, program) in
+            cases.iter().map(|(value, program)| (Some(*value), program)).chain([(None, default)])
+        {
+            ensure!(
+                arms.iter().all(|(other, _)| *other != value),
+                label,
+                "two cases have the value {}",
+                value.unwrap_or(0)
+            );
+            arms.push((value, self.program(program, scope)?));
+        }
+        Ok(Flow::Switch { test: self.test(selector, arms.iter().map(|(_, arm)| arm), label)?, arms })
+    }
+
+    fn test<'f>(
+        &mut self,
+        value: &Tensor,
+        controlled: impl IntoIterator<Item = &'f Flow>,
+        label: Label,
+    ) -> Result<Visit> {
+        ensure!(
+            value.len() == 1 && !value.dtype().is_float(),
+            label,
+            "needs one integer or bool, not {value:?}"
+        );
+        let mut ipus = BTreeSet::new();
+        controlled.into_iter().for_each(|flow| flow.collect_ipus(&self.steps, &mut ipus));
+        self.step(label, Action::Test { value: value.clone(), ipus: ipus.into_iter().collect() })
+    }
+
+    fn check_stream(&self, stream: Stream, is_input: bool, tensor: &Tensor, scope: &Label) -> Result<Label> {
+        let found =
+            self.host.streams.get_index(stream.index).filter(|_| stream.graph == self.variables.graph());
+        let (name, info) = found.ok_or_else(|| Error::invalid("stream", "belongs to another graph"))?;
+        let label = scope.child(&format!("stream {name}"));
+        ensure!(info.is_input == is_input, label, "runs the other way");
+        let fits = (info.dtype, info.shape.iter().product()) == (tensor.dtype(), tensor.len());
+        ensure!(fits, label, "carries {}{:?}, not {tensor:?}", info.dtype, info.shape);
+        Ok(label)
+    }
+
+    fn step(&mut self, label: Label, action: Action) -> Result<Visit> {
+        let (vars, signature) = action.signature(self.variables)?;
+        if !self.plans.contains_key(&signature) {
+            let view = StepView { target: self.target, variables: self.variables, vars: &vars };
+            self.plans.insert(signature, Arc::new(Plan::new(self.plans.len(), &label, &action, view)?));
+        }
+        let (plan, work) = (self.plans[&signature].clone(), compute_cycles(self.target, &action, &[]));
+        self.steps.push(Step { label, action, vars, plan, work });
+        Ok(Visit { step: self.steps.len() - 1, time: 0 })
+    }
+}

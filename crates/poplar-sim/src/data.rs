@@ -1,0 +1,187 @@
+//! Arrays on the host.
+
+use std::fmt;
+
+use bytes::Bytes;
+use ndarray::{Array, ArrayD, ArrayView, Dimension};
+
+use crate::view::element_count;
+use crate::{DType, Element, Error, Result, ensure, with_element};
+
+/// An immutable row-major array on the host, of any element type. Cloning shares the bytes.
+///
+/// It converts from `ndarray` arrays, vectors, slices and arrays.
+#[derive(Clone)]
+pub struct Data {
+    dtype: DType,
+    shape: Vec<usize>,
+    /// Every element, or just one if all are equal.
+    stored: Bytes,
+}
+
+struct Elements<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Elements<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Data {
+    /// An array of rank 0.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self { shape: Vec::new(), ..Self::from(vec![value]) }
+    }
+
+    /// An array that shares `bytes`, which hold its elements in the host's byte order and need no alignment.
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: impl Into<Bytes>) -> Result<Self> {
+        let mut stored: Bytes = bytes.into();
+        let needed = element_count(shape)? * dtype.size();
+        let held = stored.len();
+        ensure!(held == needed, format!("{dtype}{shape:?}"), "needs {needed} bytes but has {held}");
+        if dtype == DType::Bool && stored.iter().any(|&byte| byte > 1) {
+            stored = stored.iter().map(|&byte| byte.min(1)).collect();
+        }
+        Ok(Self { dtype, shape: shape.to_vec(), stored })
+    }
+
+    /// This array's only element repeated to fill `shape`. The element is stored once.
+    pub fn splat(&self, shape: &[usize]) -> Result<Self> {
+        ensure!(self.len() == 1, "splat", "needs one element, not {}", self.len());
+        let stored = if element_count(shape)? == 0 { Bytes::new() } else { self.stored.clone() };
+        Ok(Self { dtype: self.dtype, shape: shape.to_vec(), stored })
+    }
+
+    /// The same elements in another shape.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        ensure!(element_count(shape)? == self.len(), "reshape", "{:?} cannot become {shape:?}", self.shape);
+        Ok(Self { shape: shape.to_vec(), ..self.clone() })
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The one stored element of a [`splat`](Self::splat) or of a one-element array.
+    pub fn as_splat(&self) -> Option<Self> {
+        self.is_splat().then(|| Self { shape: Vec::new(), ..self.clone() })
+    }
+
+    /// The bytes of every element.
+    pub fn to_bytes(&self) -> Bytes {
+        if self.is_splat() { self.stored.repeat(self.len()).into() } else { self.stored.clone() }
+    }
+
+    /// The elements in row-major order. `T` must be their type.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        ensure!(T::DTYPE == self.dtype, "array", "holds {}, not {}", self.dtype, T::DTYPE);
+        Ok(self.to_bytes().chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
+    }
+
+    /// The elements as an `ndarray` array. `T` must be their type.
+    pub fn to_array<T: Element>(&self) -> Result<ArrayD<T>> {
+        ArrayD::from_shape_vec(self.shape(), self.to_vec()?).map_err(|error| Error::invalid("array", error))
+    }
+
+    /// Checks that these are values for a tensor: of its shape, or all its elements in a flat list.
+    pub(crate) fn check_fills(&self, dtype: DType, shape: &[usize], place: impl ToString) -> Result<()> {
+        let fits =
+            self.shape == shape || (self.shape.len() <= 1 && self.len() == shape.iter().product::<usize>());
+        ensure!(
+            fits && self.dtype == dtype,
+            place,
+            "needs {dtype}{shape:?}, not {}{:?}",
+            self.dtype,
+            self.shape
+        );
+        Ok(())
+    }
+
+    pub(crate) fn is_splat(&self) -> bool {
+        self.stored.len() == self.dtype.size()
+    }
+
+    pub(crate) fn stored(&self) -> &[u8] {
+        &self.stored
+    }
+}
+
+/// Arrays are equal if they have the same type, shape and bits.
+impl PartialEq for Data {
+    fn eq(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape) == (other.dtype, &other.shape)
+            && (self.stored == other.stored || self.to_bytes() == other.to_bytes())
+    }
+}
+
+impl fmt::Debug for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 16;
+        write!(f, "{}{:?} ", self.dtype, self.shape)?;
+        let elements = self.stored.chunks_exact(self.dtype.size()).cycle().take(self.len().min(SHOWN));
+        let mut list = f.debug_list();
+        with_element!(self.dtype, T => list.entries(elements.map(<T as Element>::from_bytes)));
+        if self.len() > SHOWN { list.finish_non_exhaustive() } else { list.finish() }
+    }
+}
+
+/// Shows the elements as `ndarray` does.
+impl fmt::Display for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        with_element!(self.dtype, T => fmt::Display::fmt(&self.to_array::<T>().map_err(|_| fmt::Error)?, f))
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Data {
+    fn from(elements: Vec<T>) -> Self {
+        Self { dtype: T::DTYPE, shape: vec![elements.len()], stored: Bytes::from_owner(Elements(elements)) }
+    }
+}
+
+impl<T: Element> From<&[T]> for Data {
+    fn from(elements: &[T]) -> Self {
+        elements.to_vec().into()
+    }
+}
+
+impl<T: Element, const N: usize> From<[T; N]> for Data {
+    fn from(elements: [T; N]) -> Self {
+        elements.to_vec().into()
+    }
+}
+
+impl<T: Element, D: Dimension> From<ArrayView<'_, T, D>> for Data {
+    fn from(array: ArrayView<'_, T, D>) -> Self {
+        let elements = array.as_slice().map_or_else(|| array.iter().copied().collect(), <[T]>::to_vec);
+        Self { shape: array.shape().to_vec(), ..Self::from(elements) }
+    }
+}
+
+impl<T: Element, D: Dimension> From<Array<T, D>> for Data {
+    fn from(array: Array<T, D>) -> Self {
+        if !array.is_standard_layout() {
+            return array.view().into();
+        }
+        let (shape, len) = (array.shape().to_vec(), array.len());
+        let (elements, offset) = array.into_raw_vec_and_offset();
+        let start = offset.unwrap_or(0) * size_of::<T>();
+        let stored = Bytes::from_owner(Elements(elements)).slice(start..start + len * size_of::<T>());
+        Self { dtype: T::DTYPE, shape, stored }
+    }
+}

@@ -1,0 +1,188 @@
+//! The default executor. Each variable is whole in host memory, and operands are read where they are.
+//!
+//! Vertices on several threads get slices of the same variables. That is sound because the compiler has checked
+//! that a written operand overlaps no other, and variables that are live together get separate memory.
+#![allow(unsafe_code)]
+
+mod memory;
+mod script;
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use memory::{Base, Line, Memory, copy};
+use rayon::prelude::*;
+use script::{Batch, Script, Source};
+
+use super::launch::{AddedCycles, Launch, Outcome, Site};
+use super::{Executor, zeroed};
+use crate::compile::{Action, Compiled, Step};
+use crate::vertex::Slice;
+use crate::view::{Piece, VarId};
+use crate::{Data, Result, Tensor};
+
+/// A step with fewer simulated cycles than this, over all its tiles, is not worth sharing among threads.
+const MIN_PARALLEL_CYCLES: u64 = 50_000;
+/// Nor is a copy of fewer bytes than this.
+const MIN_PARALLEL_BYTES: usize = 1 << 17;
+
+thread_local! {
+    /// Holds the operands that one vertex alone needs gathered or scattered.
+    static PRIVATE: Cell<Vec<Line>> = const { Cell::new(Vec::new()) };
+}
+
+pub(super) struct Fast {
+    compiled: Arc<Compiled>,
+    memory: Memory,
+    /// By plan.
+    scripts: Vec<Script>,
+}
+
+impl Fast {
+    pub(super) fn new(compiled: Arc<Compiled>) -> Result<Self> {
+        let mut examples: Vec<&Step> = Vec::new();
+        for step in &compiled.schedule.steps {
+            if step.plan.number == examples.len() {
+                examples.push(step);
+            }
+        }
+        let scripts: Vec<Script> =
+            examples.par_iter().map(|step| Script::new(step, &compiled.variables)).collect();
+        // Threads allocate this much as they go, when it is too late for an error.
+        zeroed::<u8>(scripts.iter().map(|script| script.private_bytes).max().unwrap_or(0))?;
+        let memory =
+            Memory::new(&compiled, scripts.iter().map(|script| script.shared_bytes).max().unwrap_or(0))?;
+        Ok(Self { compiled, memory, scripts })
+    }
+
+    fn execute(&self, step: &Step, launch: Launch) -> Result<AddedCycles> {
+        let script = &self.scripts[step.plan.number];
+        let mut bases: Vec<Base> = step.vars.iter().map(|&id| self.memory.variable(id)).collect();
+        bases.push(self.memory.shared());
+        let gather = |source: &Source| {
+            // SAFETY: each shared operand has its own stretch of the shared buffer, and no vertex is running yet.
+            unsafe { script.gather(source, &bases, self.memory.shared().at(source.offset)) };
+        };
+        if script.shared_bytes < MIN_PARALLEL_BYTES {
+            script.shared.iter().for_each(gather);
+        } else {
+            script.shared.par_iter().for_each(gather);
+        }
+        let run = |batch: &Batch| run_batch(step, script, batch, &bases, launch);
+        let outcome = if step.work.summed_cycles < MIN_PARALLEL_CYCLES {
+            script.batches.iter().map(run).fold(Outcome::default(), Outcome::merge)
+        } else {
+            script.batches.par_iter().with_max_len(1).map(run).reduce(Outcome::default, Outcome::merge)
+        };
+        outcome.finish(&step.label)
+    }
+
+    /// A piece of a variable as it lies in host memory, where a fill has one element.
+    fn stored(&self, id: VarId, piece: Piece) -> (Base, Piece) {
+        let is_fill = self.compiled.variables[id].constant.as_ref().is_some_and(Data::is_splat);
+        (self.memory.variable(id), if is_fill { piece.collapsed() } else { piece })
+    }
+}
+
+/// Copies from positions `index` of the first base to positions `at` of the second.
+///
+/// # Safety
+/// The pieces must lie within their bases, and what they write must overlap nothing that any of them touches.
+unsafe fn copy_all(size: usize, copies: impl Iterator<Item = (Base, Base, Piece)>) {
+    let mut parts = Vec::new();
+    for (from, to, piece) in copies {
+        let count = piece.len() as usize * size / MIN_PARALLEL_BYTES;
+        if count < 2 {
+            // SAFETY: by this function's contract.
+            unsafe { copy::<false>(&piece, size, from, to) };
+        } else {
+            parts.extend(piece.ordered_by_at().split(count as i64).map(|part| (from, to, part)));
+        }
+    }
+    // SAFETY: by this function's contract, and the parts of a piece are disjoint.
+    parts.par_iter().for_each(|(from, to, piece)| unsafe { copy::<false>(piece, size, *from, *to) });
+}
+
+fn run_batch(step: &Step, script: &Script, batch: &Batch, bases: &[Base], launch: Launch) -> Outcome {
+    let group = &step.action.groups()[batch.group];
+    let mut lines = PRIVATE.take();
+    lines.resize(lines.len().max(script.private_bytes.div_ceil(size_of::<Line>())), Line::ZERO);
+    let private = Base::of(&mut lines);
+    let start_of = |source: &Source| bases.get(source.base as usize).unwrap_or(&private).at(source.offset);
+    let (mut outcome, mut slices) = (Outcome::default(), Vec::new());
+    for row in batch.rows.clone() {
+        let site = Site { group, row, number: batch.first_vertex + row };
+        let sources = &script.slots[batch.first_slot..][group.slots_of(row)];
+        for source in sources {
+            let start = start_of(source);
+            // SAFETY: the script keeps each operand within its variable or buffer. An operand that is written
+            // overlaps no other of the step, and a private one has its own stretch of this thread's buffer.
+            slices.push(unsafe {
+                if source.is_private() && source.access.reads() {
+                    script.gather(source, bases, start);
+                } else if source.is_private() {
+                    // So that a codelet that leaves some output unwritten cannot see which thread ran it.
+                    start.slice_mut(source.bytes).fill(0);
+                }
+                if source.access.writes() {
+                    Slice::Write(start.slice_mut(source.bytes))
+                } else {
+                    Slice::Read(start.slice(source.bytes))
+                }
+            });
+        }
+        let result = launch.run(site, &mut slices);
+        let bytes_of = |slot: usize| {
+            let source = &script.slots[batch.first_slot + slot];
+            // SAFETY: as above, and the vertex has given its slices back.
+            unsafe { start_of(source).slice(source.bytes) }
+        };
+        outcome.note(site, result.and_then(|added| launch.check_results(site, bytes_of).map(|()| added)));
+        for source in sources.iter().filter(|source| source.is_private() && source.access.writes()) {
+            // SAFETY: as above: no other operand of the step has any of these elements.
+            unsafe { script.scatter(source, bases, start_of(source)) };
+        }
+    }
+    PRIVATE.set(lines);
+    outcome
+}
+
+impl Executor for Fast {
+    fn step(&mut self, number: usize, launch: Launch) -> Result<AddedCycles> {
+        let step = &self.compiled.schedule.steps[number];
+        if let Action::Copy { from, to } = &step.action {
+            let this = &*self;
+            let copies = to.all_pieces().flat_map(|(to_id, piece)| {
+                from.pieces(piece.swapped()).map(move |(from_id, piece)| {
+                    let (from, piece) = this.stored(from_id, piece);
+                    (from, this.memory.variable(to_id), piece)
+                })
+            });
+            // SAFETY: the compiler checked that `to` is writable and does not overlap `from`.
+            unsafe { copy_all(to.dtype().size(), copies) };
+        }
+        if step.action.groups().is_empty() { Ok(Vec::new()) } else { self.execute(step, launch) }
+    }
+
+    fn read(&self, tensor: &Tensor, _reader: &str) -> Result<Data> {
+        let mut bytes: Vec<u8> = zeroed(tensor.len() * tensor.dtype().size())?;
+        let to = Base::of(&mut bytes);
+        let copies = tensor
+            .all_pieces()
+            .map(|(id, piece)| self.stored(id, piece))
+            .map(|(from, piece)| (from, to, piece));
+        // SAFETY: the pieces number the tensor's elements once each, and `bytes` has room for them all.
+        unsafe { copy_all(tensor.dtype().size(), copies) };
+        Data::from_bytes(tensor.dtype(), tensor.shape(), bytes)
+    }
+
+    fn write(&mut self, tensor: &Tensor, values: &Data) {
+        assert_eq!((tensor.dtype(), tensor.len()), (values.dtype(), values.len()));
+        let copies = tensor.all_pieces().map(|(id, piece)| {
+            let piece = if values.is_splat() { piece.swapped().collapsed() } else { piece.swapped() };
+            (Base::read_only(values.stored()), self.memory.variable(id), piece)
+        });
+        // SAFETY: `values` has the tensor's elements, and the graph checked that the tensor is writable.
+        unsafe { copy_all(tensor.dtype().size(), copies) };
+    }
+}

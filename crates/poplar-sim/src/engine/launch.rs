@@ -1,0 +1,117 @@
+//! Starting one vertex, which both executors do alike.
+
+use half::f16;
+
+use super::EngineOptions;
+use crate::graph::Label;
+use crate::rounding::scramble;
+use crate::vertex::Slice;
+use crate::vertices::Group;
+use crate::{DType, Error, Fault, HalfUnit, Result, Vertex};
+
+/// Cycles that vertices reported beyond their estimates, by tile.
+pub(super) type AddedCycles = Vec<(u32, u64)>;
+
+/// What the vertices of one run of a step share.
+#[derive(Clone, Copy)]
+pub(super) struct Launch {
+    pub options: EngineOptions,
+    pub seed: u64,
+}
+
+/// One vertex of a step.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub group: &'a Group,
+    pub row: usize,
+    /// Its position among all the step's vertices.
+    pub number: usize,
+}
+
+/// What some of a step's vertices have to report.
+#[derive(Default)]
+pub(super) struct Outcome {
+    added: AddedCycles,
+    /// The vertex's number and tile, and what went wrong.
+    fault: Option<(usize, u32, Fault)>,
+}
+
+impl Launch {
+    /// Runs a vertex on `slices`, which it leaves empty for the next, and returns the cycles that it added.
+    #[inline]
+    pub(super) fn run<'a>(&self, site: Site<'a>, slices: &mut Vec<Slice<'a>>) -> Result<u64, Fault> {
+        let Site { group, row, number } = site;
+        let half = HalfUnit::new(
+            self.options.half_overflow,
+            self.options.rounding,
+            scramble(self.seed ^ number as u64),
+        );
+        let mut vertex = Vertex {
+            fields: &group.fields,
+            bounds: group.bounds(row),
+            slices: std::mem::take(slices),
+            half,
+            added_cycles: 0,
+        };
+        let result = group.code.compute(row, &mut vertex);
+        *slices = vertex.slices;
+        slices.clear();
+        result?;
+        if self.options.trap && vertex.half.overflowed() {
+            return Err(Fault::new("a half-precision result overflowed"));
+        }
+        Ok(vertex.added_cycles)
+    }
+
+    /// Under the trap option, looks for NaN in what a vertex wrote. `bytes_of` takes a slot of the group.
+    #[inline]
+    pub(super) fn check_results<'a>(
+        &self,
+        site: Site<'_>,
+        bytes_of: impl Fn(usize) -> &'a [u8],
+    ) -> Result<(), Fault> {
+        if !self.options.trap {
+            return Ok(());
+        }
+        for (slot, field) in site.group.fields_of(site.row) {
+            let (field, bytes) = (&site.group.fields[field], bytes_of(slot));
+            let has_nan = match field.dtype {
+                _ if !field.access.writes() || bytes.is_empty() => false,
+                DType::F32 => bytemuck::cast_slice::<_, f32>(bytes).iter().any(|value| value.is_nan()),
+                DType::F16 => bytemuck::cast_slice::<_, f16>(bytes).iter().any(|value| value.is_nan()),
+                _ => false,
+            };
+            if has_nan {
+                return Err(Fault::new(format!("a NaN was written to field `{}`", field.name)));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Outcome {
+    #[inline]
+    pub(super) fn note(&mut self, site: Site<'_>, result: Result<u64, Fault>) {
+        let tile = || site.group.table.tiles[site.row];
+        match result {
+            Ok(0) => {}
+            Ok(cycles) => self.added.push((tile(), cycles)),
+            Err(fault) => self.keep_first(Some((site.number, tile(), fault))),
+        }
+    }
+
+    pub(super) fn merge(mut self, other: Self) -> Self {
+        self.added.extend(other.added);
+        self.keep_first(other.fault);
+        self
+    }
+
+    pub(super) fn finish(self, step: &Label) -> Result<AddedCycles> {
+        self.fault.map_or(Ok(self.added), |(_, tile, fault)| Err(Error::fault(step, tile, fault)))
+    }
+
+    /// The vertex with the lowest number is reported, so that threads do not decide which.
+    fn keep_first(&mut self, other: Option<(usize, u32, Fault)>) {
+        self.fault = self.fault.take().into_iter().chain(other).min_by_key(|fault| fault.0);
+    }
+}

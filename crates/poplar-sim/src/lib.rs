@@ -1,0 +1,62 @@
+//! A tile-accurate simulator of Graphcore's IPU.
+//!
+//! Build a [`Graph`] of variables mapped to tiles and of vertices that run on them, describe what runs when
+//! in a [`Program`], and [`compile`](Graph::compile) the two. The [`Executable`] has a [`Profile`] of memory
+//! and cycles at once; an [`Engine`] computes its values.
+//!
+//! ```
+//! use poplar_sim::{DType, Engine, Graph, Program, Target};
+//!
+//! let graph = Graph::new(Target::ipu2())?;
+//! let from = graph.add_constant([1.0_f32, 2.0, 3.0], "from");
+//! let to = graph.add_variable(DType::F32, &[3], "to")?;
+//! graph.set_tile_mapping(&from, 0)?;
+//! graph.set_tile_mapping(&to, 1471)?;
+//! graph.create_host_read("to", &to)?;
+//!
+//! let executable = graph.compile(&[Program::copy(&from.reverse(0)?, &to)])?;
+//! assert_eq!(executable.profile().exchange_bytes, 12);
+//!
+//! let mut engine = Engine::new(executable)?;
+//! engine.run(0)?;
+//! assert_eq!(engine.read("to")?.to_vec::<f32>()?, [3.0, 2.0, 1.0]);
+//! # Ok::<(), poplar_sim::Error>(())
+//! ```
+//!
+//! This crate knows no operator. The op libraries add theirs as you would: by implementing [`Codelet`].
+
+mod codelet;
+mod compile;
+mod context;
+mod data;
+mod dtype;
+mod engine;
+mod error;
+mod fingerprint;
+mod graph;
+mod mapping;
+mod profile;
+mod program;
+mod rounding;
+mod target;
+mod vertex;
+mod vertices;
+mod view;
+
+pub use codelet::{Codelet, Cost, Fault, Field, VertexSizes};
+pub use compile::{CompileOptions, Executable};
+pub use context::Cx;
+pub use data::Data;
+pub use dtype::{DType, Element};
+pub use engine::{Engine, EngineOptions, ExecutorKind};
+pub use error::{Error, Result};
+pub use graph::{ComputeSet, Graph, Stream, TileMapping};
+pub use mapping::{Block, Grid, Grouping, LinearMapping};
+pub use profile::{Cycles, LiveItem, Memory, OpProfile, Profile, StepProfile, TileMemory};
+pub use program::{Function, Program};
+pub use rounding::{HalfOverflow, HalfUnit, Rounding};
+pub use target::Target;
+pub use vertex::Vertex;
+pub use vertices::Vertices;
+pub use view::{Part, Tensor};
+pub use {half, ndarray};

@@ -1,0 +1,147 @@
+//! Variables that are stored block by block, as planned operations want their operands.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
+use super::Runs;
+use crate::view::{element_count, row_major_strides};
+use crate::{DType, Graph, Part, Result, Tensor, ensure};
+
+/// A shape cut into blocks of one size. The last block along an axis may be smaller.
+#[derive(Clone, Debug)]
+pub struct Grid {
+    shape: Vec<usize>,
+    block: Vec<usize>,
+    counts: Vec<usize>,
+}
+
+/// One block of a [`Grid`].
+#[derive(Clone, Debug)]
+pub struct Block {
+    number: usize,
+    position: SmallVec<[usize; 4]>,
+    ranges: SmallVec<[Range<usize>; 4]>,
+}
+
+impl Block {
+    /// The block's number, in row-major order.
+    pub fn number(&self) -> usize {
+        self.number
+    }
+
+    /// Which block this is along each axis.
+    pub fn position(&self) -> &[usize] {
+        &self.position
+    }
+
+    /// What it covers of each axis.
+    pub fn ranges(&self) -> &[Range<usize>] {
+        &self.ranges
+    }
+}
+
+impl Grid {
+    /// Cuts `shape` into blocks of shape `block`.
+    pub fn new(shape: &[usize], block: &[usize]) -> Result<Self> {
+        let cuts = shape.len() == block.len() && !block.contains(&0);
+        ensure!(cuts, "grid", "{shape:?} cannot be cut into blocks of {block:?}");
+        element_count(shape)?;
+        let block: Vec<_> = shape.iter().zip(block).map(|(&size, &block)| block.min(size).max(1)).collect();
+        let counts = shape.iter().zip(&block).map(|(size, &block)| size.div_ceil(block)).collect();
+        Ok(Self { shape: shape.to_vec(), block, counts })
+    }
+
+    /// The number of blocks along each axis.
+    pub fn counts(&self) -> &[usize] {
+        &self.counts
+    }
+
+    /// The blocks, in row-major order.
+    pub fn blocks(&self) -> impl Iterator<Item = Block> {
+        let strides = row_major_strides(&self.counts);
+        (0..self.counts.iter().product()).map(move |number: usize| {
+            let position: SmallVec<[usize; 4]> = strides
+                .iter()
+                .zip(&self.counts)
+                .map(|(&stride, count)| number / stride as usize % count)
+                .collect();
+            let range = |axis: usize| {
+                let start = position[axis] * self.block[axis];
+                start..(start + self.block[axis]).min(self.shape[axis])
+            };
+            Block { number, ranges: (0..self.shape.len()).map(range).collect(), position }
+        })
+    }
+
+    /// The elements of `block` in a tensor of the grid's shape.
+    pub fn part(&self, block: &Block) -> Part {
+        Part::block(&self.shape, &block.ranges)
+    }
+
+    /// The view of `storage` in which the blocks have `extents` along the leading axes. `outer` has the count and
+    /// stride of the blocks along those axes, and `offset` is where the first lies.
+    fn view(
+        &self,
+        storage: &Tensor,
+        offset: usize,
+        extents: &[usize],
+        outer: &[(usize, usize)],
+    ) -> Result<Tensor> {
+        let axis = extents.len();
+        if axis == self.shape.len() {
+            let inner = extents.iter().zip(row_major_strides(extents));
+            let axes = outer
+                .iter()
+                .zip(inner)
+                .flat_map(|(&(count, step), (&extent, stride))| [(count, step as i64), (extent, stride)]);
+            let (sizes, strides): (Vec<_>, Vec<_>) = axes.unzip();
+            let shape: Vec<_> = sizes.chunks(2).map(|pair| pair[0] * pair[1]).collect();
+            return storage.strided(offset as i64, &sizes, strides).reshape(&shape);
+        }
+        let (size, block) = (self.shape[axis], self.block[axis]);
+        let stride = block * extents.iter().chain(&self.shape[axis + 1..]).product::<usize>();
+        let regions = [(offset, size / block, block), (offset + size / block * stride, 1, size % block)];
+        let regions =
+            regions.into_iter().filter(|&(.., extent)| extent > 0).map(|(offset, count, extent)| {
+                self.view(
+                    storage,
+                    offset,
+                    &[extents, &[extent]].concat(),
+                    &[outer, &[(count, stride)]].concat(),
+                )
+            });
+        Tensor::concat(&regions.collect::<Result<Vec<_>>>()?, axis)
+    }
+}
+
+impl Graph {
+    /// A new variable of the grid's shape in which each block is one run, dealt evenly over the tiles that
+    /// `homes` names for it.
+    pub fn add_blocked_variable<T: IntoIterator<Item = usize>>(
+        &self,
+        dtype: DType,
+        grid: &Grid,
+        name: &str,
+        mut homes: impl FnMut(&Block) -> T,
+    ) -> Result<Tensor> {
+        if grid.shape.contains(&0) {
+            return self.add_variable(dtype, &grid.shape, name);
+        }
+        let grain = self.target().vector_width(dtype);
+        let (mut runs, mut tiles) = (Vec::new(), Vec::new());
+        for block in grid.blocks() {
+            tiles.clear();
+            tiles.extend(homes(&block));
+            ensure!(!tiles.is_empty(), name, "block {} has no tile", block.number);
+            let len: usize = block.ranges.iter().map(Range::len).product();
+            let share = len.div_ceil(tiles.len()).next_multiple_of(grain);
+            for (start, &tile) in (0..len).step_by(share).zip(&tiles) {
+                runs.push((share.min(len - start) as i64, self.physical_tile(tile)?));
+            }
+        }
+        let storage =
+            self.add_mapped_variable(dtype, grid.shape.iter().product(), Runs::from_lengths(runs), name);
+        grid.view(&storage, 0, &[], &[])
+    }
+}

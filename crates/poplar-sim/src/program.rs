@@ -1,0 +1,122 @@
+//! What runs when.
+
+use std::sync::Arc;
+
+use crate::graph::Label;
+use crate::{ComputeSet, Stream, Tensor};
+
+/// A sequence of steps and control flow. Programs are checked when they are compiled.
+#[derive(Clone, Debug, Default)]
+#[doc(alias = "Sequence")]
+pub struct Program {
+    pub(crate) statements: Vec<(Option<Label>, Statement)>,
+}
+
+/// A program that several places [call](Program::call), and whose code they share.
+#[derive(Clone, Debug)]
+pub struct Function(pub(crate) Arc<Program>);
+
+impl Function {
+    /// A function with this body.
+    #[doc(alias = "addFunction")]
+    pub fn new(body: Program) -> Self {
+        Self(Arc::new(body))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Statement {
+    Execute(ComputeSet),
+    Copy { from: Tensor, to: Tensor },
+    FromHost { stream: Stream, to: Tensor },
+    ToHost { from: Tensor, stream: Stream },
+    Repeat { count: u64, body: Program },
+    RepeatWhile { prepare: Program, condition: Tensor, body: Program },
+    Switch { selector: Tensor, cases: Vec<(i64, Program)>, default: Program },
+    Call(Function),
+    WriteUndef(Tensor),
+    Print { title: String, tensor: Tensor },
+}
+
+impl Program {
+    /// A program that does nothing.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Appends `next`.
+    pub fn push(&mut self, next: Self) {
+        self.statements.extend(next.statements);
+    }
+
+    /// These programs, one after another.
+    pub fn sequence(programs: impl IntoIterator<Item = Self>) -> Self {
+        Self { statements: programs.into_iter().flat_map(|program| program.statements).collect() }
+    }
+
+    /// Runs every vertex of a compute set.
+    pub fn execute(set: ComputeSet) -> Self {
+        Self::of(Statement::Execute(set))
+    }
+
+    /// Copies between tensors of the same type and length. Everything is read before anything is written.
+    pub fn copy(from: &Tensor, to: &Tensor) -> Self {
+        Self::of(Statement::Copy { from: from.clone(), to: to.clone() })
+    }
+
+    /// Copies the next item of an input stream to a tensor.
+    pub fn copy_from_host(stream: Stream, to: &Tensor) -> Self {
+        Self::of(Statement::FromHost { stream, to: to.clone() })
+    }
+
+    /// Appends a tensor to an output stream.
+    pub fn copy_to_host(from: &Tensor, stream: Stream) -> Self {
+        Self::of(Statement::ToHost { from: from.clone(), stream })
+    }
+
+    /// Runs `body` `count` times.
+    pub fn repeat(count: u64, body: Self) -> Self {
+        Self::of(Statement::Repeat { count, body })
+    }
+
+    /// Runs `prepare`, then stops if the one integer or bool in `condition` is 0, else runs `body` and begins again.
+    #[doc(alias = "RepeatWhileTrue")]
+    pub fn repeat_while(prepare: Self, condition: &Tensor, body: Self) -> Self {
+        Self::of(Statement::RepeatWhile { prepare, condition: condition.clone(), body })
+    }
+
+    /// Runs `otherwise` if the one integer or bool in `condition` is 0, else `then`.
+    #[doc(alias = "If")]
+    pub fn if_else(condition: &Tensor, then: Self, otherwise: Self) -> Self {
+        Self::switch(condition, [(0, otherwise)], then)
+    }
+
+    /// Runs the case that the one integer or bool in `selector` names, or `default` if there is none.
+    pub fn switch(selector: &Tensor, cases: impl IntoIterator<Item = (i64, Self)>, default: Self) -> Self {
+        Self::of(Statement::Switch {
+            selector: selector.clone(),
+            cases: cases.into_iter().collect(),
+            default,
+        })
+    }
+
+    /// Runs a function.
+    pub fn call(function: &Function) -> Self {
+        Self::of(Statement::Call(function.clone()))
+    }
+
+    /// Declares that a tensor's values are no longer needed. Before a series of partial writes, this lets the
+    /// variable's memory be used for something else until then.
+    pub fn write_undef(tensor: &Tensor) -> Self {
+        Self::of(Statement::WriteUndef(tensor.clone()))
+    }
+
+    /// Hands a tensor's values to [`Engine::on_print`](crate::Engine::on_print).
+    pub fn print_tensor(title: &str, tensor: &Tensor) -> Self {
+        Self::of(Statement::Print { title: title.into(), tensor: tensor.clone() })
+    }
+
+    fn of(statement: Statement) -> Self {
+        Self { statements: vec![(None, statement)] }
+    }
+}

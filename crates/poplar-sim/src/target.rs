@@ -1,0 +1,255 @@
+//! The machine that is simulated, and the cost of its basic actions.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{DType, Error, Result, ensure};
+
+const FORMAT: i64 = 1;
+const MAX_IPUS: usize = 256;
+const MAX_TILES: usize = 1 << 20;
+
+/// A machine of one or more IPUs. Start from a built-in one and change what you need.
+///
+/// Each figure is marked as *stated* by the vendor, *measured* on hardware, or *inferred* from such figures.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Target {
+    /// What profiles call this target.
+    pub name: String,
+    /// The built-in target that supplies the keys that a target file leaves out.
+    pub base: String,
+    /// The number of IPUs.
+    pub ipus: usize,
+    /// Tiles on each IPU (stated).
+    pub tiles_per_ipu: usize,
+    /// Memory on each tile (stated).
+    pub tile_bytes: u64,
+    /// The tile clock (stated).
+    pub clock_mhz: f64,
+    /// Worker contexts that take turns on a tile (stated).
+    pub workers: u64,
+    /// Width of a tile's data path (stated).
+    pub vector_bytes: u64,
+    /// Accumulating matrix product units on a tile, each of which makes one output channel (stated).
+    pub amp_units: u64,
+    /// How many of them work when half inputs accumulate into float partials (inferred).
+    pub amp_units_mixed: u64,
+    /// Starting a compute set on a tile (inferred: hardware is this much slower than the vendor's estimates).
+    pub launch_cycles: u64,
+    /// A sync of all tiles of one IPU (inferred from the fastest measured exchange).
+    pub sync_cycles: u64,
+    /// The time that a word takes between two typical tiles (inferred from measured random pairs).
+    pub exchange_latency_cycles: u64,
+    /// What a tile can send, and at the same time receive (measured).
+    pub exchange_bytes_per_cycle: f64,
+    /// Starting a copy within a tile (measured, less the launch).
+    pub copy_call_cycles: u64,
+    /// The rate of a copy within a tile (stated).
+    pub copy_bytes_per_cycle: f64,
+    /// The time of one small message between two IPUs (measured on ipu1).
+    pub link_latency_ns: f64,
+    /// What an IPU can send to others, and at the same time receive (measured on ipu1, else stated).
+    pub link_gigabytes_per_second: f64,
+    /// The time of one small transfer to or from the host (measured on ipu1).
+    pub host_latency_ns: f64,
+    /// The rate between the host and one IPU (measured on ipu1, else stated).
+    pub host_gigabytes_per_second: f64,
+    /// Supervisor and worker stacks on each tile (stated, for a nearly empty graph).
+    pub stack_bytes: u64,
+    /// Control code on each tile before any step is added (stated, for a nearly empty graph).
+    pub control_code_bytes: u64,
+}
+
+impl Default for Target {
+    fn default() -> Self {
+        Self::ipu2()
+    }
+}
+
+impl Target {
+    /// The names that [`built_in`](Self::built_in) knows.
+    pub const BUILT_IN: &[&str] = &["ipu1", "ipu2", "bow", "ipu21"];
+
+    /// One Mk2 IPU (GC200).
+    pub fn ipu2() -> Self {
+        Self {
+            name: "ipu2".into(),
+            base: "ipu2".into(),
+            ipus: 1,
+            tiles_per_ipu: 1472,
+            tile_bytes: 638_976,
+            clock_mhz: 1325.0,
+            workers: 6,
+            vector_bytes: 8,
+            amp_units: 16,
+            amp_units_mixed: 8,
+            launch_cycles: 82,
+            sync_cycles: 90,
+            exchange_latency_cycles: 122,
+            exchange_bytes_per_cycle: 4.0,
+            copy_call_cycles: 206,
+            copy_bytes_per_cycle: 8.0,
+            link_latency_ns: 633.0,
+            link_gigabytes_per_second: 31.25,
+            host_latency_ns: 8800.0,
+            host_gigabytes_per_second: 12.5,
+            stack_bytes: 3168,
+            control_code_bytes: 700,
+        }
+    }
+
+    /// One IPU of a kind in [`BUILT_IN`](Self::BUILT_IN).
+    pub fn built_in(name: &str) -> Result<Self> {
+        let ipu2 = Self { name: name.into(), base: name.into(), ..Self::ipu2() };
+        match name {
+            "ipu1" => Ok(Self {
+                tiles_per_ipu: 1216,
+                tile_bytes: 262_144,
+                clock_mhz: 1600.0,
+                amp_units: 8,
+                link_gigabytes_per_second: 55.0,
+                host_gigabytes_per_second: 5.9,
+                ..ipu2
+            }),
+            "ipu2" => Ok(ipu2),
+            "bow" => Ok(Self { clock_mhz: 1850.0, ..ipu2 }),
+            "ipu21" => Ok(Self { clock_mhz: 1500.0, link_gigabytes_per_second: 62.5, ..ipu2 }),
+            _ => Err(Error::invalid(
+                format!("target `{name}`"),
+                format!("is not built in; choose one of {}", Self::BUILT_IN.join(", ")),
+            )),
+        }
+    }
+
+    /// This target with another number of IPUs.
+    pub fn with_ipus(self, ipus: usize) -> Self {
+        Self { ipus, ..self }
+    }
+
+    /// This target with another number of tiles on each IPU.
+    pub fn with_tiles_per_ipu(self, tiles_per_ipu: usize) -> Self {
+        Self { tiles_per_ipu, ..self }
+    }
+
+    /// Reads a target file. Keys that it leaves out come from its `base`, which defaults to `ipu2`.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        const PLACE: &str = "target file";
+        let mut given: toml::Table = text.parse().map_err(|error| Error::invalid(PLACE, error))?;
+        if let Some(format) = given.remove("format") {
+            ensure!(format == FORMAT.into(), PLACE, "has format {format}, but this version reads {FORMAT}");
+        }
+        let base = Self::built_in(given.get("base").and_then(toml::Value::as_str).unwrap_or("ipu2"))?;
+        let mut keys = toml::Table::try_from(&base).map_err(|error| Error::invalid(PLACE, error))?;
+        keys.insert("name".into(), format!("custom {}", base.name).into());
+        for (key, value) in given {
+            if !keys.contains_key(&key) {
+                let nearest = keys.keys().min_by_key(|known| strsim::levenshtein(known, &key));
+                let hint = nearest.map(|known| format!("; the nearest is `{known}`")).unwrap_or_default();
+                return Err(Error::invalid(PLACE, format!("there is no key `{key}`{hint}")));
+            }
+            keys.insert(key, value);
+        }
+        let target: Self = keys
+            .try_into()
+            .map_err(|error| Error::invalid(PLACE, error.to_string().trim().replace('\n', " ")))?;
+        target.validate()?;
+        Ok(target)
+    }
+
+    /// The text of a target file that [`from_toml`](Self::from_toml) reads back.
+    pub fn to_toml(&self) -> Result<String> {
+        let keys = toml::to_string(self).map_err(|error| Error::invalid("target", error))?;
+        Ok(format!("format = {FORMAT}\n{keys}"))
+    }
+
+    /// Checks that every figure is in a range that can be simulated.
+    pub fn validate(&self) -> Result<()> {
+        let ranges = [
+            ("ipus", self.ipus as f64, 1.0, MAX_IPUS as f64),
+            ("tiles_per_ipu", self.tiles_per_ipu as f64, 1.0, (MAX_TILES / self.ipus.max(1)) as f64),
+            ("tile_bytes", self.tile_bytes as f64, 1.0, 1e15),
+            ("clock_mhz", self.clock_mhz, 0.001, 1e6),
+            ("workers", self.workers as f64, 1.0, 1024.0),
+            ("vector_bytes", self.vector_bytes as f64, 1.0, 1024.0),
+            ("amp_units", self.amp_units as f64, 1.0, 1024.0),
+            ("amp_units_mixed", self.amp_units_mixed as f64, 1.0, 1024.0),
+            ("launch_cycles", self.launch_cycles as f64, 0.0, 1e9),
+            ("sync_cycles", self.sync_cycles as f64, 0.0, 1e9),
+            ("exchange_latency_cycles", self.exchange_latency_cycles as f64, 0.0, 1e9),
+            ("exchange_bytes_per_cycle", self.exchange_bytes_per_cycle, 0.01, 1e9),
+            ("copy_call_cycles", self.copy_call_cycles as f64, 0.0, 1e9),
+            ("copy_bytes_per_cycle", self.copy_bytes_per_cycle, 0.01, 1e9),
+            ("link_latency_ns", self.link_latency_ns, 0.0, 1e9),
+            ("link_gigabytes_per_second", self.link_gigabytes_per_second, 0.001, 1e9),
+            ("host_latency_ns", self.host_latency_ns, 0.0, 1e9),
+            ("host_gigabytes_per_second", self.host_gigabytes_per_second, 0.001, 1e9),
+            ("stack_bytes", self.stack_bytes as f64, 0.0, 1e9),
+            ("control_code_bytes", self.control_code_bytes as f64, 0.0, 1e9),
+        ];
+        for (key, value, low, high) in ranges {
+            ensure!(
+                (low..=high).contains(&value),
+                "target",
+                "`{key}` is {value}, but must be {low} to {high}"
+            );
+        }
+        Ok(())
+    }
+
+    /// Tiles on all IPUs together.
+    pub fn tiles(&self) -> usize {
+        self.ipus * self.tiles_per_ipu
+    }
+
+    /// Elements that the data path carries at once.
+    #[doc(alias = "getVectorWidth")]
+    pub fn vector_width(&self, dtype: DType) -> usize {
+        (self.vector_bytes as usize / dtype.size()).max(1)
+    }
+
+    /// Tile cycles for `items` shared among the workers, each of which takes `slots` issue slots.
+    pub fn worker_cycles(&self, items: usize, slots: u64) -> u64 {
+        ((items as u64).div_ceil(self.workers) * self.workers).saturating_mul(slots)
+    }
+
+    /// Cycles of an exchange whose busiest tile sends or receives `bytes`, without the sync before it.
+    pub fn exchange_cycles(&self, bytes: u64) -> u64 {
+        self.exchange_latency_cycles + self.streaming_cycles(bytes)
+    }
+
+    /// Cycles of a step whose busiest tiles receive `bytes` and compute for `cycles`. Planners price with this.
+    pub fn step_cycles(&self, bytes: u64, cycles: u64) -> u64 {
+        let exchange = if bytes == 0 { 0 } else { self.sync_cycles + self.exchange_cycles(bytes) };
+        exchange.saturating_add(self.launch_cycles).saturating_add(cycles)
+    }
+
+    pub(crate) fn streaming_cycles(&self, bytes: u64) -> u64 {
+        (bytes as f64 / self.exchange_bytes_per_cycle).ceil() as u64
+    }
+
+    /// A copy within a tile, of `bytes` in `runs` contiguous runs. Each run costs a cycle to address.
+    pub(crate) fn copy_cycles(&self, bytes: u64, runs: u64) -> u64 {
+        let streaming = (bytes as f64 / self.copy_bytes_per_cycle).ceil() as u64;
+        self.launch_cycles + self.copy_call_cycles + streaming + runs
+    }
+
+    pub(crate) fn link_cycles(&self, ipu_bytes: u64, tile_bytes: u64) -> u64 {
+        self.off_chip_cycles(self.link_latency_ns, self.link_gigabytes_per_second, ipu_bytes, tile_bytes)
+    }
+
+    pub(crate) fn host_cycles(&self, ipu_bytes: u64, tile_bytes: u64) -> u64 {
+        self.off_chip_cycles(self.host_latency_ns, self.host_gigabytes_per_second, ipu_bytes, tile_bytes)
+    }
+
+    /// Either the chip's connection or its busiest tile is the limit.
+    fn off_chip_cycles(&self, latency_ns: f64, bytes_per_ns: f64, ipu_bytes: u64, tile_bytes: u64) -> u64 {
+        let cycles = |ns: f64| (ns * self.clock_mhz / 1000.0).ceil() as u64;
+        cycles(ipu_bytes as f64 / bytes_per_ns)
+            .max(self.streaming_cycles(tile_bytes))
+            .saturating_add(cycles(latency_ns))
+    }
+
+    pub(crate) fn ipu_of(&self, tile: u32) -> usize {
+        tile as usize / self.tiles_per_ipu
+    }
+}

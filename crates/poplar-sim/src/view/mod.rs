@@ -1,0 +1,14 @@
+//! Tensors as views of variables, at a cost that follows strided pieces and never elements.
+
+mod node;
+mod overlap;
+mod part;
+mod piece;
+mod tensor;
+
+pub(crate) use node::{Node, VarId};
+pub(crate) use overlap::{Claim, find_overlap};
+pub use part::Part;
+pub(crate) use piece::{Loop, Piece, common_run};
+pub use tensor::Tensor;
+pub(crate) use tensor::{element_count, row_major_strides};

@@ -1,0 +1,150 @@
+//! "Build, run, read back" in one call, for tests. Every run uses both executors and compares them.
+//!
+//! These helpers panic where a test should fail.
+
+mod values;
+
+use poplar_sim::{
+    CompileOptions, Cx, Data, Engine, EngineOptions, ExecutorKind, Graph, Part, Profile, Program, Result,
+    Target, Tensor,
+};
+use rand::RngExt;
+pub use values::{assert_close, floats, halves, random, rng};
+
+/// Tile counts that every operation should work on: one, a few, a prime, and a whole chip.
+pub const TILE_COUNTS: [usize; 4] = [1, 4, 37, 1472];
+
+/// A graph and one program under test.
+pub struct Device {
+    /// The graph.
+    pub graph: Graph,
+    /// The program so far.
+    pub program: Program,
+    /// Options for both engines.
+    pub options: EngineOptions,
+    inputs: u64,
+}
+
+/// What a run gave.
+#[derive(Debug)]
+pub struct Run {
+    /// The values of the tensors that were asked for.
+    pub outputs: Vec<Data>,
+    /// The profile of the run.
+    pub profile: Profile,
+}
+
+impl Device {
+    /// One `ipu2` with this many tiles.
+    pub fn new(tiles: usize) -> Self {
+        Self::on(Target::ipu2().with_tiles_per_ipu(tiles))
+    }
+
+    /// Any target.
+    pub fn on(target: Target) -> Self {
+        Self {
+            graph: Graph::new(target).unwrap(),
+            program: Program::new(),
+            options: EngineOptions::default(),
+            inputs: 0,
+        }
+    }
+
+    /// A context that appends to the program.
+    pub fn cx(&mut self) -> Cx<'_> {
+        Cx::new(&self.graph, &mut self.program)
+    }
+
+    /// A linearly mapped variable that holds `values`.
+    pub fn input(&mut self, values: impl Into<Data>) -> Tensor {
+        let tensor = self.unmapped_input(values);
+        self.graph.map_tensor_linearly(&tensor).unwrap();
+        tensor
+    }
+
+    /// A variable on one tile that holds `values`.
+    pub fn input_on(&mut self, tile: usize, values: impl Into<Data>) -> Tensor {
+        let tensor = self.unmapped_input(values);
+        self.graph.set_tile_mapping(&tensor, tile).unwrap();
+        tensor
+    }
+
+    /// A variable that holds `values`, in runs of random lengths on random tiles.
+    pub fn scattered_input(&mut self, values: impl Into<Data>) -> Tensor {
+        let tensor = self.unmapped_input(values);
+        let (mut rng, mut parts, mut start) = (rng(self.inputs), Vec::new(), 0);
+        while start < tensor.len() {
+            let end = tensor.len().min(start + rng.random_range(1..tensor.len() / 100 + 8));
+            parts.push((rng.random_range(0..self.graph.tiles()), Part::range(start..end)));
+            start = end;
+        }
+        self.graph.set_tile_parts(&tensor, &parts).unwrap();
+        tensor
+    }
+
+    /// A variable that holds `values`, for the test to map.
+    pub fn unmapped_input(&mut self, values: impl Into<Data>) -> Tensor {
+        let values = values.into();
+        self.inputs += 1;
+        let tensor = self
+            .graph
+            .add_variable(values.dtype(), values.shape(), &format!("input{}", self.inputs))
+            .unwrap();
+        self.graph.set_initial_value(&tensor, values).unwrap();
+        tensor
+    }
+
+    /// Runs the program and returns the values of `output`.
+    #[track_caller]
+    pub fn eval(self, output: &Tensor) -> Data {
+        self.run(&[output]).outputs.remove(0)
+    }
+
+    /// Runs the program and returns the values of `outputs`.
+    #[track_caller]
+    pub fn run(self, outputs: &[&Tensor]) -> Run {
+        match self.try_run(outputs) {
+            Ok(run) => run,
+            Err(error) => panic!("{error}"),
+        }
+    }
+
+    /// As [`run`](Self::run), but returns an error if both executors give it. The program need not fit.
+    #[track_caller]
+    pub fn try_run(mut self, outputs: &[&Tensor]) -> Result<Run> {
+        // Streams, unlike named reads, leave the outputs' lifetimes to the compiler, which tests more of it.
+        for (number, output) in outputs.iter().enumerate() {
+            let stream = self.graph.add_output_stream(&number.to_string(), output.dtype(), output.shape())?;
+            self.program.push(Program::copy_to_host(output, stream));
+        }
+        let executable =
+            self.graph.compile_with(&[self.program], CompileOptions::default().allow_out_of_memory(true))?;
+        let run_on = |executor| -> Result<(Run, Option<u64>)> {
+            let mut engine = Engine::with_options(executable.clone(), self.options.executor(executor))?;
+            engine.run(0)?;
+            let outputs = (0..outputs.len()).map(|number| Ok(engine.drain(&number.to_string())?.remove(0)));
+            Ok((
+                Run { outputs: outputs.collect::<Result<_>>()?, profile: engine.profile() },
+                engine.bytes_moved(),
+            ))
+        };
+        match (run_on(ExecutorKind::Fast), run_on(ExecutorKind::Strict)) {
+            (Ok((fast, _)), Ok((strict, bytes_moved))) => {
+                assert_eq!(fast.outputs, strict.outputs, "the executors' values differ");
+                assert!(fast.profile == strict.profile, "the executors' profiles differ");
+                assert_eq!(
+                    bytes_moved,
+                    Some(fast.profile.exchange_bytes),
+                    "strict moved other bytes than were costed"
+                );
+                Ok(fast)
+            }
+            (Err(fast), Err(strict)) => {
+                assert_eq!(fast.to_string(), strict.to_string(), "the executors' errors differ");
+                Err(fast)
+            }
+            (Err(error), Ok(_)) => panic!("only the fast executor failed: {error}"),
+            (Ok(_), Err(error)) => panic!("only the strict executor failed: {error}"),
+        }
+    }
+}
