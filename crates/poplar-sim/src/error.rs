@@ -6,7 +6,7 @@ use crate::Profile;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a graph could not be built, compiled or run.
-#[derive(Debug, thiserror::Error)]
+#[derive(thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A call was given arguments that it cannot use.
@@ -57,6 +57,13 @@ pub enum Error {
     /// The host cannot give an engine the memory that it needs.
     #[error("the host cannot allocate the {0} bytes that running this program needs")]
     HostMemory(u64),
+}
+
+/// Shows the message, since `unwrap` and `main` would otherwise print a whole profile.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

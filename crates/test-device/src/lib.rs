@@ -8,6 +8,7 @@ use poplar_sim::{
     CompileOptions, Cx, Data, Engine, EngineOptions, ExecutorKind, Graph, Part, Profile, Program, Result,
     Target, Tensor,
 };
+use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 use rand::RngExt;
 pub use values::{assert_close, floats, halves, random, rng};
 
@@ -147,4 +148,20 @@ impl Device {
             (Ok(_), Err(error)) => panic!("only the strict executor failed: {error}"),
         }
     }
+}
+
+/// Settings for a property test of `cases` cases that are the same in every run.
+pub fn seeded(cases: u32) -> ProptestConfig {
+    ProptestConfig {
+        cases,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    }
+}
+
+/// The message of the error that `result` must hold.
+#[track_caller]
+pub fn error_of<T, E: ToString>(result: Result<T, E>) -> String {
+    result.err().expect("this should be an error").to_string()
 }

@@ -10,5 +10,5 @@ pub(crate) use node::{Node, VarId};
 pub(crate) use overlap::{Claim, find_overlap};
 pub use part::Part;
 pub(crate) use piece::{Loop, Piece, common_run};
-pub use tensor::Tensor;
-pub(crate) use tensor::{element_count, row_major_strides};
+pub(crate) use tensor::row_major_strides;
+pub use tensor::{Tensor, element_count};

@@ -12,8 +12,8 @@ use crate::{DType, Error, Result, ensure};
 /// Leaves room to count a tensor's bytes, and to add up thousands of such counts, in 63 bits.
 const MAX_ELEMENTS: usize = 1 << 48;
 
-/// The number of elements in `shape`, unless that is more than can be counted.
-pub(crate) fn element_count(shape: &[usize]) -> Result<usize> {
+/// The number of elements in `shape`, or an error if that is more than a tensor can have.
+pub fn element_count(shape: &[usize]) -> Result<usize> {
     let without_zeros = shape.iter().try_fold(1_usize, |product, &size| product.checked_mul(size.max(1)));
     let countable = without_zeros.is_some_and(|count| count <= MAX_ELEMENTS);
     ensure!(countable, format!("shape {shape:?}"), "has more than 2^48 elements");

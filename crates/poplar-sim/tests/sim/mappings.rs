@@ -1,10 +1,9 @@
 //! The helpers that choose and describe mappings.
 
 use poplar_sim::{DType, Graph, Grid, LinearMapping, Target};
-use test_device::Device;
+use test_device::{Device, error_of};
 
 use crate::codelets::add;
-use crate::error_of;
 
 fn graph(tiles: usize) -> Graph {
     Graph::new(Target::ipu2().with_tiles_per_ipu(tiles)).unwrap()

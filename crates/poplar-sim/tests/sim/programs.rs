@@ -7,11 +7,9 @@ use poplar_sim::{
     Profile, Program, Target, Vertex, VertexSizes, Vertices,
 };
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-use test_device::Device;
+use test_device::{Device, error_of};
 
 use crate::codelets::{Add, add, bump, integers, spin};
-use crate::error_of;
 
 fn engines(graph: &Graph, programs: &[Program]) -> [Engine; 2] {
     let executable = graph.compile(programs).unwrap();
@@ -303,7 +301,7 @@ fn build(sketches: &[Sketch], device: &mut Device, variables: &[poplar_sim::Tens
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(test_device::seeded(600))]
 
     /// A lifetime that ended too soon would show as poison or as a wrong value.
     #[test]

@@ -4,10 +4,9 @@ use poplar_sim::{
     CompileOptions, DType, Data, Engine, EngineOptions, Error, ExecutorKind, Function, Graph, Part, Profile,
     Program, Target, Tensor, Vertices,
 };
-use test_device::Device;
+use test_device::{Device, error_of};
 
 use crate::codelets::{Add, add, bump, integers, spin};
-use crate::error_of;
 
 fn graph(ipus: usize, tiles: usize) -> Graph {
     Graph::new(Target::ipu2().with_ipus(ipus).with_tiles_per_ipu(tiles)).unwrap()

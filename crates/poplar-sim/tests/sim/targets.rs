@@ -1,9 +1,9 @@
 //! Target files and profile files.
 
 use poplar_sim::{Graph, Profile, Target};
+use test_device::error_of;
 
 use crate::codelets::spin;
-use crate::error_of;
 
 #[test]
 fn built_in_targets_survive_toml() {

@@ -5,11 +5,9 @@ use std::collections::HashSet;
 use poplar_sim::ndarray::{ArrayD, Axis, Slice, concatenate};
 use poplar_sim::{DType, Data, Error, Graph, Part, Program, Target, Tensor, Vertices};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
-use test_device::Device;
+use test_device::{Device, error_of};
 
 use crate::codelets::Add;
-use crate::error_of;
 
 /// A view, and the identity of each of its elements.
 #[derive(Clone)]
@@ -92,7 +90,7 @@ fn moves() -> impl Strategy<Value = Vec<Move>> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(test_device::seeded(1500))]
 
     #[test]
     fn a_view_has_the_oracles_elements(shape in shapes(), first in moves(), second in moves()) {

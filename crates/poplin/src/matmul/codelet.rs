@@ -1,0 +1,134 @@
+//! The vertex that multiplies one block, and what that costs on the AMP unit or without it.
+
+use fearless_simd::Level;
+use poplar_sim::half::f16;
+use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
+use popops::support::{Floats, Scratch, load_integers, store_integers};
+
+use super::kernel::{Matrix, multiply};
+
+/// Each AMP unit holds this many bytes of weights, so that is how many inputs one pass takes (inferred).
+const AMP_WEIGHT_BYTES: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(super) struct Multiply {
+    pub dtype: DType,
+    pub partials: DType,
+    /// Whether it adds to the partials instead of setting them.
+    pub accumulates: bool,
+}
+
+impl Multiply {
+    /// The inputs and outputs of the block of weights that the AMP unit holds at once.
+    pub(super) fn weight_block(&self, target: &Target) -> (usize, usize) {
+        let units = if self.dtype == self.partials { target.amp_units } else { target.amp_units_mixed };
+        (AMP_WEIGHT_BYTES / self.dtype.size(), units as usize)
+    }
+
+    /// The cycles of a `[groups, m, k, n]` block by the faster method. All constants are the vendor's estimates.
+    pub(super) fn cycles(&self, target: &Target, [groups, m, k, n]: [usize; 4]) -> u64 {
+        const VERTEX_CYCLES: u64 = 90;
+        const GROUP_CYCLES: u64 = 13;
+        const INPUT_BLOCK_CYCLES: u64 = 32;
+        const WEIGHT_BLOCK_CYCLES: u64 = 25;
+        const SLOTS_PER_DOT_PRODUCT: u64 = 8;
+        const SLOTS_PER_INTEGER_PRODUCT: u64 = 4;
+        if !self.dtype.is_float() {
+            let slots = SLOTS_PER_INTEGER_PRODUCT * k as u64 + SLOTS_PER_DOT_PRODUCT;
+            return target.worker_cycles(groups * m * n, slots).saturating_add(VERTEX_CYCLES);
+        }
+        let vectors = k.div_ceil(target.vector_width(self.dtype)) as u64;
+        let dot_products = target.worker_cycles(groups * m * n, vectors + SLOTS_PER_DOT_PRODUCT);
+
+        let (inputs, outputs) = self.weight_block(target);
+        let (slots_per_row, fixed_slots) = if self.dtype == DType::F16 { (4, 19) } else { (8, 22) };
+        let weight_load = (outputs * AMP_WEIGHT_BYTES) as u64 / target.vector_bytes;
+        let per_block = weight_load
+            + WEIGHT_BLOCK_CYCLES
+            + fixed_slots * target.workers
+            + target.worker_cycles(m, slots_per_row);
+        let (input_blocks, output_blocks) = (k.div_ceil(inputs) as u64, n.div_ceil(outputs) as u64);
+        let per_input_block = per_block.saturating_mul(output_blocks).saturating_add(INPUT_BLOCK_CYCLES);
+        // In f32, the first pass also has to clear the partials.
+        let clearing = if self.dtype == DType::F32 && !self.accumulates {
+            output_blocks * target.worker_cycles(m, 4)
+        } else {
+            0
+        };
+        let per_group = per_input_block.saturating_mul(input_blocks).saturating_add(clearing + GROUP_CYCLES);
+        per_group.saturating_mul(groups as u64).min(dot_products).saturating_add(VERTEX_CYCLES)
+    }
+
+    fn floats(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let (lhs, rhs) = (Floats::read(vertex, 0, self.dtype)?, Floats::read(vertex, 1, self.dtype)?);
+        let groups = lhs.chunks_exact(m * k).zip(rhs.chunks_exact(k * n));
+        if self.partials == DType::F32 {
+            for ((lhs, rhs), out) in groups.zip(vertex.output::<f32>(2)?.chunks_exact_mut(m * n)) {
+                multiply(Level::new(), Matrix::new(lhs, k), rhs, out, n, self.accumulates);
+            }
+            return Ok(());
+        }
+        // The AMP unit sums one pass of inputs in f32, and half partials are rounded between passes.
+        let (inputs, mut sums) = (AMP_WEIGHT_BYTES / self.dtype.size(), Scratch::new(m * n));
+        for ((lhs, rhs), out) in groups.zip(vertex.output::<f16>(2)?.chunks_exact_mut(m * n)) {
+            for (pass, rhs) in rhs.chunks(inputs * n).enumerate() {
+                let continues = self.accumulates || pass > 0;
+                if continues {
+                    vertex.half().widen(out, &mut sums);
+                }
+                multiply(Level::new(), Matrix::new(&lhs[pass * inputs..], k), rhs, &mut sums, n, continues);
+                vertex.half().narrow(&sums, out);
+            }
+        }
+        Ok(())
+    }
+
+    fn integers(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let out = vertex.output::<u8>(2)?;
+        let [lhs, rhs, mut sums] = [vertex.input::<u8>(0)?, vertex.input(1)?, out].map(|bytes| {
+            let mut values = Scratch::new(bytes.len() / self.dtype.size());
+            load_integers(self.dtype, bytes, &mut values);
+            values
+        });
+        for (at, sum) in sums.iter_mut().enumerate() {
+            let (row, column) =
+                (&lhs[at / n * k..][..k], rhs[at / (m * n) * k * n + at % n..].iter().step_by(n));
+            let start = if self.accumulates { *sum } else { 0 };
+            *sum = row.iter().zip(column).fold(start, |sum, (a, &b)| sum.wrapping_add(a.wrapping_mul(b)));
+        }
+        store_integers(self.dtype, &sums, out);
+        Ok(())
+    }
+}
+
+impl Codelet for Multiply {
+    /// The `m`, `k` and `n` of each group.
+    type Params = [usize; 3];
+
+    fn fields(&self) -> Vec<Field> {
+        let partials = if self.accumulates { Field::in_out } else { Field::output };
+        vec![
+            Field::input("lhs", self.dtype),
+            Field::input("rhs", self.dtype),
+            partials("partials", self.partials),
+        ]
+    }
+
+    fn compute(&self, sides: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        if self.dtype.is_float() { self.floats(sides, vertex) } else { self.integers(sides, vertex) }
+    }
+
+    fn estimate(&self, [m, k, n]: [usize; 3], sizes: &VertexSizes<'_>) -> Cost {
+        let results = sizes.elements(2);
+        let flops = if self.dtype.is_float() { (results as u64).saturating_mul(2 * k as u64) } else { 0 };
+        Cost::cycles(self.cycles(sizes.target(), [results / (m * n), m, k, n])).flops(flops)
+    }
+
+    fn name(&self) -> String {
+        format!("Multiply<{}, {}>", self.dtype, self.partials)
+    }
+
+    fn code_bytes(&self) -> u64 {
+        1024
+    }
+}

@@ -1,0 +1,96 @@
+//! Grouped matrix multiplication: `[groups, m, k] × [groups, k, n] → [groups, m, n]`.
+
+mod build;
+mod codelet;
+mod kernel;
+mod plan;
+
+pub use plan::MatMulPlan;
+use poplar_sim::{Cx, DType, Error, Result, Tensor};
+
+/// The axes of a product, which index arrays of four sizes.
+const G: usize = 0;
+const M: usize = 1;
+const K: usize = 2;
+const N: usize = 3;
+
+const LHS_AXES: [usize; 3] = [G, M, K];
+const RHS_AXES: [usize; 3] = [G, K, N];
+const OUT_AXES: [usize; 3] = [G, M, N];
+
+/// What is to be multiplied.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct MatMulParams {
+    dtype: DType,
+    sizes: [usize; 4],
+    /// For the left and the right operand.
+    created: [bool; 2],
+}
+
+impl MatMulParams {
+    /// `[m, k] × [k, n]` in a float or integer type, with both operands to be created by the plan.
+    pub fn new(dtype: DType, m: usize, k: usize, n: usize) -> Self {
+        Self { dtype, sizes: [1, m, k, n], created: [true; 2] }
+    }
+
+    /// This many independent products.
+    pub fn groups(mut self, groups: usize) -> Self {
+        self.sizes[G] = groups;
+        self
+    }
+
+    /// Says which operands the plan will create. It counts on having to fetch the others.
+    pub fn created_operands(self, lhs: bool, rhs: bool) -> Self {
+        Self { created: [lhs, rhs], ..self }
+    }
+}
+
+/// How a product may be carried out.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct MatMulOptions {
+    partials: DType,
+    memory_proportion: f64,
+}
+
+impl Default for MatMulOptions {
+    fn default() -> Self {
+        Self { partials: DType::F32, memory_proportion: 0.6 }
+    }
+}
+
+impl MatMulOptions {
+    /// The type in which f16 products accumulate: f32 by default, or f16, which is twice as fast. Other operands
+    /// accumulate in their own type.
+    #[doc(alias = "partialsType")]
+    pub fn partials(self, partials: DType) -> Self {
+        Self { partials, ..self }
+    }
+
+    /// The share of a tile's memory that temporaries may take. The default is 0.6.
+    #[doc(alias = "availableMemoryProportion")]
+    pub fn memory_proportion(self, memory_proportion: f64) -> Self {
+        Self { memory_proportion, ..self }
+    }
+}
+
+/// The product of two matrices, or of two equally long stacks of them.
+#[doc(alias = "matMul", alias = "matMulGrouped")]
+pub fn matmul(cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor) -> Result<Tensor> {
+    matmul_with(cx, lhs, rhs, MatMulOptions::default())
+}
+
+/// As [`matmul`], with options.
+pub fn matmul_with(cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor, options: MatMulOptions) -> Result<Tensor> {
+    let [groups, m, k, n] = match (lhs.shape(), rhs.shape()) {
+        (&[m, k], &[rows, n]) if k == rows => [1, m, k, n],
+        (&[groups, m, k], &[stacked, rows, n]) if (groups, k) == (stacked, rows) => [groups, m, k, n],
+        _ => return Err(Error::invalid("matmul", format!("cannot multiply {lhs:?} by {rhs:?}"))),
+    };
+    let params = MatMulParams::new(lhs.dtype(), m, k, n).groups(groups).created_operands(false, false);
+    let product = MatMulPlan::new(cx, params, options)?.build(
+        cx,
+        &lhs.reshape(&[groups, m, k])?,
+        &rhs.reshape(&[groups, k, n])?,
+    )?;
+    product.reshape(&[groups, m, n][3 - lhs.rank()..])
+}

@@ -1,0 +1,25 @@
+//! Neural-network operations on the simulated IPU.
+//!
+//! ```
+//! use poplar_sim::{Cx, Engine, Graph, Program, Target};
+//!
+//! let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
+//! let logits = graph.add_constant([1000.0_f32, 1000.0, f32::NEG_INFINITY], "logits");
+//! graph.map_tensor_linearly(&logits)?;
+//! let probabilities = popnn::softmax(&mut Cx::new(&graph, &mut program), &logits, 0)?;
+//! graph.create_host_read("p", &probabilities)?;
+//!
+//! let mut engine = Engine::new(graph.compile(&[program])?)?;
+//! engine.run(0)?;
+//! assert_eq!(engine.read("p")?.to_vec::<f32>()?, [0.5, 0.5, 0.0]);
+//! # Ok::<(), poplar_sim::Error>(())
+//! ```
+
+mod layer_norm;
+mod non_linearity;
+mod rows;
+mod softmax;
+
+pub use layer_norm::{Normalized, layer_norm};
+pub use non_linearity::{NonLinearity, non_linearity};
+pub use softmax::softmax;

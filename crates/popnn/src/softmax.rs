@@ -1,0 +1,92 @@
+//! Softmax, with each row's maximum subtracted first so that nothing overflows.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x8};
+use poplar_sim::{
+    Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
+};
+use popops::support::{Floats, fold_lanes, math, sum, write_floats};
+use popops::{ReduceOp, arg};
+
+use crate::rows::RowWork;
+
+/// Softmax along `axis`. Sums are in f32. A row of nothing but -∞ gives NaN.
+#[doc(alias = "softmaxStable")]
+pub fn softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
+    ensure!(x.dtype().is_float(), "softmax", "needs floats, not {}", x.dtype());
+    ensure!(axis < x.rank(), "softmax", "{x:?} has no axis {axis}");
+    let (dtype, width) = (x.dtype(), x.shape()[axis]);
+    // A maximum, an exponential, a sum and a scaling, at the vendor's estimates.
+    let slots_per_vector = 1 + if dtype == DType::F16 { 4 } else { 6 } + 1 + 2;
+    let work = RowWork { dtype, width, passes: 3, slots_per_vector, shared_rows: 0 };
+    // Rows that are not the innermost axis would reach their tiles element by element.
+    let is_innermost = x.shape()[axis + 1..].iter().all(|&size| size == 1);
+    let Some(split) = work.whole_rows(cx, x.len() / width.max(1)).filter(|_| is_innermost) else {
+        return spread(cx, x, axis);
+    };
+
+    let out = split.create(cx, dtype, width, "out")?;
+    let mut vertices = Vertices::new(Softmax(work), [x, &out]);
+    for (tile, rows) in split.shares() {
+        vertices.add(tile, [&Part::range(rows.start * width..rows.end * width); 2], ());
+    }
+    cx.execute("softmax", vertices)?;
+    out.reshape(x.shape())
+}
+
+fn spread(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
+    let mut per_row = x.shape().to_vec();
+    per_row[axis] = 1;
+    let max = popops::reduce(cx, x, &[axis], ReduceOp::Max)?.reshape(&per_row)?;
+    let powers = popops::map(cx, &(arg(0) - arg(1)).exp(), &[x, &max])?;
+    let total = popops::reduce_as(cx, &powers, &[axis], ReduceOp::Sum, DType::F32)?.reshape(&per_row)?;
+    popops::map_in_place(cx, &(arg(0).cast(DType::F32) / arg(1)).cast(x.dtype()), &[&powers, &total])?;
+    Ok(powers)
+}
+
+struct Softmax(RowWork);
+
+impl Codelet for Softmax {
+    type Params = ();
+
+    fn fields(&self) -> Vec<Field> {
+        vec![Field::input("rows", self.0.dtype), Field::output("out", self.0.dtype)]
+    }
+
+    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let (rows, width) = (Floats::read(vertex, 0, self.0.dtype)?, self.0.width);
+        write_floats(vertex, 1, self.0.dtype, |out| {
+            for (row, out) in rows.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
+                dispatch!(Level::new(), simd => softmax_row(simd, row, out));
+            }
+        })
+    }
+
+    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
+        Cost::cycles(self.0.cycles(sizes.target(), sizes.elements(0) / self.0.width))
+            .flops(5 * sizes.elements(0) as u64)
+    }
+
+    fn name(&self) -> String {
+        format!("Softmax<{}>", self.0.dtype)
+    }
+
+    fn code_bytes(&self) -> u64 {
+        640
+    }
+}
+
+#[inline(always)]
+fn softmax_row<S: Simd>(simd: S, row: &[f32], out: &mut [f32]) {
+    let max = fold_lanes(row, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
+    let ((vectors, tail), (out_vectors, out_tail)) = (row.as_chunks::<8>(), out.as_chunks_mut::<8>());
+    for (vector, out) in vectors.iter().zip(out_vectors) {
+        math::exp(f32x8::from_slice(simd, vector) - max).store_slice(out);
+    }
+    if !tail.is_empty() {
+        let padded = f32x8::from_fn(simd, |lane| tail.get(lane).copied().unwrap_or(max));
+        out_tail.copy_from_slice(&math::exp(padded - max).as_slice()[..tail.len()]);
+    }
+    let scale = 1.0 / sum(out, |power| power);
+    out.iter_mut().for_each(|power| *power *= scale);
+}

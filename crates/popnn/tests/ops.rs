@@ -1,0 +1,144 @@
+//! Each operation against its definition in f64.
+
+use poplar_sim::half::f16;
+use poplar_sim::ndarray::{ArrayD, Axis, array};
+use poplar_sim::{Data, EngineOptions, HalfOverflow};
+use popnn::{NonLinearity, layer_norm, non_linearity, softmax};
+use test_device::{Device, TILE_COUNTS, assert_close, error_of, floats, halves, random};
+
+/// Short rows that stay whole, long ones that are spread, and empty ones.
+const SHAPES: [[usize; 3]; 7] =
+    [[3, 5, 7], [1, 1, 1], [41, 13, 33], [1, 2, 20_011], [2, 1009, 3], [0, 3, 4], [3, 2, 0]];
+
+/// Each device and float type, with a way to convert to that type and its tolerance.
+fn settings() -> impl Iterator<Item = (Device, fn(&ArrayD<f32>) -> Data, f64)> {
+    let types: [(fn(&ArrayD<f32>) -> Data, f64); 2] =
+        [(|values| values.view().into(), 2e-5), (|values| halves(values).into(), 5e-3)];
+    TILE_COUNTS
+        .into_iter()
+        .flat_map(move |tiles| types.map(|(convert, tolerance)| (Device::new(tiles), convert, tolerance)))
+}
+
+fn host_softmax(x: &ArrayD<f32>, axis: usize) -> ArrayD<f64> {
+    let mut result = x.mapv(f64::from);
+    for mut row in result.lanes_mut(Axis(axis)) {
+        let max = row.fold(f64::NEG_INFINITY, |a, &b| a.max(b));
+        row.mapv_inplace(|x| (x - max).exp());
+        row /= row.sum();
+    }
+    result
+}
+
+#[test]
+fn softmax_matches_its_definition_on_any_axis() {
+    for (shape, axis) in SHAPES.into_iter().flat_map(|shape| [(shape, 1), (shape, 2)]) {
+        for (mut device, convert, tolerance) in settings() {
+            let values = random(5, &shape) * 8.0;
+            let x = device.scattered_input(convert(&values));
+            let out = softmax(&mut device.cx(), &x, axis).unwrap();
+            let (actual, expected) = (floats(&device.eval(&out)), host_softmax(&values, axis));
+            assert_eq!(actual.shape(), expected.shape());
+            assert!(
+                actual.iter().zip(&expected).all(|(a, e)| (a - e).abs() <= tolerance * (e + 1e-4)),
+                "{shape:?} on axis {axis}"
+            );
+        }
+    }
+}
+
+#[test]
+fn softmax_is_stable() {
+    let infinity = f32::INFINITY;
+    let values = array![
+        [1000.0, 1001.0, 0.0],
+        [f32::MIN, f32::MIN, f32::MIN],
+        [-infinity, 5.0, -infinity],
+        [-infinity, -infinity, -infinity]
+    ]
+    .into_dyn();
+    let mut device = Device::new(4);
+    let x = device.input(values.view());
+    let out = softmax(&mut device.cx(), &x, 1).unwrap();
+    assert_close(&device.eval(&out), &host_softmax(&values, 1), 1e-7);
+
+    let mut device = Device::new(4);
+    device.options = EngineOptions::default().half_overflow(HalfOverflow::Nan).trap(true);
+    let x = device.input([f16::from_f32(30_000.0), f16::ZERO]);
+    let out = softmax(&mut device.cx(), &x, 0).unwrap();
+    assert_eq!(device.eval(&out), [f16::ONE, f16::ZERO].into());
+}
+
+#[test]
+fn a_long_row_is_spread_over_the_tiles() {
+    let mut device = Device::new(1472);
+    let x = device.input(Data::scalar(0.0_f32).splat(&[1, 400_000]).unwrap());
+    let probabilities = softmax(&mut device.cx(), &x, 1).unwrap();
+    layer_norm(&mut device.cx(), &probabilities, 1, None, None, 1e-5).unwrap();
+    assert!(device.graph.compile(&[device.program]).unwrap().profile().memory.max_tile_bytes < 30_000);
+}
+
+#[test]
+fn layer_norm_matches_its_definition() {
+    for (number, shape) in SHAPES.into_iter().enumerate() {
+        for (mut device, convert, tolerance) in settings() {
+            let (first_axis, has_scale, has_bias) = (1 + number % 2, number % 3 != 1, number != 2);
+            let (values, scale, bias) =
+                (random(6, &shape), random(7, &shape[first_axis..]), random(8, &shape[2..]));
+            let [x, scale_tensor, bias_tensor] =
+                [&values, &scale, &bias].map(|values| device.scattered_input(convert(values)));
+            let (scale_tensor, bias_tensor) =
+                (has_scale.then_some(&scale_tensor), has_bias.then_some(&bias_tensor));
+            let result =
+                layer_norm(&mut device.cx(), &x, first_axis, scale_tensor, bias_tensor, 1e-3).unwrap();
+
+            let width: usize = shape[first_axis..].iter().product();
+            let mean_of = |values: ArrayD<f64>| {
+                (first_axis..3).fold(values, |sum, axis| sum.sum_axis(Axis(axis)).insert_axis(Axis(axis)))
+                    / width as f64
+            };
+            let mean = mean_of(values.mapv(f64::from));
+            let centred = values.mapv(f64::from) - &mean;
+            let inverse_deviation =
+                mean_of(&centred * &centred).mapv(|variance| 1.0 / (variance + 1e-3).sqrt());
+            let scale = scale.mapv(|scale| if has_scale { scale.into() } else { 1.0 });
+            let expected = centred * &inverse_deviation * scale
+                + bias.mapv(|bias| if has_bias { bias.into() } else { 0.0 });
+            let run = device.run(&[&result.output, &result.mean, &result.inverse_deviation]);
+            assert_close(&run.outputs[0], &expected, tolerance);
+            assert_close(&run.outputs[1], &mean, 1e-5);
+            assert_close(&run.outputs[2], &inverse_deviation, 1e-5);
+        }
+    }
+}
+
+#[test]
+fn layer_norm_survives_a_mean_far_above_the_spread() {
+    let mut device = Device::new(4);
+    let (x, integers) = (device.input(array![[9999.0_f32, 10_001.0], [5000.0, 5000.0]]), device.input([1]));
+    assert!(error_of(layer_norm(&mut device.cx(), &integers, 0, None, None, 0.0)).contains("needs floats"));
+    let out = layer_norm(&mut device.cx(), &x, 1, None, None, 1e-12).unwrap().output;
+    assert_eq!(device.eval(&out), array![[-1.0_f32, 1.0], [0.0, 0.0]].into());
+}
+
+#[test]
+fn non_linearities_match_their_definitions_and_saturate() {
+    let definitions: [(NonLinearity, fn(f64) -> f64); 6] = [
+        (NonLinearity::Relu, |x| x.max(0.0)),
+        (NonLinearity::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
+        (NonLinearity::Tanh, f64::tanh),
+        (NonLinearity::Gelu, |x| 0.5 * x * (1.0 + libm::erf(x / 2.0_f64.sqrt()))),
+        (NonLinearity::GeluTanh, |x| {
+            0.5 * x * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh())
+        }),
+        (NonLinearity::Swish, |x| x / (1.0 + (-x).exp())),
+    ];
+    let mut values = random(9, &[211]) * 8.0;
+    (values[0], values[1]) = (1000.0, -1000.0);
+    for (function, definition) in definitions {
+        for (mut device, convert, tolerance) in settings().take(4) {
+            let x = device.scattered_input(convert(&values));
+            let out = non_linearity(&mut device.cx(), function, &x).unwrap();
+            assert_close(&device.eval(&out), &values.mapv(|x| definition(x.into())), tolerance / 4.0);
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Setting every element to one value.
+
+use poplar_sim::{
+    Codelet, Cost, Cx, DType, Data, Fault, Field, Result, Target, Tensor, Vertex, VertexSizes, Vertices,
+    ensure,
+};
+
+/// Sets every element of `tensor` to the one element of `value`.
+#[doc(alias = "zero")]
+pub fn fill(cx: &mut Cx<'_>, tensor: &Tensor, value: &Data) -> Result<()> {
+    ensure!(
+        value.len() == 1 && value.dtype() == tensor.dtype(),
+        "fill",
+        "cannot fill {tensor:?} with {value:?}"
+    );
+    cx.check_writable(tensor, "fill")?;
+    let bytes = value.to_bytes();
+    let word = std::array::from_fn(|at| bytes[at % bytes.len()]);
+    let mut vertices = Vertices::new(Fill(tensor.dtype()), [tensor]);
+    cx.tile_parts(tensor)?.iter().for_each(|(tile, part)| vertices.add(*tile, [part], word));
+    cx.execute("fill", vertices)
+}
+
+/// One slot for each vector, and 25 on each worker (vendor's estimates).
+pub fn fill_cycles(target: &Target, dtype: DType, len: usize) -> u64 {
+    25 * target.workers + target.worker_cycles(len.div_ceil(target.vector_width(dtype)), 1)
+}
+
+struct Fill(DType);
+
+impl Codelet for Fill {
+    /// The value, repeated.
+    type Params = [u8; 8];
+
+    fn fields(&self) -> Vec<Field> {
+        vec![Field::output("out", self.0)]
+    }
+
+    fn compute(&self, word: [u8; 8], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let (words, tail) = vertex.output::<u8>(0)?.as_chunks_mut();
+        words.fill(word);
+        tail.copy_from_slice(&word[..tail.len()]);
+        Ok(())
+    }
+
+    fn estimate(&self, _: [u8; 8], sizes: &VertexSizes<'_>) -> Cost {
+        Cost::cycles(fill_cycles(sizes.target(), self.0, sizes.elements(0)))
+    }
+}

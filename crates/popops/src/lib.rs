@@ -1,0 +1,38 @@
+//! Element-wise, reducing, gathering and rearranging operations on the simulated IPU.
+//!
+//! An operation takes a [`Cx`](poplar_sim::Cx) and tensors, adds vertices, and returns tensors.
+//!
+//! ```
+//! use poplar_sim::{Cx, Engine, Graph, Program, Target};
+//! use popops::{ReduceOp, arg};
+//!
+//! let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
+//! let x = graph.add_constant([1.0_f32, 2.0, 3.0], "x");
+//! graph.map_tensor_linearly(&x)?;
+//!
+//! let cx = &mut Cx::new(&graph, &mut program);
+//! let y = popops::map(cx, &(arg(0) * arg(0) + 1.0), &[&x])?;
+//! graph.create_host_read("sum", &popops::reduce(cx, &y, &[0], ReduceOp::Sum)?)?;
+//!
+//! let mut engine = Engine::new(graph.compile(&[program])?)?;
+//! engine.run(0)?;
+//! assert_eq!(engine.read("sum")?.to_vec::<f32>()?, [17.0]);
+//! # Ok::<(), poplar_sim::Error>(())
+//! ```
+
+mod dynamic;
+mod fill;
+mod gather;
+mod map;
+mod pad;
+mod rearrange;
+mod reduce;
+#[doc(hidden)]
+pub mod support;
+
+pub use fill::fill;
+pub use gather::{GatherPlan, gather};
+pub use map::{Expr, arg, broadcast_shape, cast, map, map_in_place};
+pub use pad::{PadMapping, Padding, pad};
+pub use rearrange::regroup_if_possible;
+pub use reduce::{ReduceOp, reduce, reduce_as};

@@ -1,0 +1,229 @@
+//! The language of element-wise expressions.
+
+use std::fmt;
+use std::sync::Arc;
+
+use poplar_sim::half::f16;
+use poplar_sim::{DType, Data, Result, ensure};
+use rustc_hash::FxHashMap;
+
+use super::typed::Typed;
+use crate::support::integers::exact;
+use crate::support::load_integers;
+
+/// An element-wise expression, built from [`arg`], numbers, operators and methods.
+///
+/// The operands of an operation must have one type, which a plain number takes on. Integers wrap, and divide
+/// towards zero. A half-precision result is rounded after every operation, as on the hardware.
+#[derive(Clone)]
+pub struct Expr(pub(super) Arc<Term>);
+
+pub(super) enum Term {
+    Arg(usize),
+    /// Without a type of its own, it takes that of the operands beside it.
+    Number(Number, Option<DType>),
+    Apply(Op, Vec<Expr>),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Number {
+    Float(f64),
+    Integer(i128),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Op {
+    Neg,
+    Abs,
+    Sqrt,
+    Exp,
+    Log,
+    Erf,
+    Tanh,
+    Sigmoid,
+    Gelu,
+    GeluTanh,
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Max,
+    Min,
+    Equal,
+    Less,
+    Select,
+    Cast(DType),
+}
+
+/// The argument at this position.
+pub fn arg(position: usize) -> Expr {
+    Expr(Arc::new(Term::Arg(position)))
+}
+
+macro_rules! methods {
+    ($($(#[$doc:meta])* $name:ident($($other:ident),*) => $op:ident;)*) => {$(
+        $(#[$doc])*
+        pub fn $name(self $(, $other: impl Into<Self>)*) -> Self {
+            Self::apply(Op::$op, [self $(, $other.into())*])
+        }
+    )*};
+}
+
+impl Expr {
+    methods! {
+        /// The magnitude.
+        abs() => Abs;
+        /// The square root of a float.
+        sqrt() => Sqrt;
+        /// `e` to the power of a float.
+        exp() => Exp;
+        /// The natural logarithm of a float.
+        log() => Log;
+        /// The error function of a float.
+        erf() => Erf;
+        /// The hyperbolic tangent of a float.
+        tanh() => Tanh;
+        /// The logistic function of a float.
+        sigmoid() => Sigmoid;
+        /// The Gaussian error linear unit of a float.
+        gelu() => Gelu;
+        /// The approximation of [`gelu`](Self::gelu) by tanh.
+        gelu_tanh() => GeluTanh;
+        /// This to the power of `exponent`, which may have another type.
+        pow(exponent) => Pow;
+        /// The greater of the two, or NaN if either is.
+        max(other) => Max;
+        /// The lesser of the two, or NaN if either is.
+        min(other) => Min;
+        /// Whether the two are equal.
+        equal(other) => Equal;
+        /// Whether this is less than `other`.
+        less(other) => Less;
+        /// `then` where this bool is true, and `otherwise` elsewhere.
+        select(then, otherwise) => Select;
+    }
+
+    /// This in another type.
+    pub fn cast(self, dtype: DType) -> Self {
+        Self::apply(Op::Cast(dtype), [self])
+    }
+
+    /// The one element of `value`, with its type.
+    pub fn constant(value: &Data) -> Result<Self> {
+        ensure!(value.len() == 1, "constant", "needs one element, not {}", value.len());
+        let number = match value.dtype() {
+            DType::F32 => Number::Float(value.to_vec::<f32>()?[0].into()),
+            DType::F16 => Number::Float(value.to_vec::<f16>()?[0].into()),
+            dtype => {
+                let mut widened = [0];
+                load_integers(dtype, &value.to_bytes(), &mut widened);
+                Number::Integer(exact(dtype, widened[0]))
+            }
+        };
+        Ok(Self(Arc::new(Term::Number(number, Some(value.dtype())))))
+    }
+
+    /// The type of the result, for arguments of these types.
+    pub fn dtype(&self, args: &[DType]) -> Result<DType> {
+        Typed::new(self, args.to_vec()).map(|typed| typed.dtype())
+    }
+
+    /// This with each `arg(i)` replaced by `args[i]`. Any further arguments stay as they are.
+    pub fn substitute(&self, args: &[Self]) -> Self {
+        self.substitute_once(args, &mut FxHashMap::default())
+    }
+
+    fn substitute_once(&self, args: &[Self], done: &mut FxHashMap<*const Term, Self>) -> Self {
+        match &*self.0 {
+            Term::Arg(position) => args.get(*position).unwrap_or(self).clone(),
+            Term::Number(..) => self.clone(),
+            Term::Apply(op, operands) => done.get(&Arc::as_ptr(&self.0)).cloned().unwrap_or_else(|| {
+                let replaced =
+                    Self::apply(*op, operands.iter().map(|operand| operand.substitute_once(args, done)));
+                done.insert(Arc::as_ptr(&self.0), replaced.clone());
+                replaced
+            }),
+        }
+    }
+
+    fn apply(op: Op, operands: impl IntoIterator<Item = Self>) -> Self {
+        Self(Arc::new(Term::Apply(op, operands.into_iter().collect())))
+    }
+
+    /// Terms below `depth` are left out, as shared ones would make the text grow exponentially.
+    fn write(&self, f: &mut fmt::Formatter<'_>, depth: usize) -> fmt::Result {
+        match &*self.0 {
+            Term::Arg(position) => write!(f, "${position}"),
+            Term::Number(Number::Float(value), _) => write!(f, "{:?}", *value as f32),
+            Term::Number(Number::Integer(value), _) => write!(f, "{value}"),
+            Term::Apply(..) if depth == 0 => f.write_str(".."),
+            Term::Apply(op, operands) => {
+                write!(f, "{op}")?;
+                for (position, operand) in operands.iter().enumerate() {
+                    f.write_str(if position == 0 { "(" } else { ", " })?;
+                    operand.write(f, depth - 1)?;
+                }
+                f.write_str(")")
+            }
+        }
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cast(dtype) => write!(f, "{dtype}"),
+            Self::GeluTanh => f.write_str("gelu_tanh"),
+            _ => f.write_str(&format!("{self:?}").to_lowercase()),
+        }
+    }
+}
+
+impl fmt::Debug for Expr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.write(f, 8)
+    }
+}
+
+impl From<f64> for Expr {
+    fn from(value: f64) -> Self {
+        Self(Arc::new(Term::Number(Number::Float(value), None)))
+    }
+}
+
+impl From<i64> for Expr {
+    fn from(value: i64) -> Self {
+        Self(Arc::new(Term::Number(Number::Integer(value.into()), None)))
+    }
+}
+
+impl std::ops::Neg for Expr {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        Self::apply(Op::Neg, [self])
+    }
+}
+
+macro_rules! operators {
+    ($($op:ident $method:ident),*) => {$(
+        impl<T: Into<Expr>> std::ops::$op<T> for Expr {
+            type Output = Self;
+
+            fn $method(self, other: T) -> Self {
+                Self::apply(Op::$op, [self, other.into()])
+            }
+        }
+
+        impl std::ops::$op<Expr> for f64 {
+            type Output = Expr;
+
+            fn $method(self, other: Expr) -> Expr {
+                Expr::apply(Op::$op, [self.into(), other])
+            }
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);

@@ -1,0 +1,190 @@
+//! Checks an expression's types and flattens it into instructions, each of which fills one register.
+
+use std::sync::Arc;
+
+use poplar_sim::half::f16;
+use poplar_sim::{DType, Error, Result, ensure};
+use rustc_hash::FxHashMap;
+
+use super::expr::{Expr, Number, Op, Term};
+use crate::support::integers::limits;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Source {
+    Arg(usize),
+    /// The bits of an f32, or a widened integer.
+    Constant(i64),
+    /// Operands are earlier registers. Unused places repeat the last one.
+    Apply(Op, [usize; 3]),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Instruction {
+    pub dtype: DType,
+    pub source: Source,
+}
+
+/// The last instruction gives the result.
+pub(super) struct Typed {
+    pub args: Vec<DType>,
+    pub instructions: Vec<Instruction>,
+}
+
+impl Typed {
+    pub(super) fn new(expr: &Expr, args: Vec<DType>) -> Result<Self> {
+        let mut builder = Builder {
+            typed: Self { args, instructions: Vec::new() },
+            own_types: FxHashMap::default(),
+            emitted: FxHashMap::default(),
+        };
+        builder.emit(expr, None)?;
+        Ok(builder.typed)
+    }
+
+    pub(super) fn dtype(&self) -> DType {
+        self.instructions[self.instructions.len() - 1].dtype
+    }
+
+    pub(super) fn reads(&self, arg: usize) -> bool {
+        self.instructions.iter().any(|instruction| instruction.source == Source::Arg(arg))
+    }
+}
+
+struct Builder {
+    typed: Typed,
+    own_types: FxHashMap<*const Term, Option<DType>>,
+    emitted: FxHashMap<(*const Term, Option<DType>), usize>,
+}
+
+impl Builder {
+    /// The type that an expression has wherever it stands. One of plain numbers alone has none.
+    fn own_type(&mut self, expr: &Expr) -> Option<DType> {
+        if let Some(&known) = self.own_types.get(&Arc::as_ptr(&expr.0)) {
+            return known;
+        }
+        let dtype = match &*expr.0 {
+            Term::Arg(position) => self.typed.args.get(*position).copied(),
+            Term::Number(_, dtype) => *dtype,
+            Term::Apply(Op::Cast(dtype), _) => Some(*dtype),
+            Term::Apply(Op::Equal | Op::Less, _) => Some(DType::Bool),
+            Term::Apply(op, operands) => self.common_type(&operands[usize::from(*op == Op::Select)..]),
+        };
+        self.own_types.insert(Arc::as_ptr(&expr.0), dtype);
+        dtype
+    }
+
+    fn common_type(&mut self, operands: &[Expr]) -> Option<DType> {
+        operands.iter().find_map(|operand| self.own_type(operand))
+    }
+
+    /// Returns the register that holds the expression. `beside` is the type of the operands beside it.
+    fn emit(&mut self, expr: &Expr, beside: Option<DType>) -> Result<usize> {
+        let wanted = self.own_type(expr).or(beside);
+        if let Some(&register) = self.emitted.get(&(Arc::as_ptr(&expr.0), wanted)) {
+            return Ok(register);
+        }
+        let register = match &*expr.0 {
+            Term::Arg(position) => {
+                let count = self.typed.args.len();
+                ensure!(*position < count, "expression", "uses argument {position}, but {count} were given");
+                self.push(self.typed.args[*position], Source::Arg(*position))
+            }
+            Term::Number(number, own) => {
+                let dtype =
+                    wanted.unwrap_or(if let Number::Float(_) = number { DType::F32 } else { DType::I64 });
+                self.push(
+                    dtype,
+                    Source::Constant(
+                        own.map_or_else(|| checked_bits(*number, dtype), |_| Ok(bits(*number, dtype)))?,
+                    ),
+                )
+            }
+            Term::Apply(op, operands) => self.apply(*op, operands, wanted)?,
+        };
+        self.emitted.insert((Arc::as_ptr(&expr.0), wanted), register);
+        Ok(register)
+    }
+
+    fn apply(&mut self, op: Op, operands: &[Expr], wanted: Option<DType>) -> Result<usize> {
+        // A general power is a hundred times slower than the squares and cubes that models mostly ask for.
+        if let (Op::Pow, Term::Number(exponent, _)) = (op, &*operands[operands.len() - 1].0)
+            && let Some(factors) =
+                [2, 3].into_iter().find(|&factors| as_float(*exponent) == f64::from(factors))
+        {
+            let base = self.emit(&operands[0], wanted)?;
+            let dtype = self.typed.instructions[base].dtype;
+            ensure!(dtype != DType::Bool, op, "cannot take bool");
+            return Ok((1..factors)
+                .fold(base, |product, _| self.push(dtype, Source::Apply(Op::Mul, [product, base, base]))));
+        }
+        let beside = if matches!(op, Op::Equal | Op::Less | Op::Cast(_)) {
+            self.common_type(operands)
+        } else {
+            wanted
+        };
+        let mut registers = [0; 3];
+        for (position, operand) in operands.iter().enumerate() {
+            let is_exponent = op == Op::Pow && position == 1;
+            let register = self.emit(operand, if is_exponent { None } else { beside })?;
+            registers[position..].fill(register);
+        }
+        let [first, second, third] = registers.map(|register| self.typed.instructions[register].dtype);
+        let is_number = first != DType::Bool;
+        let (is_valid, dtype) = match op {
+            Op::Cast(dtype) => (true, dtype),
+            Op::Select => (first == DType::Bool && second == third, second),
+            Op::Equal | Op::Less => (first == second, DType::Bool),
+            Op::Max | Op::Min => (first == second, first),
+            Op::Pow => (is_number && second != DType::Bool, first),
+            Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Div => {
+                (is_number && first == second, first)
+            }
+            Op::Sqrt | Op::Exp | Op::Log | Op::Erf | Op::Tanh | Op::Sigmoid | Op::Gelu | Op::GeluTanh => {
+                (first.is_float(), first)
+            }
+        };
+        if !is_valid {
+            let types: Vec<_> =
+                [first, second, third][..operands.len()].iter().map(DType::to_string).collect();
+            return Err(Error::invalid(op, format!("cannot take {}", types.join(" and "))));
+        }
+        Ok(self.push(dtype, Source::Apply(op, registers)))
+    }
+
+    fn push(&mut self, dtype: DType, source: Source) -> usize {
+        let (instruction, instructions) = (Instruction { dtype, source }, &mut self.typed.instructions);
+        instructions.iter().position(|known| *known == instruction).unwrap_or_else(|| {
+            instructions.push(instruction);
+            instructions.len() - 1
+        })
+    }
+}
+
+fn as_float(number: Number) -> f64 {
+    match number {
+        Number::Float(value) => value,
+        Number::Integer(value) => value as f64,
+    }
+}
+
+fn bits(number: Number, dtype: DType) -> i64 {
+    match (dtype, number) {
+        (DType::F32, _) => (as_float(number) as f32).to_bits().into(),
+        (DType::F16, _) => f16::from_f64(as_float(number)).to_f32().to_bits().into(),
+        (_, Number::Float(value)) => value as i128 as i64,
+        (_, Number::Integer(value)) => value as i64,
+    }
+}
+
+/// A plain number may be rounded to a float type, but must otherwise keep its value.
+fn checked_bits(number: Number, dtype: DType) -> Result<i64> {
+    let (value, bits) = (as_float(number), bits(number, dtype));
+    let whole = if let Number::Integer(whole) = number { whole } else { value as i128 };
+    let fits = if dtype.is_float() {
+        f32::from_bits(bits as u32).is_finite() == value.is_finite()
+    } else {
+        value.fract() == 0.0 && (limits(dtype).0..=limits(dtype).1).contains(&whole)
+    };
+    ensure!(fits, "expression", "the number {value} is not a value of {dtype}");
+    Ok(bits)
+}

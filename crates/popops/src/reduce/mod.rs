@@ -1,0 +1,171 @@
+//! Reductions across tiles. Each stage reduces blocks to partials, until one partial is left for each result.
+
+mod codelet;
+
+use codelet::{Order, Reduce};
+use poplar_sim::{Codelet, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
+
+use crate::support::{block_sizes, first_tile};
+
+/// How elements are combined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// Their sum. Integers wrap.
+    Sum,
+    /// Their sum over their number. For integers it is cut towards zero.
+    Mean,
+    /// Their product.
+    Product,
+    /// The greatest, or NaN if there is one.
+    Max,
+    /// The least, or NaN if there is one.
+    Min,
+}
+
+/// Reduces `tensor` over `axes`, which are dropped. Floats accumulate in f32, and integers in 64 bits.
+pub fn reduce(cx: &mut Cx<'_>, tensor: &Tensor, axes: &[usize], op: ReduceOp) -> Result<Tensor> {
+    reduce_as(cx, tensor, axes, op, tensor.dtype())
+}
+
+/// As [`reduce`], with a result of another float type or of another integer type.
+pub fn reduce_as(
+    cx: &mut Cx<'_>,
+    tensor: &Tensor,
+    axes: &[usize],
+    op: ReduceOp,
+    dtype: DType,
+) -> Result<Tensor> {
+    let (shape, from) = (tensor.shape(), tensor.dtype());
+    let (reduced, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
+    ensure!(reduced.len() == axes.len(), "reduce", "{axes:?} are not distinct axes of {tensor:?}");
+    let is_defined = from.is_float() == dtype.is_float()
+        && (dtype != DType::Bool || (from == dtype && matches!(op, ReduceOp::Max | ReduceOp::Min)));
+    ensure!(is_defined, "reduce", "cannot take the {op:?} of {from} as {dtype}");
+    let kept_shape: Vec<_> = kept.iter().map(|&axis| shape[axis]).collect();
+    let (results, terms) = (kept_shape.iter().product(), reduced.iter().map(|&axis| shape[axis]).product());
+
+    // Terms are taken the way that memory probably runs, so that they travel in long messages.
+    let innermost_is_reduced =
+        shape.iter().rposition(|&size| size > 1).is_some_and(|axis| axes.contains(&axis));
+    let (order, mut table) = if innermost_is_reduced {
+        (Order::TermsInner, tensor.dim_shuffle(&[kept, reduced].concat())?.reshape(&[results, terms])?)
+    } else {
+        (Order::TermsOuter, tensor.dim_shuffle(&[reduced, kept].concat())?.reshape(&[terms, results])?)
+    };
+    let mut last = Reduce { op, order, from, to: dtype, divisor: (op == ReduceOp::Mean).then_some(terms) };
+    if table.is_empty() {
+        let out = cx.add_linear_variable(dtype, &kept_shape, "out")?;
+        return combine_partials(cx, Reduce { order: Order::TermsOuter, ..last }, &table, &out).map(|()| out);
+    }
+    if results == 1
+        && let Some(partials) = reduce_each_tile(cx, last.partial(), &table)?
+    {
+        (last.from, last.order, table) = (partials.dtype(), Order::TermsOuter, partials);
+    }
+    loop {
+        table = reduce_blocks(cx, last, &table)?;
+        if table.shape()[0] == 1 {
+            return table.reshape(&kept_shape);
+        }
+        (last.from, last.order) = (table.dtype(), Order::TermsOuter);
+    }
+}
+
+/// Reduces each tile's elements where they are, to `[tiles, 1]`, unless there are too few for that to pay.
+fn reduce_each_tile(cx: &mut Cx<'_>, codelet: Reduce, tensor: &Tensor) -> Result<Option<Tensor>> {
+    let mapping = cx.tile_mapping(tensor)?;
+    if !mapping.is_complete
+        || mapping.tiles.len() < 2
+        || tensor.len() < 2 * mapping.tiles.len()
+        || tensor.contains_aliases()
+    {
+        return Ok(None);
+    }
+    let grid = Grid::new(&[mapping.tiles.len(), 1], &[1, 1])?;
+    let partials =
+        cx.add_blocked_variable(codelet.to, &grid, "partials", |block| [mapping.tiles[block.number()].0])?;
+    let mut vertices = Vertices::new(codelet, [tensor, &partials]);
+    for (number, (tile, part)) in mapping.tiles.iter().enumerate() {
+        vertices.add(*tile, [part, &Part::range(number..number + 1)], ());
+    }
+    cx.execute("reduce", vertices).map(|()| Some(partials))
+}
+
+/// One stage, giving `[partials, results]`. It is `last` itself if one partial is left.
+fn reduce_blocks(cx: &mut Cx<'_>, last: Reduce, table: &Tensor) -> Result<Tensor> {
+    let [terms, results] = last.order.arrange([table.shape()[0], table.shape()[1]]);
+    let [term_block, result_block] =
+        cx.cached_plan(&(last, terms, results), || plan_stage(cx, last, terms, results));
+    let grid = Grid::new(&[terms.div_ceil(term_block), results], &[1, result_block])?;
+    let (codelet, name) = if term_block == terms { (last, "out") } else { (last.partial(), "partials") };
+    let (first, tiles) = (first_tile(&[terms, results], cx.tiles()), cx.tiles());
+    let out = cx.add_blocked_variable(codelet.to, &grid, name, |block| [(first + block.number()) % tiles])?;
+    let mut vertices = Vertices::new(codelet, [table, &out]);
+    for block in grid.blocks() {
+        let start = block.position()[0] * term_block;
+        let ranges = last.order.arrange([start..terms.min(start + term_block), block.ranges()[1].clone()]);
+        vertices.add(
+            (first + block.number()) % tiles,
+            [&Part::block(table.shape(), &ranges), &grid.part(&block)],
+            (),
+        );
+    }
+    cx.execute("reduce", vertices).map(|()| out)
+}
+
+/// The terms and results of a block, chosen for the fewest cycles in this stage and those after it.
+fn plan_stage(graph: &Graph, codelet: Reduce, terms: usize, results: usize) -> [usize; 2] {
+    let (target, tiles) = (graph.target(), graph.tiles());
+    let step = |codelet: Reduce, terms: usize, partials: usize| {
+        let (block, share) = (terms.div_ceil(partials), results.div_ceil((tiles / partials).max(1)));
+        let share = if codelet.order == Order::TermsOuter {
+            share.next_multiple_of(target.vector_width(codelet.from)).min(results)
+        } else {
+            share
+        };
+        (
+            [block, share],
+            target.step_cycles(
+                (block * share * codelet.from.size()) as u64,
+                codelet.cycles(target, block, share),
+            ),
+        )
+    };
+    let later = Reduce { from: codelet.partial().to, order: Order::TermsOuter, ..codelet };
+    let candidates = block_sizes(terms, 1, tiles).filter(|&block| block > 1 || terms == 1).map(|block| {
+        let partials = terms.div_ceil(block);
+        let (plan, cycles) = step(codelet, terms, partials);
+        let in_two_stages = step(later, partials, partials.isqrt()).1 + step(later, partials.isqrt(), 1).1;
+        (plan, cycles + if partials == 1 { 0 } else { step(later, partials, 1).1.min(in_two_stages) })
+    });
+    candidates.min_by_key(|&(_, cycles)| cycles).map_or([terms, results], |(plan, _)| plan)
+}
+
+/// Runs `codelet` wherever `out` lies, on the corresponding elements of each of the stacked `partials`.
+pub(crate) fn combine_partials<C: Codelet<Params = ()>>(
+    cx: &mut Cx<'_>,
+    codelet: C,
+    partials: &Tensor,
+    out: &Tensor,
+) -> Result<()> {
+    let mut vertices = Vertices::new(codelet, [partials, out]);
+    for (tile, part) in &cx.tile_parts(out)? {
+        vertices.add(*tile, [&part.repeated(partials.len() / out.len(), out.len()), part], ());
+    }
+    cx.execute("reduce", vertices)
+}
+
+fn summing(from: DType, to: DType) -> Reduce {
+    Reduce { op: ReduceOp::Sum, order: Order::TermsOuter, from, to, divisor: None }
+}
+
+/// Sums `partials`, which stacks tensors of the shape of `out`, on the tiles of `out`.
+pub fn sum_partials(cx: &mut Cx<'_>, partials: &Tensor, out: &Tensor) -> Result<()> {
+    combine_partials(cx, summing(partials.dtype(), out.dtype()), partials, out)
+}
+
+/// The cycles of a vertex of [`sum_partials`] that makes `len` sums of `count` partials.
+pub fn sum_partials_cycles(target: &Target, dtype: DType, count: usize, len: usize) -> u64 {
+    summing(dtype, dtype).cycles(target, count, len)
+}
