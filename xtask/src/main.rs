@@ -1,1 +1,77 @@
-fn main() {}
+//! The project's chores. Run them as `cargo xtask NAME`.
+#![allow(clippy::print_stdout)]
+
+mod conformance;
+mod python;
+mod shell;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Parser;
+use shell::{cargo, run};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Chore {
+    /// Check formatting, lints and documentation, and run the tests
+    Ci,
+    /// Lint and type-check the Python that the benchmark uses
+    LintPython,
+    /// Run ONNX cases on both executors; only a refusal of unsupported operators is excused
+    Conformance {
+        /// Folders of cases
+        #[arg(required = true)]
+        folders: Vec<PathBuf>,
+    },
+    /// Time popsim and onnxruntime in alternating rounds, and print the ratios
+    Bench {
+        /// Host threads for both
+        #[arg(long, default_value = "2")]
+        threads: usize,
+        /// Rounds of each workload
+        #[arg(long, default_value = "5")]
+        rounds: usize,
+    },
+}
+
+fn main() -> Result<()> {
+    match Chore::parse() {
+        Chore::Ci => {
+            run(cargo().args(["fmt", "--all", "--check"]))?;
+            run(cargo().args([
+                "clippy",
+                "--locked",
+                "--workspace",
+                "--all-targets",
+                "--",
+                "--deny",
+                "warnings",
+            ]))?;
+            run(cargo().args(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
+            run(cargo().args(["test", "--workspace"]))?;
+            ["first_graph", "own_codelet"]
+                .into_iter()
+                .try_for_each(|example| run(cargo().args(["run", "--quiet", "--example", example])))
+        }
+        Chore::LintPython => {
+            let python = python::environment("lint", &["ruff", "mypy", "numpy"])?;
+            run(python().args(["-m", "ruff", "check", "--no-cache", "xtask"]))?;
+            run(python()
+                .args(["-m", "mypy", "--strict", "--ignore-missing-imports", "--cache-dir"])
+                .arg(shell::target_dir().join("mypy"))
+                .arg("xtask"))
+        }
+        Chore::Conformance { folders } => conformance::run(&folders),
+        Chore::Bench { threads, rounds } => {
+            let python = python::environment("bench", &["numpy", "onnx", "onnxruntime", "huggingface_hub"])?;
+            run(cargo().args(["build", "--release", "--package", "popsim"]))?;
+            let target = shell::target_dir();
+            let paths = [target.join("release/popsim"), target.join("bench")];
+            run(python()
+                .arg("xtask/bench.py")
+                .args(paths)
+                .args([threads, rounds].map(|number| number.to_string())))
+        }
+    }
+}

@@ -1,4 +1,5 @@
 //! Lets a codelet be written once, in i64, for bools and all integer types. A u64 keeps its bits.
+#![expect(clippy::unnecessary_cast, reason = "the same casts serve every type, i64 among them")]
 
 use poplar_sim::DType;
 

@@ -1,0 +1,202 @@
+//! Arrays as files and users have them, which unlike those on the device may be float64.
+
+use std::fmt;
+
+use poplar_sim::half::f16;
+use poplar_sim::ndarray::{self, ArrayD, Dimension};
+use poplar_sim::{DType, Data, Element, ensure};
+
+use crate::{Error, Result};
+
+/// The element type of an [`Array`], or of a model's input or output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ElementType {
+    /// A type that the device has.
+    Device(DType),
+    /// float64, which runs as f32.
+    F64,
+}
+
+impl ElementType {
+    /// The type that stands for this one on the device.
+    pub fn on_device(self) -> DType {
+        if let Self::Device(dtype) = self { dtype } else { DType::F32 }
+    }
+}
+
+impl From<DType> for ElementType {
+    fn from(dtype: DType) -> Self {
+        Self::Device(dtype)
+    }
+}
+
+impl fmt::Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Self::Device(dtype) = self { dtype.fmt(f) } else { f.pad("f64") }
+    }
+}
+
+/// An input or output of a model. It converts from any `ndarray` array of numbers or bools.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Array {
+    /// Elements of a type that the device has.
+    Device(Data),
+    /// float64 elements.
+    F64(ArrayD<f64>),
+}
+
+impl Array {
+    /// The element type.
+    pub fn element_type(&self) -> ElementType {
+        if let Self::Device(data) = self { data.dtype().into() } else { ElementType::F64 }
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Device(data) => data.shape(),
+            Self::F64(array) => array.shape(),
+        }
+    }
+
+    /// The elements as an `ndarray` array. `T` must be their type; for float64, use [`to_f64`](Self::to_f64).
+    pub fn to_array<T: Element>(&self) -> Result<ArrayD<T>> {
+        match self {
+            Self::Device(data) => Ok(data.to_array()?),
+            Self::F64(_) => Err(Error::invalid("array", format!("holds f64, not {}", T::DTYPE))),
+        }
+    }
+
+    /// The elements, of whatever type, as the nearest float64.
+    pub fn to_f64(&self) -> ArrayD<f64> {
+        let data = match self {
+            Self::Device(data) => data,
+            Self::F64(array) => return array.clone(),
+        };
+        let values = integers(data).map_or_else(
+            || floats(data).into_iter().map(f64::from).collect(),
+            |values| values.into_iter().map(|value| value as f64).collect(),
+        );
+        ArrayD::from_shape_vec(data.shape(), values).expect("there is a value for each element")
+    }
+
+    /// The same values in another type, if nothing but precision is lost: floats stay floats, and whole numbers
+    /// must be in range. A finite float that is too large for f16 becomes ±65504.
+    pub fn convert(&self, to: ElementType) -> Result<Self> {
+        let (from, dtype) = (self.element_type(), to.on_device());
+        let data = match self {
+            _ if from == to => return Ok(self.clone()),
+            _ if to == ElementType::F64 => return Ok(Self::F64(self.to_f64())),
+            Self::F64(array) => Data::from(array.mapv(|value| value as f32)),
+            Self::Device(data) => data.clone(),
+        };
+        // A fill stays a fill.
+        let stored = data.as_splat().unwrap_or_else(|| data.clone());
+        let converted: Data = match integers(&stored) {
+            Some(values) if !dtype.is_float() => from_integers(&values, dtype)?,
+            values => {
+                ensure!(dtype.is_float(), "array", "holds {from}, which cannot stand for {to}");
+                let values = values.map_or_else(
+                    || floats(&stored),
+                    |values| values.into_iter().map(|value| value as f32).collect(),
+                );
+                let clamp = |value: f32| {
+                    if value.is_finite() { value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()) } else { value }
+                };
+                if dtype == DType::F16 {
+                    values.into_iter().map(|value| f16::from_f32(clamp(value))).collect::<Vec<_>>().into()
+                } else {
+                    values.into()
+                }
+            }
+        };
+        Ok(Self::Device(if converted.len() == 1 {
+            converted.splat(data.shape())
+        } else {
+            converted.reshape(data.shape())
+        }?))
+    }
+
+    pub(crate) fn to_device(&self, dtype: DType) -> Result<Data> {
+        match self.convert(dtype.into())? {
+            Self::Device(data) => Ok(data),
+            Self::F64(_) => unreachable!("it was converted to a device type"),
+        }
+    }
+}
+
+/// The elements of an array of floats.
+fn floats(data: &Data) -> Vec<f32> {
+    data.to_vec()
+        .or_else(|_| data.to_vec::<f16>().map(|halves| halves.into_iter().map(f32::from).collect()))
+        .unwrap_or_default()
+}
+
+/// The elements, unless they are floats.
+pub(crate) fn integers(data: &Data) -> Option<Vec<i128>> {
+    fn widened<T: Element + Into<i128>>(data: &Data) -> Option<Vec<i128>> {
+        (data.dtype() == T::DTYPE)
+            .then(|| data.to_vec::<T>().unwrap_or_default().into_iter().map(T::into).collect())
+    }
+    [
+        widened::<bool>,
+        widened::<i8>,
+        widened::<i16>,
+        widened::<i32>,
+        widened::<i64>,
+        widened::<u8>,
+        widened::<u16>,
+        widened::<u32>,
+        widened::<u64>,
+    ]
+    .into_iter()
+    .find_map(|widened| widened(data))
+}
+
+fn from_integers(values: &[i128], dtype: DType) -> Result<Data> {
+    fn narrowed<T: Element>(values: &[i128], narrow: impl Fn(i128) -> Option<T>) -> Result<Data> {
+        let narrow = |&value: &i128| {
+            narrow(value).ok_or_else(|| {
+                Error::invalid("array", format!("holds {value}, which is not a value of {}", T::DTYPE))
+            })
+        };
+        values.iter().map(narrow).collect::<Result<Vec<T>>>().map(Data::from)
+    }
+    match dtype {
+        DType::Bool => narrowed(values, |value| matches!(value, 0 | 1).then_some(value == 1)),
+        DType::I8 => narrowed(values, |value| i8::try_from(value).ok()),
+        DType::I16 => narrowed(values, |value| i16::try_from(value).ok()),
+        DType::I32 => narrowed(values, |value| i32::try_from(value).ok()),
+        DType::U8 => narrowed(values, |value| u8::try_from(value).ok()),
+        DType::U16 => narrowed(values, |value| u16::try_from(value).ok()),
+        DType::U32 => narrowed(values, |value| u32::try_from(value).ok()),
+        DType::U64 => narrowed(values, |value| u64::try_from(value).ok()),
+        _ => narrowed(values, |value| i64::try_from(value).ok()),
+    }
+}
+
+impl From<Data> for Array {
+    fn from(data: Data) -> Self {
+        Self::Device(data)
+    }
+}
+
+impl<D: Dimension> From<ndarray::Array<f64, D>> for Array {
+    fn from(array: ndarray::Array<f64, D>) -> Self {
+        Self::F64(array.into_dyn())
+    }
+}
+
+macro_rules! from_ndarray {
+    ($($element:ty),*) => {$(
+        impl<D: Dimension> From<ndarray::Array<$element, D>> for Array {
+            fn from(array: ndarray::Array<$element, D>) -> Self {
+                Self::Device(array.into())
+            }
+        }
+    )*};
+}
+
+from_ndarray!(f32, f16, bool, i8, i16, i32, i64, u8, u16, u32, u64);

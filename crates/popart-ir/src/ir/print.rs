@@ -1,0 +1,56 @@
+//! The printed form. Values are numbered in order of appearance, and their names follow as comments.
+
+use std::fmt;
+
+use indexmap::IndexSet;
+
+use super::{Ir, Origin, ValueId};
+
+impl Ir {
+    /// Numbers `value`, first printing where it comes from if no node makes it.
+    fn introduce(
+        &self,
+        value: ValueId,
+        numbers: &mut IndexSet<ValueId>,
+        f: &mut fmt::Formatter<'_>,
+    ) -> Result<usize, fmt::Error> {
+        let (number, is_new) = numbers.insert_full(value);
+        let source = match &self[value].origin {
+            Origin::Input if is_new => "input".into(),
+            Origin::Constant(values) if is_new && values.len() == 1 => {
+                format!("constant {}", values.as_splat().ok_or(fmt::Error)?)
+            }
+            Origin::Constant(_) if is_new => "constant".into(),
+            _ => return Ok(number),
+        };
+        writeln!(f, "%{number} = {source} : {}  # {}", self[value].ty, self[value].name.escape_debug())?;
+        Ok(number)
+    }
+}
+
+impl fmt::Display for Ir {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut numbers = IndexSet::new();
+        for node in self.schedule().into_iter().map(|node| &self[node]) {
+            let mut list = |values: &[ValueId]| {
+                let numbered =
+                    values.iter().map(|&value| Ok(format!("%{}", self.introduce(value, &mut numbers, f)?)));
+                numbered.collect::<Result<Vec<_>, fmt::Error>>().map(|numbered| numbered.join(", "))
+            };
+            let (inputs, outputs) = (list(&node.inputs)?, list(&node.outputs)?);
+            let types: Vec<_> = node.outputs.iter().map(|&output| self[output].ty.to_string()).collect();
+            writeln!(
+                f,
+                "{outputs} = {:?} {inputs} : {}  # {}",
+                node.op,
+                types.join(", "),
+                node.name.escape_debug()
+            )?;
+        }
+        for output in &self.outputs {
+            let number = self.introduce(output.value, &mut numbers, f)?;
+            writeln!(f, "output %{number}  # {}", output.name.escape_debug())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,43 @@
+//! Runs ONNX models on the simulated IPU.
+//!
+//! A [`Model`] is loaded or made with a [`Builder`]. A [`Session`] imports it as an [`Ir`] with fixed shapes, folds
+//! constants, rewrites by [`Patterns`], lowers to the op libraries, and runs the result.
+//!
+//! ```
+//! use poplar_sim::DType;
+//! use popart_ir::ndarray::array;
+//! use popart_ir::{Builder, Session, SessionOptions};
+//!
+//! let mut builder = Builder::new(13);
+//! let x = builder.input("x", DType::F32, &["batch".into(), 2.into()]);
+//! let w = builder.initializer("w", array![[1.0_f32], [10.0]]);
+//! let y = builder.op("MatMul", [&x, &w]).add();
+//! builder.output(&y);
+//!
+//! let mut session = Session::new(builder.model()?, SessionOptions::default())?;
+//! let outputs = session.run(&[("x", array![[1.0_f32, 2.0], [3.0, 4.0]].into())])?;
+//! assert_eq!(outputs[0].1.to_array::<f32>()?, array![[21.0], [43.0]].into_dyn());
+//! assert!(session.profile().is_some_and(|profile| profile.fits));
+//! # Ok::<(), popart_ir::Error>(())
+//! ```
+
+mod array;
+mod builder;
+mod error;
+mod import;
+mod ir;
+mod lower;
+mod onnx;
+mod ops;
+mod passes;
+mod patterns;
+mod session;
+
+pub use array::{Array, ElementType};
+pub use builder::{Attribute, Builder, NodeBuilder};
+pub use error::{Error, Result};
+pub use ir::Ir;
+pub use onnx::{Dim, Model, ValueInfo};
+pub use patterns::{PatternEvent, Patterns};
+pub use poplar_sim::{half, ndarray};
+pub use session::{Session, SessionOptions};

@@ -1,0 +1,271 @@
+//! A model that has been read, and checked as far as that is possible without knowing its shapes.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use indexmap::{IndexMap, IndexSet};
+use poplar_sim::ensure;
+use prost::Message;
+
+use super::proto::{
+    DimensionProto, GraphProto, ModelProto, NodeProto, ShapeProto, TensorType, TypeProto, ValueInfoProto,
+};
+use super::{order, tensor};
+use crate::ops::{self, Operator};
+use crate::{Array, ElementType, Error, Result};
+
+const NEWEST_OPSET: i64 = 27;
+
+/// One dimension of a model's input or output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dim {
+    /// A size that the model fixes.
+    Fixed(usize),
+    /// A size that is bound when compiling, and is the same wherever the name appears.
+    Named(String),
+    /// A size that is bound when compiling.
+    Unnamed,
+}
+
+impl From<usize> for Dim {
+    fn from(size: usize) -> Self {
+        Self::Fixed(size)
+    }
+}
+
+impl From<&str> for Dim {
+    fn from(name: &str) -> Self {
+        Self::Named(name.into())
+    }
+}
+
+impl fmt::Display for Dim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(size) => size.fmt(f),
+            Self::Named(name) => name.fmt(f),
+            Self::Unnamed => f.pad("?"),
+        }
+    }
+}
+
+/// What a model declares about an input or output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ValueInfo {
+    /// Its name.
+    pub name: String,
+    /// Its element type. Only an output may leave that out.
+    pub element_type: Option<ElementType>,
+    /// Its dimensions, unless even their number is left open.
+    pub dims: Option<Vec<Dim>>,
+}
+
+impl ValueInfo {
+    fn from_proto(proto: &ValueInfoProto) -> Result<Self> {
+        let tensor = proto.value_type.as_ref().and_then(|value_type| value_type.tensor_type.as_ref());
+        let dim = |dim: &DimensionProto| match (
+            dim.dim_value.and_then(|size| usize::try_from(size).ok()),
+            &dim.dim_param,
+        ) {
+            (Some(size), _) => Dim::Fixed(size),
+            (None, Some(name)) if !matches!(&**name, "" | "?") => Dim::Named(name.clone()),
+            _ => Dim::Unnamed,
+        };
+        let declared = tensor
+            .filter(|tensor| tensor.elem_type != 0)
+            .map(|tensor| ElementType::from_onnx(tensor.elem_type.into()));
+        Ok(Self {
+            name: proto.name.clone(),
+            element_type: declared.transpose().map_err(|error| error.within(format!("`{}`", proto.name)))?,
+            dims: tensor
+                .and_then(|tensor| tensor.shape.as_ref())
+                .map(|shape| shape.dim.iter().map(dim).collect()),
+        })
+    }
+
+    pub(crate) fn to_proto(&self) -> ValueInfoProto {
+        let dim = |dim: &Dim| DimensionProto {
+            dim_value: if let Dim::Fixed(size) = dim { Some(*size as i64) } else { None },
+            dim_param: if let Dim::Named(name) = dim { Some(name.clone()) } else { None },
+        };
+        let shape = self.dims.as_ref().map(|dims| ShapeProto { dim: dims.iter().map(dim).collect() });
+        let tensor_type =
+            self.element_type.map(|element_type| TensorType { elem_type: element_type.to_onnx(), shape });
+        ValueInfoProto {
+            name: self.name.clone(),
+            value_type: Some(TypeProto { tensor_type }),
+            ..ValueInfoProto::default()
+        }
+    }
+}
+
+/// An ONNX model whose operators are all supported. Cloning is cheap.
+#[derive(Clone)]
+pub struct Model(pub(crate) Arc<Contents>);
+
+pub(crate) struct Contents {
+    /// Everything but the graph.
+    pub header: ModelProto,
+    pub graph: GraphProto,
+    pub folder: Option<PathBuf>,
+    pub opset: i64,
+    /// The position and the operator of each node, in an order in which they can run.
+    pub nodes: Vec<(usize, &'static Operator)>,
+    pub initializers: IndexMap<String, Array>,
+    inputs: Vec<ValueInfo>,
+    outputs: Vec<ValueInfo>,
+}
+
+impl Model {
+    /// Reads a model, and any external data from beside it.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let bytes = std::fs::read(path).map_err(|error| Error::invalid(path.display(), error))?;
+        decode(bytes.into())
+            .and_then(|proto| Self::new(proto, path.parent()))
+            .map_err(|error| error.within(path.display()))
+    }
+
+    /// Reads a model that has no external data.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        Self::new(decode(bytes.into())?, None)
+    }
+
+    /// The model as one ONNX file, with the data of its initializers inside.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let initializer =
+            self.0.initializers.iter().map(|(name, array)| tensor::encode(name, array)).collect();
+        ModelProto {
+            graph: Some(GraphProto { initializer, ..self.0.graph.clone() }),
+            ..self.0.header.clone()
+        }
+        .encode_to_vec()
+    }
+
+    /// The inputs that must be fed. Initializers are not among them, even if the file lists them.
+    pub fn inputs(&self) -> &[ValueInfo] {
+        &self.0.inputs
+    }
+
+    /// The outputs.
+    pub fn outputs(&self) -> &[ValueInfo] {
+        &self.0.outputs
+    }
+
+    pub(crate) fn new(mut header: ModelProto, folder: Option<&Path>) -> Result<Self> {
+        let mut graph =
+            header.graph.take().ok_or_else(|| Error::invalid("not an ONNX model", "it has no graph"))?;
+        let imported = header
+            .opset_import
+            .iter()
+            .filter(|set| ops::is_standard(&set.domain))
+            .map(|set| set.version)
+            .max();
+        // Files from before opsets were introduced mean the first.
+        let opset = imported.unwrap_or(1);
+        let operators = operators(&graph.node, opset)?;
+        ensure!(
+            (1..=NEWEST_OPSET).contains(&opset),
+            format!("opset {opset}"),
+            "is not supported; the newest is {NEWEST_OPSET}"
+        );
+        ensure!(
+            imported.is_some()
+                || header.ir_version < 3
+                || graph.node.iter().all(|node| !ops::is_standard(&node.domain)),
+            "the model",
+            "names no opset"
+        );
+        ensure!(graph.sparse_initializer.is_empty(), "sparse initializers", "are not supported");
+        ensure!(!graph.output.is_empty(), "the graph", "has no outputs");
+        let nodes =
+            order::topological(&graph)?.into_iter().map(|position| (position, operators[position])).collect();
+
+        let mut initializers = IndexMap::new();
+        for proto in std::mem::take(&mut graph.initializer) {
+            let place = format!("initializer `{}`", proto.name);
+            let array = tensor::decode(&proto, folder).map_err(|error| error.within(&place))?;
+            ensure!(initializers.insert(proto.name, array).is_none(), place, "is defined twice");
+        }
+        let fed = graph.input.iter().filter(|input| !initializers.contains_key(&input.name));
+        let inputs = fed.map(ValueInfo::from_proto).collect::<Result<Vec<_>>>()?;
+        let mut names = IndexSet::new();
+        for input in &inputs {
+            ensure!(
+                input.element_type.is_some(),
+                format!("input `{}`", input.name),
+                "is not a tensor of a declared type"
+            );
+            ensure!(names.insert(&input.name), format!("input `{}`", input.name), "is listed twice");
+        }
+        let outputs = graph.output.iter().map(ValueInfo::from_proto).collect::<Result<_>>()?;
+        Ok(Self(Arc::new(Contents {
+            header,
+            graph,
+            folder: folder.map(Path::to_owned),
+            opset,
+            nodes,
+            initializers,
+            inputs,
+            outputs,
+        })))
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Model")
+            .field("inputs", &self.inputs())
+            .field("outputs", &self.outputs())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The operator of each node, or one error that lists all that are missing.
+fn operators(nodes: &[NodeProto], opset: i64) -> Result<Vec<&'static Operator>> {
+    let (mut found, mut missing) = (Vec::new(), IndexSet::new());
+    for node in nodes {
+        let domain = if ops::is_standard(&node.domain) {
+            String::new()
+        } else {
+            format!(" of domain {}", node.domain)
+        };
+        match ops::find(&node.domain, &node.op_type) {
+            Some(operator) if operator.since <= opset.max(1) => found.push(operator),
+            Some(operator) => missing.extend([format!("{} before opset {}", node.op_type, operator.since)]),
+            None => missing.extend([format!("{}{domain}", node.op_type)]),
+        }
+    }
+    if missing.is_empty() {
+        Ok(found)
+    } else {
+        Err(Error::Unsupported { operators: missing.into_iter().collect() })
+    }
+}
+
+fn decode(bytes: Bytes) -> Result<ModelProto> {
+    const PLACE: &str = "not an ONNX model";
+    const IMPOSTORS: [(&[u8], &str); 6] = [
+        (b"version https://git-lfs", "it is a git-LFS pointer; fetch the real file with `git lfs pull`"),
+        (b"<", "it is a web page or XML; download the raw file instead"),
+        (b"{", "it is JSON"),
+        (b"PK\x03\x04", "it is a zip archive, such as a PyTorch checkpoint; export it to ONNX"),
+        (b"\x1f\x8b", "it is a gzip archive; unpack it"),
+        (b"\x93NUMPY", "it is a NumPy array"),
+    ];
+    ensure!(!bytes.is_empty(), PLACE, "the file is empty");
+    let decoded = ModelProto::decode(bytes.clone());
+    let impostor = IMPOSTORS.iter().find(|(start, _)| bytes.trim_ascii_start().starts_with(start));
+    match (decoded, impostor) {
+        (Ok(model), _) if model.graph.is_some() => Ok(model),
+        (_, Some((_, what))) => Err(Error::invalid(PLACE, what)),
+        (Err(error), _) if error.to_string().contains("buffer underflow") => {
+            Err(Error::invalid(PLACE, "it ends in the middle of a field, as a truncated download does"))
+        }
+        (decoded, _) => decoded.map_err(|error| Error::invalid(PLACE, error)),
+    }
+}

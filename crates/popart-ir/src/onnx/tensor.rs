@@ -1,0 +1,217 @@
+//! Tensors in ONNX files: their types, their several encodings, and data kept in other files.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Component, Path};
+
+use bytes::Bytes;
+use poplar_sim::ndarray::ArrayD;
+use poplar_sim::{DType, Data, element_count, ensure};
+use prost::Message;
+
+use super::proto::{SparseTensorProto, TensorProto};
+use crate::array::integers;
+use crate::{Array, ElementType, Error, Result};
+
+const _: () = assert!(cfg!(target_endian = "little"), "raw tensor data is used without swapping bytes");
+
+/// ONNX's names of element types, by their number.
+pub(crate) const TYPE_NAMES: [&str; 27] = [
+    "UNDEFINED",
+    "FLOAT",
+    "UINT8",
+    "INT8",
+    "UINT16",
+    "INT16",
+    "INT32",
+    "INT64",
+    "STRING",
+    "BOOL",
+    "FLOAT16",
+    "DOUBLE",
+    "UINT32",
+    "UINT64",
+    "COMPLEX64",
+    "COMPLEX128",
+    "BFLOAT16",
+    "FLOAT8E4M3FN",
+    "FLOAT8E4M3FNUZ",
+    "FLOAT8E5M2",
+    "FLOAT8E5M2FNUZ",
+    "UINT4",
+    "INT4",
+    "FLOAT4E2M1",
+    "FLOAT8E8M0",
+    "UINT2",
+    "INT2",
+];
+
+const SUPPORTED: [(i32, ElementType); 12] = [
+    (1, ElementType::Device(DType::F32)),
+    (2, ElementType::Device(DType::U8)),
+    (3, ElementType::Device(DType::I8)),
+    (4, ElementType::Device(DType::U16)),
+    (5, ElementType::Device(DType::I16)),
+    (6, ElementType::Device(DType::I32)),
+    (7, ElementType::Device(DType::I64)),
+    (9, ElementType::Device(DType::Bool)),
+    (10, ElementType::Device(DType::F16)),
+    (11, ElementType::F64),
+    (12, ElementType::Device(DType::U32)),
+    (13, ElementType::Device(DType::U64)),
+];
+
+impl ElementType {
+    pub(crate) fn from_onnx(number: i64) -> Result<Self> {
+        let found = SUPPORTED.iter().find(|(supported, _)| i64::from(*supported) == number);
+        found.map(|&(_, element_type)| element_type).ok_or_else(|| {
+            let name = usize::try_from(number).ok().and_then(|number| TYPE_NAMES.get(number));
+            Error::invalid(
+                format!("element type {}", name.map_or(number.to_string(), |name| name.to_string())),
+                "is not supported",
+            )
+        })
+    }
+
+    pub(crate) fn to_onnx(self) -> i32 {
+        SUPPORTED.iter().find(|(_, element_type)| *element_type == self).map_or(0, |&(number, _)| number)
+    }
+
+    fn size(self) -> usize {
+        if self == Self::F64 { 8 } else { self.on_device().size() }
+    }
+}
+
+impl Array {
+    /// Decodes an ONNX `.pb` tensor, and returns it with its name.
+    pub fn from_onnx(bytes: impl Into<Bytes>) -> Result<(String, Self)> {
+        let proto =
+            TensorProto::decode(bytes.into()).map_err(|error| Error::invalid("not an ONNX tensor", error))?;
+        Ok((proto.name.clone(), decode(&proto, None)?))
+    }
+
+    /// Encodes this as an ONNX `.pb` tensor.
+    pub fn to_onnx(&self, name: &str) -> Vec<u8> {
+        encode(name, self).encode_to_vec()
+    }
+}
+
+fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
+    let sizes = dims.iter().map(|&size| usize::try_from(size)).collect::<Result<_, _>>();
+    sizes.map_err(|_| Error::invalid(format!("shape {dims:?}"), "has a negative size"))
+}
+
+/// `folder` is where the model's file lies, if it has one.
+pub(crate) fn decode(proto: &TensorProto, folder: Option<&Path>) -> Result<Array> {
+    let (element_type, shape) = (ElementType::from_onnx(proto.data_type.into())?, sizes(&proto.dims)?);
+    let needed = element_count(&shape)? * element_type.size();
+    let low_bytes = |value: &i32| value.to_le_bytes().into_iter().take(element_type.size());
+    let bytes = match (&proto.raw_data, proto.data_type) {
+        _ if proto.data_location == 1 => read_external(proto, folder, needed)?,
+        (Some(raw), _) if !raw.is_empty() => raw.clone(),
+        (_, 1) => Bytes::copy_from_slice(bytemuck::cast_slice(&proto.float_data)),
+        (_, 7) => Bytes::copy_from_slice(bytemuck::cast_slice(&proto.int64_data)),
+        (_, 11) => Bytes::copy_from_slice(bytemuck::cast_slice(&proto.double_data)),
+        (_, 12 | 13) => proto
+            .uint64_data
+            .iter()
+            .flat_map(|value| value.to_le_bytes().into_iter().take(element_type.size()))
+            .collect(),
+        _ => proto.int32_data.iter().flat_map(low_bytes).collect(),
+    };
+    from_bytes(element_type, &shape, bytes)
+}
+
+fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Result<Array> {
+    let (needed, held) = (element_count(shape)? * element_type.size(), bytes.len());
+    ensure!(needed == held, format!("{element_type}{shape:?}"), "needs {needed} bytes but has {held}");
+    Ok(match element_type {
+        ElementType::Device(dtype) => Data::from_bytes(dtype, shape, bytes)?.into(),
+        ElementType::F64 => ArrayD::from_shape_vec(shape, bytemuck::pod_collect_to_vec::<_, f64>(&bytes))
+            .expect("the size was checked")
+            .into(),
+    })
+}
+
+/// The dense array that a sparse tensor stands for.
+pub(crate) fn decode_sparse(proto: &SparseTensorProto, folder: Option<&Path>) -> Result<Array> {
+    const PLACE: &str = "sparse tensor";
+    const MAX_BYTES: usize = 1 << 30;
+    let part = |part: &Option<TensorProto>| {
+        decode(part.as_ref().ok_or_else(|| Error::invalid(PLACE, "lacks values or indices"))?, folder)
+    };
+    let (values, indices, shape) = (part(&proto.values)?, part(&proto.indices)?, sizes(&proto.dims)?);
+    let (size, len) = (values.element_type().size(), element_count(&shape)?);
+    ensure!(len * size <= MAX_BYTES, PLACE, "would take {} bytes, and the limit is {MAX_BYTES}", len * size);
+    // Each index is either one flat position or a row of coordinates.
+    let radices = if indices.shape().len() == 2 { shape.clone() } else { vec![len] };
+    let (indices, stored) =
+        (integers(&indices.to_device(DType::I64)?).unwrap_or_default(), raw_bytes(&values));
+    ensure!(
+        indices.len() * size == stored.len() * radices.len() && !radices.is_empty(),
+        PLACE,
+        "needs one index for each value"
+    );
+    let mut dense = vec![0; len * size];
+    for (coordinates, value) in indices.chunks(radices.len()).zip(stored.chunks(size)) {
+        let inside = coordinates.iter().zip(&radices).all(|(at, &radix)| (0..radix as i128).contains(at));
+        ensure!(inside, PLACE, "index {coordinates:?} is outside {shape:?}");
+        let position =
+            coordinates.iter().zip(&radices).fold(0, |position, (&at, radix)| position * radix + at as usize);
+        dense[position * size..][..size].copy_from_slice(value);
+    }
+    from_bytes(values.element_type(), &shape, dense.into())
+}
+
+fn raw_bytes(array: &Array) -> Bytes {
+    match array {
+        Array::Device(data) => data.to_bytes(),
+        Array::F64(array) => array.iter().flat_map(|value| value.to_le_bytes()).collect(),
+    }
+}
+
+pub(crate) fn encode(name: &str, array: &Array) -> TensorProto {
+    TensorProto {
+        name: name.into(),
+        dims: array.shape().iter().map(|&size| size as i64).collect(),
+        data_type: array.element_type().to_onnx(),
+        raw_data: Some(raw_bytes(array)),
+        ..TensorProto::default()
+    }
+}
+
+fn read_external(proto: &TensorProto, folder: Option<&Path>, needed: usize) -> Result<Bytes> {
+    let entry =
+        |key: &str| proto.external_data.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
+    let location = entry("location").ok_or_else(|| Error::invalid("external data", "has no location"))?;
+    let place = format!("data file `{location}`");
+    // The path is judged as written. Links are followed, since model caches are made of them.
+    let stays_inside =
+        Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(stays_inside, place, "leaves the model's folder");
+    let path = folder
+        .ok_or_else(|| Error::invalid(&place, "can only be found for a model that is loaded from a file"))?
+        .join(location);
+    ensure!(path.is_file(), place, "does not exist");
+
+    let number = |key| {
+        entry(key)
+            .map(|text| {
+                text.parse::<u64>().map_err(|_| Error::invalid(&place, format!("has the {key} `{text}`")))
+            })
+            .transpose()
+    };
+    let (offset, length) = (number("offset")?.unwrap_or(0), number("length")?.unwrap_or(needed as u64));
+    let failed = |error| Error::invalid(&place, error);
+    let mut file = File::open(path).map_err(failed)?;
+    let size = file.metadata().map_err(failed)?.len();
+    ensure!(
+        offset.saturating_add(length) <= size,
+        place,
+        "offset {offset} plus length {length} runs past the end of its {size} bytes"
+    );
+    ensure!(length == needed as u64, place, "gives {length} bytes, but the tensor needs {needed}");
+    let mut bytes = vec![0; needed];
+    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).map_err(failed)?;
+    Ok(bytes.into())
+}

@@ -1,0 +1,65 @@
+//! Cast.
+
+use std::sync::Arc;
+
+use poplar_sim::{Cx, DType, Result, Tensor};
+use popops::{Expr, arg};
+
+use super::{Op, Operator, operator};
+use crate::import::{Import, required};
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+use crate::onnx::tensor::TYPE_NAMES;
+use crate::{ElementType, Error};
+
+pub(super) const OPERATORS: &[Operator] = &[operator("Cast", 1, import)];
+
+fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+    let number = if node.opset() < 6 {
+        let name = required("to", node.string("to")?)?;
+        let position = TYPE_NAMES.iter().position(|known| known.eq_ignore_ascii_case(&name));
+        position.ok_or_else(|| Error::invalid(format!("element type {name}"), "does not exist"))? as i64
+    } else {
+        required("to", node.int("to")?)?
+    };
+    // These two matter only for 8-bit floats, which are refused below.
+    node.int("saturate")?;
+    node.string("round_mode")?;
+    let (x, to) = (node.input(0)?, node.on_device(ElementType::from_onnx(number)?));
+    Ok(vec![node.add(Cast { to }, &[x])?])
+}
+
+#[derive(Debug)]
+pub(super) struct Cast {
+    pub to: DType,
+}
+
+impl Op for Cast {
+    fn kind(&self) -> &'static str {
+        "Cast"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![Type::new(self.to, &inputs[0].shape)])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![if self.is_view(&site.inputs) {
+            inputs[0].clone()
+        } else {
+            popops::cast(cx, &inputs[0], self.to)?
+        }])
+    }
+
+    fn is_view(&self, inputs: &[&Type]) -> bool {
+        inputs[0].dtype == self.to
+    }
+
+    fn expr(&self) -> Option<Expr> {
+        Some(arg(0).cast(self.to))
+    }
+
+    fn halved(&self) -> Option<Arc<dyn Op>> {
+        (self.to == DType::F32).then(|| Arc::new(Self { to: DType::F16 }) as _)
+    }
+}

@@ -1,0 +1,39 @@
+//! Concat.
+
+use poplar_sim::{Cx, Result, Tensor};
+
+use super::{Op, Operator, infer_view, operator};
+use crate::import::{Import, axis, required};
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[operator("Concat", 1, import)];
+
+fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+    let (inputs, default) = (node.all_inputs()?, (node.opset() < 4).then_some(1));
+    let axis = axis(required("axis", node.int("axis")?.or(default))?, node.shape(inputs[0]).len())?;
+    Ok(vec![node.add(Concat { axis }, &inputs)?])
+}
+
+#[derive(Debug)]
+pub(super) struct Concat {
+    pub axis: usize,
+}
+
+impl Op for Concat {
+    fn kind(&self) -> &'static str {
+        "Concat"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        infer_view(inputs, |inputs| Tensor::concat(inputs, self.axis))
+    }
+
+    fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![Tensor::concat(inputs, self.axis)?])
+    }
+
+    fn is_view(&self, _: &[&Type]) -> bool {
+        true
+    }
+}

@@ -1,0 +1,83 @@
+//! LayerNormalization.
+
+use poplar_sim::{Cx, DType, Result, Tensor, ensure};
+use popops::broadcast_shape;
+
+use super::cast::Cast;
+use super::{Elementwise, Op, Operator, operator};
+use crate::import::{Import, axis};
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[operator("LayerNormalization", 17, import)];
+
+fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+    let (x, scale, bias) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let shape = node.shape(x);
+    let (axis, epsilon) =
+        (axis(node.int("axis")?.unwrap_or(-1), shape.len())?, node.float("epsilon")?.unwrap_or(1e-5));
+    ensure!(
+        node.int("stash_type")?.unwrap_or(1) == 1,
+        "attribute `stash_type`",
+        "only 1 (float) is supported"
+    );
+
+    // A scale or bias that varies along the outer axes is applied afterwards.
+    let affine: Vec<_> = [scale].into_iter().chain(bias).collect();
+    let inside =
+        affine.iter().take_while(|&&value| LayerNorm::accepts(&shape[axis..], &node.shape(value))).count();
+    let results = node.add_with_outputs(LayerNorm { axis, epsilon }, &[&[x], &affine[..inside]].concat())?;
+    let mut y = results[0];
+    for (&operand, op) in affine.iter().zip([Elementwise::Mul, Elementwise::Add]).skip(inside) {
+        ensure!(
+            LayerNorm::accepts(&shape, &node.shape(operand)),
+            "scale and bias",
+            "must broadcast to {shape:?}"
+        );
+        y = node.add(op, &[y, operand])?;
+    }
+    // The casts do nothing unless the model is run in half precision, where the statistics themselves stay f32.
+    Ok(vec![
+        y,
+        node.add(Cast { to: DType::F32 }, &results[1..2])?,
+        node.add(Cast { to: DType::F32 }, &results[2..])?,
+    ])
+}
+
+/// Takes the input, then optionally a scale, then optionally a bias. Gives the result, mean and inverse deviation.
+#[derive(Debug)]
+pub(crate) struct LayerNorm {
+    pub axis: usize,
+    pub epsilon: f32,
+}
+
+impl LayerNorm {
+    /// Whether a scale or bias of this shape broadcasts to the normalised dimensions.
+    pub(crate) fn accepts(normalised: &[usize], shape: &[usize]) -> bool {
+        broadcast_shape([normalised, shape]).is_ok_and(|joint| joint == normalised)
+    }
+}
+
+impl Op for LayerNorm {
+    fn kind(&self) -> &'static str {
+        "LayerNorm"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let x = inputs[0];
+        ensure!(
+            x.dtype.is_float() && inputs.iter().all(|input| input.dtype == x.dtype),
+            "inputs",
+            "must all have one float type"
+        );
+        let per_row = x.shape.iter().enumerate().map(|(axis, &size)| if axis < self.axis { size } else { 1 });
+        let statistic = Type { dtype: DType::F32, shape: per_row.collect() };
+        Ok(vec![x.clone(), statistic.clone(), statistic])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let result =
+            popnn::layer_norm(cx, &inputs[0], self.axis, inputs.get(1), inputs.get(2), self.epsilon)?;
+        Ok(vec![result.output, result.mean, result.inverse_deviation])
+    }
+}

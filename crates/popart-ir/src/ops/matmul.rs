@@ -1,0 +1,124 @@
+//! MatMul, with NumPy's broadcasting of the leading dimensions.
+
+use poplar_sim::{Cx, DType, Graph, Result, Tensor, ensure};
+use poplin::{MatMulParams, MatMulPlan};
+use popops::broadcast_shape;
+
+use super::{Op, Operator, inverse, operator};
+use crate::import::Import;
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[operator("MatMul", 1, import)];
+
+/// A vector is taken as a row on the left and a column on the right, and that dimension is dropped from the result.
+fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+    let (a, b) = (node.input(0)?, node.input(1)?);
+    let (left, right) = (node.shape(a), node.shape(b));
+    let a = if let [k] = left[..] { node.reshaped(a, vec![1, k])? } else { a };
+    let b = if let [k] = right[..] { node.reshaped(b, vec![k, 1])? } else { b };
+    let product = node.add(MatMul, &[a, b])?;
+    let mut shape = node.shape(product);
+    if left.len() == 1 {
+        shape.remove(shape.len() - 2);
+    }
+    if right.len() == 1 {
+        shape.pop();
+    }
+    Ok(vec![node.reshaped(product, shape)?])
+}
+
+/// Both operands have at least two dimensions.
+#[derive(Debug)]
+pub(super) struct MatMul;
+
+/// How a tensor's dimensions are gathered into the three of a grouped product.
+struct Grouped {
+    /// The shape, padded with leading ones to the rank of the result.
+    shape: Vec<usize>,
+    axes: [Vec<usize>; 3],
+}
+
+impl Grouped {
+    /// The two operands and the result. A leading dimension that only one operand has joins its rows or columns,
+    /// so that the other operand is not repeated.
+    fn all(inputs: &[&Type]) -> [Self; 3] {
+        let rank = inputs[0].shape.len().max(inputs[1].shape.len());
+        let [lhs, rhs] =
+            [0, 1].map(|side| [&vec![1; rank - inputs[side].shape.len()], &inputs[side].shape[..]].concat());
+        let (row, column) = (rank - 2, rank - 1);
+        let leading = |keep: &dyn Fn(usize, usize) -> bool| {
+            (0..row).filter(|&axis| keep(lhs[axis], rhs[axis])).collect::<Vec<_>>()
+        };
+        let (groups, rows, columns) =
+            (leading(&|a, b| a == b), leading(&|a, b| a != b && b == 1), leading(&|a, b| a != b && b != 1));
+        let out = (0..rank)
+            .map(|axis| if axis == column || columns.contains(&axis) { rhs[axis] } else { lhs[axis] })
+            .collect();
+        let axes = [groups, [rows, vec![row]].concat(), [columns, vec![column]].concat()];
+        [lhs, rhs, out].map(|shape| Self { shape, axes: axes.clone() })
+    }
+
+    fn sizes(&self) -> [usize; 3] {
+        self.axes.each_ref().map(|axes| axes.iter().map(|&axis| self.shape[axis]).product())
+    }
+
+    fn gather(&self, tensor: &Tensor) -> Result<Tensor> {
+        tensor.reshape(&self.shape)?.dim_shuffle(&self.axes.concat())?.reshape(&self.sizes())
+    }
+
+    fn restore(&self, tensor: &Tensor) -> Result<Tensor> {
+        let order = self.axes.concat();
+        tensor
+            .reshape(&order.iter().map(|&axis| self.shape[axis]).collect::<Vec<_>>())?
+            .dim_shuffle(&inverse(&order))
+    }
+}
+
+fn plan(graph: &Graph, site: &Site<'_>) -> Result<MatMulPlan> {
+    let [[groups, m, k], [.., n], _] = Grouped::all(&site.inputs).each_ref().map(Grouped::sizes);
+    let params = MatMulParams::new(site.inputs[0].dtype, m, k, n)
+        .groups(groups)
+        .created_operands(site.created[0], site.created[1]);
+    MatMulPlan::new(graph, params, site.matmul)
+}
+
+impl Op for MatMul {
+    fn kind(&self) -> &'static str {
+        "MatMul"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let (a, b) = (inputs[0], inputs[1]);
+        let mismatch = || poplar_sim::Error::invalid("operands", format!("cannot multiply {a} by {b}"));
+        let ([left @ .., m, k], [right @ .., rows, n]) = (&a.shape[..], &b.shape[..]) else {
+            return Err(mismatch());
+        };
+        ensure!(
+            k == rows && a.dtype == b.dtype && a.dtype != DType::Bool,
+            "operands",
+            "cannot multiply {a} by {b}"
+        );
+        Ok(vec![Type::new(a.dtype, &[&broadcast_shape([left, right])?, &[*m, *n][..]].concat())])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let [lhs, rhs, out] = Grouped::all(&site.inputs);
+        Ok(vec![out.restore(&plan(cx, site)?.build(
+            cx,
+            &lhs.gather(&inputs[0])?,
+            &rhs.gather(&inputs[1])?,
+        )?)?])
+    }
+
+    fn layout_priority(&self, _: usize) -> u8 {
+        1
+    }
+
+    fn create_input(&self, graph: &Graph, site: &Site<'_>, position: usize, name: &str) -> Result<Tensor> {
+        let plan = plan(graph, site)?;
+        let created =
+            if position == 0 { plan.create_lhs(graph, name)? } else { plan.create_rhs(graph, name)? };
+        Grouped::all(&site.inputs)[position].restore(&created)?.reshape(&site.inputs[position].shape)
+    }
+}

@@ -1,0 +1,81 @@
+//! Slice.
+
+use poplar_sim::{Cx, Result, Tensor, ensure};
+
+use super::{Op, Operator, infer_view, operator};
+use crate::import::{Import, axes, required};
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[operator("Slice", 1, import)];
+
+fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+    let x = node.input(0)?;
+    let starts = required("starts", node.ints_or_input("starts", 1, 10)?)?;
+    let ends = required("ends", node.ints_or_input("ends", 2, 10)?)?;
+    let shape = node.shape(x);
+    let axes = axes(
+        &node.ints_or_input("axes", 3, 10)?.unwrap_or_else(|| (0..starts.len() as i64).collect()),
+        shape.len(),
+    )?;
+    let steps = node.ints_or_input("steps", 4, 10)?.unwrap_or_else(|| vec![1; starts.len()]);
+    ensure!(
+        [ends.len(), axes.len(), steps.len()] == [starts.len(); 3],
+        "starts, ends, axes and steps",
+        "must be equally long"
+    );
+    ensure!(!steps.contains(&0), "steps", "cannot be 0");
+
+    let cut = |(position, &axis): (usize, &usize)| {
+        let (size, step) = (shape[axis] as i64, steps[position]);
+        let [start, end] =
+            [starts[position], ends[position]].map(|bound| if bound < 0 { bound + size } else { bound });
+        // Going backwards, both bounds name the position before the one at which a forward range would be cut.
+        let (low, high) =
+            if step > 0 { (start, end) } else { (end.saturating_add(1), start.max(0).saturating_add(1)) };
+        let (low, high) = (low.clamp(0, size) as usize, high.clamp(0, size) as usize);
+        Cut { axis, range: low..high.max(low), step }
+    };
+    Ok(vec![node.add(Slice { cuts: axes.iter().enumerate().map(cut).collect() }, &[x])?])
+}
+
+/// Every `step`th position of `range`, from its end if the step is negative.
+#[derive(Clone, Debug)]
+pub(super) struct Cut {
+    pub axis: usize,
+    pub range: std::ops::Range<usize>,
+    pub step: i64,
+}
+
+#[derive(Debug)]
+pub(super) struct Slice {
+    pub cuts: Vec<Cut>,
+}
+
+impl Slice {
+    fn view(&self, tensor: &Tensor) -> Result<Tensor> {
+        self.cuts.iter().try_fold(tensor.clone(), |tensor, cut| {
+            let range = tensor.slice(cut.axis, cut.range.clone())?;
+            if cut.step < 0 { range.reverse(cut.axis)? } else { range }
+                .subsample(cut.axis, cut.step.unsigned_abs() as usize)
+        })
+    }
+}
+
+impl Op for Slice {
+    fn kind(&self) -> &'static str {
+        "Slice"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        infer_view(inputs, |inputs| self.view(&inputs[0]))
+    }
+
+    fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![self.view(&inputs[0])?])
+    }
+
+    fn is_view(&self, _: &[&Type]) -> bool {
+        true
+    }
+}

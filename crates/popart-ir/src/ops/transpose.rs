@@ -1,0 +1,49 @@
+//! Transpose.
+
+use poplar_sim::{Cx, Result, Tensor};
+
+use super::{Op, Operator, infer_view, inverse, operator};
+use crate::import::{Import, axes};
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[operator("Transpose", 1, import)];
+
+fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+    let x = node.input(0)?;
+    let rank = node.shape(x).len();
+    let order =
+        node.ints("perm")?.map_or_else(|| Ok((0..rank).rev().collect()), |given| axes(&given, rank))?;
+    Ok(vec![node.add(Transpose { order }, &[x])?])
+}
+
+#[derive(Debug)]
+pub(crate) struct Transpose {
+    pub order: Vec<usize>,
+}
+
+impl Op for Transpose {
+    fn kind(&self) -> &'static str {
+        "Transpose"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        infer_view(inputs, |inputs| inputs[0].dim_shuffle(&self.order))
+    }
+
+    fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![inputs[0].dim_shuffle(&self.order)?])
+    }
+
+    fn is_view(&self, _: &[&Type]) -> bool {
+        true
+    }
+
+    fn can_unwind(&self) -> bool {
+        true
+    }
+
+    fn unwind(&self, _: &Type, output: &Tensor) -> Result<Tensor> {
+        output.dim_shuffle(&inverse(&self.order))
+    }
+}

@@ -1,0 +1,104 @@
+//! Computes constants while compiling, by running their nodes on a device of one tile. No operator is written twice.
+
+use poplar_sim::{CompileOptions, Data, Engine, EngineOptions, Graph, HalfOverflow, Program, Target};
+use poplin::MatMulOptions;
+use rustc_hash::FxHashSet;
+
+use crate::ir::{Ir, Origin, ValueId};
+use crate::lower::Lowering;
+use crate::{Array, Error, Result};
+
+/// Results up to this size are always folded. A larger view stays a view, and a larger broadcast is left to the device.
+const SMALL_ELEMENTS: usize = 1024;
+
+/// Computes `values`, which become constants. Any input that they depend on is taken from `given`, and is bound.
+pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)]) -> Result<Vec<Data>> {
+    if let Some(known) = values.iter().map(|&value| ir.constant(value).cloned()).collect() {
+        return Ok(known);
+    }
+    let mut target = Target::ipu2().with_tiles_per_ipu(1);
+    target.tile_bytes = 1 << 48;
+    let (graph, mut program, nodes) =
+        (Graph::new(target)?, Program::new(), ir.schedule_for(values.iter().copied()));
+    let mut lowering = Lowering::new(ir, &graph, MatMulOptions::default());
+
+    let mut bound = ir.bound_inputs.clone();
+    for &input in nodes
+        .iter()
+        .flat_map(|&node| ir[node].inputs())
+        .chain(values)
+        .filter(|&&value| matches!(ir[value].origin, Origin::Input))
+    {
+        let name = &ir[input].name;
+        let missing = || {
+            Error::invalid(
+                format!("input `{name}`"),
+                "its values decide a shape, so they must be given to compile",
+            )
+        };
+        let data = given
+            .iter()
+            .find(|(given, _)| given == name)
+            .ok_or_else(missing)?
+            .1
+            .to_device(ir[input].ty.dtype)?;
+        let tensor = graph.add_constant(data.clone(), name);
+        graph.set_tile_mapping(&tensor, 0)?;
+        lowering.bind(input, tensor);
+        bound.extend(bound.iter().all(|(known, _)| known != name).then(|| (name.clone(), data)));
+    }
+    lowering.lower(&nodes, &mut program)?;
+    let tensors = values.iter().map(|&value| lowering.tensor(value)).collect::<Result<Vec<_>>>()?;
+
+    let views =
+        tensors.iter().map(|tensor| graph.constant_values(tensor)).collect::<Result<Option<Vec<_>>, _>>()?;
+    let results = if let Some(views) = views {
+        views
+    } else {
+        (0..)
+            .zip(&tensors)
+            .try_for_each(|(number, tensor)| graph.create_host_read(&format!("{number}"), tensor))?;
+        let executable =
+            graph.compile_with(&[program], CompileOptions::default().allow_out_of_memory(true))?;
+        let mut engine =
+            Engine::with_options(executable, EngineOptions::default().half_overflow(HalfOverflow::Infinity))?;
+        engine.run(0)?;
+        (0..tensors.len()).map(|number| engine.read(&number.to_string())).collect::<Result<_, _>>()?
+    };
+    ir.bound_inputs = bound;
+    for (&value, result) in values.iter().zip(&results) {
+        if ir.producer(value).is_some() {
+            ir[value].origin = Origin::Constant(result.clone());
+        }
+    }
+    Ok(results)
+}
+
+/// Replaces what depends only on constants by its result.
+pub(super) fn fold_constants(ir: &mut Ir) -> Result<()> {
+    let schedule = ir.schedule();
+    let (mut derived, mut foldable) = (FxHashSet::default(), FxHashSet::default());
+    for node in schedule.iter().map(|&node| &ir[node]) {
+        let len = |values: &[ValueId]| values.iter().map(|&value| ir[value].ty.len()).sum::<usize>();
+        let is_view = node.op.is_view(&node.inputs().iter().map(|&input| &ir[input].ty).collect::<Vec<_>>());
+        let is_small = len(node.outputs()) <= SMALL_ELEMENTS;
+        let is_constant =
+            node.inputs().iter().all(|input| ir.constant(*input).is_some() || derived.contains(input));
+        if is_constant && (is_small || is_view || len(node.outputs()) <= len(node.inputs())) {
+            derived.extend(node.outputs().iter().copied());
+            foldable.extend(node.outputs().iter().copied().filter(|_| is_small || !is_view));
+        }
+    }
+    // Only the last foldable value on each path is kept.
+    let mut needed: FxHashSet<ValueId> = ir.outputs.iter().map(|output| output.value).collect();
+    for node in schedule.iter().rev().map(|&node| &ir[node]) {
+        if node.outputs().iter().any(|output| needed.contains(output) && !foldable.contains(output)) {
+            needed.extend(node.inputs());
+        }
+    }
+    let mut folded: Vec<_> = needed.intersection(&foldable).copied().collect();
+    folded.sort_unstable();
+    evaluate(ir, &folded, &[])?;
+    ir.prune();
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! How a model is compiled and run.
+
+use std::collections::BTreeMap;
+
+use poplar_sim::{EngineOptions, Target, element_count, ensure};
+use poplin::MatMulOptions;
+
+use crate::error::unknown;
+use crate::{Array, Dim, Error, Model, Patterns, Result, ValueInfo};
+
+/// Options of a [`Session`](crate::Session).
+#[derive(Clone, Debug, Default)]
+pub struct SessionOptions {
+    pub(crate) target: Target,
+    pub(crate) engine: EngineOptions,
+    pub(crate) matmul: MatMulOptions,
+    pub(crate) patterns: Patterns,
+    pub(crate) half: bool,
+    pub(crate) allow_out_of_memory: bool,
+    dims: BTreeMap<String, usize>,
+    shapes: BTreeMap<String, Vec<usize>>,
+}
+
+impl SessionOptions {
+    /// The machine. The default is one full `ipu2`.
+    pub fn target(self, target: Target) -> Self {
+        Self { target, ..self }
+    }
+
+    /// The executor, threads, seed and half-precision modes.
+    pub fn engine(self, engine: EngineOptions) -> Self {
+        Self { engine, ..self }
+    }
+
+    /// The partials and memory proportion of every matrix product.
+    pub fn matmul(self, matmul: MatMulOptions) -> Self {
+        Self { matmul, ..self }
+    }
+
+    /// Which patterns may rewrite the model.
+    pub fn patterns(self, patterns: Patterns) -> Self {
+        Self { patterns, ..self }
+    }
+
+    /// Runs f32 tensors as f16. Finite constants and inputs clamp to ±65504, a norm's statistics stay f32, and
+    /// outputs come back in the model's own types.
+    pub fn half(self, half: bool) -> Self {
+        Self { half, ..self }
+    }
+
+    /// Lets a model that does not fit run all the same.
+    pub fn allow_out_of_memory(self, allow_out_of_memory: bool) -> Self {
+        Self { allow_out_of_memory, ..self }
+    }
+
+    /// Binds a named dimension of the model's inputs.
+    pub fn dim(mut self, name: &str, size: usize) -> Self {
+        self.dims.insert(name.into(), size);
+        self
+    }
+
+    /// Binds the whole shape of one input.
+    pub fn shape(mut self, input: &str, shape: &[usize]) -> Self {
+        self.shapes.insert(input.into(), shape.to_vec());
+        self
+    }
+
+    /// The shape of each of the model's inputs, from these options and from whichever arrays are `given`.
+    pub fn input_shapes(&self, model: &Model, given: &[(&str, Array)]) -> Result<Vec<Vec<usize>>> {
+        let inputs = model.inputs();
+        let dim_names = || {
+            inputs
+                .iter()
+                .flat_map(|input| input.dims.iter().flatten())
+                .filter_map(|dim| if let Dim::Named(name) = dim { Some(&**name) } else { None })
+        };
+        if let Some(name) = self.dims.keys().find(|name| !dim_names().any(|known| known == *name)) {
+            return Err(unknown("dimension", name, dim_names()));
+        }
+        let (mut dims, mut shapes) = (self.dims.clone(), vec![None; inputs.len()]);
+        let options = self.shapes.iter().map(|(name, shape)| (&**name, &**shape));
+        for (name, shape) in options.chain(given.iter().map(|(name, array)| (*name, array.shape()))) {
+            let position = inputs.iter().position(|input| input.name == name);
+            let position =
+                position.ok_or_else(|| unknown("input", name, inputs.iter().map(|input| &*input.name)))?;
+            bind(&inputs[position], shape, &mut dims)?;
+            let earlier = shapes[position].get_or_insert_with(|| shape.to_vec());
+            ensure!(
+                earlier == shape,
+                format!("input `{name}`"),
+                "is given both the shape {earlier:?} and {shape:?}"
+            );
+        }
+        let complete = |(input, shape): (&ValueInfo, Option<Vec<usize>>)| {
+            let shape = shape.map_or_else(|| declared_shape(input, &dims), Ok)?;
+            element_count(&shape)
+                .map_err(|error| Error::from(error).within(format!("input `{}`", input.name)))?;
+            Ok(shape)
+        };
+        inputs.iter().zip(shapes).map(complete).collect()
+    }
+}
+
+fn describe(dims: &[Dim]) -> String {
+    format!("[{}]", dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(", "))
+}
+
+/// Checks `shape` against what `input` declares, and learns the sizes of its named dimensions.
+fn bind(input: &ValueInfo, shape: &[usize], known: &mut BTreeMap<String, usize>) -> Result<()> {
+    let Some(dims) = &input.dims else { return Ok(()) };
+    let place = format!("input `{}`", input.name);
+    let fits = dims.len() == shape.len()
+        && dims.iter().zip(shape).all(|(dim, size)| !matches!(dim, Dim::Fixed(fixed) if fixed != size));
+    ensure!(fits, place, "has the shape {shape:?}, but the model needs {}", describe(dims));
+    for (dim, &size) in dims.iter().zip(shape) {
+        let Dim::Named(name) = dim else { continue };
+        let bound = *known.entry(name.clone()).or_insert(size);
+        ensure!(
+            bound == size,
+            place,
+            "has the shape {shape:?} for {}, but `{name}` is already {bound}",
+            describe(dims)
+        );
+    }
+    Ok(())
+}
+
+fn declared_shape(input: &ValueInfo, known: &BTreeMap<String, usize>) -> Result<Vec<usize>> {
+    let size = |dim: &Dim| match dim {
+        Dim::Fixed(size) => Some(*size),
+        Dim::Named(name) => known.get(name).copied(),
+        Dim::Unnamed => None,
+    };
+    input.dims.as_ref().and_then(|dims| dims.iter().map(size).collect()).ok_or_else(|| Error::UnboundShape {
+        input: input.name.clone(),
+        declared: input.dims.as_deref().map_or_else(|| "of any rank".into(), describe),
+        unbound: input.dims.iter().flatten().filter(|dim| size(dim).is_none()).cloned().collect(),
+    })
+}

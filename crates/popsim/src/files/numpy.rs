@@ -1,0 +1,94 @@
+//! NumPy's `.npy` and `.npz` files.
+
+use std::io::{Cursor, Read, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use npyz::{AutoSerialize, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
+use popart_ir::Array;
+use popart_ir::half::f16;
+use popart_ir::ndarray::{ArrayD, IxDyn, ShapeBuilder};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+pub(super) fn read_npy(mut bytes: &[u8]) -> Result<Array> {
+    if let [_, _, _, _, _, _, 2 | 3, _, a, b, c, d, rest @ ..] = bytes {
+        ensure!(
+            u32::from_le_bytes([*a, *b, *c, *d]) as usize <= rest.len(),
+            "its header is longer than the file"
+        );
+    }
+    let header = NpyHeader::from_reader(&mut bytes).context("its header is not valid")?;
+    let npyz::DType::Plain(element) = header.dtype() else { bail!("arrays of records are not supported") };
+    let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
+    let read = match (element.type_char(), element.size_field()) {
+        (TypeChar::Bool, 1) => elements::<bool>,
+        (TypeChar::Float, 2) => elements::<f16>,
+        (TypeChar::Float, 4) => elements::<f32>,
+        (TypeChar::Float, 8) => elements::<f64>,
+        (TypeChar::Int, 1) => elements::<i8>,
+        (TypeChar::Int, 2) => elements::<i16>,
+        (TypeChar::Int, 4) => elements::<i32>,
+        (TypeChar::Int, 8) => elements::<i64>,
+        (TypeChar::Uint, 1) => elements::<u8>,
+        (TypeChar::Uint, 2) => elements::<u16>,
+        (TypeChar::Uint, 4) => elements::<u32>,
+        (TypeChar::Uint, 8) => elements::<u64>,
+        _ => bail!("the element type {element} is not supported"),
+    };
+    let needed = poplar_sim::element_count(&shape)? * element.size_field() as usize;
+    ensure!(
+        needed <= bytes.len(),
+        "the shape {shape:?} needs {needed} bytes, but only {} follow",
+        bytes.len()
+    );
+    read(NpyFile::with_header(header, bytes), &shape)
+}
+
+fn elements<T: Deserialize>(file: NpyFile<&[u8]>, shape: &[usize]) -> Result<Array>
+where
+    ArrayD<T>: Into<Array>,
+{
+    let shape = IxDyn(shape).set_f(file.order() == Order::Fortran);
+    Ok(ArrayD::from_shape_vec(shape, file.into_vec::<T>()?)?.into())
+}
+
+pub(super) fn read_npz(bytes: &[u8]) -> Result<Vec<(String, Array)>> {
+    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
+    let entry = |position| {
+        let (mut file, mut bytes) = (archive.by_index(position)?, Vec::new());
+        let name = file.name()?.to_string();
+        file.read_to_end(&mut bytes)?;
+        let array = read_npy(&bytes).with_context(|| format!("in `{name}`"))?;
+        Ok((name.strip_suffix(".npy").unwrap_or(&name).to_owned(), array))
+    };
+    (0..ZipArchive::new(Cursor::new(bytes))?.len()).map(entry).collect()
+}
+
+/// Of several arrays with one name, which are the same output listed twice, the first is written.
+pub(crate) fn write_npz(file: impl Write, arrays: &[(String, Array)]) -> Result<()> {
+    let mut archive = ZipWriter::new_stream(file);
+    for (position, (name, array)) in arrays.iter().enumerate() {
+        if arrays[..position].iter().any(|(earlier, _)| earlier == name) {
+            continue;
+        }
+        let bytes = match array {
+            Array::Device(data) => poplar_sim::with_element!(data.dtype(), T => npy(&data.to_array::<T>()?)?),
+            _ => npy(&array.to_f64())?,
+        };
+        let options = SimpleFileOptions::default()
+            .compression_method(CompressionMethod::Stored)
+            .large_file(bytes.len() >= u32::MAX as usize);
+        archive.start_file(format!("{name}.npy"), options)?;
+        archive.write_all(&bytes)?;
+    }
+    Ok(archive.finish().map(drop)?)
+}
+
+fn npy<T: AutoSerialize>(array: &ArrayD<T>) -> Result<Vec<u8>> {
+    let (mut bytes, shape) = (Vec::new(), array.shape().iter().map(|&size| size as u64).collect::<Vec<_>>());
+    let mut writer =
+        npyz::WriteOptions::<T>::new().default_dtype().shape(&shape).writer(&mut bytes).begin_nd()?;
+    array.iter().try_for_each(|element| writer.push(element))?;
+    writer.finish()?;
+    Ok(bytes)
+}

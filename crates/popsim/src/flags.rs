@@ -1,0 +1,177 @@
+//! Flags that several commands share.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+use popart_ir::SessionOptions;
+use poplar_sim::{DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target};
+use poplin::MatMulOptions;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Partials {
+    F16,
+    F32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Overflow {
+    Saturate,
+    Nan,
+    Inf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Executor {
+    Fast,
+    Strict,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub(crate) struct DeviceFlags {
+    /// A built-in target, or a file that `popsim targets NAME` wrote
+    #[arg(long, value_name = "NAME|FILE.toml", default_value = "ipu2")]
+    target: String,
+    /// Tiles on each IPU [default: all that the target has]
+    #[arg(long, value_name = "N")]
+    tiles: Option<usize>,
+    /// Run f32 tensors as f16
+    #[arg(long)]
+    half: bool,
+    /// The type in which f16 matrix products accumulate
+    #[arg(long, value_enum, default_value = "f32")]
+    partials: Partials,
+    /// The share of a tile that a matrix product's temporaries may take
+    #[arg(long, value_name = "P", default_value = "0.6", value_parser = proportion)]
+    memory_proportion: f64,
+    /// What a half-precision overflow gives [default: saturate; for check, inf]
+    #[arg(long, value_enum)]
+    half_overflow: Option<Overflow>,
+    /// Round to half precision at random, rather than to the nearest
+    #[arg(long)]
+    stochastic_rounding: bool,
+    /// Stop at the first half-precision overflow or NaN
+    #[arg(long)]
+    trap: bool,
+    /// `strict` keeps every tile's memory and carries out every transfer; the bits are the same
+    #[arg(long, value_enum, default_value = "fast")]
+    executor: Executor,
+    /// Host threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
+    threads: Option<usize>,
+    /// The seed of random inputs and of stochastic rounding
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub seed: u64,
+    /// Go on even if the model does not fit
+    #[arg(long)]
+    allow_out_of_memory: bool,
+}
+
+fn proportion(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share <= 1.0)
+        .ok_or_else(|| "must be a number above 0 and at most 1".into())
+}
+
+pub(crate) fn load_target(name: &str) -> Result<Target> {
+    let path = Path::new(name);
+    if Target::BUILT_IN.contains(&name) || (path.extension().is_none() && !path.exists()) {
+        return Ok(Target::built_in(name)?);
+    }
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read the target file {name}"))?;
+    Target::from_toml(&text).with_context(|| name.to_owned())
+}
+
+impl DeviceFlags {
+    /// Also sets the number of threads, for the compiler as for the engine.
+    pub(crate) fn session_options(&self, default_overflow: HalfOverflow) -> Result<SessionOptions> {
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(self.threads.unwrap_or(0))
+            .build_global()
+            .context("cannot start threads")?;
+        let mut target = load_target(&self.target)?;
+        target.tiles_per_ipu = self.tiles.unwrap_or(target.tiles_per_ipu);
+        target.validate().context("--tiles")?;
+        let overflow = self.half_overflow.map_or(default_overflow, |overflow| match overflow {
+            Overflow::Saturate => HalfOverflow::Saturate,
+            Overflow::Nan => HalfOverflow::Nan,
+            Overflow::Inf => HalfOverflow::Infinity,
+        });
+        let engine = EngineOptions::default()
+            .executor(if let Executor::Strict = self.executor {
+                ExecutorKind::Strict
+            } else {
+                ExecutorKind::Fast
+            })
+            .rounding(if self.stochastic_rounding { Rounding::Stochastic } else { Rounding::NearestEven })
+            .half_overflow(overflow)
+            .trap(self.trap)
+            .seed(self.seed);
+        let partials = if let Partials::F16 = self.partials { DType::F16 } else { DType::F32 };
+        let matmul = MatMulOptions::default().partials(partials).memory_proportion(self.memory_proportion);
+        Ok(SessionOptions::default()
+            .target(target)
+            .engine(engine)
+            .matmul(matmul)
+            .half(self.half)
+            .allow_out_of_memory(self.allow_out_of_memory))
+    }
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Shapes")]
+pub(crate) struct ShapeFlags {
+    /// Bind a named dimension
+    #[arg(long, value_name = "NAME=N")]
+    dim: Vec<String>,
+    /// Bind the whole shape of an input
+    #[arg(long, value_name = "INPUT=1x3x224x224")]
+    shape: Vec<String>,
+}
+
+impl ShapeFlags {
+    pub(crate) fn bind(&self, mut options: SessionOptions) -> Result<SessionOptions> {
+        for (name, size) in assignments("--dim", &self.dim)? {
+            options = options
+                .dim(name, size.parse().with_context(|| format!("--dim {name}: `{size}` is not a size"))?);
+        }
+        for (name, text) in assignments("--shape", &self.shape)? {
+            let sizes =
+                text.split(['x', 'X', '×', ',']).filter(|_| !text.is_empty()).map(|size| size.trim().parse());
+            let shape: Vec<_> = sizes
+                .collect::<Result<_, _>>()
+                .with_context(|| format!("--shape {name}: `{text}` is not like 1x3x224x224"))?;
+            options = options.shape(name, &shape);
+        }
+        Ok(options)
+    }
+}
+
+/// Splits each `NAME=VALUE`. A name may not come twice.
+fn assignments<'a>(flag: &str, given: &'a [String]) -> Result<Vec<(&'a str, &'a str)>> {
+    let mut pairs: Vec<(&str, &str)> = Vec::new();
+    for text in given {
+        let (name, value) =
+            text.rsplit_once('=').with_context(|| format!("{flag} needs NAME=VALUE, not `{text}`"))?;
+        if pairs.iter().any(|&(earlier, other)| earlier == name && other != value) {
+            bail!("{flag} gives `{name}` two different values");
+        }
+        pairs.push((name, value));
+    }
+    Ok(pairs)
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Output")]
+pub(crate) struct OutputFlags {
+    /// Write the whole profile, also if the model does not fit
+    #[arg(long, value_name = "FILE.json")]
+    pub profile: Option<PathBuf>,
+    /// Print the summary as one JSON object
+    #[arg(long)]
+    pub json: bool,
+}

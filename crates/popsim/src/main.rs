@@ -1,0 +1,82 @@
+//! The `popsim` command. This is the only crate that prints.
+
+mod commands;
+mod console;
+mod files;
+mod flags;
+mod random;
+mod report;
+mod summary;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use commands::{check, demo, run, targets};
+
+/// Runs ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit status: 0 done; 1 a fault while running, or a failed case; 2 bad usage or input; 3 does not fit."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a built-in model, with no download
+    Demo(demo::Args),
+    /// Compute a model's outputs and summarise its profile
+    Run(run::RunArgs),
+    /// Compile only: does the model fit, and how many cycles does it take
+    Profile(run::ProfileArgs),
+    /// Run cases in the ONNX backend-test layout, or folders of them
+    Check(check::Args),
+    /// List the targets, or print one as TOML to edit
+    Targets(targets::Args),
+}
+
+/// A failure of the work itself, which the command has already reported.
+#[derive(Debug)]
+struct Failed;
+
+impl std::fmt::Display for Failed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("failed")
+    }
+}
+
+impl std::error::Error for Failed {}
+
+fn exit_status(error: &anyhow::Error) -> u8 {
+    use poplar_sim::Error::{Fault, HostMemory, OutOfMemory};
+    match error.downcast_ref() {
+        Some(popart_ir::Error::Device(OutOfMemory(_))) => 3,
+        Some(popart_ir::Error::Device(Fault { .. } | HostMemory(_))) => 1,
+        _ if error.is::<Failed>() => 1,
+        _ => 2,
+    }
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    console::show_warnings();
+    let result = match cli.command {
+        Command::Demo(args) => demo::run(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Profile(args) => run::profile(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Targets(args) => targets::run(&args),
+    };
+    result.map_or_else(
+        |error| {
+            if !error.is::<Failed>() {
+                console::error(&error);
+            }
+            exit_status(&error).into()
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}

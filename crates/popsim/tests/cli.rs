@@ -1,0 +1,218 @@
+//! The command as a script sees it: flags, JSON keys, files and exit statuses.
+
+use std::fs;
+use std::process::Command;
+
+use popart_ir::ndarray::{arr1, array};
+use popart_ir::{Array, Builder};
+use poplar_sim::{DType, Profile};
+use serde_json::Value;
+use tempfile::TempDir;
+
+struct Folder(TempDir);
+
+struct Outcome {
+    status: i32,
+    out: String,
+    err: String,
+}
+
+impl Outcome {
+    #[track_caller]
+    fn json(&self, status: i32) -> Value {
+        assert_eq!(self.status, status, "{}", self.err);
+        serde_json::from_str(&self.out).unwrap()
+    }
+
+    #[track_caller]
+    fn assert_refused(&self, status: i32, cause: &str) {
+        assert!(self.status == status && self.err.contains(cause), "status {}: {}", self.status, self.err);
+    }
+}
+
+impl Folder {
+    /// Holds `model.onnx`, which computes `Relu(x × w)` for `x` of shape `[batch, 2]`.
+    fn new() -> Self {
+        let mut b = Builder::new(13);
+        let (x, w) = (
+            b.input("x", DType::F32, &["batch".into(), 2.into()]),
+            b.initializer("w", array![[1.0_f32, -1.0], [10.0, 1.0]]),
+        );
+        let product = b.op("MatMul", [x, w]).name("dense").add();
+        let y = b.op("Relu", [product]).name("y").add();
+        b.output(&y);
+        let folder = Self(tempfile::tempdir().unwrap());
+        folder.write("model.onnx", b.model().unwrap().to_bytes());
+        folder
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.0.path().join(name)).unwrap()
+    }
+
+    fn popsim(&self, line: &str) -> Outcome {
+        let output = Command::new(env!("CARGO_BIN_EXE_popsim"))
+            .args(line.split(' '))
+            .current_dir(self.0.path())
+            .output()
+            .unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Outcome { status: output.status.code().unwrap(), out, err }
+    }
+}
+
+fn npy(descr: &str, fortran_order: &str, shape: &str, data: &[u8]) -> Vec<u8> {
+    let header = format!("{{'descr': '{descr}', 'fortran_order': {fortran_order}, 'shape': ({shape}), }}\n");
+    [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
+}
+
+#[test]
+fn run_reads_each_kind_of_file_and_writes_outputs_by_name() {
+    let folder = Folder::new();
+    folder.write("x.pb", Array::from(array![[1.0_f32, 2.0], [3.0, 1.0]]).to_onnx("x"));
+    folder
+        .write("x.npy", npy(">f8", "True", "2, 2", &[1.0_f64, 3.0, 2.0, 1.0].map(f64::to_be_bytes).concat()));
+    let summary = folder
+        .popsim("run model.onnx --input x=x.pb --out a.npz --json --repeat 3 --executor strict")
+        .json(0);
+    assert_eq!(
+        (summary["fits"].as_bool(), summary["wall"]["run_s"].as_array().unwrap().len()),
+        (Some(true), 3)
+    );
+    assert_eq!(summary["bytes_moved"], summary["exchange_bytes"]);
+    let cycles = |kind: &str| summary["cycles"][kind].as_u64().unwrap();
+    assert_eq!(cycles("total"), cycles("compute") + cycles("exchange") + cycles("sync") + cycles("link"));
+    assert_eq!(summary["device_seconds"].as_f64(), Some(cycles("total") as f64 / 1325e6));
+
+    let converted = folder.popsim("run model.onnx --input x=x.npy --out b.npz --threads 1");
+    assert!(
+        converted.out.contains("Output y:0: f32[2, 2] = [21.0000, 1.0000, 13.0000, 0.0000]"),
+        "{}",
+        converted.out
+    );
+    assert!(converted.out.contains("dense") && converted.err.contains("its f64 values are converted"));
+    assert_eq!(folder.read("a.npz"), folder.read("b.npz"));
+    assert!(
+        folder.popsim("run model.onnx --input x=a.npz").out.contains("[31.0000, 0.0000, 13.0000, 0.0000]")
+    );
+    folder.popsim("run model.onnx --inputs a.npz").assert_refused(2, "input `y:0`: does not exist");
+}
+
+#[test]
+fn a_model_that_does_not_fit_exits_with_3_and_is_still_profiled() {
+    let folder = Folder::new();
+    let refused = folder.popsim("profile model.onnx --dim batch=400000 --tiles 4 --json --profile p.json");
+    assert_eq!(refused.json(3)["fits"], false);
+    let profile = Profile::from_json(&String::from_utf8(folder.read("p.json")).unwrap()).unwrap();
+    let over = profile.memory.max_tile_bytes - 638_976;
+    for wanted in [
+        &format!("tile {} needs", profile.memory.fullest_tile),
+        &format!("{over} B over"),
+        "B  dense",
+        "try:",
+    ] {
+        refused.assert_refused(3, wanted);
+    }
+    let allowed = folder
+        .popsim("run model.onnx --shape x=400000x2 --tiles 4 --json --random-inputs --allow-out-of-memory");
+    assert_eq!(allowed.json(0)["fits"], false);
+    folder
+        .popsim("run model.onnx --dim batch=100000000000 --random-inputs")
+        .assert_refused(3, "does not fit");
+}
+
+#[test]
+fn bad_usage_exits_with_2_and_names_the_cause() {
+    let folder = Folder::new();
+    folder.write("short.npy", npy("<f4", "False", "1000000000000, 2", &[0; 8]));
+    folder.write("text.npy", npy("<U1", "False", "1, 2", &[0; 8]));
+    for (line, cause) in [
+        ("profile model.onnx", "--dim batch=N"),
+        ("run model.onnx --dim batch=1", "--random-inputs"),
+        ("profile model.onnx --dim batch=many", "`many` is not a size"),
+        ("profile model.onnx --dim batch=1 --dim batch=2", "two different values"),
+        ("profile model.onnx --shape x=3x3", "[3, 3], but the model needs [batch, 2]"),
+        ("profile absent.onnx", "absent.onnx"),
+        ("profile model.onnx --target ipu9", "choose one of ipu1"),
+        ("profile model.onnx --tiles 0", "--tiles"),
+        ("profile model.onnx --memory-proportion 2", "at most 1"),
+        ("run model.onnx --input x=short.npy", "only 8 follow"),
+        ("run model.onnx --input x=text.npy", "<U1 is not supported"),
+        ("run model.onnx --dim batch=1 --random-inputs --out absent/out.npz", "its folder does not exist"),
+        ("check absent", "absent"),
+    ] {
+        folder.popsim(line).assert_refused(2, cause);
+    }
+}
+
+#[test]
+fn a_fault_exits_with_1_and_leaves_the_old_output() {
+    let folder = Folder::new();
+    folder.write("out.npz", "old");
+    folder.write("x.pb", Array::from(array![[6e4_f32, 6e4]]).to_onnx("x"));
+    folder.popsim("run model.onnx --input x=x.pb --half --trap --out out.npz").assert_refused(1, "dense/");
+    assert_eq!(folder.read("out.npz"), b"old");
+    assert!(folder.popsim("run model.onnx --input x=x.pb --half").out.contains("[65504.0000, 0.0000]"));
+    assert!(
+        folder
+            .popsim("run model.onnx --input x=x.pb --half --half-overflow inf")
+            .out
+            .contains("[inf, 0.0000]")
+    );
+}
+
+#[test]
+fn a_printed_target_can_be_edited_and_used() {
+    let folder = Folder::new();
+    assert!(folder.popsim("targets").out.contains("1,216"));
+    folder.write(
+        "mine.toml",
+        folder.popsim("targets bow").out.replace("tile_bytes = 638976", "tile_bytes = 99999"),
+    );
+    assert_eq!(
+        folder.popsim("profile model.onnx --dim batch=1 --target mine.toml --json").json(0)["memory"]["tile_bytes"],
+        99_999
+    );
+}
+
+#[test]
+fn check_counts_each_case_once_and_fails_wrong_or_refused_ones() {
+    let folder = Folder::new();
+    let expected: [(&str, Array); 5] = [
+        ("right", array![[21.0_f32, 1.0]].into()),
+        ("near", array![[21.1_f32, 1.0]].into()),
+        ("flat", arr1(&[21.0_f32, 1.0]).into()),
+        ("double", array![[21.0_f64, 1.0]].into()),
+        ("nan", array![[f32::NAN, 1.0]].into()),
+    ];
+    for (case, output) in expected {
+        folder.write(&format!("cases/{case}/model.onnx"), folder.read("model.onnx"));
+        for set in 0..2 {
+            folder.write(
+                &format!("cases/{case}/test_data_set_{set}/input_0.pb"),
+                Array::from(array![[1.0_f32, 2.0]]).to_onnx("x"),
+            );
+            folder.write(&format!("cases/{case}/test_data_set_{set}/output_0.pb"), output.to_onnx("y"));
+        }
+    }
+    folder.write("cases/refused/model.onnx", "");
+    let last_line = |line: &str| {
+        let outcome = folder.popsim(line);
+        (outcome.status, outcome.out.lines().last().unwrap().to_owned())
+    };
+    assert_eq!(last_line("check cases cases/right --tiles 4"), (1, "1 passed, 5 failed".into()));
+    assert_eq!(last_line("check cases/near --rtol 0.01"), (0, "1 passed, 0 failed".into()));
+    folder.write("cases/near/data.json", r#"{"atol": 0.2}"#);
+    assert_eq!([last_line("check cases/near").0, last_line("check cases/near --atol 0").0], [0, 1]);
+}
+
+#[test]
+fn the_demo_runs() {
+    assert_eq!(Folder::new().popsim("demo --json --tiles 64").json(0)["tiles_used"], 64);
+}
