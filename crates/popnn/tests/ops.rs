@@ -10,9 +10,12 @@ use test_device::{Device, TILE_COUNTS, assert_close, error_of, floats, halves, r
 const SHAPES: [[usize; 3]; 7] =
     [[3, 5, 7], [1, 1, 1], [41, 13, 33], [1, 2, 20_011], [2, 1009, 3], [0, 3, 4], [3, 2, 0]];
 
+type Convert = fn(&ArrayD<f32>) -> Data;
+type Definition = fn(f64) -> f64;
+
 /// Each device and float type, with a way to convert to that type and its tolerance.
-fn settings() -> impl Iterator<Item = (Device, fn(&ArrayD<f32>) -> Data, f64)> {
-    let types: [(fn(&ArrayD<f32>) -> Data, f64); 2] =
+fn settings() -> impl Iterator<Item = (Device, Convert, f64)> {
+    let types: [(Convert, f64); 2] =
         [(|values| values.view().into(), 2e-5), (|values| halves(values).into(), 5e-3)];
     TILE_COUNTS
         .into_iter()
@@ -122,7 +125,7 @@ fn layer_norm_survives_a_mean_far_above_the_spread() {
 
 #[test]
 fn non_linearities_match_their_definitions_and_saturate() {
-    let definitions: [(NonLinearity, fn(f64) -> f64); 6] = [
+    let definitions: [(NonLinearity, Definition); 6] = [
         (NonLinearity::Relu, |x| x.max(0.0)),
         (NonLinearity::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
         (NonLinearity::Tanh, f64::tanh),

@@ -17,7 +17,8 @@ impl Ir {
         let mut ir = import(model, &options.input_shapes(model, inputs)?, inputs)?;
         ir.prune();
         ir.verify("import")?;
-        let passes: [(&str, &dyn Fn(&mut Self) -> Result<()>); 4] = [
+        type Pass<'a> = &'a dyn Fn(&mut Ir) -> Result<()>;
+        let passes: [(&str, Pass<'_>); 4] = [
             ("fold", &fold::fold_constants),
             ("recognize", &|ir| options.patterns.apply(ir, Stage::Recognize)),
             ("half", &|ir| if options.half { halve::halve(ir) } else { Ok(()) }),
