@@ -45,6 +45,11 @@ impl Data {
         Ok(Self { dtype, shape: shape.to_vec(), stored })
     }
 
+    /// An array of zeros, which stores only one.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        Self::from_bytes(dtype, &[], vec![0; dtype.size()])?.splat(shape)
+    }
+
     /// This array's only element repeated to fill `shape`. The element is stored once.
     pub fn splat(&self, shape: &[usize]) -> Result<Self> {
         ensure!(self.len() == 1, "splat", "needs one element, not {}", self.len());

@@ -16,10 +16,12 @@
 //! ```
 
 mod layer_norm;
+mod loss;
 mod non_linearity;
 mod rows;
 mod softmax;
 
 pub use layer_norm::{Normalized, layer_norm};
 pub use non_linearity::{NonLinearity, non_linearity};
-pub use softmax::softmax;
+pub use loss::{Nll, Reduction};
+pub use softmax::{log_softmax, log_softmax_gradient, softmax, softmax_gradient};

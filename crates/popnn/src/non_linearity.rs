@@ -34,6 +34,30 @@ impl NonLinearity {
             Self::Swish => x.clone() * x.sigmoid(),
         }
     }
+
+    /// The gradient of the input `x`, from the result `y` and its `gradient`. It uses only one of `x` and `y`.
+    #[doc(alias = "nonLinearityInputGradient")]
+    pub fn input_gradient(self, x: Expr, y: Expr, gradient: Expr) -> Expr {
+        use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+        // Beyond this GELU's slope is 0 or 1 to the last bit, while a cube could overflow half precision.
+        let bounded = x.clone().max(-10).min(10);
+        let square = bounded.clone().pow(2);
+        match self {
+            Self::Relu => Expr::from(0).less(y).select(gradient, 0),
+            Self::Sigmoid => gradient * y.clone() * (1.0 - y),
+            Self::Tanh => gradient * (1.0 - y.pow(2)),
+            Self::Gelu => {
+                let density = (square * -0.5).exp() * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
+                gradient * (((bounded.clone() * FRAC_1_SQRT_2).erf() + 1) * 0.5 + bounded * density)
+            }
+            Self::GeluTanh => {
+                let scaled = bounded * (FRAC_2_SQRT_PI * SQRT_2);
+                let gate = (scaled.clone() * (square.clone() * 0.044_715 + 1)).sigmoid();
+                gradient * gate.clone() * ((1.0 - gate) * scaled * (square * (3.0 * 0.044_715) + 1) + 1)
+            }
+            Self::Swish => gradient * x.clone().sigmoid() * (x.clone() * (1.0 - x.sigmoid()) + 1),
+        }
+    }
 }
 
 /// Applies `function` to every element.

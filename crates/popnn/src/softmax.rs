@@ -35,11 +35,9 @@ pub fn softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
 }
 
 fn spread(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
-    let mut per_row = x.shape().to_vec();
-    per_row[axis] = 1;
-    let max = popops::reduce(cx, x, &[axis], ReduceOp::Max)?.reshape(&per_row)?;
-    let powers = popops::map(cx, &(arg(0) - arg(1)).exp(), &[x, &max])?;
-    let total = popops::reduce_as(cx, &powers, &[axis], ReduceOp::Sum, DType::F32)?.reshape(&per_row)?;
+    let max = per_row(cx, x, axis, ReduceOp::Max)?;
+    let powers = popops::map(cx, &(arg(0) - arg(1).cast(x.dtype())).exp(), &[x, &max])?;
+    let total = per_row(cx, &powers, axis, ReduceOp::Sum)?;
     popops::map_in_place(cx, &(arg(0).cast(DType::F32) / arg(1)).cast(x.dtype()), &[&powers, &total])?;
     Ok(powers)
 }
@@ -89,4 +87,37 @@ fn softmax_row<S: Simd>(simd: S, row: &[f32], out: &mut [f32]) {
     }
     let scale = 1.0 / sum(out, |power| power);
     out.iter_mut().for_each(|power| *power *= scale);
+}
+
+/// The logarithm of [`softmax`], which stays finite where that underflows.
+#[doc(alias = "logSoftmax")]
+pub fn log_softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
+    ensure!(x.dtype().is_float(), "log_softmax", "needs floats, not {}", x.dtype());
+    let (max, shifted) = (per_row(cx, x, axis, ReduceOp::Max)?, arg(0).cast(DType::F32) - arg(1));
+    let powers = popops::map(cx, &shifted.clone().exp(), &[x, &max])?;
+    let total = per_row(cx, &powers, axis, ReduceOp::Sum)?;
+    let logarithm = popops::map(cx, &arg(0).log(), &[&total])?;
+    popops::map(cx, &(shifted - arg(2)).cast(x.dtype()), &[x, &max, &logarithm])
+}
+
+/// The gradient of the input of [`softmax`], from its result `y` and the gradient of that.
+#[doc(alias = "nonLinearityInputGradient")]
+pub fn softmax_gradient(cx: &mut Cx<'_>, y: &Tensor, gradient: &Tensor, axis: usize) -> Result<Tensor> {
+    let products = popops::map(cx, &(arg(0) * arg(1)), &[y, gradient])?;
+    let total = per_row(cx, &products, axis, ReduceOp::Sum)?;
+    let [y_wide, gradient_wide] = [0, 1].map(|position| arg(position).cast(DType::F32));
+    popops::map(cx, &(y_wide * (gradient_wide - arg(2))).cast(y.dtype()), &[y, gradient, &total])
+}
+
+/// The gradient of the input of [`log_softmax`], from its result `y` and the gradient of that.
+pub fn log_softmax_gradient(cx: &mut Cx<'_>, y: &Tensor, gradient: &Tensor, axis: usize) -> Result<Tensor> {
+    let total = per_row(cx, gradient, axis, ReduceOp::Sum)?;
+    let [y_wide, gradient_wide] = [0, 1].map(|position| arg(position).cast(DType::F32));
+    popops::map(cx, &(gradient_wide - y_wide.exp() * arg(2)).cast(y.dtype()), &[y, gradient, &total])
+}
+
+/// A reduction along `axis`, in f32 and with that axis kept.
+fn per_row(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp) -> Result<Tensor> {
+    let reduced = popops::reduce_as(cx, x, &[axis], op, DType::F32)?;
+    reduced.reshape(&[&x.shape()[..axis], &[1], &x.shape()[axis + 1..]].concat())
 }

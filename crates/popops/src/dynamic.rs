@@ -1,11 +1,11 @@
 //! Loops over slices that are all mapped alike, so that choosing one at run time moves nothing between tiles.
 
 use poplar_sim::{
-    Codelet, Cost, Cx, DType, Data, Fault, Field, Part, Program, Result, Target, Tensor, Vertex, VertexSizes,
+    Codelet, Cost, Cx, DType, Fault, Field, Part, Program, Result, Target, Tensor, Vertex, VertexSizes,
     Vertices,
 };
 
-use crate::{arg, fill, map_in_place};
+use crate::{arg, map_in_place, zero};
 
 /// Repeats `count` times what `body` adds. It is given the number of the iteration, as a u32 on the device.
 pub fn counted_loop(
@@ -14,7 +14,7 @@ pub fn counted_loop(
     body: impl FnOnce(&mut Cx<'_>, &Tensor) -> Result<()>,
 ) -> Result<()> {
     let counter = cx.add_linear_variable(DType::U32, &[], "counter")?;
-    fill(cx, &counter, &Data::scalar(0_u32))?;
+    zero(cx, &counter)?;
     let mut program = Program::new();
     let inner = &mut Cx::new(cx, &mut program);
     body(inner, &counter)?;

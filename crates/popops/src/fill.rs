@@ -6,7 +6,6 @@ use poplar_sim::{
 };
 
 /// Sets every element of `tensor` to the one element of `value`.
-#[doc(alias = "zero")]
 pub fn fill(cx: &mut Cx<'_>, tensor: &Tensor, value: &Data) -> Result<()> {
     ensure!(
         value.len() == 1 && value.dtype() == tensor.dtype(),
@@ -19,6 +18,11 @@ pub fn fill(cx: &mut Cx<'_>, tensor: &Tensor, value: &Data) -> Result<()> {
     let mut vertices = Vertices::new(Fill(tensor.dtype()), [tensor]);
     cx.tile_parts(tensor)?.iter().for_each(|(tile, part)| vertices.add(*tile, [part], word));
     cx.execute("fill", vertices)
+}
+
+/// Sets every element of `tensor` to zero.
+pub fn zero(cx: &mut Cx<'_>, tensor: &Tensor) -> Result<()> {
+    fill(cx, tensor, &Data::zeros(tensor.dtype(), &[])?)
 }
 
 /// One slot for each vector, and 25 on each worker (vendor's estimates).

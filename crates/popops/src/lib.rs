@@ -30,7 +30,7 @@ mod reduce;
 #[doc(hidden)]
 pub mod support;
 
-pub use fill::fill;
+pub use fill::{fill, zero};
 pub use gather::{GatherPlan, gather};
 pub use map::{Expr, arg, broadcast_shape, cast, map, map_in_place};
 pub use pad::{PadMapping, Padding, pad};

@@ -95,7 +95,7 @@ pub struct Engine {
     pool: Option<Arc<rayon::ThreadPool>>,
     streams: Vec<VecDeque<Data>>,
     printer: Printer,
-    steps_run: u64,
+    random_position: u64,
     tally: Tally,
 }
 
@@ -123,7 +123,7 @@ impl Engine {
             pool: pool.transpose().map_err(|error| Error::invalid("threads", error))?.map(Arc::new),
             streams: vec![VecDeque::new(); compiled.host.streams.len()],
             printer: Box::new(|title, values| tracing::info!("{title}: {values}")),
-            steps_run: 0,
+            random_position: 0,
             tally: Tally::new(&compiled),
             compiled,
         })
@@ -145,6 +145,12 @@ impl Engine {
             self.streams.iter_mut().for_each(VecDeque::clear);
         }
         result
+    }
+
+    /// Starts the random numbers afresh from the options' seed and `stream`. What follows then depends on no earlier run.
+    #[doc(alias = "setSeed")]
+    pub fn reseed(&mut self, stream: u64) {
+        self.random_position = scramble(stream);
     }
 
     /// The profile of the last run, with the loop counts, branches and data-dependent cycles that it really had.
@@ -233,9 +239,9 @@ impl Engine {
     /// Runs one step. A test gives the value that it tested.
     fn visit(&mut self, compiled: &Compiled, visit: Visit) -> Result<Option<i128>> {
         let step = &compiled.schedule.steps[visit.step];
-        self.steps_run += 1;
+        self.random_position = self.random_position.wrapping_add(1);
         let launch =
-            Launch { options: self.options, seed: scramble(scramble(self.options.seed) ^ self.steps_run) };
+            Launch { options: self.options, seed: scramble(scramble(self.options.seed) ^ self.random_position) };
         let added = self.executor.step(visit.step, launch)?;
         let read = |tensor| self.executor.read(tensor, &step.label.to_string());
         let mut tested = None;

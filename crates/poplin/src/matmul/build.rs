@@ -1,9 +1,11 @@
 //! Lays out operands, and adds the vertices of a planned product.
 
-use poplar_sim::{Block, Cx, DType, Data, Graph, Grid, Part, Program, Result, Tensor, Vertices, ensure};
+use poplar_sim::{Block, Cx, Graph, Grid, Part, Program, Result, Tensor, Vertices, ensure};
 use popops::support::{
     counted_loop, dynamic_slice, dynamic_update, first_tile, sum_partials, transpose, transpose_cycles,
 };
+
+use popops::zero;
 
 use super::{G, K, LHS_AXES, M, MatMulPlan, N, OUT_AXES, RHS_AXES};
 
@@ -215,11 +217,6 @@ fn sizes_of([lhs, rhs]: &[Tensor; 2]) -> [usize; 4] {
     [lhs.shape()[0], lhs.shape()[1], lhs.shape()[2], rhs.shape()[2]]
 }
 
-fn zero(cx: &mut Cx<'_>, tensor: &Tensor) -> Result<()> {
-    let dtype: DType = tensor.dtype();
-    popops::fill(cx, tensor, &Data::from_bytes(dtype, &[], vec![0; dtype.size()])?)
-}
-
 /// The slices themselves if they are mapped like `model`, and otherwise copies that are.
 fn mapped_like(cx: &mut Cx<'_>, slices: Vec<Tensor>, model: &Tensor) -> Result<Vec<Tensor>> {
     let wanted = cx.tile_mapping(model)?;
@@ -238,6 +235,7 @@ fn mapped_like(cx: &mut Cx<'_>, slices: Vec<Tensor>, model: &Tensor) -> Result<V
 
 #[cfg(test)]
 mod tests {
+use poplar_sim::DType;
     use poplar_sim::ndarray::Array3;
     use test_device::Device;
 

@@ -6,6 +6,7 @@ use crate::support::integers::exact;
 use crate::support::{Scratch, load_integers};
 
 /// Copies the rows that indices name from a block of the table, and writes zeros for rows outside the block.
+#[derive(Clone, Copy)]
 pub(super) struct Lookup {
     pub dtype: DType,
     pub index_type: DType,
@@ -28,6 +29,23 @@ pub(super) fn lookup_cycles(target: &Target, dtype: DType, rows: usize, inner: u
     180 + a_worker_each.min(rows as u64 * (19 * target.workers + target.worker_cycles(vectors, 2)))
 }
 
+impl Lookup {
+    /// The entry that each index names, counted from the block's first.
+    pub(super) fn entries_in_block(&self, index_bytes: &[u8], params: LookupParams) -> Result<Scratch<i64>, Fault> {
+        let mut indices = Scratch::new(index_bytes.len() / self.index_type.size());
+        load_integers(self.index_type, index_bytes, &mut indices);
+        let entries = self.entries as i64;
+        for index in indices.iter_mut() {
+            let given = exact(self.index_type, *index);
+            if !(i128::from(-entries)..entries.into()).contains(&given) {
+                return Err(Fault::new(format!("index {given} is out of range for an axis of size {entries}")));
+            }
+            *index += if *index < 0 { entries } else { 0 } - params.first_entry as i64;
+        }
+        Ok(indices)
+    }
+}
+
 impl Codelet for Lookup {
     type Params = LookupParams;
 
@@ -40,20 +58,8 @@ impl Codelet for Lookup {
     }
 
     fn compute(&self, params: LookupParams, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (table, index_bytes, out) =
-            (vertex.input::<u8>(0)?, vertex.input::<u8>(1)?, vertex.output::<u8>(2)?);
-        let mut indices = Scratch::new(index_bytes.len() / self.index_type.size());
-        load_integers(self.index_type, index_bytes, &mut indices);
-        let entries = self.entries as i64;
-        for index in indices.iter_mut() {
-            let given = exact(self.index_type, *index);
-            if !(i128::from(-entries)..entries.into()).contains(&given) {
-                return Err(Fault::new(format!(
-                    "index {given} is out of range for an axis of size {entries}"
-                )));
-            }
-            *index += if *index < 0 { entries } else { 0 } - params.first_entry as i64;
-        }
+        let (table, out) = (vertex.input::<u8>(0)?, vertex.output::<u8>(2)?);
+        let indices = self.entries_in_block(vertex.input(1)?, params)?;
         let row = params.inner * self.dtype.size();
         out.fill(0);
         for (table, out) in table.chunks(params.entries * row).zip(out.chunks_mut(indices.len() * row)) {

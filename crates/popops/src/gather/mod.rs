@@ -5,6 +5,7 @@
 
 mod codelets;
 mod plan;
+mod update;
 
 use codelets::{Lookup, LookupParams, Merge};
 pub use plan::GatherPlan;
@@ -40,7 +41,7 @@ impl GatherPlan {
             (table.dtype(), table.shape(), indices.len()) == (self.dtype, &self.shape, self.lookups);
         ensure!(as_planned, "gather", "the plan is not for {table:?} and {indices:?}");
         ensure!(indices.dtype().is_integer(), "gather", "indices must be integers, not {}", indices.dtype());
-        let shape = [&self.shape[..self.axis], indices.shape(), &self.shape[self.axis + 1..]].concat();
+        let shape = self.result_shape(indices);
         if shape.contains(&0) {
             return cx.add_variable(self.dtype, &shape, "out");
         }
@@ -50,6 +51,10 @@ impl GatherPlan {
             self.pass(cx, &table, &indices.slice(0, start..self.lookups.min(start + self.lookups_per_pass))?)
         });
         Tensor::concat(&passes.collect::<Result<Vec<_>>>()?, 1)?.reshape(&shape)
+    }
+
+    fn result_shape(&self, indices: &Tensor) -> Vec<usize> {
+        [&self.shape[..self.axis], indices.shape(), &self.shape[self.axis + 1..]].concat()
     }
 
     fn pass(&self, cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor) -> Result<Tensor> {

@@ -131,7 +131,8 @@ impl Builder {
         let [first, second, third] = registers.map(|register| self.typed.instructions[register].dtype);
         let is_number = first != DType::Bool;
         let (is_valid, dtype) = match op {
-            Op::Cast(dtype) => (true, dtype),
+            Op::Cast(dtype) if dtype == first => return Ok(registers[0]),
+Op::Cast(dtype) => (true, dtype),
             Op::Select => (first == DType::Bool && second == third, second),
             Op::Equal | Op::Less => (first == second, DType::Bool),
             Op::Max | Op::Min => (first == second, first),
