@@ -119,6 +119,34 @@ impl Array {
         }?))
     }
 
+    /// The positions `rows` of the first dimension, in that order.
+    pub fn rows(&self, rows: &[usize]) -> Result<Self> {
+        let (shape, count) = (self.shape(), self.shape().first().copied());
+        ensure!(
+            count.is_some_and(|count| rows.iter().all(|&row| row < count)),
+            format!("array of shape {shape:?}"),
+            "has no such rows"
+        );
+        let data = match self {
+            Self::Device(data) => data,
+            Self::F64(array) => return Ok(array.select(ndarray::Axis(0), rows).into()),
+        };
+        let (bytes, width) = (data.to_bytes(), shape[1..].iter().product::<usize>() * data.dtype().size());
+        let picked = rows.iter().map(|row| &bytes[row * width..][..width]).collect::<Vec<_>>().concat();
+        Ok(Data::from_bytes(data.dtype(), &[&[rows.len()], &shape[1..]].concat(), picked)?.into())
+    }
+
+    pub(crate) fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        match self {
+            Self::Device(data) => Ok(data.reshape(shape)?.into()),
+            Self::F64(array) => Ok(array
+                .to_shape(shape)
+                .map_err(|error| Error::invalid("reshape", error))?
+                .into_owned()
+                .into()),
+        }
+    }
+
     pub(crate) fn to_device(&self, dtype: DType) -> Result<Data> {
         match self.convert(dtype.into())? {
             Self::Device(data) => Ok(data),

@@ -2,11 +2,14 @@
 
 use poplar_sim::DType;
 
+use crate::import::import;
+use crate::ir::Type;
 use crate::onnx::proto::{
     AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetId, attribute_kind as kind,
 };
 use crate::onnx::tensor;
-use crate::{Array, Dim, Model, Result, ValueInfo};
+use crate::ops::GRAPHCORE;
+use crate::{Array, Dim, Model, Result, ValueInfo, VirtualGraphMode};
 
 /// The value of a node's attribute. It converts from numbers, strings, lists of them, and arrays.
 #[derive(Clone, Debug)]
@@ -33,66 +36,150 @@ attributes! {
     Array => TENSOR, t = |value| Some(tensor::encode("", &value));
 }
 
-/// Builds a model from ONNX operators. Tensors are known by their names, which its methods return.
+/// Builds a model from ONNX's and PopART's operators. Tensors are known by their names, which its methods return.
+///
+/// Mistakes are reported by [`model`](Self::model), or for shapes, when the model is prepared.
 #[derive(Clone, Debug)]
 pub struct Builder {
     opset: i64,
     graph: GraphProto,
+    /// Empty, or ending in a slash.
+    scope: String,
+    ipu: Option<usize>,
 }
 
 impl Builder {
     /// An empty model whose operators have the forms of this ONNX opset.
     pub fn new(opset: i64) -> Self {
-        Self { opset, graph: GraphProto { name: "popsim".into(), ..GraphProto::default() } }
-    }
-
-    /// Adds an input, which each run is fed.
-    pub fn input(&mut self, name: &str, dtype: DType, dims: &[Dim]) -> String {
-        self.graph.input.push(
-            ValueInfo { name: name.into(), element_type: Some(dtype.into()), dims: Some(dims.to_vec()) }
-                .to_proto(),
-        );
-        name.into()
-    }
-
-    /// Adds a tensor whose values are part of the model.
-    pub fn initializer(&mut self, name: &str, values: impl Into<Array>) -> String {
-        self.graph.initializer.push(tensor::encode(name, &values.into()));
-        name.into()
-    }
-
-    /// Begins a node. An empty name leaves an optional input out.
-    pub fn op(&mut self, op_type: &str, inputs: impl IntoIterator<Item: AsRef<str>>) -> NodeBuilder<'_> {
-        let (name, input) = (
-            format!("{op_type}_{}", self.graph.node.len()),
-            inputs.into_iter().map(|input| input.as_ref().into()).collect(),
-        );
-        NodeBuilder {
-            builder: self,
-            node: NodeProto { name, op_type: op_type.into(), input, ..NodeProto::default() },
+        Self {
+            opset,
+            graph: GraphProto { name: "popsim".into(), ..GraphProto::default() },
+            scope: String::new(),
+            ipu: None,
         }
     }
 
+    /// Puts `name/` before the name of everything that `build` adds.
+    #[doc(alias = "pushNameScope")]
+    pub fn scope<T>(&mut self, name: &str, build: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.scope.len();
+        self.scope += &format!("{name}/");
+        let result = build(self);
+        self.scope.truncate(outer);
+        result
+    }
+
+    /// Places the nodes that `build` adds on this IPU.
+    #[doc(alias = "virtualGraph")]
+    pub fn on_ipu<T>(&mut self, ipu: usize, build: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = self.ipu.replace(ipu);
+        let result = build(self);
+        self.ipu = outer;
+        result
+    }
+
+    /// Adds an input, which each run is fed.
+    #[doc(alias = "addInputTensor")]
+    pub fn input(&mut self, name: &str, dtype: DType, dims: &[Dim]) -> String {
+        let info = ValueInfo {
+            name: format!("{}{name}", self.scope),
+            element_type: Some(dtype.into()),
+            dims: Some(dims.to_vec()),
+        };
+        self.graph.input.push(info.to_proto());
+        info.name
+    }
+
+    /// Adds a tensor whose values are part of the model.
+    #[doc(alias = "addInitializedInputTensor")]
+    pub fn initializer(&mut self, name: &str, values: impl Into<Array>) -> String {
+        let name = format!("{}{name}", self.scope);
+        self.graph.initializer.push(tensor::encode(&name, &values.into()));
+        name
+    }
+
+    /// Begins a node of an ONNX operator. An empty name leaves an optional input out.
+    #[doc(alias = "aiOnnx")]
+    pub fn op(&mut self, op_type: &str, inputs: impl IntoIterator<Item: AsRef<str>>) -> NodeBuilder<'_> {
+        let name = format!("{}{op_type}_{}", self.scope, self.graph.node.len());
+        let (input, ipu) = (inputs.into_iter().map(|input| input.as_ref().into()).collect(), self.ipu);
+        let node = NodeBuilder {
+            builder: self,
+            node: NodeProto { name, op_type: op_type.into(), input, ..NodeProto::default() },
+        };
+        if let Some(ipu) = ipu { node.attribute("__ipu_number", ipu as i64) } else { node }
+    }
+
+    /// Begins a node of one of PopART's operators: Nll, L1, IdentityLoss, Scale, Detach, Gelu or GeluErf.
+    #[doc(alias = "aiGraphcore")]
+    pub fn graphcore_op(
+        &mut self,
+        op_type: &str,
+        inputs: impl IntoIterator<Item: AsRef<str>>,
+    ) -> NodeBuilder<'_> {
+        let mut node = self.op(op_type, inputs);
+        node.node.domain = GRAPHCORE.into();
+        node
+    }
+
     /// Makes a tensor an output of the model.
+    #[doc(alias = "addOutputTensor")]
     pub fn output(&mut self, name: &str) {
         self.graph.output.push(ValueInfo { name: name.into(), element_type: None, dims: None }.to_proto());
     }
 
-    /// The model so far.
+    /// The model so far. [`Model::to_bytes`] and [`Model::save`] make an ONNX file of it.
+    #[doc(alias = "getModelProto")]
     pub fn model(&self) -> Result<Model> {
-        let opset_import = vec![OperatorSetId { domain: String::new(), version: self.opset }];
-        let graph = Some(self.graph.clone());
-        Model::new(
-            ModelProto {
-                ir_version: 8,
-                producer_name: "popsim".into(),
-                graph,
-                opset_import,
-                ..ModelProto::default()
-            },
-            None,
-        )
+        let mut opset_import = vec![OperatorSetId { domain: String::new(), version: self.opset }];
+        if self.graph.node.iter().any(|node| node.domain == GRAPHCORE) {
+            opset_import.push(OperatorSetId { domain: GRAPHCORE.into(), version: 1 });
+        }
+        // The oldest version of the file format that has this opset, and that lets initializers not be inputs.
+        let ir_version = 8 + [19, 21, 23, 24, 25].iter().filter(|&&first| self.opset >= first).count() as i64;
+        let header =
+            ModelProto { ir_version, producer_name: "popsim".into(), opset_import, ..ModelProto::default() };
+        let with_graph =
+            |graph: GraphProto| Model::new(ModelProto { graph: Some(graph), ..header.clone() }, None);
+        let model = with_graph(self.graph.clone())?;
+        match declared_outputs(&model) {
+            Some(outputs) => with_graph(GraphProto {
+                output: outputs.iter().map(ValueInfo::to_proto).collect(),
+                ..self.graph.clone()
+            }),
+            None => Ok(model),
+        }
     }
+}
+
+/// The outputs with the types that other tools insist on, if they can be inferred. A dimension is fixed if it is the
+/// same for two different sizes of the open ones.
+fn declared_outputs(model: &Model) -> Option<Vec<ValueInfo>> {
+    let types_for = |open: usize| {
+        let size = |dim: &Dim| if let Dim::Fixed(size) = dim { *size } else { open };
+        let shapes: Vec<Vec<_>> =
+            model.inputs().iter().map(|input| input.dims.iter().flatten().map(size).collect()).collect();
+        let (ir, names) =
+            import(model, &shapes, &[], &[], VirtualGraphMode::Off).ok().filter(|(ir, _)| !ir.uses_f64)?;
+        model
+            .outputs()
+            .iter()
+            .map(|output| Some(ir[names.get("output", &output.name).ok()?].ty.clone()))
+            .collect::<Option<Vec<_>>>()
+    };
+    let declare = |((output, small), large): ((&ValueInfo, Type), Type)| {
+        let dims = small
+            .shape
+            .iter()
+            .zip(large.shape)
+            .map(|(&small, large)| if small == large { Dim::Fixed(small) } else { Dim::Unnamed });
+        ValueInfo {
+            name: output.name.clone(),
+            element_type: Some(small.dtype.into()),
+            dims: Some(dims.collect()),
+        }
+    };
+    Some(model.outputs().iter().zip(types_for(12)?).zip(types_for(24)?).map(declare).collect())
 }
 
 /// A node that is not yet part of its model.
@@ -105,12 +192,13 @@ pub struct NodeBuilder<'a> {
 impl NodeBuilder<'_> {
     /// Names the node, for errors and profiles.
     pub fn name(mut self, name: &str) -> Self {
-        self.node.name = name.into();
+        self.node.name = format!("{}{name}", self.builder.scope);
         self
     }
 
-    /// Sets an attribute.
+    /// Sets an attribute. PopART's annotations, such as `__exclude_patterns`, are attributes too.
     pub fn attribute(mut self, name: &str, value: impl Into<Attribute>) -> Self {
+        self.node.attribute.retain(|earlier| earlier.name != name);
         self.node.attribute.push(AttributeProto { name: name.into(), ..value.into().0 });
         self
     }

@@ -2,68 +2,90 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use poplar_sim::{DType, Data, ensure};
-use rustc_hash::FxHashMap;
+use rustc_hash::FxBuildHasher;
 
 use crate::array::integers;
-use crate::ir::{Ir, Origin, Output, Type, ValueId};
+use crate::error::unknown;
+use crate::ir::{Ir, Origin, Provenance, Type, ValueId};
 use crate::onnx::proto::{AttributeProto, NodeProto, attribute_kind as kind};
 use crate::onnx::tensor;
-use crate::ops::{Op, Reshape};
+use crate::ops::{Identity, Op, Operator, Reshape};
 use crate::passes::evaluate;
-use crate::{Array, ElementType, Error, Model, Result};
+use crate::{Array, ElementType, Error, Model, Result, VirtualGraphMode};
 
 /// No tensor has more dimensions than this, so no list of sizes or axes is longer.
 const MAX_RANK: usize = 64;
 
-/// `shapes` has the shape of each of the model's inputs. `given` is consulted if an input's value decides a shape.
-pub(crate) fn import(model: &Model, shapes: &[Vec<usize>], given: &[(&str, Array)]) -> Result<Ir> {
-    let (mut ir, mut names, mut uses_f64) = (Ir::default(), FxHashMap::default(), false);
-    let mut on_device = |element_type: ElementType| {
-        uses_f64 |= element_type == ElementType::F64;
-        element_type.on_device()
-    };
+/// The value of each tensor of the model.
+#[derive(Default)]
+pub(crate) struct Names(IndexMap<String, ValueId, FxBuildHasher>);
+
+impl Names {
+    /// `kind` says what the tensor was wanted as, for the error.
+    pub(crate) fn get(&self, kind: &str, name: &str) -> Result<ValueId> {
+        self.0.get(name).copied().ok_or_else(|| unknown(kind, name, self.0.keys().map(String::as_str)))
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub(crate) fn insert(&mut self, name: &str, value: ValueId) {
+        self.0.insert(name.into(), value);
+    }
+}
+
+/// Gives IR that has no outputs yet. `shapes` has the shape of each of the model's inputs, `given` is consulted if an
+/// input's value decides a shape, and `weights` names the initializers that are not constant.
+pub(crate) fn import(
+    model: &Model,
+    shapes: &[Vec<usize>],
+    given: &[(&str, Array)],
+    weights: &[&str],
+    mode: VirtualGraphMode,
+) -> Result<(Ir, Names)> {
+    let (mut ir, mut names, mut ipu) = (Ir::default(), Names::default(), 0);
     for (input, shape) in model.inputs().iter().zip(shapes) {
-        let ty = Type::new(input.element_type.map_or(DType::F32, &mut on_device), shape);
-        names.insert(&*input.name, ir.add_value(&input.name, ty, Origin::Input));
+        let ty =
+            Type::new(input.element_type.map_or(DType::F32, |declared| on_device(&mut ir, declared)), shape);
+        names.insert(&input.name, ir.add_value(&input.name, ty, Origin::Input));
     }
     for (name, array) in &model.0.initializers {
-        names.insert(name, ir.add_constant(name, array.to_device(on_device(array.element_type()))?));
+        let values = array.to_device(on_device(&mut ir, array.element_type()))?;
+        let (ty, origin) = (
+            Type::new(values.dtype(), values.shape()),
+            if weights.contains(&&**name) { Origin::Weight } else { Origin::Constant },
+        );
+        names.insert(name, ir.add_value(name, ty, origin(values)));
     }
     for &(position, operator) in &model.0.nodes {
         let proto = &model.0.graph.node[position];
-        let inputs =
-            proto.input.iter().map(|name| names.get(&**name).copied().filter(|_| !name.is_empty())).collect();
+        let inputs: Vec<_> =
+            proto.input.iter().map(|name| names.0.get(name).copied().filter(|_| !name.is_empty())).collect();
+        ipu = inputs
+            .iter()
+            .flatten()
+            .find_map(|&input| ir.producer(input))
+            .map_or(ipu, |producer| ir[producer].provenance.ipu);
+        let provenance = Provenance { name: proto.label(), ipu, ..Provenance::default() };
         let unread = proto.attribute.iter().filter(|attribute| !attribute.name.starts_with("__")).collect();
-        let first_new = ir.next_value();
         let mut node =
-            Import { ir: &mut ir, model, proto, given, inputs, inputs_read: 0, unread, uses_f64: false };
-        let results =
-            (operator.import)(&mut node).and_then(|results| node.finish(results.len()).map(|()| results));
-        uses_f64 |= node.uses_f64;
-        let results = results.map_err(|error| error.within(proto.place()))?;
+            Import { ir: &mut ir, model, proto, given, provenance, inputs, inputs_read: 0, unread };
+        let results = node.read(operator, mode).map_err(|error| error.within(proto.place()))?;
+        ipu = node.provenance.ipu;
         for (name, value) in proto.output.iter().zip(results).filter(|(name, _)| !name.is_empty()) {
             names.insert(name, value);
-            if value >= first_new {
-                ir[value].name.clone_from(name);
-            }
+            ir[value].name.clone_from(name);
         }
     }
-    for output in model.outputs() {
-        let value = names[&*output.name];
-        let element_type = output.element_type.unwrap_or(ir[value].ty.dtype.into());
-        let computed = ir[value].ty.dtype;
-        ensure!(
-            element_type.on_device() == computed,
-            format!("output `{}`", output.name),
-            "is declared as {element_type}, but is {computed}"
-        );
-        ir.outputs.push(Output { name: output.name.clone(), value, element_type });
-    }
-    if uses_f64 {
-        tracing::warn!("the model uses float64, which runs as float32 on the IPU");
-    }
-    Ok(ir)
+    Ok((ir, names))
+}
+
+fn on_device(ir: &mut Ir, element_type: ElementType) -> DType {
+    ir.uses_f64 |= element_type == ElementType::F64;
+    element_type.on_device()
 }
 
 /// One ONNX node while it is imported. Any attribute or input that its operator does not ask for is an error.
@@ -75,10 +97,55 @@ pub(crate) struct Import<'a> {
     inputs: Vec<Option<ValueId>>,
     inputs_read: usize,
     unread: Vec<&'a AttributeProto>,
-    uses_f64: bool,
+    provenance: Provenance,
 }
 
 impl<'a> Import<'a> {
+    /// Imports the node. Each result is a new value, so that it can have a name and a gradient of its own.
+    fn read(&mut self, operator: &Operator, mode: VirtualGraphMode) -> Result<Vec<ValueId>> {
+        self.read_annotations(mode)?;
+        let first_new = self.ir.next_value();
+        let results = (operator.import)(self)?;
+        self.finish(results.len())?;
+        results
+            .into_iter()
+            .map(|result| if result < first_new { self.add(Identity, &[result]) } else { Ok(result) })
+            .collect()
+    }
+
+    /// Takes in those of PopART's annotations that have an effect here.
+    fn read_annotations(&mut self, mode: VirtualGraphMode) -> Result<()> {
+        if let Some(ipu) = self.int("__ipu_number")?.filter(|_| mode == VirtualGraphMode::Manual) {
+            self.provenance.ipu = ipu
+                .try_into()
+                .map_err(|_| Error::invalid("attribute `__ipu_number`", format!("is {ipu}")))?;
+        }
+        let excluded = self
+            .attribute("__exclude_patterns", kind::STRINGS, "a list of strings")?
+            .into_iter()
+            .flat_map(|list| &list.strings);
+        self.provenance.excluded_patterns =
+            excluded.map(|name| String::from_utf8_lossy(name).into()).collect();
+        self.provenance.memory_proportion = self.float("__available_memory")?;
+        self.provenance.partials =
+            match self.string("__partials_type")?.map(|name| name.to_lowercase()).as_deref() {
+                None => None,
+                Some("float") => Some(DType::F32),
+                Some("half") => Some(DType::F16),
+                Some(other) => {
+                    return Err(Error::invalid(
+                        "attribute `__partials_type`",
+                        format!("is `{other}`, not float or half"),
+                    ));
+                }
+            };
+        Ok(())
+    }
+
+    pub(crate) fn has_output(&self, position: usize) -> bool {
+        self.proto.output.get(position).is_some_and(|name| !name.is_empty())
+    }
+
     pub(crate) fn opset(&self) -> i64 {
         self.model.0.opset
     }
@@ -143,8 +210,7 @@ impl<'a> Import<'a> {
     }
 
     pub(crate) fn on_device(&mut self, element_type: ElementType) -> DType {
-        self.uses_f64 |= element_type == ElementType::F64;
-        element_type.on_device()
+        on_device(self.ir, element_type)
     }
 
     /// A list that is the attribute `name` before opset `since`, and the input at `position` from then on.
@@ -180,7 +246,7 @@ impl<'a> Import<'a> {
     }
 
     pub(crate) fn add_with_outputs(&mut self, op: impl Op, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
-        self.ir.add_node(&self.proto.label(), Arc::new(op), inputs)
+        self.ir.add_node(&self.provenance, Arc::new(op), inputs)
     }
 
     pub(crate) fn add_constant(&mut self, values: Data) -> ValueId {

@@ -1,7 +1,8 @@
-//! Runs ONNX models on the simulated IPU.
+//! Runs and trains ONNX models on the simulated IPU.
 //!
 //! A [`Model`] is loaded or made with a [`Builder`]. A [`Session`] imports it as an [`Ir`] with fixed shapes, folds
 //! constants, rewrites by [`Patterns`], lowers to the op libraries, and runs the result.
+//! A [`TrainingSession`] also differentiates it, and updates its weights on the device.
 //!
 //! ```
 //! use poplar_sim::DType;
@@ -22,8 +23,10 @@
 //! ```
 
 mod array;
+mod autodiff;
 mod builder;
 mod error;
+mod files;
 mod import;
 mod ir;
 mod lower;
@@ -32,12 +35,18 @@ mod ops;
 mod passes;
 mod patterns;
 mod session;
+mod training;
 
 pub use array::{Array, ElementType};
+pub use autodiff::GRADIENT_PREFIX;
 pub use builder::{Attribute, Builder, NodeBuilder};
 pub use error::{Error, Result};
+#[doc(hidden)]
+pub use files::write_whole;
 pub use ir::Ir;
 pub use onnx::{Dim, Model, ValueInfo};
-pub use patterns::{PatternEvent, Patterns};
+pub use passes::Pass;
+pub use patterns::{PatternEvent, PatternLevel, Patterns};
 pub use poplar_sim::{half, ndarray};
-pub use session::{Session, SessionOptions};
+pub use session::{AnchorKind, DataFlow, Session, SessionOptions, TrainingSession, VirtualGraphMode};
+pub use training::{Loss, Optimizer, Training};

@@ -13,6 +13,8 @@ pub(crate) struct Site<'a> {
     /// For each input, whether this node lays it out.
     pub created: Vec<bool>,
     pub matmul: MatMulOptions,
+    /// A graph for each IPU.
+    pub ipus: &'a [Graph],
 }
 
 /// The consumer that lays a source out, and the views that lead to it.
@@ -24,7 +26,7 @@ struct Claim {
 
 pub(crate) struct Lowering<'a> {
     ir: &'a Ir,
-    graph: Graph,
+    ipus: &'a [Graph],
     matmul: MatMulOptions,
     tensors: FxHashMap<ValueId, Tensor>,
     claims: FxHashMap<ValueId, Claim>,
@@ -34,10 +36,10 @@ pub(crate) struct Lowering<'a> {
 }
 
 impl<'a> Lowering<'a> {
-    /// A lowering in which every source is mapped linearly.
-    pub(crate) fn new(ir: &'a Ir, graph: &Graph, matmul: MatMulOptions) -> Self {
+    /// A lowering in which every source is mapped linearly. With one graph in `ipus`, it serves for every IPU.
+    pub(crate) fn new(ir: &'a Ir, ipus: &'a [Graph], matmul: MatMulOptions) -> Self {
         let (tensors, claims, claimed) = Default::default();
-        Self { ir, graph: graph.clone(), matmul, tensors, claims, claimed, next_tile: 0 }
+        Self { ir, ipus, matmul, tensors, claims, claimed, next_tile: 0 }
     }
 
     /// Lets each input and constant be laid out by the consumer that cares most.
@@ -67,7 +69,7 @@ impl<'a> Lowering<'a> {
         for &id in nodes {
             let node = &self.ir[id];
             let inputs = node.inputs().iter().map(|&input| self.tensor(input)).collect::<Result<Vec<_>>>()?;
-            let cx = &mut Cx::new(&self.graph.scoped(&node.name), program);
+            let cx = &mut Cx::new(&self.graph(node.provenance.ipu).scoped(&node.provenance.name), program);
             let outputs = node
                 .op
                 .lower(cx, &self.site(id), &inputs)
@@ -80,8 +82,11 @@ impl<'a> Lowering<'a> {
                     "{} breaks its own shape rule",
                     node.place()
                 );
-                if !node.op.is_view(&self.site(id).inputs) {
-                    self.graph.set_name(&tensor, &self.ir[value].name)?;
+                // A variable that is viewed or overwritten keeps the name of the value that it was made for.
+                if !node.op.is_view(&self.ir.input_types(id))
+                    && inputs.iter().all(|input| !tensor.shares_variable_with(input))
+                {
+                    self.ipus[0].set_name(&tensor, &self.ir[value].name)?;
                 }
                 self.bind(value, tensor);
             }
@@ -89,32 +94,50 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
+    /// Each weight that has been given a tensor.
+    pub(crate) fn weights(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        let weights = self.ir.value_ids().filter(|&value| matches!(self.ir[value].origin, Origin::Weight(_)));
+        weights.filter_map(|weight| Some((&*self.ir[weight].name, self.tensors.get(&weight)?)))
+    }
+
+    fn graph(&self, ipu: usize) -> &'a Graph {
+        &self.ipus[ipu.min(self.ipus.len() - 1)]
+    }
+
     fn site(&self, node: NodeId) -> Site<'a> {
         let (ir, inputs) = (self.ir, self.ir[node].inputs());
         let created = (0..inputs.len()).map(|position| self.claimed.contains(&(node, position))).collect();
-        Site { inputs: inputs.iter().map(|&input| &ir[input].ty).collect(), created, matmul: self.matmul }
+        let (provenance, mut matmul) = (&ir[node].provenance, self.matmul);
+        matmul = provenance
+            .memory_proportion
+            .map_or(matmul, |proportion| matmul.memory_proportion(proportion.into()));
+        matmul = provenance.partials.map_or(matmul, |partials| matmul.partials(partials));
+        Site { inputs: ir.input_types(node), created, matmul, ipus: self.ipus }
     }
 
     fn create_source(&mut self, source: ValueId) -> Result<Tensor> {
-        let (ir, value) = (self.ir, &self.ir[source]);
+        let (ir, value, graph) = (self.ir, &self.ir[source], self.graph(self.ir.home(source)));
         if let Some(Claim { node, position, views }) = self.claims.get(&source) {
-            let created = ir[*node].op.create_input(&self.graph, &self.site(*node), *position, &value.name);
+            let created = ir[*node].op.create_input(graph, &self.site(*node), *position, &value.name);
             let created = created.map_err(|error| Error::from(error).within(ir[*node].place()))?;
             let tensor = views.iter().rev().try_fold(created, |tensor, &view| {
                 ir[view].op.unwind(&ir[ir[view].inputs()[0]].ty, &tensor)
             })?;
-            if let Origin::Constant(values) = &value.origin {
-                self.graph.set_initial_value(&tensor, values.clone())?;
+            if let Origin::Constant(values) | Origin::Weight(values) = &value.origin {
+                graph.set_initial_value(&tensor, values.clone())?;
             }
             return Ok(tensor);
         }
         let tensor = match &value.origin {
-            Origin::Constant(values) => self.graph.add_constant(values.clone(), &value.name),
-            _ => self.graph.add_variable(value.ty.dtype, &value.ty.shape, &value.name)?,
+            Origin::Constant(values) => graph.add_constant(values.clone(), &value.name),
+            _ => graph.add_variable(value.ty.dtype, &value.ty.shape, &value.name)?,
         };
+        if let Origin::Weight(values) = &value.origin {
+            graph.set_initial_value(&tensor, values.clone())?;
+        }
         let mapping = LinearMapping::default().offset(self.next_tile);
-        self.graph.map_tensor_linearly_with(&tensor, mapping)?;
-        self.next_tile += self.graph.linear_shares(tensor.dtype(), tensor.len(), mapping)?.len();
+        graph.map_tensor_linearly_with(&tensor, mapping)?;
+        self.next_tile += graph.linear_shares(tensor.dtype(), tensor.len(), mapping)?.len();
         Ok(tensor)
     }
 }

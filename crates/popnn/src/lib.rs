@@ -22,6 +22,6 @@ mod rows;
 mod softmax;
 
 pub use layer_norm::{Normalized, layer_norm};
-pub use non_linearity::{NonLinearity, non_linearity};
 pub use loss::{Nll, Reduction};
+pub use non_linearity::{NonLinearity, non_linearity};
 pub use softmax::{log_softmax, log_softmax_gradient, softmax, softmax_gradient};

@@ -1,6 +1,8 @@
 //! The negative log-likelihood loss and its gradients, alone or fused into one vertex.
 
-use poplar_sim::{Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure};
+use poplar_sim::{
+    Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
+};
 use popops::support::{Floats, Scratch, first_tile, load_integers, write_floats};
 use popops::{ReduceOp, arg};
 
@@ -69,42 +71,90 @@ impl Nll {
     }
 
     /// The gradient of the probabilities, given that of the loss.
-    pub fn gradient(&self, cx: &mut Cx<'_>, probabilities: &Tensor, labels: &Tensor, loss_gradient: &Tensor) -> Result<Tensor> {
+    pub fn gradient(
+        &self,
+        cx: &mut Cx<'_>,
+        probabilities: &Tensor,
+        labels: &Tensor,
+        loss_gradient: &Tensor,
+    ) -> Result<Tensor> {
         Ok(self.build(cx, probabilities, labels, false, Some((Wrt::Probabilities, loss_gradient)))?.remove(0))
     }
 
     /// The gradient of the logits whose softmax along the last axis gave the probabilities.
     #[doc(alias = "SoftmaxGradDirect")]
-    pub fn logits_gradient(&self, cx: &mut Cx<'_>, probabilities: &Tensor, labels: &Tensor, loss_gradient: &Tensor) -> Result<Tensor> {
+    pub fn logits_gradient(
+        &self,
+        cx: &mut Cx<'_>,
+        probabilities: &Tensor,
+        labels: &Tensor,
+        loss_gradient: &Tensor,
+    ) -> Result<Tensor> {
         Ok(self.build(cx, probabilities, labels, false, Some((Wrt::Logits, loss_gradient)))?.remove(0))
     }
 
     /// [`loss`](Self::loss) and [`logits_gradient`](Self::logits_gradient), from one pass over the probabilities.
     #[doc(alias = "NlllWithSoftmaxGradDirect")]
-    pub fn loss_and_logits_gradient(&self, cx: &mut Cx<'_>, probabilities: &Tensor, labels: &Tensor, loss_gradient: &Tensor) -> Result<(Tensor, Tensor)> {
+    pub fn loss_and_logits_gradient(
+        &self,
+        cx: &mut Cx<'_>,
+        probabilities: &Tensor,
+        labels: &Tensor,
+        loss_gradient: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
         let mut results = self.build(cx, probabilities, labels, true, Some((Wrt::Logits, loss_gradient)))?;
         Ok((results.remove(0), results.remove(0)))
     }
 
     /// Returns the loss if it is wanted, and then the gradient if that is.
-    fn build(&self, cx: &mut Cx<'_>, x: &Tensor, labels: &Tensor, wants_loss: bool, gradient: Option<(Wrt, &Tensor)>) -> Result<Vec<Tensor>> {
+    fn build(
+        &self,
+        cx: &mut Cx<'_>,
+        x: &Tensor,
+        labels: &Tensor,
+        wants_loss: bool,
+        gradient: Option<(Wrt, &Tensor)>,
+    ) -> Result<Vec<Tensor>> {
         let (dtype, rows) = (x.dtype(), labels.len());
-        let classes = x.shape().split_last().filter(|(_, outer)| *outer == labels.shape()).map_or(0, |(&classes, _)| classes);
-        ensure!(dtype.is_float() && labels.dtype().is_integer() && classes > 0, "nll", "cannot take {x:?} with labels {labels:?}");
+        let classes = x
+            .shape()
+            .split_last()
+            .filter(|(_, outer)| *outer == labels.shape())
+            .map_or(0, |(&classes, _)| classes);
+        ensure!(
+            dtype.is_float() && labels.dtype().is_integer() && classes > 0,
+            "nll",
+            "cannot take {x:?} with labels {labels:?}"
+        );
         let wrt = gradient.map(|(wrt, _)| wrt);
-        ensure!(!(self.log_probabilities && wrt == Some(Wrt::Logits)), "nll", "the gradient of logits needs probabilities, not their logarithms");
+        ensure!(
+            !(self.log_probabilities && wrt == Some(Wrt::Logits)),
+            "nll",
+            "the gradient of logits needs probabilities, not their logarithms"
+        );
 
         // A mean's divisor is known now, unless labels may be ignored.
         let kept = self.ignore_index.filter(|_| self.reduction == Reduction::Mean).map(|ignored| {
-            let is_kept = popops::map(cx, &(1.0 - arg(0).cast(DType::I64).equal(ignored).cast(DType::F32)), &[&labels.flatten()])?;
+            let is_kept = popops::map(
+                cx,
+                &(1.0 - arg(0).cast(DType::I64).equal(ignored).cast(DType::F32)),
+                &[&labels.flatten()],
+            )?;
             popops::reduce(cx, &is_kept, &[0], ReduceOp::Sum)
         });
         let kept = kept.transpose()?;
-        let factor = if self.reduction == Reduction::Mean && kept.is_none() { 1.0 / rows.max(1) as f32 } else { 1.0 };
+        let factor =
+            if self.reduction == Reduction::Mean && kept.is_none() { 1.0 / rows.max(1) as f32 } else { 1.0 };
         let over_kept = arg(0).cast(DType::F32) / arg(1).max(1);
         let scale = gradient.map(|(_, given)| {
-            ensure!(given.dtype() == dtype && given.shape() == self.shape(labels.shape()), "nll", "{given:?} is not the gradient of this loss");
-            kept.as_ref().map_or_else(|| Ok(given.clone()), |kept| popops::map(cx, &over_kept, &[given, kept]))?.broadcast_to(labels.shape())
+            ensure!(
+                given.dtype() == dtype && given.shape() == self.shape(labels.shape()),
+                "nll",
+                "{given:?} is not the gradient of this loss"
+            );
+            kept.as_ref()
+                .map_or_else(|| Ok(given.clone()), |kept| popops::map(cx, &over_kept, &[given, kept]))?
+                .broadcast_to(labels.shape())
         });
         let scale = scale.transpose()?;
 
@@ -112,17 +162,28 @@ impl Nll {
         let class_block = classes.div_ceil(tiles / rows.div_ceil(row_block).max(1)).max(MIN_CLASSES_PER_TILE);
         let grid = Grid::new(&[rows, classes], &[row_block, class_block])?;
         let loss_grid = Grid::new(&[rows, grid.counts()[1]], &[row_block, 1])?;
-        let home = |block: &poplar_sim::Block| [(first_tile(&[rows, classes], tiles) + block.number()) % tiles];
-        let losses = wants_loss.then(|| cx.add_blocked_variable(DType::F32, &loss_grid, "losses", home)).transpose()?;
+        let home =
+            |block: &poplar_sim::Block| [(first_tile(&[rows, classes], tiles) + block.number()) % tiles];
+        let losses = wants_loss
+            .then(|| cx.add_blocked_variable(DType::F32, &loss_grid, "losses", home))
+            .transpose()?;
         let out = wrt.map(|_| cx.add_blocked_variable(dtype, &grid, "gradient", home)).transpose()?;
 
         let gradient = wrt.zip(scale.as_ref().map(Tensor::dtype));
-        let codelet = Loss { nll: *self, dtype, label_type: labels.dtype(), classes, factor, wants_loss, gradient };
-        let mut vertices = Vertices::new(codelet, [x, labels].into_iter().chain(&scale).chain(&out).chain(&losses));
+        let codelet =
+            Loss { nll: *self, dtype, label_type: labels.dtype(), classes, factor, wants_loss, gradient };
+        let mut vertices =
+            Vertices::new(codelet, [x, labels].into_iter().chain(&scale).chain(&out).chain(&losses));
         for (block, loss_block) in grid.blocks().zip(loss_grid.blocks()) {
-            let (elements, rows, losses) = (grid.part(&block), Part::range(block.ranges()[0].clone()), loss_grid.part(&loss_block));
-            let parts = [&elements, &rows].into_iter().chain(wrt.into_iter().flat_map(|_| [&rows, &elements]));
-            vertices.add(home(&block)[0], parts.chain(wants_loss.then_some(&losses)), block.ranges()[1].start);
+            let (elements, rows, losses) =
+                (grid.part(&block), Part::range(block.ranges()[0].clone()), loss_grid.part(&loss_block));
+            let parts =
+                [&elements, &rows].into_iter().chain(wrt.into_iter().flat_map(|_| [&rows, &elements]));
+            vertices.add(
+                home(&block)[0],
+                parts.chain(wants_loss.then_some(&losses)),
+                block.ranges()[1].start,
+            );
         }
         cx.execute("nll", vertices)?;
 
@@ -131,7 +192,9 @@ impl Nll {
                 let total = popops::reduce(cx, &losses, &[0, 1], ReduceOp::Sum)?;
                 popops::map(cx, &over_kept.cast(dtype), &[&total, kept])
             }
-            (_, Reduction::None) => popops::reduce_as(cx, &losses, &[1], ReduceOp::Sum, dtype)?.reshape(labels.shape()),
+            (_, Reduction::None) => {
+                popops::reduce_as(cx, &losses, &[1], ReduceOp::Sum, dtype)?.reshape(labels.shape())
+            }
             _ => popops::reduce_as(cx, &losses, &[0, 1], ReduceOp::Sum, dtype),
         });
         loss.into_iter().chain(out.map(|out| out.reshape(x.shape()))).collect()
@@ -155,9 +218,16 @@ impl Codelet for Loss {
     type Params = usize;
 
     fn fields(&self) -> Vec<Field> {
-        let gradient = self.gradient.iter().flat_map(|&(_, scale)| [Field::input("scale", scale), Field::output("gradient", self.dtype)]);
+        let gradient = self
+            .gradient
+            .iter()
+            .flat_map(|&(_, scale)| [Field::input("scale", scale), Field::output("gradient", self.dtype)]);
         let inputs = [Field::input("probabilities", self.dtype), Field::input("labels", self.label_type)];
-        inputs.into_iter().chain(gradient).chain(self.wants_loss.then(|| Field::output("losses", DType::F32))).collect()
+        inputs
+            .into_iter()
+            .chain(gradient)
+            .chain(self.wants_loss.then(|| Field::output("losses", DType::F32)))
+            .collect()
     }
 
     fn compute(&self, first_class: usize, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
@@ -165,11 +235,15 @@ impl Codelet for Loss {
         let mut labels = Scratch::new(label_bytes.len() / self.label_type.size());
         load_integers(self.label_type, label_bytes, &mut labels);
         let is_kept = |label: i64| Some(label) != self.nll.ignore_index;
-        if let Some(label) = labels.iter().find(|&&label| is_kept(label) && !(0..self.classes as i64).contains(&label)) {
+        if let Some(label) =
+            labels.iter().find(|&&label| is_kept(label) && !(0..self.classes as i64).contains(&label))
+        {
             return Err(Fault::new(format!("label {label} is out of range for {} classes", self.classes)));
         }
         let width = x.len() / labels.len();
-        let column_of = |label: i64| (label as usize).checked_sub(first_class).filter(|&column| is_kept(label) && column < width);
+        let column_of = |label: i64| {
+            (label as usize).checked_sub(first_class).filter(|&column| is_kept(label) && column < width)
+        };
         let least = if self.dtype == DType::F16 { 6.104e-5 } else { 1e-7 };
         // Written so that a NaN stays one.
         let floored = |p: f32| if p < least { least } else { p };
@@ -184,7 +258,9 @@ impl Codelet for Loss {
         let Some((wrt, scale_type)) = self.gradient else { return Ok(()) };
         let scales = Floats::read(vertex, 2, scale_type)?;
         write_floats(vertex, 3, self.dtype, |out| {
-            for (((out, row), &label), scale) in out.chunks_mut(width).zip(x.chunks(width)).zip(labels.iter()).zip(scales.iter()) {
+            for (((out, row), &label), scale) in
+                out.chunks_mut(width).zip(x.chunks(width)).zip(labels.iter()).zip(scales.iter())
+            {
                 let (scale, is_dense) = (scale * self.factor, wrt == Wrt::Logits && is_kept(label));
                 out.iter_mut().zip(row).for_each(|(out, p)| *out = if is_dense { p * scale } else { 0.0 });
                 if let Some(column) = column_of(label) {
@@ -203,8 +279,10 @@ impl Codelet for Loss {
         let (target, elements, rows) = (sizes.target(), sizes.elements(0), sizes.elements(1));
         let slots_per_vector = self.gradient.map_or(0, |(wrt, _)| if wrt == Wrt::Logits { 2 } else { 1 });
         let slots_per_row = 19 + 12 * u64::from(self.wants_loss) + 10 * u64::from(self.gradient.is_some());
-        let dense = target.worker_cycles(elements.div_ceil(target.vector_width(self.dtype)), slots_per_vector);
-        Cost::cycles(180 + target.worker_cycles(rows, slots_per_row) + dense).flops((rows + elements * usize::from(slots_per_vector > 1)) as u64)
+        let dense =
+            target.worker_cycles(elements.div_ceil(target.vector_width(self.dtype)), slots_per_vector);
+        Cost::cycles(180 + target.worker_cycles(rows, slots_per_row) + dense)
+            .flops((rows + elements * usize::from(slots_per_vector > 1)) as u64)
     }
 
     fn name(&self) -> String {

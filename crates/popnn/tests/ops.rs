@@ -3,7 +3,8 @@
 use poplar_sim::half::f16;
 use poplar_sim::ndarray::{ArrayD, Axis, array};
 use poplar_sim::{Data, EngineOptions, HalfOverflow};
-use popnn::{NonLinearity, layer_norm, non_linearity, softmax};
+use popnn::{Nll, NonLinearity, Reduction, layer_norm, non_linearity, softmax};
+use popops::arg;
 use test_device::{Device, TILE_COUNTS, assert_close, error_of, floats, halves, random};
 
 /// Short rows that stay whole, long ones that are spread, and empty ones.
@@ -141,7 +142,65 @@ fn non_linearities_match_their_definitions_and_saturate() {
         for (mut device, convert, tolerance) in settings().take(4) {
             let x = device.scattered_input(convert(&values));
             let out = non_linearity(&mut device.cx(), function, &x).unwrap();
-            assert_close(&device.eval(&out), &values.mapv(|x| definition(x.into())), tolerance / 4.0);
+            let slope = popops::map(
+                &mut device.cx(),
+                &function.input_gradient(arg(0), arg(1), popops::Expr::from(1).cast(x.dtype())),
+                &[&x, &out],
+            )
+            .unwrap();
+            let run = device.run(&[&out, &slope]);
+            assert_close(&run.outputs[0], &values.mapv(|x| definition(x.into())), tolerance / 4.0);
+            let difference =
+                |x: f32| (definition(f64::from(x) + 1e-6) - definition(f64::from(x) - 1e-6)) / 2e-6;
+            assert_close(&run.outputs[1], &values.mapv(difference), tolerance);
+        }
+    }
+}
+
+#[test]
+fn the_loss_and_its_gradients_match_their_definitions_when_rows_are_split() {
+    for (rows, classes, reduction) in [
+        (3, 1009, Reduction::Mean),
+        (101, 7, Reduction::Sum),
+        (5, 300, Reduction::None),
+        (0, 4, Reduction::Mean),
+    ] {
+        for (mut device, convert, tolerance) in settings() {
+            let values = random(1, &[rows, classes]).mapv(|x| x / 4.0 + 0.5);
+            let labels: Vec<i32> =
+                (0..rows).map(|row| if row == 1 { -7 } else { (row * 401 % classes) as i32 }).collect();
+            let nll = Nll::new(reduction).ignore_index(Some(-7));
+            let (p, label_tensor) =
+                (device.scattered_input(convert(&values)), device.scattered_input(labels.clone()));
+            let seed = device.input(convert(&ArrayD::from_elem(nll.shape(&[rows]), 2.0)));
+            let (loss, of_logits) =
+                nll.loss_and_logits_gradient(&mut device.cx(), &p, &label_tensor, &seed).unwrap();
+            let of_probabilities = nll.gradient(&mut device.cx(), &p, &label_tensor, &seed).unwrap();
+
+            let (p, share) = (
+                floats(&convert(&values)),
+                if reduction == Reduction::Mean { 1.0 / (rows.max(2) - 1) as f64 } else { 1.0 },
+            );
+            let losses = ArrayD::from_shape_fn(&[rows][..], |at| {
+                usize::try_from(labels[at[0]]).map_or(0.0, |label| -p[[at[0], label]].ln() * share)
+            });
+            let by_element = |rule: fn(f64, f64) -> f64| {
+                ArrayD::from_shape_fn(p.shape(), |at| {
+                    if at[0] == 1 {
+                        0.0
+                    } else {
+                        2.0 * share * rule(p[&at], f64::from(labels[at[0]] == at[1] as i32))
+                    }
+                })
+            };
+            let run = device.run(&[&loss, &of_logits, &of_probabilities]);
+            assert_close(
+                &run.outputs[0],
+                &if reduction == Reduction::None { losses } else { losses.sum_axis(Axis(0)) },
+                tolerance,
+            );
+            assert_close(&run.outputs[1], &by_element(|p, one_hot| p - one_hot), tolerance);
+            assert_close(&run.outputs[2], &by_element(|p, one_hot| -one_hot / p), tolerance);
         }
     }
 }

@@ -7,13 +7,14 @@ mod flags;
 mod random;
 mod report;
 mod summary;
+mod trainer;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{check, demo, run, targets};
+use commands::{check, demo, ir, run, targets, train};
 
-/// Runs ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go.
+/// Runs and trains ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go.
 #[derive(Parser)]
 #[command(
     version,
@@ -26,12 +27,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a built-in model, with no download
+    /// Train a small classifier on built-in data, with no download
     Demo(demo::Args),
     /// Compute a model's outputs and summarise its profile
     Run(run::RunArgs),
     /// Compile only: does the model fit, and how many cycles does it take
     Profile(run::ProfileArgs),
+    /// Train a model's weights on the simulated device
+    Train(train::Args),
+    /// Print the IR after any pass, and why patterns declined
+    Ir(ir::Args),
     /// Run cases in the ONNX backend-test layout, or folders of them
     Check(check::Args),
     /// List the targets, or print one as TOML to edit
@@ -67,6 +72,8 @@ fn main() -> ExitCode {
         Command::Demo(args) => demo::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Profile(args) => run::profile(&args),
+        Command::Train(args) => train::run(&args),
+        Command::Ir(args) => ir::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Targets(args) => targets::run(&args),
     };

@@ -6,10 +6,16 @@ use popart_ir::{Array, ElementType};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-/// Floats in -1..1, or integers and bools that are 0 or 1. Each `stream` of a seed gives different ones.
-pub(crate) fn array(seed: u64, stream: u64, element_type: ElementType, shape: &[usize]) -> Result<Array> {
+/// Each `stream` of a seed gives different numbers.
+pub(crate) fn generator(seed: u64, stream: u64) -> ChaCha8Rng {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
     rng.set_stream(stream);
+    rng
+}
+
+/// Floats in -1..1, or integers and bools that are 0 or 1.
+pub(crate) fn array(seed: u64, stream: u64, element_type: ElementType, shape: &[usize]) -> Result<Array> {
+    let mut rng = generator(seed, stream);
     let values: Array = if element_type.on_device().is_float() {
         ArrayD::from_shape_simple_fn(shape, || rng.random_range(-1.0_f32..1.0)).into()
     } else {

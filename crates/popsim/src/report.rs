@@ -3,8 +3,8 @@
 use std::io::Write;
 use std::time::Instant;
 
-use anyhow::Result;
-use popart_ir::Ir;
+use anyhow::{Context, Result};
+use popart_ir::{Ir, Session};
 use poplar_sim::Profile;
 use serde::Serialize;
 use serde_json::json;
@@ -52,19 +52,24 @@ impl<'a> Report<'a> {
         Ok(result?)
     }
 
-    pub(crate) fn finish(self, profile: &Profile, ir: Option<&Ir>) -> Result<()> {
+    pub(crate) fn finish(mut self, session: &Session) -> Result<()> {
+        let profile = &session.profile().context("nothing was compiled")?;
+        if let Some(bytes) = session.bytes_moved() {
+            self.extra.insert("bytes_moved".into(), (bytes / self.wall.run_s.len().max(1) as u64).into());
+        }
         if !profile.fits {
             console::note(format_args!(
                 "warning: {}",
                 poplar_sim::Error::OutOfMemory(Box::new(profile.clone()))
             ));
         }
-        self.show(profile, ir)
+        self.show(profile, session.ir())
     }
 
     fn show(&self, profile: &Profile, ir: Option<&Ir>) -> Result<()> {
         if let Some(path) = &self.flags.profile {
-            files::write_whole(path, |file| Ok(file.write_all(profile.to_json()?.as_bytes())?))?;
+            let json = profile.to_json()?;
+            popart_ir::write_whole(path, |file| file.write_all(json.as_bytes()))?;
         }
         if !self.flags.json {
             return console::print(summary::text(profile, ir, &self.wall, &self.lines));

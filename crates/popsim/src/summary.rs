@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use comfy_table::{CellAlignment, Table, presets};
-use popart_ir::Ir;
+use popart_ir::{Ir, Patterns};
 use poplar_sim::Profile;
 
 use crate::report::Wall;
@@ -150,8 +150,11 @@ fn memory(profile: &Profile) -> String {
 
 fn nodes(profile: &Profile, ir: Option<&Ir>) -> Option<String> {
     // One ONNX node may have become several, of which the views cost nothing.
-    let kinds: HashMap<_, _> =
-        ir.into_iter().flat_map(Ir::ops).filter(|&(_, kind)| kind != "Reshape").collect();
+    let kinds: HashMap<_, _> = ir
+        .into_iter()
+        .flat_map(Ir::ops)
+        .filter(|&(_, kind)| !["Reshape", "Transpose", "Expand", "Identity"].contains(&kind))
+        .collect();
     let mut ops: Vec<_> = profile.ops.iter().filter(|op| op.cycles.total > 0).collect();
     ops.sort_by_key(|op| Reverse(op.cycles.total));
     let (listed, others) = ops.split_at(ops.len().min(NODES_LISTED));
@@ -186,6 +189,18 @@ fn nodes(profile: &Profile, ir: Option<&Ir>) -> Option<String> {
     });
     (!ops.is_empty())
         .then(|| table(["Costliest nodes", "", "cycles", "share", "exchanged", "tiles"], 2, rows.chain(rest)))
+}
+
+/// One line that says which patterns fired, and how often.
+pub(crate) fn patterns(ir: &Ir) -> String {
+    let count = |name| {
+        ir.pattern_events().iter().filter(|event| event.pattern == name && event.declined.is_none()).count()
+    };
+    let fired: Vec<_> = Patterns::names()
+        .filter(|&name| count(name) > 0)
+        .map(|name| format!("{name} ×{}", count(name)))
+        .collect();
+    format!("Patterns that fired: {}.", if fired.is_empty() { "none".into() } else { fired.join(", ") })
 }
 
 /// What might make a model fit, judging by what fills its fullest tile.

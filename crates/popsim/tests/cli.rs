@@ -1,6 +1,7 @@
 //! The command as a script sees it: flags, JSON keys, files and exit statuses.
 
 use std::fs;
+use std::io::Write;
 use std::process::Command;
 
 use popart_ir::ndarray::{arr1, array};
@@ -213,6 +214,114 @@ fn check_counts_each_case_once_and_fails_wrong_or_refused_ones() {
 }
 
 #[test]
-fn the_demo_runs() {
-    assert_eq!(Folder::new().popsim("demo --json --tiles 64").json(0)["tiles_used"], 64);
+fn the_demo_learns_the_digits() {
+    assert!(Folder::new().popsim("demo --json --tiles 8").json(0)["accuracy"].as_f64().unwrap() >= 0.95);
+}
+
+/// Four examples for `model.onnx`, of which the first two are alike.
+fn with_data() -> Folder {
+    let (folder, mut archive) = (Folder::new(), zip::ZipWriter::new(std::io::Cursor::new(Vec::new())));
+    for (name, values) in [
+        ("x.npy", [1.0_f32, 0.0, 1.0, 0.0, 0.0, 1.0, 2.0, 1.0]),
+        ("t.npy", [3.0, 0.0, 3.0, 0.0, 5.0, 2.0, 9.0, 1.0]),
+    ] {
+        archive.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        archive.write_all(&npy("<f4", "False", "4, 2", &values.map(f32::to_le_bytes).concat())).unwrap();
+    }
+    folder.write("data.npz", archive.finish().unwrap().into_inner());
+    folder
+}
+
+const TRAIN: &str = "train model.onnx --data data.npz --loss mse --labels t --tiles 4 --json";
+
+#[test]
+fn one_step_of_sgd_moves_a_weight_by_the_rate_times_its_gradient() {
+    let folder = with_data();
+    // The first batch gives [1, 0] against [3, 0] twice: the loss is 2, and the slope by w[0, 0] is -2.
+    let summary =
+        folder.popsim(&format!("{TRAIN} --batch-size 2 --steps 1 --lr 0.25 --save trained.onnx")).json(0);
+    assert_eq!(summary["losses"], serde_json::json!([2.0]));
+    folder.write("x.pb", Array::from(array![[1.0_f32, 0.0]]).to_onnx("x"));
+    assert!(folder.popsim("run trained.onnx --input x=x.pb").out.contains("[1.5000, 0.0000]"));
+    let predicted = folder
+        .popsim("profile model.onnx --loss mse --optimizer sgd --batch-size 2 --tiles 4 --json")
+        .json(0);
+    assert_eq!(predicted["cycles"], summary["cycles"]);
+}
+
+#[test]
+fn training_counts_its_steps_and_resumes_where_it_stopped() {
+    let folder = with_data();
+    let losses = |flags: &str| {
+        folder.popsim(&format!("{TRAIN} --optimizer adam {flags}")).json(0)["losses"]
+            .as_array()
+            .unwrap()
+            .clone()
+    };
+    assert_eq!(
+        ["--epochs 3", "--batch-size 1", "--batch-size 3 --epochs 2", "--batch-size 2 --epochs 2 --steps 9"]
+            .map(|flags| losses(flags).len()),
+        [3, 4, 2, 4]
+    );
+    let shuffled = |flags: &str| losses(&format!("--batch-size 1 --shuffle {flags}"));
+    assert_eq!(
+        [shuffled("--steps 5 --checkpoint saved"), shuffled("--steps 4 --resume saved")].concat(),
+        shuffled("--steps 9")
+    );
+    assert_ne!(shuffled("--steps 9"), losses("--batch-size 1 --steps 9"));
+}
+
+#[test]
+fn training_that_cannot_go_on_says_why_and_saves_nothing() {
+    let folder = with_data();
+    folder.write("trained.onnx", "old");
+    folder
+        .popsim(&format!(
+            "{TRAIN} --steps 9 --optimizer adamw --weight-decay 1e30 --lr 1e30 --save trained.onnx"
+        ))
+        .assert_refused(1, "at step 2; try a lower --lr");
+    assert_eq!(folder.read("trained.onnx"), b"old");
+    for (flags, cause) in [
+        ("--batch-size 5", "more than the 4 examples"),
+        ("--freeze w", "nothing to train"),
+        ("--resume data.npz", "is not one"),
+    ] {
+        folder.popsim(&format!("{TRAIN} {flags}")).assert_refused(2, cause);
+    }
+    folder
+        .popsim("train model.onnx --data data.npz --loss mse --labels y")
+        .assert_refused(2, "has no array `y`; it has `x`, `t`");
+    folder.popsim("train model.onnx --data data.npz --loss y:0").assert_refused(2, "must be one float");
+}
+
+#[test]
+fn ir_prints_any_pass_as_text_or_dot() {
+    let ir = |flags: &str| Folder::new().popsim(&format!("ir model.onnx --dim batch=3 {flags}"));
+    assert!(ir("--after import").out.contains("= MatMul %0, %1 : f32[3, 2]  # dense"));
+    assert!(
+        ir("--loss mse").out.contains("\nupdate %")
+            && !ir("--loss mse --after recognize").out.contains("Gradient___")
+    );
+    assert!(ir("--loss mse").out.contains("# FuseElementwise declined at `loss`: `y:0` is also used by"));
+    assert!(ir("--dot").out.starts_with("digraph"));
+    ir("--after autodif").assert_refused(2, "the nearest is `autodiff`");
+    ir("--disable-pattern Inplace").assert_refused(2, "the nearest is `InPlace`");
+}
+
+#[test]
+fn check_compares_gradients() {
+    let (folder, mut b) = (Folder::new(), Builder::new(13));
+    let w = b.initializer("w", arr1(&[3.0_f32]));
+    let square = b.on_ipu(1, |b| b.op("Mul", [&w, &w]).add());
+    b.output(&square);
+    folder.write("case/model.onnx", b.model().unwrap().to_bytes());
+    folder.write("case/test_data_set_0/output_0.pb", Array::from(arr1(&[9.0_f32])).to_onnx(&square));
+    for (gradient, status) in [(6.0_f32, 0), (3.0, 1)] {
+        folder.write(
+            "case/test_data_set_0/gradient_0.pb",
+            Array::from(arr1(&[gradient])).to_onnx("Gradient___w"),
+        );
+        assert_eq!(folder.popsim("check case --tiles 2").status, status);
+    }
+    assert!(folder.popsim("check case --ipus 1").out.contains("is placed on IPU 1"));
 }

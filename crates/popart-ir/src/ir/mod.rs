@@ -1,5 +1,6 @@
 //! The intermediate representation: a graph of operations on values whose shapes are all known.
 
+mod dot;
 mod print;
 mod verify;
 
@@ -11,8 +12,8 @@ use std::sync::Arc;
 use poplar_sim::{DType, Data, element_count};
 use rustc_hash::FxHashSet;
 
-use crate::ops::Op;
-use crate::{ElementType, PatternEvent, Result};
+use crate::ops::{IpuCopy, Op};
+use crate::{AnchorKind, Array, ElementType, PatternEvent, Result};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ValueId(u32);
@@ -47,6 +48,8 @@ pub(crate) enum Origin {
     /// Fed by the host in each run.
     Input,
     Constant(Data),
+    /// Starts with these values, and is updated by the optimizer.
+    Weight(Data),
     Node(NodeId),
 }
 
@@ -59,10 +62,20 @@ pub(crate) struct Value {
     consumers: Vec<NodeId>,
 }
 
+/// What a node keeps of the ONNX node that it came from. One of those may become several of these.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Provenance {
+    pub name: String,
+    pub ipu: usize,
+    pub excluded_patterns: Vec<String>,
+    /// These two override the session's options for a matrix product.
+    pub memory_proportion: Option<f32>,
+    pub partials: Option<DType>,
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Node {
-    /// The name of the ONNX node that this came from. One of those may become several of these.
-    pub name: String,
+    pub provenance: Provenance,
     pub op: Arc<dyn Op>,
     inputs: Vec<ValueId>,
     outputs: Vec<ValueId>,
@@ -82,17 +95,48 @@ impl Node {
     }
 
     pub(crate) fn place(&self) -> String {
-        format!("node `{}` ({})", self.name, self.op.kind())
+        format!("node `{}` ({})", self.provenance.name, self.op.kind())
     }
 }
 
-/// A value that the host gets back.
+/// What becomes of an [`Output`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Sink {
+    /// The host gets it, converted to this type.
+    Anchor(AnchorKind, ElementType),
+    /// It is the gradient by which the optimizer updates this weight.
+    Update(ValueId),
+    /// Autodiff starts from it.
+    Loss,
+    /// Nothing, but pruning is switched off.
+    Keep,
+}
+
+impl Sink {
+    fn verb(self) -> &'static str {
+        match self {
+            Self::Anchor(..) => "output",
+            Self::Update(_) => "update",
+            Self::Loss => "loss",
+            Self::Keep => "keep",
+        }
+    }
+}
+
+/// A value that a run must produce.
 #[derive(Clone, Debug)]
 pub(crate) struct Output {
     pub name: String,
     pub value: ValueId,
-    /// What the host converts it to.
-    pub element_type: ElementType,
+    pub sink: Sink,
+    /// Until autodiff has run, `value` may be the tensor whose gradient is meant.
+    pub wants_gradient: bool,
+}
+
+impl Output {
+    pub(crate) fn new(name: &str, value: ValueId, sink: Sink) -> Self {
+        Self { name: name.into(), value, sink, wants_gradient: false }
+    }
 }
 
 /// A model as the compiler sees it, with every shape fixed. It prints as text, one operation a line.
@@ -105,6 +149,7 @@ pub struct Ir {
     /// The inputs whose values decided some shape. The IR holds only for these values.
     pub(crate) bound_inputs: Vec<(String, Data)>,
     pub(crate) events: Vec<PatternEvent>,
+    pub(crate) uses_f64: bool,
 }
 
 impl Index<ValueId> for Ir {
@@ -143,7 +188,7 @@ impl Ir {
 
     /// The name and the kind of operation of each node, in the order in which they run.
     pub fn ops(&self) -> impl Iterator<Item = (&str, &'static str)> {
-        self.schedule().into_iter().map(|node| (&*self[node].name, self[node].op.kind()))
+        self.schedule().into_iter().map(|node| (&*self[node].provenance.name, self[node].op.kind()))
     }
 
     /// Where each pattern fired, and where it matched but declined.
@@ -168,15 +213,18 @@ impl Ir {
     /// Adds a node, and new values of the types that it infers.
     pub(crate) fn add_node(
         &mut self,
-        name: &str,
+        provenance: &Provenance,
         op: Arc<dyn Op>,
         inputs: &[ValueId],
     ) -> Result<Vec<ValueId>> {
         let (id, types) = (NodeId(self.nodes.len() as u32), self.infer(&*op, inputs)?);
         let outputs: Vec<_> =
-            types.into_iter().map(|ty| self.add_value(name, ty, Origin::Node(id))).collect();
+            types.into_iter().map(|ty| self.add_value(&provenance.name, ty, Origin::Node(id))).collect();
         self.nodes.push(None);
-        self.put_node(id, Node { name: name.into(), op, inputs: inputs.to_vec(), outputs: outputs.clone() });
+        self.put_node(
+            id,
+            Node { provenance: provenance.clone(), op, inputs: inputs.to_vec(), outputs: outputs.clone() },
+        );
         Ok(outputs)
     }
 
@@ -186,11 +234,26 @@ impl Ir {
         let mut node = self.take_node(id);
         let old_inputs = std::mem::replace(&mut node.inputs, inputs.to_vec());
         for ty in types.into_iter().skip(node.outputs.len()) {
-            node.outputs.push(self.add_value(&node.name, ty, Origin::Node(id)));
+            node.outputs.push(self.add_value(&node.provenance.name, ty, Origin::Node(id)));
         }
         self.put_node(id, Node { op, ..node });
         self.remove_unused(old_inputs);
         Ok(())
+    }
+
+    /// Makes everything that uses `old` use `new`, and removes what that leaves unused.
+    pub(crate) fn replace_uses(&mut self, old: ValueId, new: ValueId) {
+        for consumer in std::mem::take(&mut self[old].consumers) {
+            self[consumer]
+                .inputs
+                .iter_mut()
+                .filter(|input| **input == old)
+                .take(1)
+                .for_each(|input| *input = new);
+            self[new].consumers.push(consumer);
+        }
+        self.outputs.iter_mut().filter(|output| output.value == old).for_each(|output| output.value = new);
+        self.remove_unused(vec![old]);
     }
 
     /// Removes the producers of `values` that nothing needs any more, and so on upstream.
@@ -257,6 +320,37 @@ impl Ir {
 
     pub(crate) fn constant(&self, value: ValueId) -> Option<&Data> {
         if let Origin::Constant(values) = &self[value].origin { Some(values) } else { None }
+    }
+
+    /// The value of a constant of one element, unless its gradient is wanted.
+    pub(crate) fn number(&self, value: ValueId) -> Option<f64> {
+        let values =
+            self.constant(value).filter(|values| values.len() == 1 && !self.wants_gradient(value))?;
+        Array::from(values.clone()).to_f64().first().copied()
+    }
+
+    pub(crate) fn input_types(&self, node: NodeId) -> Vec<&Type> {
+        self[node].inputs.iter().map(|&input| &self[input].ty).collect()
+    }
+
+    /// The IPU that holds a value: its producer's, or for a source, that of the first node that works on it.
+    pub(crate) fn home(&self, value: ValueId) -> usize {
+        let first_user = || {
+            self.consumers(value)
+                .iter()
+                .copied()
+                .filter(|&node| self[node].downcast::<IpuCopy>().is_none())
+                .min()
+        };
+        self.producer(value).or_else(first_user).map_or(0, |node| self[node].provenance.ipu)
+    }
+
+    fn is_sharded(&self) -> bool {
+        self.nodes.iter().flatten().any(|node| node.provenance.ipu > 0)
+    }
+
+    pub(crate) fn wants_gradient(&self, value: ValueId) -> bool {
+        self.outputs.iter().any(|output| output.value == value && output.wants_gradient)
     }
 
     pub(crate) fn is_output(&self, value: ValueId) -> bool {

@@ -21,6 +21,7 @@ impl Ir {
                 format!("constant {}", values.as_splat().ok_or(fmt::Error)?)
             }
             Origin::Constant(_) if is_new => "constant".into(),
+            Origin::Weight(_) if is_new => "weight".into(),
             _ => return Ok(number),
         };
         writeln!(f, "%{number} = {source} : {}  # {}", self[value].ty, self[value].name.escape_debug())?;
@@ -30,7 +31,7 @@ impl Ir {
 
 impl fmt::Display for Ir {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut numbers = IndexSet::new();
+        let (mut numbers, is_sharded) = (IndexSet::new(), self.is_sharded());
         for node in self.schedule().into_iter().map(|node| &self[node]) {
             let mut list = |values: &[ValueId]| {
                 let numbered =
@@ -38,18 +39,20 @@ impl fmt::Display for Ir {
                 numbered.collect::<Result<Vec<_>, fmt::Error>>().map(|numbered| numbered.join(", "))
             };
             let (inputs, outputs) = (list(&node.inputs)?, list(&node.outputs)?);
+            let ipu = if is_sharded { format!(" on IPU {}", node.provenance.ipu) } else { String::new() };
             let types: Vec<_> = node.outputs.iter().map(|&output| self[output].ty.to_string()).collect();
             writeln!(
                 f,
-                "{outputs} = {:?} {inputs} : {}  # {}",
+                "{outputs} = {:?} {inputs} : {}{ipu}  # {}",
                 node.op,
                 types.join(", "),
-                node.name.escape_debug()
+                node.provenance.name.escape_debug()
             )?;
         }
         for output in &self.outputs {
             let number = self.introduce(output.value, &mut numbers, f)?;
-            writeln!(f, "output %{number}  # {}", output.name.escape_debug())?;
+            let of = if output.wants_gradient { " gradient of" } else { "" };
+            writeln!(f, "{}{of} %{number}  # {}", output.sink.verb(), output.name.escape_debug())?;
         }
         Ok(())
     }

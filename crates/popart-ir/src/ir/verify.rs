@@ -21,7 +21,9 @@ impl Ir {
         for &value in used {
             let is_defined = match &self[value].origin {
                 Origin::Input => true,
-                Origin::Constant(values) => Type::new(values.dtype(), values.shape()) == self[value].ty,
+                Origin::Constant(values) | Origin::Weight(values) => {
+                    Type::new(values.dtype(), values.shape()) == self[value].ty
+                }
                 Origin::Node(node) => self.contains(*node) && self[*node].outputs.contains(&value),
             };
             ensure!(
@@ -65,17 +67,18 @@ mod tests {
     use poplar_sim::DType;
 
     use super::*;
-    use crate::ir::Output;
+    use crate::ir::{Output, Provenance, Sink};
     use crate::ops::Reshape;
 
     #[test]
     fn wrong_types_and_cycles_are_caught() {
         let mut ir = Ir::default();
         let x = ir.add_value("x", Type::new(DType::F32, &[4]), Origin::Input);
+        let named = |name: &str| Provenance { name: name.into(), ..Provenance::default() };
         let reshape = || Arc::new(Reshape { shape: vec![2, 2] });
-        let first = ir.add_node("first", reshape(), &[x]).unwrap()[0];
-        let second = ir.add_node("second", reshape(), &[first]).unwrap()[0];
-        ir.outputs.push(Output { name: "y".into(), value: second, element_type: DType::F32.into() });
+        let first = ir.add_node(&named("first"), reshape(), &[x]).unwrap()[0];
+        let second = ir.add_node(&named("second"), reshape(), &[first]).unwrap()[0];
+        ir.outputs.push(Output::new("y", second, Sink::Keep));
         ir.verify("none").unwrap();
 
         let mut mistyped = ir.clone();

@@ -1,6 +1,7 @@
 //! A model that has been read, and checked as far as that is possible without knowing its shapes.
 
 use std::fmt;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -107,6 +108,7 @@ impl ValueInfo {
 #[derive(Clone)]
 pub struct Model(pub(crate) Arc<Contents>);
 
+#[derive(Clone)]
 pub(crate) struct Contents {
     /// Everything but the graph.
     pub header: ModelProto,
@@ -144,6 +146,38 @@ impl Model {
             ..self.0.header.clone()
         }
         .encode_to_vec()
+    }
+
+    /// Writes [`to_bytes`](Self::to_bytes) to a file, whole or not at all.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        let (path, bytes) = (path.as_ref(), self.to_bytes());
+        ensure!(
+            bytes.len() <= i32::MAX as usize,
+            path.display(),
+            "would be over the 2 GiB that an ONNX file can have"
+        );
+        crate::write_whole(path, |file| file.write_all(&bytes))
+    }
+
+    /// How many IPUs the nodes' `__ipu_number` annotations need, or 0 if there are none.
+    pub fn annotated_ipus(&self) -> usize {
+        let annotations = self
+            .0
+            .graph
+            .node
+            .iter()
+            .flat_map(|node| &node.attribute)
+            .filter(|attribute| attribute.name == "__ipu_number");
+        annotations
+            .filter_map(|annotation| usize::try_from(annotation.i()).ok())
+            .max()
+            .map_or(0, |last| last + 1)
+    }
+
+    pub(crate) fn with_initializers(&self, replacements: Vec<(String, Array)>) -> Self {
+        let mut contents = Contents::clone(&self.0);
+        contents.initializers.extend(replacements);
+        Self(Arc::new(contents))
     }
 
     /// The inputs that must be fed. Initializers are not among them, even if the file lists them.

@@ -6,6 +6,7 @@ use poplar_sim::{Cx, DType, Result, Tensor};
 use popops::{Expr, arg};
 
 use super::{Op, Operator, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, required};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -43,6 +44,10 @@ impl Op for Cast {
         Ok(vec![Type::new(self.to, &inputs[0].shape)])
     }
 
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|_, _, gradient| Ok(gradient))
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![if self.is_view(&site.inputs) {
             inputs[0].clone()
@@ -55,11 +60,15 @@ impl Op for Cast {
         inputs[0].dtype == self.to
     }
 
-    fn expr(&self) -> Option<Expr> {
+    fn expr(&self, _: usize) -> Option<Expr> {
         Some(arg(0).cast(self.to))
     }
 
     fn halved(&self) -> Option<Arc<dyn Op>> {
         (self.to == DType::F32).then(|| Arc::new(Self { to: DType::F16 }) as _)
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        self.is_view(inputs)
     }
 }

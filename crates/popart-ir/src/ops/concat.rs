@@ -2,7 +2,9 @@
 
 use poplar_sim::{Cx, Result, Tensor};
 
+use super::slice::{Cut, Slice};
 use super::{Op, Operator, infer_view, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axis, required};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -29,11 +31,23 @@ impl Op for Concat {
         infer_view(inputs, |inputs| Tensor::concat(inputs, self.axis))
     }
 
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, position, gradient| {
+            let end_of = |count| (0..count).map(|earlier| g.ty(g.input(earlier)).shape[self.axis]).sum();
+            let cut = Cut { axis: self.axis, range: end_of(position)..end_of(position + 1), step: 1 };
+            g.add(Slice { cuts: vec![cut] }, &[gradient])
+        })
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![Tensor::concat(inputs, self.axis)?])
     }
 
     fn is_view(&self, _: &[&Type]) -> bool {
         true
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        inputs.len() == 1
     }
 }

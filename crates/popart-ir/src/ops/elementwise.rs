@@ -1,13 +1,12 @@
 //! Operators that are one expression of their broadcast inputs.
 
-use std::fmt;
-
 use poplar_sim::{Cx, Result, Tensor, ensure};
 use popnn::NonLinearity;
 use popops::{Expr, arg, broadcast_shape};
 
-use super::{Op, Operator, operator};
+use super::{Op, Operator, graphcore, operator};
 use crate::Error;
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axis};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -17,8 +16,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("Sub", 1, |node| binary(node, Elementwise::Sub)),
     operator("Mul", 1, |node| binary(node, Elementwise::Mul)),
     operator("Div", 1, |node| binary(node, Elementwise::Div)),
-    operator("Pow", 1, |node| binary(node, Elementwise::Pow)),
+    operator("Pow", 1, |node| binary(node, Elementwise::Pow)).with_parameters(&[1]),
     operator("Neg", 1, |node| unary(node, Elementwise::Neg)),
+    operator("Abs", 1, |node| unary(node, Elementwise::Abs)),
+    operator("Log", 1, |node| unary(node, Elementwise::Log)),
     operator("Sqrt", 1, |node| unary(node, Elementwise::Sqrt)),
     operator("Exp", 1, |node| unary(node, Elementwise::Exp)),
     operator("Erf", 9, |node| unary(node, Elementwise::Erf)),
@@ -31,6 +32,11 @@ pub(super) const OPERATORS: &[Operator] = &[
         Some(other) => {
             Err(Error::invalid("attribute `approximate`", format!("is `{other}`, not `none` or `tanh`")))
         }
+    }),
+    graphcore("Gelu", |node| unary(node, Elementwise::GeluTanh)),
+    graphcore("GeluErf", |node| unary(node, Elementwise::Gelu)),
+    graphcore("Scale", |node| {
+        node.float("scale").and_then(|scale| unary(node, Elementwise::Scale(scale.unwrap_or(1.0))))
     }),
 ];
 
@@ -63,6 +69,9 @@ pub(crate) enum Elementwise {
     Div,
     Pow,
     Neg,
+    Abs,
+    Log,
+    Scale(f32),
     Sqrt,
     Exp,
     Erf,
@@ -83,6 +92,9 @@ impl Elementwise {
             Self::Div => ("Div", x / y),
             Self::Pow => ("Pow", x.pow(y)),
             Self::Neg => ("Neg", -x),
+            Self::Abs => ("Abs", x.abs()),
+            Self::Log => ("Log", x.log()),
+            Self::Scale(factor) => ("Scale", x * f64::from(factor)),
             Self::Sqrt => ("Sqrt", x.sqrt()),
             Self::Exp => ("Exp", x.exp()),
             Self::Erf => ("Erf", x.erf()),
@@ -93,9 +105,44 @@ impl Elementwise {
             Self::GeluTanh => ("GeluTanh", NonLinearity::GeluTanh.of(x)),
         }
     }
+
+    /// The gradient of the input at `position`. The arguments are the result's gradient, the result and the inputs.
+    fn derivative(self, position: usize, g: &Backward<'_>) -> Expr {
+        let (gradient, result, x, y) = (arg(0), arg(1), arg(2), arg(3));
+        let activation = |function: NonLinearity| function.input_gradient(arg(2), arg(1), arg(0));
+        match (self, position) {
+            (Self::Add, _) | (Self::Sub, 0) => gradient,
+            (Self::Sub | Self::Neg, _) => -gradient,
+            (Self::Mul, 0) => gradient * y,
+            (Self::Mul, _) => gradient * x,
+            (Self::Div, 0) => gradient / y,
+            (Self::Div, _) => -(gradient * result) / y,
+            (Self::Pow, 0) => match g.number(g.input(1)) {
+                Some(0.0) => gradient * 0,
+                Some(2.0) => gradient * 2 * x,
+                Some(exponent) => gradient * exponent * x.pow(exponent - 1.0),
+                None => {
+                    let exponent = y.cast(g.ty(g.input(0)).dtype);
+                    exponent.clone().equal(0).select(0, gradient * exponent.clone() * x.pow(exponent - 1))
+                }
+            },
+            (Self::Pow, _) => x.clone().equal(0).select(0, gradient * result * x.log()),
+            (Self::Abs, _) => x.clone().less(0).select(-gradient.clone(), x.equal(0).select(0, gradient)),
+            (Self::Log, _) => gradient / x,
+            (Self::Scale(factor), _) => gradient * f64::from(factor),
+            (Self::Sqrt, _) => gradient * 0.5 / result,
+            (Self::Exp, _) => gradient * result,
+            (Self::Erf, _) => gradient * (-x.pow(2)).exp() * std::f64::consts::FRAC_2_SQRT_PI,
+            (Self::Relu, _) => activation(NonLinearity::Relu),
+            (Self::Sigmoid, _) => activation(NonLinearity::Sigmoid),
+            (Self::Tanh, _) => activation(NonLinearity::Tanh),
+            (Self::Gelu, _) => activation(NonLinearity::Gelu),
+            (Self::GeluTanh, _) => activation(NonLinearity::GeluTanh),
+        }
+    }
 }
 
-fn infer(expr: &Expr, inputs: &[&Type]) -> Result<Type> {
+pub(super) fn infer(expr: &Expr, inputs: &[&Type]) -> Result<Type> {
     let dtype = expr.dtype(&inputs.iter().map(|input| input.dtype).collect::<Vec<_>>())?;
     Ok(Type { dtype, shape: broadcast_shape(inputs.iter().map(|input| &*input.shape))? })
 }
@@ -109,52 +156,23 @@ impl Op for Elementwise {
         Ok(vec![infer(&self.definition().1, inputs)?])
     }
 
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, position, gradient| {
+            let args: Vec<_> =
+                [gradient, g.output(0), g.input(0)].into_iter().chain(g.optional_input(1)).collect();
+            g.map(self.derivative(position, g), &args)
+        })
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![popops::map(cx, &self.definition().1, &inputs.iter().collect::<Vec<_>>())?])
     }
 
-    fn expr(&self) -> Option<Expr> {
+    fn expr(&self, _: usize) -> Option<Expr> {
         Some(self.definition().1)
     }
-}
 
-/// Several element-wise operations, and their scalar constants, as one expression.
-pub(crate) struct Fused {
-    pub expr: Expr,
-    /// The kind of the last of them.
-    pub last: &'static str,
-    pub operations: usize,
-    /// The result's rank, which a constant that is now inside may have raised.
-    pub rank: usize,
-}
-
-impl Fused {
-    fn with_rank(&self, shape: &[usize]) -> Vec<usize> {
-        [&vec![1; self.rank.saturating_sub(shape.len())], shape].concat()
-    }
-}
-
-impl fmt::Debug for Fused {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {{ {:?} }}", self.kind(), self.expr)
-    }
-}
-
-impl Op for Fused {
-    fn kind(&self) -> &'static str {
-        if self.operations == 1 { self.last } else { "Fused" }
-    }
-
-    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        infer(&self.expr, inputs).map(|ty| vec![Type::new(ty.dtype, &self.with_rank(&ty.shape))])
-    }
-
-    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let result = popops::map(cx, &self.expr, &inputs.iter().collect::<Vec<_>>())?;
-        Ok(vec![result.reshape(&self.with_rank(result.shape()))?])
-    }
-
-    fn expr(&self) -> Option<Expr> {
-        Some(self.expr.clone())
+    fn is_identity(&self, _: &[&Type]) -> bool {
+        *self == Self::Scale(1.0)
     }
 }

@@ -4,6 +4,7 @@ use poplar_sim::{Cx, Graph, Result, Tensor, ensure};
 use popops::GatherPlan;
 
 use super::{Op, Operator, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axis};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -41,6 +42,12 @@ impl Op for Gather {
         )])
     }
 
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, _, gradient| {
+            g.add(GatherGrad { axis: self.axis, shape: g.ty(g.input(0)).shape }, &[gradient, g.input(1)])
+        })
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![self.plan(cx, site)?.build(cx, &inputs[0], &inputs[1])?])
     }
@@ -52,5 +59,27 @@ impl Op for Gather {
 
     fn create_input(&self, graph: &Graph, site: &Site<'_>, _: usize, name: &str) -> Result<Tensor> {
         self.plan(graph, site)?.create_table(graph, name)
+    }
+}
+
+/// Takes the gradient of what was gathered, and the indices. Gives the gradient of a table of `shape`.
+#[derive(Debug)]
+struct GatherGrad {
+    axis: usize,
+    shape: Vec<usize>,
+}
+
+impl Op for GatherGrad {
+    fn kind(&self) -> &'static str {
+        "GatherGrad"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![Type::new(inputs[0].dtype, &self.shape)])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let plan = GatherPlan::new(cx, inputs[0].dtype(), &self.shape, self.axis, inputs[1].len())?;
+        Ok(vec![plan.scatter_sum(cx, &inputs[0], &inputs[1])?])
     }
 }

@@ -1,10 +1,11 @@
 //! LayerNormalization.
 
 use poplar_sim::{Cx, DType, Result, Tensor, ensure};
-use popops::broadcast_shape;
+use popops::{ReduceOp, arg, broadcast_shape};
 
 use super::cast::Cast;
-use super::{Elementwise, Op, Operator, operator};
+use super::{Elementwise, Op, Operator, Reduce, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axis};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -37,11 +38,14 @@ fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
         y = node.add(op, &[y, operand])?;
     }
     // The casts do nothing unless the model is run in half precision, where the statistics themselves stay f32.
-    Ok(vec![
-        y,
-        node.add(Cast { to: DType::F32 }, &results[1..2])?,
-        node.add(Cast { to: DType::F32 }, &results[2..])?,
-    ])
+    let statistic = |position: usize| {
+        if node.has_output(position) {
+            node.add(Cast { to: DType::F32 }, &[results[position]])
+        } else {
+            Ok(results[position])
+        }
+    };
+    [Ok(y)].into_iter().chain([1, 2].map(statistic)).collect()
 }
 
 /// Takes the input, then optionally a scale, then optionally a bias. Gives the result, mean and inverse deviation.
@@ -73,6 +77,46 @@ impl Op for LayerNorm {
         let per_row = x.shape.iter().enumerate().map(|(axis, &size)| if axis < self.axis { size } else { 1 });
         let statistic = Type { dtype: DType::F32, shape: per_row.collect() };
         Ok(vec![x.clone(), statistic.clone(), statistic])
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        let (x, mean, inverse_deviation, shape) =
+            (g.input(0), g.output(1), g.output(2), g.ty(g.input(0)).shape);
+        let wide = |position| arg(position).cast(DType::F32);
+        let normalised = g.map((wide(0) - arg(1)) * arg(2), &[x, mean, inverse_deviation])?;
+        g.each_input(|g, position, gradient| match position {
+            0 => {
+                let scaled = match g.optional_input(1) {
+                    Some(scale) => g.map(wide(0) * wide(1), &[gradient, scale])?,
+                    None => g.cast(gradient, DType::F32)?,
+                };
+                let (products, count) = (
+                    g.map(arg(0) * arg(1), &[scaled, normalised])?,
+                    shape[self.axis..].iter().product::<usize>() as f64,
+                );
+                let row_mean = || Reduce {
+                    op: ReduceOp::Mean,
+                    axes: (self.axis..shape.len()).collect(),
+                    keep_dims: true,
+                };
+                let (mut shift, mut slope) = (g.add(row_mean(), &[scaled])?, g.add(row_mean(), &[products])?);
+                // The statistics have gradients too, if the model uses them.
+                if let Some(of_mean) = g.gradient_of(1) {
+                    shift =
+                        g.map(arg(0) - arg(1) / (arg(2) * count), &[shift, of_mean, inverse_deviation])?;
+                }
+                if let Some(of_inverse) = g.gradient_of(2) {
+                    slope =
+                        g.map(arg(0) + arg(1) * arg(2) / count, &[slope, of_inverse, inverse_deviation])?;
+                }
+                g.map(
+                    (arg(0) - arg(1) - arg(2) * arg(3)) * arg(4),
+                    &[scaled, shift, normalised, slope, inverse_deviation],
+                )
+            }
+            1 => g.map(wide(0) * arg(1), &[gradient, normalised]),
+            _ => Ok(gradient),
+        })
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -4,7 +4,8 @@ use poplar_sim::{Cx, DType, Graph, Result, Tensor, ensure};
 use poplin::{MatMulParams, MatMulPlan};
 use popops::broadcast_shape;
 
-use super::{Op, Operator, inverse, operator};
+use super::{Op, Operator, Transpose, inverse, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::Import;
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -100,6 +101,22 @@ impl Op for MatMul {
             "cannot multiply {a} by {b}"
         );
         Ok(vec![Type::new(a.dtype, &[&broadcast_shape([left, right])?, &[*m, *n][..]].concat())])
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, position, gradient| {
+            let [own, other] = [position, 1 - position].map(|side| g.ty(g.input(side)).shape);
+            let mut operands = [gradient, g.input(1 - position)];
+            // A matrix that a whole batch shares gets one product over all the batch's rows, not one for each member.
+            if position == 1 && own.len() == 2 && other.len() > 2 {
+                let rows = other[..other.len() - 1].iter().product();
+                operands =
+                    [g.reshaped(operands[0], &[rows, own[1]])?, g.reshaped(operands[1], &[rows, own[0]])?];
+            }
+            let rank = g.ty(operands[1]).shape.len();
+            let transposed = g.add(Transpose::to_last(rank - 2, rank), &operands[1..])?;
+            g.add(Self, &if position == 0 { [operands[0], transposed] } else { [transposed, operands[0]] })
+        })
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -4,26 +4,39 @@ mod cast;
 mod concat;
 mod constant;
 mod elementwise;
+mod expand;
+mod fused;
 mod gather;
+mod identity;
 mod layer_norm;
+mod loss;
 mod matmul;
 mod reduce;
 mod reshape;
 mod slice;
 mod softmax;
+mod sum;
 mod transpose;
 
 use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-pub(crate) use elementwise::{Elementwise, Fused};
+pub(crate) use elementwise::Elementwise;
+pub(crate) use expand::Expand;
+pub(crate) use fused::Fused;
+pub(crate) use identity::{Identity, IpuCopy};
 pub(crate) use layer_norm::LayerNorm;
+pub(crate) use loss::NllOp;
 use poplar_sim::{Cx, Error, Graph, Result, Target, Tensor};
 use popops::Expr;
 pub(crate) use reduce::Reduce;
 pub(crate) use reshape::Reshape;
+pub(crate) use softmax::{Softmax, SoftmaxGrad};
+pub(crate) use sum::Sum;
+pub(crate) use transpose::Transpose;
 
+use crate::autodiff::{Backward, Gradients};
 use crate::import::Import;
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -33,13 +46,17 @@ const REGISTRY: &[&[Operator]] = &[
     concat::OPERATORS,
     constant::OPERATORS,
     elementwise::OPERATORS,
+    expand::OPERATORS,
     gather::OPERATORS,
+    identity::OPERATORS,
     layer_norm::OPERATORS,
+    loss::OPERATORS,
     matmul::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
+    sum::OPERATORS,
     transpose::OPERATORS,
 ];
 
@@ -53,10 +70,25 @@ pub(crate) struct Operator {
     /// The first opset that has it.
     pub since: i64,
     pub import: Importer,
+    /// The inputs that are settings rather than data, so that an initializer there is not trained.
+    pub parameters: &'static [usize],
+}
+
+impl Operator {
+    const fn with_parameters(self, parameters: &'static [usize]) -> Self {
+        Self { parameters, ..self }
+    }
+}
+
+/// The domain of PopART's own operators.
+pub(crate) const GRAPHCORE: &str = "ai.graphcore";
+
+const fn graphcore(name: &'static str, import: Importer) -> Operator {
+    Operator { domain: GRAPHCORE, ..operator(name, 1, import) }
 }
 
 const fn operator(name: &'static str, since: i64, import: Importer) -> Operator {
-    Operator { domain: "", name, since, import }
+    Operator { domain: "", name, since, import, parameters: &[] }
 }
 
 pub(crate) fn is_standard(domain: &str) -> bool {
@@ -76,6 +108,16 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
     /// The types of the outputs.
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>>;
 
+    /// Adds the gradients of the inputs. Only an operation that autodiff itself adds may leave this out.
+    fn gradient(&self, _: &mut Backward<'_>) -> crate::Result<Gradients> {
+        Err(no_gradient())
+    }
+
+    /// Whether gradients flow back through it at all.
+    fn passes_gradient(&self) -> bool {
+        true
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
 
     /// Whether it only selects or reorders elements, and so adds no program.
@@ -83,8 +125,13 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         false
     }
 
+    /// Whether its output is simply its first input.
+    fn is_identity(&self, _inputs: &[&Type]) -> bool {
+        false
+    }
+
     /// The expression, if it is element-wise and so can be fused with its neighbours.
-    fn expr(&self) -> Option<Expr> {
+    fn expr(&self, _inputs: usize) -> Option<Expr> {
         None
     }
 
@@ -117,6 +164,10 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
     fn unwind(&self, _input: &Type, _output: &Tensor) -> Result<Tensor> {
         Err(Error::invalid(self.kind(), "cannot be unwound"))
     }
+}
+
+fn no_gradient() -> crate::Error {
+    crate::Error::invalid("gradient", "is not implemented for this operation")
 }
 
 /// The shape rule of a view: take it of placeholders, and see what comes out.

@@ -1,9 +1,10 @@
 //! ReduceMean and ReduceSum.
 
 use poplar_sim::{Cx, DType, Result, Tensor, ensure};
-use popops::ReduceOp;
+use popops::{ReduceOp, arg};
 
 use super::{Op, Operator, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axes};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -29,7 +30,7 @@ fn import(node: &mut Import<'_>, op: ReduceOp, since: i64) -> crate::Result<Vec<
     )?])
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Reduce {
     pub op: ReduceOp,
     /// In rising order.
@@ -56,9 +57,24 @@ impl Op for Reduce {
         Ok(vec![Type::new(inputs[0].dtype, &self.shape(&inputs[0].shape))])
     }
 
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, _, gradient| {
+            let shape = g.ty(g.input(0)).shape;
+            let count: usize = self.axes.iter().map(|&axis| shape[axis]).product();
+            let divided = (arg(0).cast(DType::F32) / count as f64).cast(g.ty(gradient).dtype);
+            let share = if self.op == ReduceOp::Mean { g.map(divided, &[gradient])? } else { gradient };
+            let kept = g.reshaped(share, &Self { keep_dims: true, ..self.clone() }.shape(&shape))?;
+            g.expanded(kept, &shape)
+        })
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![
             popops::reduce(cx, &inputs[0], &self.axes, self.op)?.reshape(&self.shape(inputs[0].shape()))?,
         ])
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        self.shape(&inputs[0].shape) == inputs[0].shape
     }
 }

@@ -1,16 +1,16 @@
-//! Reshape, and the operators that are special cases of it: Identity, Flatten, Squeeze and Unsqueeze.
+//! Reshape, and the operators that are special cases of it: Flatten, Squeeze and Unsqueeze.
 
 use poplar_sim::{Cx, Result, Tensor, element_count, ensure};
 
 use super::{Op, Operator, infer_view, operator};
 use crate::Error;
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axes, axis, required};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
 
 pub(super) const OPERATORS: &[Operator] = &[
     operator("Reshape", 1, |node| import(node, reshape)),
-    operator("Identity", 1, |node| import(node, |_, shape| Ok(shape))),
     operator("Flatten", 1, |node| import(node, flatten)),
     operator("Squeeze", 1, |node| import(node, squeeze)),
     operator("Unsqueeze", 1, |node| import(node, unsqueeze)),
@@ -88,6 +88,10 @@ impl Op for Reshape {
         infer_view(inputs, |inputs| inputs[0].reshape(&self.shape))
     }
 
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, _, gradient| g.reshaped(gradient, &g.ty(g.input(0)).shape))
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![inputs[0].reshape(&self.shape)?])
     }
@@ -102,5 +106,9 @@ impl Op for Reshape {
 
     fn unwind(&self, input: &Type, output: &Tensor) -> Result<Tensor> {
         output.reshape(&input.shape)
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        inputs[0].shape == self.shape
     }
 }

@@ -1,8 +1,9 @@
 //! Slice.
 
-use poplar_sim::{Cx, Result, Tensor, ensure};
+use poplar_sim::{Cx, Program, Result, Tensor, ensure};
 
 use super::{Op, Operator, infer_view, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axes, required};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -47,7 +48,7 @@ pub(super) struct Cut {
     pub step: i64,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Slice {
     pub cuts: Vec<Cut>,
 }
@@ -71,11 +72,45 @@ impl Op for Slice {
         infer_view(inputs, |inputs| self.view(&inputs[0]))
     }
 
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, _, gradient| {
+            g.add(SliceGrad { slice: self.clone(), shape: g.ty(g.input(0)).shape }, &[gradient])
+        })
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![self.view(&inputs[0])?])
     }
 
     fn is_view(&self, _: &[&Type]) -> bool {
         true
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        self.cuts.iter().all(|cut| cut.step == 1 && cut.range == (0..inputs[0].shape[cut.axis]))
+    }
+}
+
+/// Zeros of `shape`, with its input where `slice` would take from.
+#[derive(Debug)]
+struct SliceGrad {
+    slice: Slice,
+    shape: Vec<usize>,
+}
+
+impl Op for SliceGrad {
+    fn kind(&self) -> &'static str {
+        "SliceGrad"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![Type::new(inputs[0].dtype, &self.shape)])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let out = cx.add_linear_variable(inputs[0].dtype(), &self.shape, "out")?;
+        popops::zero(cx, &out)?;
+        cx.push(Program::copy(&inputs[0], &self.slice.view(&out)?));
+        Ok(vec![out])
     }
 }

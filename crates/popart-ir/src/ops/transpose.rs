@@ -3,6 +3,7 @@
 use poplar_sim::{Cx, Result, Tensor};
 
 use super::{Op, Operator, infer_view, inverse, operator};
+use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axes};
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
@@ -22,6 +23,13 @@ pub(crate) struct Transpose {
     pub order: Vec<usize>,
 }
 
+impl Transpose {
+    /// Moves one axis to the end.
+    pub(crate) fn to_last(axis: usize, rank: usize) -> Self {
+        Self { order: (0..axis).chain(axis + 1..rank).chain([axis]).collect() }
+    }
+}
+
 impl Op for Transpose {
     fn kind(&self) -> &'static str {
         "Transpose"
@@ -29,6 +37,10 @@ impl Op for Transpose {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         infer_view(inputs, |inputs| inputs[0].dim_shuffle(&self.order))
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, _, gradient| g.add(Self { order: inverse(&self.order) }, &[gradient]))
     }
 
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -45,5 +57,9 @@ impl Op for Transpose {
 
     fn unwind(&self, _: &Type, output: &Tensor) -> Result<Tensor> {
         output.dim_shuffle(&inverse(&self.order))
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        self.order.iter().copied().eq(0..inputs[0].shape.len())
     }
 }

@@ -20,7 +20,7 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
     target.tile_bytes = 1 << 48;
     let (graph, mut program, nodes) =
         (Graph::new(target)?, Program::new(), ir.schedule_for(values.iter().copied()));
-    let mut lowering = Lowering::new(ir, &graph, MatMulOptions::default());
+    let mut lowering = Lowering::new(ir, std::slice::from_ref(&graph), MatMulOptions::default());
 
     let mut bound = ir.bound_inputs.clone();
     for &input in nodes
@@ -48,6 +48,9 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
         bound.extend(bound.iter().all(|(known, _)| known != name).then(|| (name.clone(), data)));
     }
     lowering.lower(&nodes, &mut program)?;
+    if let Some((name, _)) = lowering.weights().next() {
+        return Err(Error::invalid(format!("weight `{name}`"), "decides a shape, so it must be frozen"));
+    }
     let tensors = values.iter().map(|&value| lowering.tensor(value)).collect::<Result<Vec<_>>>()?;
 
     let views =
@@ -78,12 +81,13 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
 pub(super) fn fold_constants(ir: &mut Ir) -> Result<()> {
     let schedule = ir.schedule();
     let (mut derived, mut foldable) = (FxHashSet::default(), FxHashSet::default());
-    for node in schedule.iter().map(|&node| &ir[node]) {
+    for (id, node) in schedule.iter().map(|&id| (id, &ir[id])) {
         let len = |values: &[ValueId]| values.iter().map(|&value| ir[value].ty.len()).sum::<usize>();
-        let is_view = node.op.is_view(&node.inputs().iter().map(|&input| &ir[input].ty).collect::<Vec<_>>());
+        let is_view = node.op.is_view(&ir.input_types(id));
         let is_small = len(node.outputs()) <= SMALL_ELEMENTS;
-        let is_constant =
-            node.inputs().iter().all(|input| ir.constant(*input).is_some() || derived.contains(input));
+        let is_constant = node.inputs().iter().all(|input| {
+            (ir.constant(*input).is_some() || derived.contains(input)) && !ir.wants_gradient(*input)
+        });
         if is_constant && (is_small || is_view || len(node.outputs()) <= len(node.inputs())) {
             derived.extend(node.outputs().iter().copied());
             foldable.extend(node.outputs().iter().copied().filter(|_| is_small || !is_view));

@@ -11,7 +11,7 @@ pub(super) fn halve(ir: &mut Ir) -> Result<()> {
         if ir[value].ty.dtype == DType::F32 && ir.producer(value).is_none() && ir.is_used(value) {
             let value = &mut ir[value];
             value.ty.dtype = DType::F16;
-            if let Origin::Constant(values) = &mut value.origin {
+            if let Origin::Constant(values) | Origin::Weight(values) = &mut value.origin {
                 *values = Array::from(values.clone()).to_device(DType::F16)?;
             }
         }

@@ -2,31 +2,141 @@
 
 mod fold;
 mod halve;
+mod place;
+mod roots;
+
+use std::fmt;
+use std::io::Write;
+use std::str::FromStr;
 
 pub(crate) use fold::evaluate;
 
+use crate::error::unknown;
 use crate::import::import;
 use crate::patterns::Stage;
-use crate::{Array, Ir, Model, Result, SessionOptions};
+use crate::{Array, Error, Ir, Model, Result, SessionOptions, autodiff, write_whole};
+
+/// A step from a model to IR that is ready to lower. It parses from its name in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pass {
+    /// Reads the model's nodes, and adds the loss.
+    Import,
+    /// Prunes, and computes what depends only on constants.
+    Fold,
+    /// Applies the patterns that recognise spelt-out operators.
+    Recognize,
+    /// Turns f32 into f16, if that is asked for.
+    Half,
+    /// Adds gradients, when training.
+    Autodiff,
+    /// Applies the patterns that remove and merge operations.
+    Simplify,
+    /// Fuses element-wise operations, and lets them work in place.
+    Fuse,
+    /// Inserts copies between IPUs.
+    Place,
+}
+
+impl Pass {
+    /// Every pass, in order.
+    pub const ALL: &[Self] = &[
+        Self::Import,
+        Self::Fold,
+        Self::Recognize,
+        Self::Half,
+        Self::Autodiff,
+        Self::Simplify,
+        Self::Fuse,
+        Self::Place,
+    ];
+
+    fn run(self, ir: &mut Ir, options: &SessionOptions) -> Result<()> {
+        let patterns = &options.patterns;
+        match (self, &options.training) {
+            (Self::Fold, _) => {
+                patterns.prune(ir);
+                fold::fold_constants(ir)
+            }
+            (Self::Recognize, _) => patterns.apply(ir, Stage::Recognize),
+            (Self::Half, _) if options.half => halve::halve(ir),
+            (Self::Autodiff, Some(training)) => {
+                autodiff::differentiate(ir, training.optimizer.loss_scaling)?;
+                patterns.prune(ir);
+                fold::fold_constants(ir)
+            }
+            (Self::Simplify, _) => patterns.apply(ir, Stage::Simplify),
+            (Self::Fuse, _) => {
+                [Stage::Fuse, Stage::Memory].into_iter().try_for_each(|stage| patterns.apply(ir, stage))
+            }
+            (Self::Place, _) => place::insert_copies(ir),
+            (Self::Import | Self::Half | Self::Autodiff, _) => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for Pass {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let names: Vec<_> = Self::ALL.iter().map(Self::to_string).collect();
+        let position = names.iter().position(|known| known.eq_ignore_ascii_case(name));
+        position
+            .map(|position| Self::ALL[position])
+            .ok_or_else(|| unknown("pass", name, names.iter().map(String::as_str)))
+    }
+}
 
 impl Ir {
-    /// Imports a model and runs every pass short of lowering.
+    /// Imports a model and runs every pass. It stops before lowering, so IPU numbers are not checked against the target.
     ///
-    /// `inputs` may be partial or empty. They bind symbolic dimensions, and supply values that decide shapes.
+    /// `inputs`, one batch of them, may be partial or empty. They bind symbolic dimensions, and supply values that
+    /// decide shapes.
     pub fn prepare(model: &Model, options: &SessionOptions, inputs: &[(&str, Array)]) -> Result<Self> {
-        let mut ir = import(model, &options.input_shapes(model, inputs)?, inputs)?;
-        ir.prune();
-        ir.verify("import")?;
-        type Pass<'a> = &'a dyn Fn(&mut Ir) -> Result<()>;
-        let passes: [(&str, Pass<'_>); 4] = [
-            ("fold", &fold::fold_constants),
-            ("recognize", &|ir| options.patterns.apply(ir, Stage::Recognize)),
-            ("half", &|ir| if options.half { halve::halve(ir) } else { Ok(()) }),
-            ("fuse", &|ir| options.patterns.apply(ir, Stage::Fuse)),
-        ];
-        for (name, pass) in passes {
-            pass(&mut ir)?;
-            ir.verify(name)?;
+        Self::prepare_until(model, options, inputs, Pass::Place)
+    }
+
+    /// As [`prepare`](Self::prepare), but stops after the pass `last`.
+    pub fn prepare_until(
+        model: &Model,
+        options: &SessionOptions,
+        inputs: &[(&str, Array)],
+        last: Pass,
+    ) -> Result<Self> {
+        let weights = options
+            .training
+            .as_ref()
+            .map(|training| training.weights(model))
+            .transpose()?
+            .unwrap_or_default();
+        let (mut ir, mut names) = import(
+            model,
+            &options.input_shapes(model, inputs)?,
+            inputs,
+            &weights,
+            options.virtual_graph_mode,
+        )?;
+        if ir.uses_f64 {
+            tracing::warn!("the model uses float64, which runs as float32 on the IPU");
+        }
+        roots::add(&mut ir, &mut names, model, options, inputs)?;
+        for (number, &pass) in Pass::ALL.iter().enumerate() {
+            pass.run(&mut ir, options)?;
+            ir.verify(&pass.to_string())?;
+            for (_, folder) in options.dot_dumps.iter().filter(|(after, _)| *after == pass) {
+                write_whole(&folder.join(format!("{number}-{pass}.dot")), |file| {
+                    file.write_all(ir.to_dot().as_bytes())
+                })?;
+            }
+            if pass == last {
+                break;
+            }
         }
         Ok(ir)
     }

@@ -1,7 +1,7 @@
 //! Recognises GELU as exporters spell it out: `0.5 x (1 + erf(x / √2))`, with its products in any order.
 
 use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use super::template::{Any, Number, Template, either, op};
 use super::{Miss, Pattern, Rewrite, Stage};
@@ -26,5 +26,5 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
     if ir[found["x"]].ty != ir[ir[node].outputs()[0]].ty {
         return Err(Miss::Declined("a constant adds dimensions to the result".into()));
     }
-    Ok(Rewrite { op: Arc::new(Elementwise::Gelu), inputs: vec![found["x"]] })
+    Ok(Rewrite::replace(Elementwise::Gelu, vec![found["x"]], found.nodes))
 }

@@ -1,8 +1,8 @@
 //! Recognises layer normalisation as exporters spelt it out before opset 17.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
-use super::template::{Any, Match, Number, Template, either, number, op};
+use super::template::{Any, Match, Number, Template, either, op};
 use super::{Miss, Pattern, Rewrite, Stage};
 use crate::ir::{Ir, NodeId};
 use crate::ops::{LayerNorm, Reduce};
@@ -24,7 +24,8 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
     let x = &ir[found["x"]].ty;
     let axis = first_axis(ir, &found)
         .ok_or_else(|| Miss::Declined("its means are not both over the trailing axes".into()))?;
-    let epsilon = number(ir, found["epsilon"])
+    let epsilon = ir
+        .number(found["epsilon"])
         .ok_or_else(|| Miss::Declined("epsilon is not one constant".into()))? as f32;
     let affine: Vec<_> = found.get("scale").into_iter().chain(found.get("bias")).collect();
     // If these are something else, such as a residual, the match is tried again at the node before.
@@ -34,7 +35,7 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
         return Err(Miss::NoMatch);
     }
     found.require_self_contained(ir)?;
-    Ok(Rewrite { op: Arc::new(LayerNorm { axis, epsilon }), inputs: [vec![found["x"]], affine].concat() })
+    Ok(Rewrite::replace(LayerNorm { axis, epsilon }, [vec![found["x"]], affine].concat(), found.nodes))
 }
 
 fn first_axis(ir: &Ir, found: &Match) -> Option<usize> {

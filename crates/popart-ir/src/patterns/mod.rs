@@ -2,7 +2,10 @@
 
 mod fuse;
 mod gelu;
+mod identities;
+mod in_place;
 mod layer_norm;
+mod softmax_grad;
 mod template;
 
 use std::collections::BTreeSet;
@@ -10,19 +13,37 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::error::unknown;
-use crate::ir::{Ir, NodeId, ValueId};
+use crate::ir::{Ir, NodeId, Output, Sink, ValueId};
 use crate::ops::Op;
 
 /// In the order in which they are tried.
-const PATTERNS: &[Pattern] = &[layer_norm::PATTERN, gelu::PATTERN, fuse::PATTERN];
+const PATTERNS: &[Pattern] = &[
+    layer_norm::PATTERN,
+    gelu::PATTERN,
+    identities::PRE_UNI_REPL,
+    identities::POST_N_REPL,
+    identities::OP_TO_IDENTITY,
+    identities::SUM_TO_ADD,
+    identities::VIEW_SIMPLIFY,
+    softmax_grad::DIRECT,
+    softmax_grad::WITH_LOSS,
+    fuse::PATTERN,
+    in_place::PATTERN,
+];
+/// Removes nodes that no anchor or update needs. It looks at the whole graph, so it is not one of [`PATTERNS`].
+const PRUNE: &str = "Prune";
 
 /// When a pattern runs.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Stage {
     /// On the model as it was exported.
     Recognize,
-    /// Last, since it hides the operations that other patterns look for.
+    /// After autodiff.
+    Simplify,
+    /// Late, since it hides the operations that other patterns look for.
     Fuse,
+    /// Last, since it depends on exactly who uses each value.
+    Memory,
 }
 
 struct Pattern {
@@ -32,9 +53,45 @@ struct Pattern {
 }
 
 /// What the matched node becomes. Nodes that nothing uses afterwards are removed.
-struct Rewrite {
-    op: Arc<dyn Op>,
-    inputs: Vec<ValueId>,
+enum Rewrite {
+    /// Another operation, which also does the work of the `absorbed` nodes.
+    Replace { op: Arc<dyn Op>, inputs: Vec<ValueId>, absorbed: Vec<NodeId> },
+    /// Nothing: its input stands in for its output, and may take that one's name.
+    Bypass { takes_name: bool },
+    /// The last output of another node, whose operation is replaced by one that gives both results.
+    MergeInto { host: NodeId, op: Arc<dyn Op>, inputs: Vec<ValueId> },
+}
+
+impl Rewrite {
+    fn replace(op: impl Op, inputs: Vec<ValueId>, absorbed: Vec<NodeId>) -> Self {
+        Self::Replace { op: Arc::new(op), inputs, absorbed }
+    }
+
+    /// The other nodes whose work it moves.
+    fn partners(&self) -> &[NodeId] {
+        match self {
+            Self::Replace { absorbed, .. } => absorbed,
+            Self::Bypass { .. } => &[],
+            Self::MergeInto { host, .. } => std::slice::from_ref(host),
+        }
+    }
+
+    fn make(self, ir: &mut Ir, node: NodeId) -> Result<()> {
+        let old = ir[node].outputs()[0];
+        let (new, takes_name) = match self {
+            Self::Replace { op, inputs, .. } => return ir.replace_node(node, op, &inputs),
+            Self::Bypass { takes_name } => (ir[node].inputs()[0], takes_name),
+            Self::MergeInto { host, op, inputs } => {
+                ir.replace_node(host, op, &inputs)?;
+                (ir[host].outputs()[ir[host].outputs().len() - 1], true)
+            }
+        };
+        if takes_name {
+            ir[new].name = ir[old].name.clone();
+        }
+        ir.replace_uses(old, new);
+        Ok(())
+    }
 }
 
 enum Miss {
@@ -55,7 +112,22 @@ pub struct PatternEvent {
     pub declined: Option<String>,
 }
 
-/// Which patterns are switched on. By default, all are.
+/// A set of patterns to start from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "PatternsLevel")]
+pub enum PatternLevel {
+    /// No pattern at all.
+    None,
+    /// Those that only remove what does nothing: PreUniRepl, PostNRepl and Prune.
+    Minimal,
+    /// Those that suit most models.
+    Default,
+    /// Every pattern. Today that is the same as the default.
+    All,
+}
+
+/// Which patterns are switched on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Patterns {
     enabled: BTreeSet<&'static str>,
@@ -63,19 +135,26 @@ pub struct Patterns {
 
 impl Default for Patterns {
     fn default() -> Self {
-        Self { enabled: Self::names().collect() }
+        Self::new(PatternLevel::Default)
     }
 }
 
 impl Patterns {
-    /// No pattern at all.
-    pub fn none() -> Self {
-        Self { enabled: BTreeSet::new() }
+    /// The patterns of a level.
+    pub fn new(level: PatternLevel) -> Self {
+        let enabled = match level {
+            PatternLevel::None => BTreeSet::new(),
+            PatternLevel::Minimal => {
+                [identities::PRE_UNI_REPL.name, identities::POST_N_REPL.name, PRUNE].into()
+            }
+            PatternLevel::Default | PatternLevel::All => Self::names().collect(),
+        };
+        Self { enabled }
     }
 
     /// The name of every pattern.
     pub fn names() -> impl Iterator<Item = &'static str> {
-        PATTERNS.iter().map(|pattern| pattern.name)
+        PATTERNS.iter().map(|pattern| pattern.name).chain([PRUNE])
     }
 
     /// Switches one pattern on or off.
@@ -89,6 +168,25 @@ impl Patterns {
             self.enabled.remove(name)
         };
         Ok(self)
+    }
+
+    /// Removes the nodes that nothing needs, or marks them to be run all the same.
+    pub(crate) fn prune(&self, ir: &mut Ir) {
+        let needed: BTreeSet<_> = ir.schedule().into_iter().collect();
+        for node in ir.node_ids().into_iter().filter(|node| !needed.contains(node)) {
+            // A node whose result was computed to find a shape has been replaced by that result.
+            let (name, result) = (ir[node].provenance.name.clone(), ir[node].outputs()[0]);
+            if ir.producer(result).is_none() {
+                continue;
+            } else if self.enabled.contains(PRUNE)
+                && !ir[node].provenance.excluded_patterns.iter().any(|excluded| excluded == PRUNE)
+            {
+                ir.events.push(PatternEvent { pattern: PRUNE, node: name, declined: None });
+            } else if ir.consumers(result).is_empty() {
+                ir.outputs.push(Output::new(&name, result, Sink::Keep));
+            }
+        }
+        ir.prune();
     }
 
     /// Applies the stage's patterns until none fires.
@@ -116,11 +214,23 @@ impl Pattern {
     /// Rewrites one node for as long as it matches. Returns the event if it then declines.
     fn apply(&self, ir: &mut Ir, node: NodeId) -> Result<Option<PatternEvent>> {
         while ir.contains(node) {
-            let event = |declined| PatternEvent { pattern: self.name, node: ir[node].name.clone(), declined };
-            match (self.rewrite)(ir, node) {
-                Ok(Rewrite { op, inputs }) => {
+            let event = |declined| PatternEvent {
+                pattern: self.name,
+                node: ir[node].provenance.name.clone(),
+                declined,
+            };
+            let allowed = |rewrite: Rewrite| {
+                [node]
+                    .iter()
+                    .chain(rewrite.partners())
+                    .try_for_each(|&other| self.require_mergeable(ir, node, other))
+                    .map(|()| rewrite)
+            };
+            match (self.rewrite)(ir, node).and_then(allowed) {
+                Ok(rewrite) => {
                     let event = event(None);
-                    ir.replace_node(node, op, &inputs)
+                    rewrite
+                        .make(ir, node)
                         .map_err(|error| error.within(format!("internal error in pattern {}", self.name)))?;
                     ir.events.push(event);
                 }
@@ -130,16 +240,39 @@ impl Pattern {
         }
         Ok(None)
     }
+
+    /// Declines if `other` excludes this pattern, or is not on the IPU of `node`.
+    fn require_mergeable(&self, ir: &Ir, node: NodeId, other: NodeId) -> Result<(), Miss> {
+        let (here, other) = (ir[node].provenance.ipu, &ir[other].provenance);
+        if other.excluded_patterns.iter().any(|excluded| excluded == self.name) {
+            return Err(Miss::Declined(format!("`{}` excludes this pattern", other.name)));
+        }
+        if other.ipu == here {
+            Ok(())
+        } else {
+            Err(Miss::Declined(format!("`{}` is on IPU {}, not {here}", other.name, other.ipu)))
+        }
+    }
+}
+
+/// Declines if the host or autodiff needs `value` itself.
+fn require_unanchored(ir: &Ir, value: ValueId) -> Result<(), Miss> {
+    let anchor = ir
+        .outputs
+        .iter()
+        .find(|output| output.value == value && matches!(output.sink, Sink::Anchor(..) | Sink::Loss));
+    anchor.map_or(Ok(()), |anchor| Err(Miss::Declined(format!("`{}` is anchored", anchor.name))))
 }
 
 /// Declines unless `value` is used by nothing but `nodes`, so that it can vanish with them.
 fn require_private(ir: &Ir, value: ValueId, nodes: &[NodeId]) -> Result<(), Miss> {
     let name = &ir[value].name;
+    require_unanchored(ir, value)?;
     if ir.is_output(value) {
-        return Err(Miss::Declined(format!("`{name}` is an output")));
+        return Err(Miss::Declined(format!("`{name}` is needed after the last node")));
     }
     let outsider = ir.consumers(value).iter().find(|consumer| !nodes.contains(consumer));
     outsider.map_or(Ok(()), |&outsider| {
-        Err(Miss::Declined(format!("`{name}` is also used by `{}`", ir[outsider].name)))
+        Err(Miss::Declined(format!("`{name}` is also used by `{}`", ir[outsider].provenance.name)))
     })
 }

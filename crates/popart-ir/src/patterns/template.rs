@@ -1,7 +1,6 @@
 //! Lets a pattern be written to look like the nodes that it matches.
 
 use super::{Miss, require_private};
-use crate::Array;
 use crate::ir::{Ir, NodeId, ValueId};
 
 /// Describes how a value is computed.
@@ -27,17 +26,11 @@ pub(super) fn either<const N: usize>(forms: [Template; N]) -> Template {
     Template::Either(forms.to_vec())
 }
 
-/// The value of a constant of one element.
-pub(super) fn number(ir: &Ir, value: ValueId) -> Option<f64> {
-    let values = ir.constant(value).filter(|values| values.len() == 1)?;
-    Array::from(values.clone()).to_f64().first().copied()
-}
-
 #[derive(Clone, Default)]
 pub(super) struct Match {
     names: Vec<(&'static str, ValueId)>,
     /// The first is the one at which the match was tried.
-    nodes: Vec<NodeId>,
+    pub nodes: Vec<NodeId>,
 }
 
 impl Match {
@@ -86,7 +79,7 @@ impl Template {
             Self::Number(wanted) => {
                 let tolerance = if ir[value].ty.dtype == poplar_sim::DType::F16 { 1e-3 } else { 1e-6 };
                 let is_near =
-                    number(ir, value).is_some_and(|found| (found - wanted).abs() <= tolerance * wanted.abs());
+                    ir.number(value).is_some_and(|found| (found - wanted).abs() <= tolerance * wanted.abs());
                 is_near.then_some(so_far).into_iter().collect()
             }
             Self::Either(forms) => {

@@ -1,13 +1,20 @@
 //! Compiles a model for the shapes that it is given, and runs it.
 
+mod checkpoint;
+mod compile;
+mod data_flow;
 mod inputs;
 mod options;
+mod training;
 
-pub use options::SessionOptions;
-use poplar_sim::{CompileOptions, Engine, Executable, Graph, Profile, Program};
+use compile::{Compiled, anchor_stream, streamed_inputs};
+pub use data_flow::{AnchorKind, DataFlow};
+use indexmap::IndexMap;
+pub use options::{SessionOptions, VirtualGraphMode};
+use poplar_sim::{Data, Engine, Profile, ensure};
+pub use training::TrainingSession;
 
-use crate::ir::{Origin, ValueId};
-use crate::lower::Lowering;
+use crate::ir::Sink;
 use crate::{Array, Ir, Model, Result};
 
 /// A model on a simulated device.
@@ -20,22 +27,30 @@ pub struct Session {
     compiled: Option<Compiled>,
     /// Loaded with `compiled`, once values are wanted.
     engine: Option<Engine>,
-}
-
-struct Compiled {
-    shapes: Vec<Vec<usize>>,
-    ir: Ir,
-    executable: Executable,
+    has_run: bool,
+    /// Weights and optimizer state that are not on the device now, and that differ from their first values.
+    parked: IndexMap<String, Data>,
+    /// The runs so far, on which stochastic rounding depends.
+    runs: u64,
 }
 
 impl Session {
     /// A session that has not compiled yet.
     pub fn new(model: Model, options: SessionOptions) -> Result<Self> {
         options.target.validate()?;
-        Ok(Self { model, options, compiled: None, engine: None })
+        options.data_flow.validate()?;
+        Ok(Self {
+            model,
+            options,
+            compiled: None,
+            engine: None,
+            has_run: false,
+            parked: IndexMap::new(),
+            runs: 0,
+        })
     }
 
-    /// The model.
+    /// The model, as it was given.
     pub fn model(&self) -> &Model {
         &self.model
     }
@@ -45,9 +60,10 @@ impl Session {
         self.compiled.as_ref().map(|compiled| &compiled.ir)
     }
 
-    /// The profile of one run of what was last compiled.
+    /// The profile of the last run, or before that, the one that the compiler predicts.
     pub fn profile(&self) -> Option<Profile> {
-        self.compiled.as_ref().map(|compiled| compiled.executable.profile().clone())
+        let measured = self.engine.as_ref().filter(|_| self.has_run).map(Engine::profile);
+        measured.or_else(|| self.compiled.as_ref().map(|compiled| compiled.executable.profile().clone()))
     }
 
     /// The bytes that the strict executor has moved between tiles since it was loaded.
@@ -58,101 +74,108 @@ impl Session {
     /// Compiles, without allocating any element storage. `inputs` may be partial or empty if the options bind
     /// every dimension.
     pub fn compile(&mut self, inputs: &[(&str, Array)]) -> Result<&Profile> {
-        let shapes = self.options.input_shapes(&self.model, inputs)?;
-        if !self.compiled.as_ref().is_some_and(|compiled| compiled.serves(&shapes, inputs)) {
-            (self.compiled, self.engine) = (None, None);
-        }
-        let compiled = match self.compiled.take() {
-            Some(compiled) => compiled,
-            None => Compiled::new(&self.model, &self.options, shapes, inputs)?,
-        };
-        Ok(self.compiled.insert(compiled).executable.profile())
+        let batches = inputs::batches(inputs, self.options.data_flow.batches_per_step)?;
+        Ok(self.compiled(&batches[0])?.executable.profile())
     }
 
     /// Compiles and loads the device, so that the first run is as fast as later ones.
     pub fn load(&mut self, inputs: &[(&str, Array)]) -> Result<()> {
-        self.loaded(inputs).map(drop)
+        self.loaded(&inputs::batches(inputs, self.options.data_flow.batches_per_step)?[0]).map(drop)
     }
 
-    /// Computes the model's outputs, in its own order and types.
+    /// Computes the anchors, which by default are the model's outputs, in the model's own types.
     pub fn run(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
-        let inputs = inputs::in_declared_types(&self.model, inputs)?;
-        let (ir, engine) = self.loaded(&inputs)?;
-        let fed = streamed_inputs(ir)
-            .map(|value| Ok((value, inputs::find(&inputs, &ir[value].name)?.to_device(ir[value].ty.dtype)?)));
-        for (value, values) in fed.collect::<Result<Vec<_>>>()? {
-            engine.feed(&ir[value].name, values)?;
+        let (count, runs) = (self.options.data_flow.batches_per_step, self.runs);
+        let batches =
+            inputs::batches(&inputs::in_declared_types(&self.model, self.options.labels(), inputs)?, count)?;
+        let (Compiled { ir, .. }, engine) = self.loaded(&batches[0])?;
+        let mut items = Vec::new();
+        for batch in (0..count).map(|number| &batches[number % batches.len()]) {
+            for (name, _) in &ir.bound_inputs {
+                ensure!(
+                    inputs::find(batch, name)? == inputs::find(&batches[0], name)?,
+                    format!("input `{name}`"),
+                    "decides a shape, so it must be the same in every batch"
+                );
+            }
+            for input in streamed_inputs(ir).map(|value| &ir[value]) {
+                let values = inputs::find(batch, &input.name)?.to_device(input.ty.dtype);
+                items.push((
+                    &input.name,
+                    values.map_err(|error| error.within(format!("input `{}`", input.name)))?,
+                ));
+            }
         }
-        engine.run(0)?;
-        let output = |(number, output): (usize, &crate::ir::Output)| {
-            let values = engine.drain(&output_stream(number, &output.name))?.remove(0);
-            Ok((output.name.clone(), Array::from(values).convert(output.element_type)?))
-        };
-        ir.outputs.iter().enumerate().map(output).collect()
+        items.into_iter().try_for_each(|(name, values)| engine.feed(name, values))?;
+        engine.reseed(runs);
+        let result = engine.run(0);
+
+        let mut anchors = Vec::new();
+        for (number, output) in ir.outputs.iter().enumerate().filter(|_| result.is_ok()) {
+            let Sink::Anchor(kind, element_type) = output.sink else { continue };
+            let mut items = engine.drain(&anchor_stream(number, &output.name))?;
+            let values = if count > 1 && matches!(kind, AnchorKind::All | AnchorKind::EveryN(_)) {
+                inputs::stack(&items)?
+            } else {
+                items.remove(0)
+            };
+            anchors.push((output.name.clone(), Array::from(values).convert(element_type)?));
+        }
+        self.has_run = result.is_ok();
+        result?;
+        self.runs += 1;
+        Ok(anchors)
     }
 
-    fn loaded(&mut self, inputs: &[(&str, Array)]) -> Result<(&Ir, &mut Engine)> {
-        self.compile(inputs)?;
+    fn compiled(&mut self, batch: &[(&str, Array)]) -> Result<&Compiled> {
+        let shapes = self.options.input_shapes(&self.model, batch)?;
+        if !self.compiled.as_ref().is_some_and(|compiled| compiled.serves(&shapes, batch)) {
+            self.unload()?;
+            self.compiled = None;
+        }
+        let compiled = match self.compiled.take() {
+            Some(compiled) => compiled,
+            None => Compiled::new(&self.model, &self.options, batch)?,
+        };
+        Ok(self.compiled.insert(compiled))
+    }
+
+    fn loaded(&mut self, batch: &[(&str, Array)]) -> Result<(&Compiled, &mut Engine)> {
+        self.compiled(batch)?;
         let compiled = self.compiled.as_ref().expect("it has just compiled");
-        let engine = match self.engine.take() {
-            Some(engine) => engine,
-            None => Engine::with_options(compiled.executable.clone(), self.options.engine)?,
-        };
-        Ok((&compiled.ir, self.engine.insert(engine)))
-    }
-}
-
-/// The inputs that reach the device: all but those that nothing uses or that only decide shapes.
-fn streamed_inputs(ir: &Ir) -> impl Iterator<Item = ValueId> {
-    ir.value_ids().filter(|&value| matches!(ir[value].origin, Origin::Input) && ir.is_used(value))
-}
-
-/// An output may have the name of an input, or of another output.
-fn output_stream(number: usize, name: &str) -> String {
-    format!("{name} (output {number})")
-}
-
-impl Compiled {
-    fn new(
-        model: &Model,
-        options: &SessionOptions,
-        shapes: Vec<Vec<usize>>,
-        inputs: &[(&str, Array)],
-    ) -> Result<Self> {
-        let ir = Ir::prepare(model, options, inputs)?;
-        if options.target.ipus > 1 {
-            tracing::warn!("the model runs on the first of the target's {} IPUs", options.target.ipus);
+        if self.engine.is_none() {
+            let mut engine = Engine::with_options(compiled.executable.clone(), self.options.engine)?;
+            for (name, values) in self.parked.iter().filter(|(name, _)| compiled.state.contains(name)) {
+                engine.write(name, values.clone())?;
+            }
+            self.parked.retain(|name, _| !compiled.state.contains(name));
+            self.engine = Some(engine);
         }
-        let graph = Graph::new(options.target.clone())?.virtual_graph(0..options.target.tiles_per_ipu)?;
-        let (mut lowering, mut program) =
-            (Lowering::new(&ir, &graph, options.matmul).with_planned_sources(), Program::new());
-        for value in streamed_inputs(&ir) {
-            let stream = graph.add_input_stream(&ir[value].name, ir[value].ty.dtype, &ir[value].ty.shape)?;
-            program.push(Program::copy_from_host(stream, &lowering.tensor(value)?));
-        }
-        lowering.lower(&ir.schedule(), &mut program)?;
-        for (number, output) in ir.outputs.iter().enumerate() {
-            let tensor = lowering.tensor(output.value)?;
-            let stream = graph.add_output_stream(
-                &output_stream(number, &output.name),
-                tensor.dtype(),
-                tensor.shape(),
-            )?;
-            program.push(Program::copy_to_host(&tensor, stream));
-        }
-        let executable = graph.compile_with(
-            &[program],
-            CompileOptions::default().allow_out_of_memory(options.allow_out_of_memory),
-        )?;
-        Ok(Self { shapes, ir, executable })
+        Ok((compiled, self.engine.as_mut().expect("it has just loaded")))
     }
 
-    fn serves(&self, shapes: &[Vec<usize>], inputs: &[(&str, Array)]) -> bool {
-        let is_unchanged = |(name, bound): &(String, poplar_sim::Data)| {
-            inputs::find(inputs, name)
-                .and_then(|array| array.to_device(bound.dtype()))
-                .is_ok_and(|values| values == *bound)
-        };
-        self.shapes == shapes && self.ir.bound_inputs.iter().all(is_unchanged)
+    /// Drops the engine, keeping what training has changed on it.
+    fn unload(&mut self) -> Result<()> {
+        self.parked = self.state()?;
+        (self.engine, self.has_run) = (None, false);
+        Ok(())
+    }
+
+    /// Weights and optimizer state, wherever they are now. What is missing still has its first value.
+    fn state(&self) -> Result<IndexMap<String, Data>> {
+        let mut state = self.parked.clone();
+        if let (Some(compiled), Some(engine)) = (&self.compiled, &self.engine) {
+            for name in &compiled.state {
+                state.insert(name.clone(), engine.read(name)?);
+            }
+        }
+        Ok(state)
+    }
+
+    /// The engine, if it holds this part of the state.
+    fn holder_of(&mut self, name: &str) -> Option<&mut Engine> {
+        self.engine
+            .as_mut()
+            .filter(|_| self.compiled.iter().flat_map(|compiled| &compiled.state).any(|held| held == name))
     }
 }

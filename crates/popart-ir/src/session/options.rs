@@ -1,12 +1,24 @@
 //! How a model is compiled and run.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use poplar_sim::{EngineOptions, Target, element_count, ensure};
 use poplin::MatMulOptions;
 
 use crate::error::unknown;
-use crate::{Array, Dim, Error, Model, Patterns, Result, ValueInfo};
+use crate::{Array, DataFlow, Dim, Error, Model, Pass, Patterns, Result, Training, ValueInfo};
+
+/// How nodes are placed on IPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum VirtualGraphMode {
+    /// Everything is on the first IPU, whatever the model says.
+    Off,
+    /// By each node's `__ipu_number`. A node without one follows its first computed input, or else the node before it.
+    #[default]
+    Manual,
+}
 
 /// Options of a [`Session`](crate::Session).
 #[derive(Clone, Debug, Default)]
@@ -17,6 +29,11 @@ pub struct SessionOptions {
     pub(crate) patterns: Patterns,
     pub(crate) half: bool,
     pub(crate) allow_out_of_memory: bool,
+    pub(crate) data_flow: DataFlow,
+    pub(crate) training: Option<Training>,
+    pub(crate) virtual_graph_mode: VirtualGraphMode,
+    pub(crate) dot_dumps: Vec<(Pass, PathBuf)>,
+    batch_size: Option<usize>,
     dims: BTreeMap<String, usize>,
     shapes: BTreeMap<String, Vec<usize>>,
 }
@@ -53,6 +70,38 @@ impl SessionOptions {
         Self { allow_out_of_memory, ..self }
     }
 
+    /// The batches in each run, and the tensors that come back.
+    pub fn data_flow(self, data_flow: DataFlow) -> Self {
+        Self { data_flow, ..self }
+    }
+
+    /// Makes each run a training step. A [`TrainingSession`](crate::TrainingSession) sets this itself.
+    pub fn training(self, training: Training) -> Self {
+        Self { training: Some(training), ..self }
+    }
+
+    /// How nodes are placed on IPUs.
+    pub fn virtual_graph_mode(self, virtual_graph_mode: VirtualGraphMode) -> Self {
+        Self { virtual_graph_mode, ..self }
+    }
+
+    /// Writes the IR after `pass` to a file such as `4-autodiff.dot` in `folder`.
+    #[doc(alias = "dotChecks")]
+    pub fn dump_dot(mut self, pass: Pass, folder: impl Into<PathBuf>) -> Self {
+        self.dot_dumps.push((pass, folder.into()));
+        self
+    }
+
+    /// Binds the first dimension of every input.
+    pub fn batch_size(self, batch_size: usize) -> Self {
+        Self { batch_size: Some(batch_size), ..self }
+    }
+
+    /// The name of the array that an added loss needs.
+    pub(crate) fn labels(&self) -> Option<&str> {
+        self.training.as_ref()?.loss.labels()
+    }
+
     /// Binds a named dimension of the model's inputs.
     pub fn dim(mut self, name: &str, size: usize) -> Self {
         self.dims.insert(name.into(), size);
@@ -81,8 +130,16 @@ impl SessionOptions {
         let options = self.shapes.iter().map(|(name, shape)| (&**name, &**shape));
         for (name, shape) in options.chain(given.iter().map(|(name, array)| (*name, array.shape()))) {
             let position = inputs.iter().position(|input| input.name == name);
-            let position =
-                position.ok_or_else(|| unknown("input", name, inputs.iter().map(|input| &*input.name)))?;
+            let Some(position) = position else {
+                if self.labels() == Some(name) {
+                    continue;
+                }
+                return Err(unknown(
+                    "input",
+                    name,
+                    inputs.iter().map(|input| &*input.name).chain(self.labels()),
+                ));
+            };
             bind(&inputs[position], shape, &mut dims)?;
             let earlier = shapes[position].get_or_insert_with(|| shape.to_vec());
             ensure!(
@@ -90,6 +147,12 @@ impl SessionOptions {
                 format!("input `{name}`"),
                 "is given both the shape {earlier:?} and {shape:?}"
             );
+        }
+        let mut inputs = inputs.to_vec();
+        for (input, shape) in inputs.iter_mut().zip(&shapes) {
+            if let Some(batch_size) = self.batch_size {
+                bind_batch(input, shape.as_deref(), batch_size, &mut dims)?;
+            }
         }
         let complete = |(input, shape): (&ValueInfo, Option<Vec<usize>>)| {
             let shape = shape.map_or_else(|| declared_shape(input, &dims), Ok)?;
@@ -122,6 +185,27 @@ fn bind(input: &ValueInfo, shape: &[usize], known: &mut BTreeMap<String, usize>)
             describe(dims)
         );
     }
+    Ok(())
+}
+
+/// Fixes the first dimension of `input`, unless it has another size already.
+fn bind_batch(
+    input: &mut ValueInfo,
+    shape: Option<&[usize]>,
+    batch_size: usize,
+    known: &mut BTreeMap<String, usize>,
+) -> Result<()> {
+    let Some(first) = input.dims.iter_mut().flatten().next() else { return Ok(()) };
+    let size = match std::mem::replace(first, Dim::Fixed(batch_size)) {
+        Dim::Fixed(size) => size,
+        Dim::Named(name) => *known.entry(name).or_insert(batch_size),
+        Dim::Unnamed => shape.map_or(batch_size, |shape| shape[0]),
+    };
+    ensure!(
+        size == batch_size,
+        format!("input `{}`", input.name),
+        "its first dimension is {size}, not the batch size {batch_size}"
+    );
     Ok(())
 }
 

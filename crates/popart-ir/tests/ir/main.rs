@@ -1,9 +1,12 @@
 //! Tests of models through the public interface.
 
 mod files;
+mod gradients;
 mod operators;
 mod patterns;
 mod session;
+mod softmax_grad_direct;
+mod training;
 
 use popart_ir::{Array, Builder, Dim, Model, Result, Session, SessionOptions};
 use poplar_sim::{EngineOptions, ExecutorKind, Target};

@@ -240,8 +240,10 @@ impl Engine {
     fn visit(&mut self, compiled: &Compiled, visit: Visit) -> Result<Option<i128>> {
         let step = &compiled.schedule.steps[visit.step];
         self.random_position = self.random_position.wrapping_add(1);
-        let launch =
-            Launch { options: self.options, seed: scramble(scramble(self.options.seed) ^ self.random_position) };
+        let launch = Launch {
+            options: self.options,
+            seed: scramble(scramble(self.options.seed) ^ self.random_position),
+        };
         let added = self.executor.step(visit.step, launch)?;
         let read = |tensor| self.executor.read(tensor, &step.label.to_string());
         let mut tested = None;

@@ -4,6 +4,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Claim, Node, Piece, VarId, common_run, find_overlap};
@@ -182,6 +183,12 @@ impl Tensor {
     /// this tensor can disturb reading `other`.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         find_overlap(&mut self.claims(true).chain(other.claims(false)).collect::<Vec<_>>()).is_some()
+    }
+
+    /// Whether the two are views of some variable in common, whichever of its elements they select.
+    pub fn shares_variable_with(&self, other: &Self) -> bool {
+        let own: FxHashSet<_> = self.node.vars().collect();
+        other.node.vars().any(|id| own.contains(&id))
     }
 
     fn claims(&self, writes: bool) -> impl Iterator<Item = Claim<VarId>> {

@@ -235,7 +235,7 @@ fn mapped_like(cx: &mut Cx<'_>, slices: Vec<Tensor>, model: &Tensor) -> Result<V
 
 #[cfg(test)]
 mod tests {
-use poplar_sim::DType;
+    use poplar_sim::DType;
     use poplar_sim::ndarray::Array3;
     use test_device::Device;
 

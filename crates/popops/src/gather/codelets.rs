@@ -31,14 +31,20 @@ pub(super) fn lookup_cycles(target: &Target, dtype: DType, rows: usize, inner: u
 
 impl Lookup {
     /// The entry that each index names, counted from the block's first.
-    pub(super) fn entries_in_block(&self, index_bytes: &[u8], params: LookupParams) -> Result<Scratch<i64>, Fault> {
+    pub(super) fn entries_in_block(
+        &self,
+        index_bytes: &[u8],
+        params: LookupParams,
+    ) -> Result<Scratch<i64>, Fault> {
         let mut indices = Scratch::new(index_bytes.len() / self.index_type.size());
         load_integers(self.index_type, index_bytes, &mut indices);
         let entries = self.entries as i64;
         for index in indices.iter_mut() {
             let given = exact(self.index_type, *index);
             if !(i128::from(-entries)..entries.into()).contains(&given) {
-                return Err(Fault::new(format!("index {given} is out of range for an axis of size {entries}")));
+                return Err(Fault::new(format!(
+                    "index {given} is out of range for an axis of size {entries}"
+                )));
             }
             *index += if *index < 0 { entries } else { 0 } - params.first_entry as i64;
         }

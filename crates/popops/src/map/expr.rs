@@ -1,5 +1,6 @@
 //! The language of element-wise expressions.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
@@ -127,6 +128,31 @@ impl Expr {
     /// The type of the result, for arguments of these types.
     pub fn dtype(&self, args: &[DType]) -> Result<DType> {
         Typed::new(self, args.to_vec()).map(|typed| typed.dtype())
+    }
+
+    /// The positions of the arguments that it uses, in rising order.
+    pub fn arguments(&self) -> Vec<usize> {
+        let used = self
+            .terms()
+            .into_iter()
+            .filter_map(|term| if let Term::Arg(position) = term { Some(*position) } else { None });
+        used.collect::<BTreeSet<_>>().into_iter().collect()
+    }
+
+    /// The number of operations in it. One that is used twice counts once.
+    pub fn operations(&self) -> usize {
+        self.terms().into_iter().filter(|term| matches!(term, Term::Apply(..))).count()
+    }
+
+    fn terms(&self) -> Vec<&Term> {
+        let (mut seen, mut pending) = (FxHashMap::default(), vec![self]);
+        while let Some(expr) = pending.pop() {
+            if let (None, Term::Apply(_, operands)) = (seen.insert(Arc::as_ptr(&expr.0), &*expr.0), &*expr.0)
+            {
+                pending.extend(operands);
+            }
+        }
+        seen.into_values().collect()
     }
 
     /// This with each `arg(i)` replaced by `args[i]`. Any further arguments stay as they are.

@@ -132,7 +132,7 @@ impl Builder {
         let is_number = first != DType::Bool;
         let (is_valid, dtype) = match op {
             Op::Cast(dtype) if dtype == first => return Ok(registers[0]),
-Op::Cast(dtype) => (true, dtype),
+            Op::Cast(dtype) => (true, dtype),
             Op::Select => (first == DType::Bool && second == third, second),
             Op::Equal | Op::Less => (first == second, DType::Bool),
             Op::Max | Op::Min => (first == second, first),

@@ -1,14 +1,15 @@
+use poplar_sim::half::f16;
 use poplar_sim::ndarray::{ArrayD, Axis};
 use poplar_sim::{DType, Data, Target};
 use popops::{GatherPlan, gather};
 use proptest::prelude::*;
-use test_device::{Device, error_of, random, seeded};
+use test_device::{Device, assert_close, error_of, random, seeded};
 
 proptest! {
     #![proptest_config(seeded(100))]
 
     #[test]
-    fn a_gather_matches_the_host(
+    fn a_gather_and_its_reverse_match_the_host(
         shape in crate::shapes(), tiles in crate::tile_counts(), axis: usize, picks in prop::collection::vec(any::<u16>(), 0..40), planned: bool,
     ) {
         prop_assume!(!shape.is_empty() && shape[axis % shape.len()] > 0);
@@ -20,7 +21,12 @@ proptest! {
         let table = if planned { plan.create_table(&device.graph, "table").unwrap() } else { device.scattered_input(values.view()) };
         device.graph.set_initial_value(&table, values.view()).unwrap();
         let out = plan.build(&mut device.cx(), &table, &indices).unwrap();
-        prop_assert_eq!(device.eval(&out), values.select(Axis(axis), &positions).into());
+        let scattered = plan.scatter_sum(&mut device.cx(), &out, &indices).unwrap();
+        let mut sums = values.mapv(f64::from);
+        sums.axis_iter_mut(Axis(axis)).enumerate().for_each(|(at, mut slice)| slice *= positions.iter().filter(|&&pick| pick == at).count() as f64);
+        let run = device.run(&[&out, &scattered]);
+        prop_assert_eq!(&run.outputs[0], &values.select(Axis(axis), &positions).into());
+        assert_close(&run.outputs[1], &sums, 1e-6);
     }
 }
 
@@ -72,4 +78,18 @@ fn indices_take_the_place_of_the_axis_and_must_be_in_range() {
     );
     assert!(error_of(looked_up([u64::MAX].into())).contains("index 18446744073709551615"));
     assert!(error_of(looked_up([1.0_f32].into())).contains("must be integers"));
+}
+
+#[test]
+fn a_scatter_that_is_split_over_time_keeps_its_sums() {
+    let mut target = Target::ipu2().with_tiles_per_ipu(4);
+    target.tile_bytes = 10_000;
+    let mut device = Device::on(target);
+    let (ones, indices) =
+        (device.input(vec![f16::ONE; 3001]), device.input((0..3001).map(|at| at % 5).collect::<Vec<i32>>()));
+    let plan = GatherPlan::new(&device.graph, DType::F16, &[6], 0, 3001).unwrap();
+    let counts = plan.scatter_sum(&mut device.cx(), &ones, &indices).unwrap();
+    let run = device.run(&[&counts]);
+    assert_eq!(run.outputs[0], [601.0, 600.0, 600.0, 600.0, 600.0, 0.0].map(f16::from_f32).into());
+    assert!(run.profile.steps.iter().filter(|step| step.name == "scatter").count() > 1);
 }

@@ -4,11 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use popart_ir::ndarray::Dimension;
-use popart_ir::{Array, Model, Session, SessionOptions};
+use popart_ir::{
+    AnchorKind, Array, DataFlow, GRADIENT_PREFIX, Model, Optimizer, Session, SessionOptions, Training,
+};
 use poplar_sim::HalfOverflow;
 use serde::Deserialize;
 
-use crate::flags::DeviceFlags;
+use crate::flags::{Device, DeviceFlags};
 use crate::{Failed, console, files};
 
 /// How far below a given folder cases are looked for. It also ends a loop of links.
@@ -50,7 +52,7 @@ impl Default for Tolerance {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let options = args.device.session_options(HalfOverflow::Infinity)?;
+    let device = args.device.open(HalfOverflow::Infinity)?;
     let (mut cases, mut seen) = (Vec::new(), std::collections::HashSet::new());
     for folder in &args.folders {
         let found = find_cases(folder, 0)?;
@@ -67,7 +69,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let mut failed = 0;
     for case in &cases {
-        match check_case(case, args, &options) {
+        match check_case(case, args, &device) {
             Ok(()) => console::print(format_args!("ok    {}", case.display()))?,
             Err(error) => {
                 failed += 1;
@@ -113,7 +115,7 @@ fn numbered(data_set: &Path, kind: &str) -> Result<Vec<(String, Array)>> {
     Ok(paths.map(|path| files::read_arrays(&path)).collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn check_case(case: &Path, args: &Args, options: &SessionOptions) -> Result<()> {
+fn check_case(case: &Path, args: &Args, device: &Device) -> Result<()> {
     let stated: Tolerance = match std::fs::read_to_string(case.join("data.json")) {
         Err(error) if error.kind() == std::io::ErrorKind::NotFound => Tolerance::default(),
         text => serde_json::from_str(text.context("data.json")?.trim_start_matches('\u{feff}'))
@@ -122,6 +124,7 @@ fn check_case(case: &Path, args: &Args, options: &SessionOptions) -> Result<()> 
     let tolerance =
         Tolerance { rtol: args.rtol.unwrap_or(stated.rtol), atol: args.atol.unwrap_or(stated.atol) };
     let model = Model::load(case.join("model.onnx"))?;
+    let options = device.options_for(&model);
     let (mut session, data_sets) = (Session::new(model.clone(), options.clone())?, data_sets(case)?);
     ensure!(!data_sets.is_empty(), "there is no test_data_set_N folder");
     for data_set in data_sets {
@@ -139,17 +142,50 @@ fn check_case(case: &Path, args: &Args, options: &SessionOptions) -> Result<()> 
                 expected.len(),
                 model.outputs().len()
             );
-            ensure!(numbered(&data_set, "gradient")?.is_empty(), "gradients cannot be checked");
             let inputs: Vec<_> =
                 model.inputs().iter().zip(given).map(|(input, (_, array))| (&*input.name, array)).collect();
-            let mut results = session.run(&inputs)?.into_iter().zip(expected);
-            results.try_for_each(|((name, actual), (_, expected))| {
-                compare(&actual, &expected, &tolerance).with_context(|| format!("output `{name}`"))
-            })
+            compare_all(session.run(&inputs)?, expected, &tolerance)?;
+            let expected = numbered(&data_set, "gradient")?;
+            if expected.is_empty() {
+                Ok(())
+            } else {
+                compare_all(gradients(&model, &options, &inputs, &expected)?, expected, &tolerance)
+            }
         };
         check().with_context(|| data_set.file_name().unwrap_or_default().display().to_string())?;
     }
     Ok(())
+}
+
+/// The gradients of the first output that the `wanted` arrays are named after.
+fn gradients(
+    model: &Model,
+    options: &SessionOptions,
+    inputs: &[(&str, Array)],
+    wanted: &[(String, Array)],
+) -> Result<Vec<(String, Array)>> {
+    let mut data_flow = DataFlow::default();
+    for (position, (name, _)) in wanted.iter().enumerate() {
+        let is_new = wanted[..position].iter().all(|(earlier, _)| earlier != name);
+        ensure!(
+            name.starts_with(GRADIENT_PREFIX) && is_new,
+            "gradient_{position}.pb needs a name of its own that begins with {GRADIENT_PREFIX}"
+        );
+        data_flow = data_flow.anchor(name, AnchorKind::All);
+    }
+    let training = Training::new(&*model.outputs()[0].name, Optimizer::const_sgd(0.0));
+    Ok(Session::new(model.clone(), options.clone().training(training).data_flow(data_flow))?.run(inputs)?)
+}
+
+fn compare_all(
+    actual: Vec<(String, Array)>,
+    expected: Vec<(String, Array)>,
+    tolerance: &Tolerance,
+) -> Result<()> {
+    let mut pairs = actual.into_iter().zip(expected);
+    pairs.try_for_each(|((name, actual), (_, expected))| {
+        compare(&actual, &expected, tolerance).with_context(|| format!("`{name}`"))
+    })
 }
 
 /// Types, shapes and whole numbers must match exactly. NaN matches NaN.

@@ -1,18 +1,23 @@
-//! `popsim demo`
+//! `popsim demo`: trains a small classifier on handwritten digits.
 
-use anyhow::Result;
-use popart_ir::ndarray::{arr0, arr1};
-use popart_ir::{Builder, Model};
+use anyhow::{Context, Result};
+use popart_ir::ndarray::{Array1, Array2, Axis};
+use popart_ir::{Array, Builder, Model, Optimizer, Session, Training, TrainingSession};
 use poplar_sim::{DType, HalfOverflow};
 
-use super::run::Job;
 use crate::flags::{DeviceFlags, OutputFlags};
 use crate::report::{Report, timed};
-use crate::{console, random};
+use crate::trainer::{Batches, train};
+use crate::{console, files, random, summary};
 
-const TOKENS: usize = 128;
-const WIDTH: usize = 256;
-const HEADS: usize = 8;
+/// By E. Alpaydin and C. Kaynak, under CC BY 4.0. The README beside the file has the details.
+const DIGITS: &str = include_str!("../../data/digits.txt");
+const PIXELS: usize = 64;
+const LAYERS: [(&str, usize, usize); 2] = [("hidden", PIXELS, 96), ("logits", 96, 10)];
+/// Every fourth image is held out, and the first few, which leaves 42 whole batches to train on.
+const HELD_OUT: fn(usize) -> bool = |number| number % 4 == 0 || number < 4;
+const BATCH_SIZE: usize = 32;
+const EPOCHS: u64 = 12;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -23,49 +28,76 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (options, mut report) =
-        (args.device.session_options(HalfOverflow::Saturate)?, Report::new(&args.output)?);
-    console::note(format_args!(
-        "Running one transformer layer with random weights: {TOKENS} tokens, {WIDTH} wide, {HEADS} heads.\n"
+    let (device, mut report) = (args.device.open(HalfOverflow::Saturate)?, Report::new(&args.output)?);
+    console::note(
+        "Training a classifier of handwritten digits (data: E. Alpaydin and C. Kaynak, CC BY 4.0).\n",
+    );
+    let [training_set, held_out] = [false, true].map(digits);
+    let model = timed(&mut report.wall.load_s, || classifier(first_weights(args.device.seed)?))?;
+    let options = device.options_for(&model);
+
+    let mut session =
+        TrainingSession::new(model, Training::new("loss:0", Optimizer::adam(0.01)), options.clone())?;
+    let mut batches = Batches::new(training_set, Some(BATCH_SIZE), Some(args.device.seed))?;
+    let steps = EPOCHS * batches.per_epoch();
+    train(&mut session, &mut batches, steps, &mut report, |_| Ok(()))?;
+
+    let outputs = Session::new(session.trained_model()?, options)?.run(&files::borrowed(&held_out))?;
+    let (probabilities, labels) = (outputs[0].1.to_f64(), held_out[1].1.to_f64());
+    let is_right = |(row, &label): (popart_ir::ndarray::ArrayViewD<'_, f64>, &f64)| {
+        row.iter().enumerate().all(|(class, &other)| class == label as usize || other < row[label as usize])
+    };
+    let right =
+        probabilities.axis_iter(Axis(0)).zip(&labels).map(is_right).filter(|&is_right| is_right).count();
+    let accuracy = right as f64 / labels.len() as f64;
+    report.lines.push(format!(
+        "Held-out accuracy: {:.1}% ({right} of {} digits).",
+        100.0 * accuracy,
+        labels.len()
     ));
-    let model = timed(&mut report.wall.load_s, transformer_layer)?;
-    Job { model, options, inputs: Vec::new(), seed: Some(args.device.seed), repeat: 1, out: None }.run(report)
+    report.lines.push(summary::patterns(session.ir().context("nothing was compiled")?));
+    report.extra.insert("accuracy".into(), accuracy.into());
+    report.finish(&session)
 }
 
-fn transformer_layer() -> Result<Model> {
-    let b = &mut Builder::new(20);
-    let mut weights = 0;
-    let mut dense = |b: &mut Builder, name: &str, x: &str, [from, to]: [usize; 2]| -> Result<String> {
-        weights += 1;
-        let values = random::array(0, weights, DType::F32.into(), &[from, to])?.to_array::<f32>()?
-            / (from as f32).sqrt();
-        let weight = b.initializer(&format!("{name}.weight"), values);
-        Ok(b.op("MatMul", [x, &weight]).name(name).add())
+fn digits(held_out: bool) -> Vec<(String, Array)> {
+    let lines = DIGITS.lines().enumerate().filter(|(number, _)| HELD_OUT(*number) == held_out);
+    let rows: Vec<Vec<u32>> =
+        lines.map(|(_, line)| line.chars().filter_map(|digit| digit.to_digit(17)).collect()).collect();
+    let pixels =
+        Array2::from_shape_fn((rows.len(), PIXELS), |(row, pixel)| rows[row][1 + pixel] as f32 / 16.0);
+    vec![
+        ("pixels".into(), pixels.into()),
+        ("labels".into(), rows.iter().map(|row| row[0] as i32).collect::<Array1<_>>().into()),
+    ]
+}
+
+fn first_weights(seed: u64) -> Result<Vec<Array>> {
+    let layer = |((_, inputs, outputs), stream): ((&str, usize, usize), u64)| {
+        let uniform = random::array(seed, u64::MAX - stream, DType::F32.into(), &[inputs, outputs])?
+            .to_array::<f32>()?;
+        Ok((uniform * (6.0 / (inputs + outputs) as f32).sqrt()).into())
     };
-    let x = b.input("tokens", DType::F32, &[TOKENS.into(), WIDTH.into()]);
-    let by_head = b.initializer("by_head", arr1(&[0, HEADS as i64, -1]));
-    let mut heads = |name: &str, order: [i64; 3]| -> Result<String> {
-        let projected = dense(b, name, &x, [WIDTH, WIDTH])?;
-        let split = b.op("Reshape", [&projected, &by_head]).add();
-        Ok(b.op("Transpose", [split]).attribute("perm", order).add())
-    };
-    let (query, key, value) =
-        (heads("query", [1, 0, 2])?, heads("key", [1, 2, 0])?, heads("value", [1, 0, 2])?);
-    let (scores, divisor) = (
-        b.op("MatMul", [query, key]).name("scores").add(),
-        b.initializer("divisor", arr0(((WIDTH / HEADS) as f32).sqrt())),
-    );
-    let scaled = b.op("Div", [scores, divisor]).name("scale").add();
-    let attention = b.op("Softmax", [scaled]).name("attention").add();
-    let mixed = b.op("MatMul", [attention, value]).name("mix").add();
-    let mixed = b.op("Transpose", [mixed]).attribute("perm", [1, 0, 2]).add();
-    let mixed = b.op("Flatten", [mixed]).add();
-    let (sum, gain) =
-        (b.op("Add", [x, mixed]).name("residual").add(), b.initializer("gain", arr1(&[1.0_f32; WIDTH])));
-    let normed = b.op("LayerNormalization", [sum, gain]).name("norm").add();
-    let hidden = dense(b, "expand", &normed, [WIDTH, 4 * WIDTH])?;
-    let hidden = b.op("Gelu", [hidden]).name("activation").add();
-    let result = dense(b, "contract", &hidden, [4 * WIDTH, WIDTH])?;
-    b.output(&result);
-    Ok(b.model()?)
+    LAYERS.into_iter().zip(0..).map(layer).collect()
+}
+
+/// Its outputs are the probabilities and the loss.
+fn classifier(weights: Vec<Array>) -> Result<Model> {
+    let mut builder = Builder::new(13);
+    let mut x = builder.input("pixels", DType::F32, &["batch".into(), PIXELS.into()]);
+    let labels = builder.input("labels", DType::I32, &["batch".into()]);
+    for (((name, _, outputs), weight), activation) in LAYERS.into_iter().zip(weights).zip(["Relu", "Softmax"])
+    {
+        x = builder.scope(name, |b| {
+            let (weight, bias) =
+                (b.initializer("weight", weight), b.initializer("bias", Array1::<f32>::zeros(outputs)));
+            let product = b.op("MatMul", [&x, &weight]).name("product").add();
+            let sum = b.op("Add", [product, bias]).name("sum").add();
+            b.op(activation, [sum]).name("activation").add()
+        });
+    }
+    let loss = builder.graphcore_op("Nll", [&x, &labels]).attribute("reduction", "Mean").name("loss").add();
+    builder.output(&x);
+    builder.output(&loss);
+    Ok(builder.model()?)
 }

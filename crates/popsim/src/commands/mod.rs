@@ -2,5 +2,7 @@
 
 pub(crate) mod check;
 pub(crate) mod demo;
+pub(crate) mod ir;
 pub(crate) mod run;
 pub(crate) mod targets;
+pub(crate) mod train;

@@ -1,35 +1,40 @@
 //! `popsim run` and `popsim profile`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail};
 use popart_ir::{Array, Model, Session, SessionOptions};
 use poplar_sim::HalfOverflow;
 
-use crate::flags::{DeviceFlags, OutputFlags, ShapeFlags};
+use crate::files::{self, borrowed};
+use crate::flags::{DeviceFlags, InputFlags, OutputFlags, ShapeFlags, TrainingFlags};
+use crate::random;
 use crate::report::{Report, timed};
-use crate::{files, random};
 
 /// Random inputs up to this size are made before compiling, in case their values decide a shape. Larger ones wait
 /// until the model is known to fit.
 const EARLY_RANDOM_ELEMENTS: usize = 1 << 16;
 
 #[derive(clap::Args)]
-pub(crate) struct ProfileArgs {
+struct CommonArgs {
     /// An ONNX file
     model: PathBuf,
-    /// Values for one input, from a .npy, .npz or ONNX .pb file
-    #[arg(long, value_name = "NAME=FILE")]
-    input: Vec<String>,
-    /// Values for several inputs, by name
-    #[arg(long, value_name = "FILE.npz")]
-    inputs: Option<PathBuf>,
+    #[command(flatten)]
+    inputs: InputFlags,
     #[command(flatten)]
     shapes: ShapeFlags,
     #[command(flatten)]
     device: DeviceFlags,
     #[command(flatten)]
     output: OutputFlags,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct ProfileArgs {
+    #[command(flatten)]
+    common: CommonArgs,
+    #[command(flatten)]
+    training: TrainingFlags,
 }
 
 #[derive(clap::Args)]
@@ -44,121 +49,69 @@ pub(crate) struct RunArgs {
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     #[command(flatten)]
-    common: ProfileArgs,
+    common: CommonArgs,
 }
 
-pub(crate) fn borrowed(arrays: &[(String, Array)]) -> Vec<(&str, Array)> {
-    arrays.iter().map(|(name, array)| (&**name, array.clone())).collect()
-}
-
-impl ProfileArgs {
+impl CommonArgs {
     fn open(&self) -> Result<(Report<'_>, Model, SessionOptions)> {
-        let options = self.shapes.bind(self.device.session_options(HalfOverflow::Saturate)?)?;
-        let mut report = Report::new(&self.output)?;
+        let (device, mut report) = (self.device.open(HalfOverflow::Saturate)?, Report::new(&self.output)?);
         let model = timed(&mut report.wall.load_s, || Model::load(&self.model))?;
+        let options = self.shapes.bind(device.options_for(&model))?;
         Ok((report, model, options))
-    }
-
-    /// `--input` takes the place of an array of the same name in `--inputs`.
-    fn read_inputs(&self, model: &Model) -> Result<Vec<(String, Array)>> {
-        let mut arrays = self.inputs.as_deref().map(files::read_arrays).transpose()?.unwrap_or_default();
-        ensure!(
-            arrays.iter().all(|(name, _)| !name.is_empty()),
-            "--inputs needs arrays with names, as in a .npz; use --input NAME=FILE"
-        );
-        let mut named = Vec::new();
-        for text in &self.input {
-            // Both names and paths may hold `=`.
-            let known = model
-                .inputs()
-                .iter()
-                .find_map(|input| Some((&*input.name, text.strip_prefix(&input.name)?.strip_prefix('=')?)));
-            let (name, path) = known
-                .or(text.split_once('='))
-                .with_context(|| format!("--input needs NAME=FILE, not `{text}`"))?;
-            let mut found = files::read_arrays(Path::new(path))?;
-            let position =
-                found.iter().position(|(inside, _)| inside == name).or((found.len() == 1).then_some(0));
-            let position = position
-                .with_context(|| format!("{path} has {} arrays, and none is named `{name}`", found.len()))?;
-            arrays.retain(|(other, _)| other != name);
-            named.push((name.to_owned(), found.swap_remove(position).1));
-        }
-        Ok([arrays, named].concat())
     }
 }
 
 pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
-    let (mut report, model, options) = args.open()?;
-    let inputs = args.read_inputs(&model)?;
-    let mut session = Session::new(model, options)?;
-    let profile = report.compile(|| session.compile(&borrowed(&inputs)).cloned())?;
-    report.finish(&profile, session.ir())
+    let (mut report, model, options) = args.common.open()?;
+    let inputs = args.common.inputs.read(&model)?;
+    let mut session = Session::new(model, args.training.apply(options)?)?;
+    report.compile(|| session.compile(&borrowed(&inputs)).map(drop))?;
+    report.finish(&session)
 }
 
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
-    let (report, model, options) = args.common.open()?;
+    let (mut report, model, options) = args.common.open()?;
     args.out.iter().try_for_each(|path| files::check_writable(path))?;
-    let inputs = args.common.read_inputs(&model)?;
-    let seed = args.random_inputs.then_some(args.common.device.seed);
-    Job { model, options, inputs, seed, repeat: args.repeat, out: args.out.as_deref() }.run(report)
-}
-
-/// One model to compile, run and report on.
-pub(crate) struct Job<'a> {
-    pub model: Model,
-    pub options: SessionOptions,
-    pub inputs: Vec<(String, Array)>,
-    /// The seed of the inputs that have no values, if they are to be made up.
-    pub seed: Option<u64>,
-    pub repeat: u32,
-    pub out: Option<&'a Path>,
-}
-
-impl Job<'_> {
-    pub(crate) fn run(mut self, mut report: Report<'_>) -> Result<()> {
-        let mut session = Session::new(self.model.clone(), self.options.clone())?;
-        self.add_random_inputs(EARLY_RANDOM_ELEMENTS)?;
-        report.compile(|| session.load(&borrowed(&self.inputs)))?;
-        self.add_random_inputs(usize::MAX)?;
-        if let Some(input) =
-            self.model.inputs().iter().find(|input| self.inputs.iter().all(|(name, _)| *name != input.name))
-        {
-            bail!(
-                "input `{0}` has no values; give --input {0}=FILE, --inputs FILE.npz or --random-inputs",
-                input.name
-            );
-        }
-
-        let (inputs, mut outputs) = (borrowed(&self.inputs), Vec::new());
-        for _ in 0..self.repeat {
-            let mut seconds = 0.0;
-            outputs.clear();
-            outputs = timed(&mut seconds, || session.run(&inputs))?;
-            report.wall.run_s.push(seconds);
-        }
-        if let Some(path) = self.out {
-            files::write_whole(path, |file| files::write_npz(file, &outputs))?;
-        }
-        report.lines.extend(outputs.iter().map(|(name, array)| describe(name, array)));
-        if let Some(bytes) = session.bytes_moved() {
-            report.extra.insert("bytes_moved".into(), (bytes / u64::from(self.repeat)).into());
-        }
-        report.finish(&session.profile().context("nothing was compiled")?, session.ir())
-    }
-
-    fn add_random_inputs(&mut self, max_elements: usize) -> Result<()> {
-        let Some(seed) = self.seed else { return Ok(()) };
-        let shapes = self.options.input_shapes(&self.model, &borrowed(&self.inputs))?;
-        for ((input, shape), stream) in self.model.inputs().iter().zip(shapes).zip(0..) {
-            let is_wanted = self.inputs.iter().all(|(name, _)| *name != input.name)
-                && shape.iter().product::<usize>() <= max_elements;
+    let mut inputs = args.common.inputs.read(&model)?;
+    let lacks = |inputs: &[(String, Array)], name: &str| inputs.iter().all(|(given, _)| given != name);
+    let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {
+        let shapes =
+            if args.random_inputs { options.input_shapes(&model, &borrowed(inputs))? } else { Vec::new() };
+        for ((input, shape), stream) in model.inputs().iter().zip(shapes).zip(0..) {
+            let is_wanted = lacks(inputs, &input.name) && shape.iter().product::<usize>() <= max_elements;
             if let Some(element_type) = input.element_type.filter(|_| is_wanted) {
-                self.inputs.push((input.name.clone(), random::array(seed, stream, element_type, &shape)?));
+                inputs.push((
+                    input.name.clone(),
+                    random::array(args.common.device.seed, stream, element_type, &shape)?,
+                ));
             }
         }
         Ok(())
+    };
+
+    let mut session = Session::new(model.clone(), options.clone())?;
+    add_random_inputs(&mut inputs, EARLY_RANDOM_ELEMENTS)?;
+    report.compile(|| session.load(&borrowed(&inputs)))?;
+    add_random_inputs(&mut inputs, usize::MAX)?;
+    if let Some(input) = model.inputs().iter().find(|input| lacks(&inputs, &input.name)) {
+        bail!(
+            "input `{0}` has no values; give --input {0}=FILE, --inputs FILE.npz or --random-inputs",
+            input.name
+        );
     }
+
+    let (inputs, mut outputs) = (borrowed(&inputs), Vec::new());
+    for _ in 0..args.repeat {
+        let mut seconds = 0.0;
+        outputs.clear();
+        outputs = timed(&mut seconds, || session.run(&inputs))?;
+        report.wall.run_s.push(seconds);
+    }
+    if let Some(path) = &args.out {
+        popart_ir::write_whole(path, |file| files::write_npz(file, &outputs).map_err(std::io::Error::other))?;
+    }
+    report.lines.extend(outputs.iter().map(|(name, array)| describe(name, array)));
+    report.finish(&session)
 }
 
 fn describe(name: &str, array: &Array) -> String {

@@ -1,8 +1,7 @@
-//! Reading arrays, and writing files whole or not at all.
+//! Reading arrays from files, and writing them.
 
 mod numpy;
 
-use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -38,21 +37,6 @@ pub(crate) fn check_writable(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Has `write` fill a new file, which replaces `path` only once it is complete.
-pub(crate) fn write_whole(path: &Path, write: impl FnOnce(&mut File) -> Result<()>) -> Result<()> {
-    let write = || {
-        // A link is written through, and a device or pipe cannot be replaced.
-        let path = &path.canonicalize().unwrap_or_else(|_| path.to_owned());
-        if path.exists() && !path.is_file() {
-            return write(&mut File::create(path)?);
-        }
-        let mut file = tempfile::Builder::new()
-            .prefix(".popsim-")
-            .make_in(folder_of(path), |path| File::create_new(path))?;
-        write(file.as_file_mut())?;
-        file.as_file().sync_all()?;
-        file.persist(path)?;
-        Ok(())
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+pub(crate) fn borrowed(arrays: &[(String, Array)]) -> Vec<(&str, Array)> {
+    arrays.iter().map(|(name, array)| (&**name, array.clone())).collect()
 }

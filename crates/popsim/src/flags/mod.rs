@@ -1,13 +1,18 @@
 //! Flags that several commands share.
 
+mod inputs;
+mod training;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use popart_ir::SessionOptions;
+pub(crate) use inputs::InputFlags;
+use popart_ir::{Model, SessionOptions};
 use poplar_sim::{DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target};
 use poplin::MatMulOptions;
+pub(crate) use training::{PatternFlags, TrainingFlags};
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Partials {
@@ -34,6 +39,9 @@ pub(crate) struct DeviceFlags {
     /// A built-in target, or a file that `popsim targets NAME` wrote
     #[arg(long, value_name = "NAME|FILE.toml", default_value = "ipu2")]
     target: String,
+    /// The number of IPUs [default: as many as the target has or the model's annotations name]
+    #[arg(long, value_name = "N")]
+    ipus: Option<usize>,
     /// Tiles on each IPU [default: all that the target has]
     #[arg(long, value_name = "N")]
     tiles: Option<usize>,
@@ -61,12 +69,33 @@ pub(crate) struct DeviceFlags {
     /// Host threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=1024))]
     threads: Option<usize>,
-    /// The seed of random inputs and of stochastic rounding
+    /// The seed of random inputs, shuffling and stochastic rounding
     #[arg(long, value_name = "N", default_value = "0")]
     pub seed: u64,
     /// Go on even if the model does not fit
     #[arg(long)]
     allow_out_of_memory: bool,
+    #[command(flatten)]
+    patterns: PatternFlags,
+}
+
+/// What the device flags ask for, before a model is known.
+pub(crate) struct Device {
+    options: SessionOptions,
+    target: Target,
+    ipus_are_fixed: bool,
+}
+
+impl Device {
+    pub(crate) fn options_for(&self, model: &Model) -> SessionOptions {
+        let ipus =
+            if self.ipus_are_fixed { self.target.ipus } else { self.target.ipus.max(model.annotated_ipus()) };
+        self.options.clone().target(self.target.clone().with_ipus(ipus))
+    }
+}
+
+fn at_least_one() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..)
 }
 
 fn proportion(text: &str) -> Result<f64, String> {
@@ -88,14 +117,15 @@ pub(crate) fn load_target(name: &str) -> Result<Target> {
 
 impl DeviceFlags {
     /// Also sets the number of threads, for the compiler as for the engine.
-    pub(crate) fn session_options(&self, default_overflow: HalfOverflow) -> Result<SessionOptions> {
+    pub(crate) fn open(&self, default_overflow: HalfOverflow) -> Result<Device> {
         rayon::ThreadPoolBuilder::new()
             .num_threads(self.threads.unwrap_or(0))
             .build_global()
             .context("cannot start threads")?;
         let mut target = load_target(&self.target)?;
         target.tiles_per_ipu = self.tiles.unwrap_or(target.tiles_per_ipu);
-        target.validate().context("--tiles")?;
+        target.ipus = self.ipus.unwrap_or(target.ipus);
+        target.validate().context("--ipus and --tiles")?;
         let overflow = self.half_overflow.map_or(default_overflow, |overflow| match overflow {
             Overflow::Saturate => HalfOverflow::Saturate,
             Overflow::Nan => HalfOverflow::Nan,
@@ -113,12 +143,13 @@ impl DeviceFlags {
             .seed(self.seed);
         let partials = if let Partials::F16 = self.partials { DType::F16 } else { DType::F32 };
         let matmul = MatMulOptions::default().partials(partials).memory_proportion(self.memory_proportion);
-        Ok(SessionOptions::default()
-            .target(target)
+        let options = SessionOptions::default()
+            .patterns(self.patterns.patterns()?)
             .engine(engine)
             .matmul(matmul)
             .half(self.half)
-            .allow_out_of_memory(self.allow_out_of_memory))
+            .allow_out_of_memory(self.allow_out_of_memory);
+        Ok(Device { options, target, ipus_are_fixed: self.ipus.is_some() })
     }
 }
 

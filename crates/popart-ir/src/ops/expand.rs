@@ -1,0 +1,51 @@
+//! Expand.
+
+use poplar_sim::{Cx, Result, Tensor};
+use popops::broadcast_shape;
+
+use super::{Op, Operator, infer_view, operator};
+use crate::Error;
+use crate::autodiff::{Backward, Gradients};
+use crate::import::{Import, required};
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[operator("Expand", 8, import)];
+
+fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+    let (x, asked) = (node.input(0)?, required("shape", node.ints_or_input("shape", 1, 8)?)?);
+    let sizes: Result<Vec<usize>, _> = asked.iter().map(|&size| size.try_into()).collect();
+    let sizes = sizes.map_err(|_| Error::invalid(format!("shape {asked:?}"), "has a negative size"))?;
+    Ok(vec![node.add(Expand { shape: broadcast_shape([&*node.shape(x), &*sizes])? }, &[x])?])
+}
+
+#[derive(Debug)]
+pub(crate) struct Expand {
+    pub shape: Vec<usize>,
+}
+
+impl Op for Expand {
+    fn kind(&self) -> &'static str {
+        "Expand"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        infer_view(inputs, |inputs| inputs[0].broadcast_to(&self.shape))
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|_, _, gradient| Ok(gradient))
+    }
+
+    fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![inputs[0].broadcast_to(&self.shape)?])
+    }
+
+    fn is_view(&self, _: &[&Type]) -> bool {
+        true
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        inputs[0].shape == self.shape
+    }
+}

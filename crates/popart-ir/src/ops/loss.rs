@@ -1,0 +1,148 @@
+//! Losses: ONNX's NegativeLogLikelihoodLoss and SoftmaxCrossEntropyLoss, and PopART's Nll, L1 and IdentityLoss.
+
+use poplar_sim::{Cx, Result, Tensor, ensure};
+use popnn::{Nll, Reduction};
+use popops::ReduceOp;
+
+use super::{
+    Elementwise, Expand, Identity, Op, Operator, Reduce, Softmax, Transpose, graphcore, inverse, operator,
+};
+use crate::Error;
+use crate::autodiff::{Backward, Gradients};
+use crate::import::{Import, required};
+use crate::ir::{Type, ValueId};
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("NegativeLogLikelihoodLoss", 12, |node| onnx_loss(node, false)).with_parameters(&[2]),
+    operator("SoftmaxCrossEntropyLoss", 12, |node| onnx_loss(node, true)).with_parameters(&[2]),
+    graphcore("Nll", |node| {
+        let nll = Nll::new(reduction(node, None)?)
+            .ignore_index(node.int("ignoreIndex")?)
+            .log_probabilities(node.flag("inputIsLogProbability", false)?);
+        let inputs = [node.input(0)?, node.input(1)?];
+        Ok(vec![node.add(NllOp::Nll(nll), &inputs)?])
+    }),
+    graphcore("L1", |node| {
+        let (x, lambda, reduction) =
+            (node.input(0)?, required("lambda", node.float("lambda")?)?, reduction(node, None)?);
+        let magnitudes = node.add(Elementwise::Abs, &[x])?;
+        let reduced = reduced(node, magnitudes, reduction)?;
+        Ok(vec![node.add(Elementwise::Scale(lambda), &[reduced])?])
+    }),
+    graphcore("IdentityLoss", |node| {
+        let (x, reduction) = (node.input(0)?, reduction(node, None)?);
+        Ok(vec![reduced(node, x, reduction)?])
+    }),
+];
+
+fn reduction(node: &mut Import<'_>, default: Option<&str>) -> crate::Result<Reduction> {
+    match &*required("reduction", node.string("reduction")?.as_deref().or(default))?.to_lowercase() {
+        "mean" => Ok(Reduction::Mean),
+        "sum" => Ok(Reduction::Sum),
+        "none" => Ok(Reduction::None),
+        other => Err(Error::invalid("attribute `reduction`", format!("is `{other}`, not mean, sum or none"))),
+    }
+}
+
+fn reduced(node: &mut Import<'_>, x: ValueId, reduction: Reduction) -> crate::Result<ValueId> {
+    let (op, axes) = (
+        if reduction == Reduction::Mean { ReduceOp::Mean } else { ReduceOp::Sum },
+        (0..node.shape(x).len()).collect(),
+    );
+    if reduction == Reduction::None {
+        node.add(Identity, &[x])
+    } else {
+        node.add(Reduce { op, axes, keep_dims: false }, &[x])
+    }
+}
+
+/// ONNX has the classes on axis 1, and may weigh them.
+fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> crate::Result<Vec<ValueId>> {
+    let (x, labels, weights) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let (reduction, ignored, rank) =
+        (reduction(node, Some("mean"))?, node.int("ignore_index")?, node.shape(x).len());
+    ensure!(rank >= 2, "input", "needs a batch and a class dimension");
+    let to_last = Transpose::to_last(1, rank);
+    let back = Transpose { order: inverse(&to_last.order) };
+    let mut logarithms = node.add(to_last, &[x])?;
+    let mut results = Vec::new();
+    if takes_logits {
+        logarithms = node.add(Softmax { axis: rank - 1, log: true }, &[logarithms])?;
+        results.extend(node.has_output(1).then(|| node.add(back, &[logarithms])).transpose()?);
+    }
+    let nll = |reduction| NllOp::Nll(Nll::new(reduction).ignore_index(ignored).log_probabilities(true));
+    let Some(weights) = weights else {
+        return Ok([vec![node.add(nll(reduction), &[logarithms, labels])?], results].concat());
+    };
+
+    // The same operation picks each row's weight, negated, or 0 if the row is ignored.
+    let by_row = node.add(Expand { shape: node.shape(logarithms) }, &[weights])?;
+    let picked = node.add(nll(Reduction::None), &[by_row, labels])?;
+    let (row_weights, unweighted) =
+        (node.add(Elementwise::Neg, &[picked])?, node.add(nll(Reduction::None), &[logarithms, labels])?);
+    let mut loss = node.add(Elementwise::Mul, &[unweighted, row_weights])?;
+    loss = reduced(node, loss, if reduction == Reduction::Mean { Reduction::Sum } else { reduction })?;
+    if reduction == Reduction::Mean {
+        let total_weight = reduced(node, row_weights, Reduction::Sum)?;
+        loss = node.add(Elementwise::Div, &[loss, total_weight])?;
+    }
+    Ok([vec![loss], results].concat())
+}
+
+/// Each takes probabilities and labels. All but the first also take the gradient of the loss.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum NllOp {
+    Nll(Nll),
+    NllGrad(Nll),
+    /// Gives the gradient of the logits.
+    SoftmaxGradDirect(Nll),
+    /// Gives the loss and the gradient of the logits.
+    NlllWithSoftmaxGradDirect(Nll),
+}
+
+impl Op for NllOp {
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::Nll(_) => "Nll",
+            Self::NllGrad(_) => "NllGrad",
+            Self::SoftmaxGradDirect(_) => "SoftmaxGradDirect",
+            Self::NlllWithSoftmaxGradDirect(_) => "NlllWithSoftmaxGradDirect",
+        }
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let (x, labels) = (inputs[0], inputs[1]);
+        let has_classes =
+            x.shape.split_last().is_some_and(|(&classes, outer)| classes > 0 && outer == labels.shape);
+        ensure!(
+            has_classes && x.dtype.is_float() && labels.dtype.is_integer(),
+            "inputs",
+            "{x} does not go with labels of {labels}"
+        );
+        Ok(match self {
+            Self::Nll(nll) => vec![Type::new(x.dtype, nll.shape(&labels.shape))],
+            Self::NllGrad(_) | Self::SoftmaxGradDirect(_) => vec![x.clone()],
+            Self::NlllWithSoftmaxGradDirect(nll) => {
+                vec![Type::new(x.dtype, nll.shape(&labels.shape)), x.clone()]
+            }
+        })
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        let Self::Nll(nll) = *self else { return Err(super::no_gradient()) };
+        g.each_input(|g, _, gradient| g.add(Self::NllGrad(nll), &[g.input(0), g.input(1), gradient]))
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (x, labels) = (&inputs[0], &inputs[1]);
+        Ok(match self {
+            Self::Nll(nll) => vec![nll.loss(cx, x, labels)?],
+            Self::NllGrad(nll) => vec![nll.gradient(cx, x, labels, &inputs[2])?],
+            Self::SoftmaxGradDirect(nll) => vec![nll.logits_gradient(cx, x, labels, &inputs[2])?],
+            Self::NlllWithSoftmaxGradDirect(nll) => {
+                <[_; 2]>::from(nll.loss_and_logits_gradient(cx, x, labels, &inputs[2])?).into()
+            }
+        })
+    }
+}

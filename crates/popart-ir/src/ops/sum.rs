@@ -1,0 +1,59 @@
+//! Sum, which is also how autodiff adds up a gradient.
+
+use poplar_sim::{Cx, Result, Tensor, ensure};
+use popops::{Expr, arg, broadcast_shape};
+
+use super::{Op, Operator, operator};
+use crate::autodiff::{Backward, Gradients};
+use crate::ir::Type;
+use crate::lower::Site;
+
+pub(super) const OPERATORS: &[Operator] = &[operator("Sum", 1, |node| {
+    let inputs = node.all_inputs()?;
+    Ok(vec![node.add(Sum, &inputs)?])
+})];
+
+/// A vertex adds at most this many terms, since each may need a buffer.
+const MAX_TERMS: usize = 6;
+
+fn total(terms: usize) -> Expr {
+    (1..terms).fold(arg(0), |sum, term| sum + arg(term))
+}
+
+#[derive(Debug)]
+pub(crate) struct Sum;
+
+impl Op for Sum {
+    fn kind(&self) -> &'static str {
+        "Sum"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let dtype = total(2).dtype(&[inputs[0].dtype; 2])?;
+        ensure!(inputs.iter().all(|input| input.dtype == dtype), "inputs", "must all be {dtype}");
+        Ok(vec![Type { dtype, shape: broadcast_shape(inputs.iter().map(|input| &*input.shape))? }])
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|_, _, gradient| Ok(gradient))
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let add = |sum: Tensor, terms: &[Tensor]| {
+            popops::map(cx, &total(terms.len() + 1), &[&sum].into_iter().chain(terms).collect::<Vec<_>>())
+        };
+        Ok(vec![inputs[1..].chunks(MAX_TERMS - 1).try_fold(inputs[0].clone(), add)?])
+    }
+
+    fn is_view(&self, inputs: &[&Type]) -> bool {
+        inputs.len() == 1
+    }
+
+    fn is_identity(&self, inputs: &[&Type]) -> bool {
+        inputs.len() == 1
+    }
+
+    fn expr(&self, inputs: usize) -> Option<Expr> {
+        (2..=MAX_TERMS).contains(&inputs).then(|| total(inputs))
+    }
+}

@@ -1,0 +1,78 @@
+//! Marks what a run must produce: anchors, the loss, and the gradients of weights.
+
+use poplar_sim::ensure;
+
+use crate::import::Names;
+use crate::ir::{Ir, Origin, Output, Sink};
+use crate::{AnchorKind, Array, ElementType, GRADIENT_PREFIX, Model, Result, SessionOptions};
+
+pub(super) fn add(
+    ir: &mut Ir,
+    names: &mut Names,
+    model: &Model,
+    options: &SessionOptions,
+    given: &[(&str, Array)],
+) -> Result<()> {
+    options.data_flow.validate()?;
+    let mut defaults: Vec<_> = model.outputs().iter().map(|output| &*output.name).collect();
+    if let Some(training) = &options.training {
+        let (name, loss) = (training.loss.name(), training.loss.import(ir, names, model, given)?);
+        names.insert(name, loss);
+        defaults = vec![name];
+        ir.outputs.push(Output::new(name, loss, Sink::Loss));
+        for weight in ir.value_ids() {
+            if let Origin::Weight(_) = ir[weight].origin {
+                let update = Output::new(&ir[weight].name, weight, Sink::Update(weight));
+                ir.outputs.push(Output { wants_gradient: true, ..update });
+            }
+        }
+    }
+
+    let chosen: Vec<_> = options.data_flow.anchors().collect();
+    let anchors = if chosen.is_empty() {
+        defaults.into_iter().map(|name| (name, AnchorKind::All)).collect()
+    } else {
+        chosen
+    };
+    for (name, kind) in anchors {
+        let differentiated = name.strip_prefix(GRADIENT_PREFIX).filter(|_| !names.contains(name));
+        let (place, tensor) = (format!("anchor `{name}`"), differentiated.unwrap_or(name));
+        let value = names.get("tensor", tensor).map_err(|error| error.within(&place))?;
+        let dtype = ir[value].ty.dtype;
+        ensure!(
+            differentiated.is_none() || options.training.is_some(),
+            place,
+            "is a gradient, but nothing is being trained"
+        );
+        ensure!(
+            differentiated.is_none() || dtype.is_float(),
+            place,
+            "is the gradient of {dtype}, which has none"
+        );
+        ensure!(
+            kind != AnchorKind::Sum || dtype != poplar_sim::DType::Bool,
+            place,
+            "holds bools, which cannot be summed"
+        );
+
+        let declared = model
+            .inputs()
+            .iter()
+            .chain(model.outputs())
+            .find(|info| info.name == tensor)
+            .and_then(|info| info.element_type);
+        let element_type = declared
+            .or(model.0.initializers.get(tensor).map(Array::element_type))
+            .unwrap_or(ElementType::Device(dtype));
+        ensure!(
+            element_type.on_device() == dtype,
+            format!("output `{tensor}`"),
+            "is declared as {element_type}, but is {dtype}"
+        );
+        ir.outputs.push(Output {
+            wants_gradient: differentiated.is_some(),
+            ..Output::new(name, value, Sink::Anchor(kind, element_type))
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! The checkpoint file: a signature, one protobuf message, and a checksum of that message.
+
+use bytes::Bytes;
+use indexmap::IndexMap;
+use poplar_sim::{Data, ensure};
+use prost::Message;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::onnx::proto::TensorProto;
+use crate::onnx::tensor;
+use crate::{Error, Result};
+
+const SIGNATURE: &[u8] = b"popsim checkpoint\n";
+const FORMAT: u32 = 1;
+
+#[derive(Message)]
+struct CheckpointProto {
+    #[prost(uint32, tag = "1")]
+    format: u32,
+    #[prost(string, tag = "2")]
+    optimizer: String,
+    #[prost(uint64, tag = "3")]
+    steps: u64,
+    #[prost(message, repeated, tag = "4")]
+    tensors: Vec<TensorProto>,
+}
+
+pub(super) struct Checkpoint {
+    pub optimizer: String,
+    pub steps: u64,
+    pub tensors: IndexMap<String, Data>,
+}
+
+impl Checkpoint {
+    pub(super) fn encode(self) -> Vec<u8> {
+        let tensors =
+            self.tensors.into_iter().map(|(name, values)| tensor::encode(&name, &values.into())).collect();
+        let message =
+            CheckpointProto { format: FORMAT, optimizer: self.optimizer, steps: self.steps, tensors }
+                .encode_to_vec();
+        [SIGNATURE, &message, &xxh3_64(&message).to_le_bytes()].concat()
+    }
+
+    pub(super) fn decode(bytes: Bytes) -> Result<Self> {
+        const PLACE: &str = "checkpoint";
+        let body =
+            bytes.strip_prefix(SIGNATURE).ok_or_else(|| Error::invalid(PLACE, "this file is not one"))?;
+        let whole = body
+            .split_last_chunk()
+            .filter(|(message, checksum)| xxh3_64(message) == u64::from_le_bytes(**checksum));
+        let (message, _) = whole.ok_or_else(|| Error::invalid(PLACE, "is truncated or damaged"))?;
+        let proto = CheckpointProto::decode(bytes.slice_ref(message))
+            .map_err(|error| Error::invalid(PLACE, error))?;
+        ensure!(
+            proto.format == FORMAT,
+            PLACE,
+            "has format {}, but this version reads {FORMAT}",
+            proto.format
+        );
+        let entry = |proto: &TensorProto| {
+            let array = tensor::decode(proto, None)?;
+            Ok((proto.name.clone(), array.to_device(array.element_type().on_device())?))
+        };
+        Ok(Self {
+            tensors: proto.tensors.iter().map(entry).collect::<Result<_>>()?,
+            optimizer: proto.optimizer,
+            steps: proto.steps,
+        })
+    }
+}

@@ -1,0 +1,66 @@
+//! What to train, and how.
+
+mod loss;
+mod optimizer;
+pub(crate) mod update;
+
+pub use loss::Loss;
+pub use optimizer::Optimizer;
+use poplar_sim::ensure;
+use rustc_hash::FxHashSet;
+
+use crate::error::unknown;
+use crate::{GRADIENT_PREFIX, Model, Result};
+
+/// A loss, an optimizer, and the initializers to leave alone.
+#[derive(Clone, Debug)]
+pub struct Training {
+    pub(crate) loss: Loss,
+    pub(crate) optimizer: Optimizer,
+    frozen: Vec<String>,
+}
+
+impl Training {
+    /// Trains every float initializer that is not an operator's parameter, such as an exponent.
+    pub fn new(loss: impl Into<Loss>, optimizer: Optimizer) -> Self {
+        Self { loss: loss.into(), optimizer, frozen: Vec::new() }
+    }
+
+    /// Leaves an initializer as it is.
+    pub fn freeze(mut self, initializer: &str) -> Self {
+        self.frozen.push(initializer.into());
+        self
+    }
+
+    /// The names of the initializers that are trained.
+    pub(crate) fn weights<'a>(&self, model: &'a Model) -> Result<Vec<&'a str>> {
+        self.optimizer.validate()?;
+        let (contents, initializers) = (&model.0, &model.0.initializers);
+        if let Some(name) = self.frozen.iter().find(|name| !initializers.contains_key(*name)) {
+            return Err(unknown("initializer", name, initializers.keys().map(String::as_str)));
+        }
+        for name in
+            model.inputs().iter().chain(model.outputs()).map(|info| &info.name).chain(initializers.keys())
+        {
+            let reserved =
+                [GRADIENT_PREFIX].iter().chain(&update::RESERVED).find(|reserved| name.contains(**reserved));
+            ensure!(
+                reserved.is_none(),
+                format!("`{name}`"),
+                "has `{}` in its name, which training reserves",
+                reserved.unwrap_or(&"")
+            );
+        }
+        // A parameter may reach its operator through casts and the like, which have one input.
+        let mut fixed: FxHashSet<&str> = self.frozen.iter().map(String::as_str).collect();
+        for &(position, operator) in contents.nodes.iter().rev() {
+            let node = &contents.graph.node[position];
+            let is_conduit =
+                node.input.len() == 1 && node.output.iter().any(|output| fixed.contains(&**output));
+            let is_parameter = |position: &usize| is_conduit || operator.parameters.contains(position);
+            fixed.extend((0..node.input.len()).filter(is_parameter).map(|position| &*node.input[position]));
+        }
+        let floats = initializers.iter().filter(|(_, array)| array.element_type().on_device().is_float());
+        Ok(floats.map(|(name, _)| &**name).filter(|name| !fixed.contains(name)).collect())
+    }
+}

@@ -1,0 +1,50 @@
+//! `popsim ir`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use popart_ir::{Ir, Model, Pass, SessionOptions};
+
+use crate::flags::{InputFlags, PatternFlags, ShapeFlags, TrainingFlags};
+use crate::{console, files, summary};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// An ONNX file
+    model: PathBuf,
+    /// Stop after import, fold, recognize, half, autodiff, simplify, fuse or place
+    #[arg(long, value_name = "PASS", default_value = "place")]
+    after: Pass,
+    /// Print a Graphviz graph instead of text
+    #[arg(long)]
+    dot: bool,
+    /// Run f32 tensors as f16
+    #[arg(long)]
+    half: bool,
+    #[command(flatten)]
+    inputs: InputFlags,
+    #[command(flatten)]
+    shapes: ShapeFlags,
+    #[command(flatten)]
+    training: TrainingFlags,
+    #[command(flatten)]
+    patterns: PatternFlags,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let options = SessionOptions::default().half(args.half).patterns(args.patterns.patterns()?);
+    let (options, model) = (args.training.apply(args.shapes.bind(options)?)?, Model::load(&args.model)?);
+    let ir = Ir::prepare_until(&model, &options, &files::borrowed(&args.inputs.read(&model)?), args.after)?;
+    if args.dot {
+        return console::print(ir.to_dot().trim_end());
+    }
+    let declined = ir.pattern_events().iter().filter_map(|event| {
+        Some(format!(
+            "\n# {} declined at `{}`: {}",
+            event.pattern,
+            event.node,
+            event.declined.as_ref()?.replace('\n', " ")
+        ))
+    });
+    console::print(format_args!("{ir}\n# {}{}", summary::patterns(&ir), declined.collect::<String>()))
+}

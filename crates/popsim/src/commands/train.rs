@@ -1,0 +1,107 @@
+//! `popsim train`
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use popart_ir::{Array, Model, TrainingSession};
+use poplar_sim::HalfOverflow;
+
+use crate::flags::{DeviceFlags, OutputFlags, ShapeFlags, TrainingFlags};
+use crate::report::{Report, timed};
+use crate::trainer::{Batches, train};
+use crate::{console, files};
+
+/// How long training goes on between checkpoints.
+const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// An ONNX file
+    model: PathBuf,
+    /// Arrays by input name, with examples along axis 0; without --batch-size they are one batch
+    #[arg(long, value_name = "FILE.npz")]
+    data: Option<PathBuf>,
+    /// Passes over the data [default: 1, or as many as --steps needs]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    epochs: Option<u64>,
+    /// Stop after this many weight updates
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+    /// Take the examples in a new order in each epoch
+    #[arg(long, requires = "batch_size")]
+    shuffle: bool,
+    /// Write the model with its trained weights
+    #[arg(long, value_name = "FILE.onnx")]
+    save: Option<PathBuf>,
+    /// Write the weights and the optimizer's state, every minute and at the end
+    #[arg(long, value_name = "FILE")]
+    checkpoint: Option<PathBuf>,
+    /// Continue from a checkpoint, for --steps or --epochs more
+    #[arg(long, value_name = "FILE")]
+    resume: Option<PathBuf>,
+    #[command(flatten)]
+    training: TrainingFlags,
+    #[command(flatten)]
+    shapes: ShapeFlags,
+    #[command(flatten)]
+    device: DeviceFlags,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    let loss = args
+        .training
+        .loss(true)?
+        .context("train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME")?;
+    let (device, mut report) = (args.device.open(HalfOverflow::Saturate)?, Report::new(&args.output)?);
+    args.save.iter().chain(&args.checkpoint).try_for_each(|path| files::check_writable(path))?;
+    let model = timed(&mut report.wall.load_s, || Model::load(&args.model))?;
+    let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
+    let mut batches =
+        Batches::new(arrays, args.training.batch_size, args.shuffle.then_some(args.device.seed))?;
+    let by_epochs = args.epochs.map(|epochs| epochs.saturating_mul(batches.per_epoch()));
+    let steps = args.steps.into_iter().chain(by_epochs).min().unwrap_or(batches.per_epoch());
+
+    let options = args.shapes.bind(device.options_for(&model))?;
+    let mut session = TrainingSession::new(model, args.training.training(loss), options)?;
+    ensure!(
+        !session.read_weights()?.is_empty(),
+        "there is nothing to train: the model has no float initializer that is not frozen"
+    );
+    if let Some(path) = &args.resume {
+        session.load_checkpoint(path)?;
+        args.training.lr.into_iter().try_for_each(|rate| session.set_learning_rate(rate))?;
+    }
+    let checkpoint =
+        |session: &TrainingSession| args.checkpoint.iter().try_for_each(|path| session.save_checkpoint(path));
+    let mut last_checkpoint = Instant::now();
+    train(&mut session, &mut batches, steps, &mut report, |session| {
+        if last_checkpoint.elapsed() >= CHECKPOINT_PERIOD {
+            checkpoint(session)?;
+            last_checkpoint = Instant::now();
+        }
+        Ok(())
+    })?;
+    checkpoint(&session)?;
+    args.save.iter().try_for_each(|path| session.trained_model()?.save(path))?;
+    report.finish(&session)
+}
+
+/// The arrays that the model and the loss need, in the types that the model declares.
+fn read_data(path: Option<&Path>, model: &Model, labels: Option<&str>) -> Result<Vec<(String, Array)>> {
+    let needed: Vec<_> = model.inputs().iter().map(|input| &*input.name).chain(labels).collect();
+    let mut arrays = path.map(files::read_arrays).transpose()?.unwrap_or_default();
+    if let Some(name) = needed.iter().find(|name| arrays.iter().all(|(given, _)| given != *name)) {
+        let path = path.with_context(|| format!("`{name}` has no values; give --data FILE.npz"))?;
+        let names: Vec<_> = arrays.iter().map(|(name, _)| format!("`{name}`")).collect();
+        bail!("{} has no array `{name}`; it has {}", path.display(), names.join(", "));
+    }
+    for (name, _) in arrays.extract_if(.., |(name, _)| !needed.contains(&&**name)) {
+        console::note(format_args!(
+            "warning: the array `{name}` is not an input of the model, and is not used"
+        ));
+    }
+    Ok(arrays)
+}

@@ -1,0 +1,114 @@
+//! The training loop: batches of a data set, a progress bar, and a stop at the first loss that is not finite.
+
+use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressStyle};
+use popart_ir::{Array, TrainingSession};
+use rand::seq::SliceRandom;
+
+use crate::report::{Report, timed};
+use crate::{Failed, console, random};
+
+/// Arrays by input name, with examples along axis 0.
+pub(crate) struct Batches {
+    arrays: Vec<(String, Array)>,
+    /// The number of examples and the size of a batch, unless the arrays are one batch as they are.
+    sizes: Option<(usize, usize)>,
+    /// The seed that each epoch's order comes from, if they are shuffled.
+    seed: Option<u64>,
+    /// An epoch, and the order of its examples.
+    order: Option<(u64, Vec<usize>)>,
+}
+
+impl Batches {
+    pub(crate) fn new(
+        arrays: Vec<(String, Array)>,
+        batch_size: Option<usize>,
+        seed: Option<u64>,
+    ) -> Result<Self> {
+        let mut sizes = None;
+        for (size, (name, array)) in batch_size.into_iter().cycle().zip(&arrays) {
+            let examples = *array
+                .shape()
+                .first()
+                .with_context(|| format!("`{name}` is a scalar, so it has no examples to batch"))?;
+            let (expected, _) = *sizes.get_or_insert((examples, size));
+            ensure!(
+                examples == expected,
+                "`{name}` has {examples} examples, but `{}` has {expected}",
+                arrays[0].0
+            );
+            ensure!(examples >= size, "the batch size {size} is more than the {examples} examples");
+        }
+        if let Some((examples, size)) = sizes.filter(|(examples, size)| examples % size != 0) {
+            console::note(format_args!(
+                "warning: batches have a fixed size, so each epoch leaves out the last {} of {examples} examples",
+                examples % size
+            ));
+        }
+        Ok(Self { arrays, sizes, seed, order: None })
+    }
+
+    pub(crate) fn per_epoch(&self) -> u64 {
+        self.sizes.map_or(1, |(examples, size)| (examples / size) as u64)
+    }
+
+    /// The batch of a step. It depends on nothing else, so a resumed run sees the same ones.
+    fn at(&mut self, step: u64) -> Result<Vec<(&str, Array)>> {
+        let Some((examples, size)) = self.sizes else { return Ok(crate::files::borrowed(&self.arrays)) };
+        let (epoch, position) = (step / self.per_epoch(), (step % self.per_epoch()) as usize);
+        self.order.take_if(|(known, _)| *known != epoch);
+        let (_, order) = self.order.get_or_insert_with(|| {
+            let mut order: Vec<_> = (0..examples).collect();
+            self.seed.into_iter().for_each(|seed| order.shuffle(&mut random::generator(seed, epoch)));
+            (epoch, order)
+        });
+        self.arrays
+            .iter()
+            .map(|(name, array)| Ok((&**name, array.rows(&order[position * size..][..size])?)))
+            .collect()
+    }
+}
+
+/// Takes `steps` more steps, calling `after_step` after each, and adds their losses and times to the report.
+pub(crate) fn train(
+    session: &mut TrainingSession,
+    batches: &mut Batches,
+    steps: u64,
+    report: &mut Report<'_>,
+    mut after_step: impl FnMut(&TrainingSession) -> Result<()>,
+) -> Result<()> {
+    report.extra.insert("losses".into(), Vec::<f64>::new().into());
+    let first_batch = batches.at(session.steps())?;
+    report.compile(|| session.load(&first_batch))?;
+    let bar = ProgressBar::new(steps)
+        .with_style(ProgressStyle::with_template("{bar:30} step {pos}/{len}  loss {msg}  {eta} left")?);
+    let mut losses = Vec::new();
+    for _ in 0..steps {
+        let (batch, step, mut seconds) = (batches.at(session.steps())?, session.steps() + 1, 0.0);
+        let anchors = timed(&mut seconds, || session.step(&batch)).with_context(|| format!("step {step}"))?;
+        let loss = anchors[0].1.to_f64().sum();
+        if !loss.is_finite() {
+            bar.abandon();
+            let hint = if losses.is_empty() {
+                "check the data and the weights for NaN and infinity"
+            } else {
+                "try a lower --lr, or --clip-norm"
+            };
+            console::note(format_args!(
+                "error: the loss is {loss} at step {step}; {hint}. --trap names the node where the first NaN appears"
+            ));
+            return Err(Failed.into());
+        }
+        bar.set_message(format!("{loss:.4}"));
+        bar.inc(1);
+        losses.push(loss);
+        report.wall.run_s.push(seconds);
+        after_step(session)?;
+    }
+    bar.finish_and_clear();
+    if let (Some(first), Some(last)) = (losses.first(), losses.last()) {
+        report.lines.push(format!("Trained for {steps} steps: the loss went from {first:.4} to {last:.4}."));
+    }
+    report.extra.insert("losses".into(), losses.into());
+    Ok(())
+}
