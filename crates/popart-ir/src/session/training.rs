@@ -8,7 +8,7 @@ use poplar_sim::{DType, Data, Profile, ensure};
 
 use super::checkpoint::Checkpoint;
 use crate::error::unknown;
-use crate::training::update::{LEARNING_RATE, MOMENTS, STEP};
+use crate::training::update::{BIASES, LEARNING_RATE, MOMENTS};
 use crate::{Array, Error, Model, Optimizer, Result, Session, SessionOptions, Training, write_whole};
 
 /// Trains a model on a simulated device. Weights and optimizer state stay in tile memory from step to step, and
@@ -155,11 +155,10 @@ impl TrainingSession {
         }
         for (name, values) in &mut checkpoint.tensors {
             let moment_of = MOMENTS.iter().find_map(|prefix| name.strip_prefix(prefix));
-            let wanted = match (&**name, moment_of) {
-                (LEARNING_RATE, _) => Some((DType::F32, &[][..])),
-                (STEP, _) => Some((DType::U32, &[][..])),
-                (_, Some(weight)) => self.weight_type(weight).map(|(_, shape)| (DType::F32, shape)),
-                (_, None) => self.weight_type(name),
+            let wanted = match moment_of {
+                _ if name == LEARNING_RATE || BIASES.contains(&&**name) => Some((DType::F32, &[][..])),
+                Some(weight) => self.weight_type(weight).map(|(_, shape)| (DType::F32, shape)),
+                None => self.weight_type(name),
             };
             let (dtype, shape) = wanted.ok_or_else(|| {
                 Error::invalid("checkpoint", format!("has `{name}`, which this session does not train"))

@@ -9,10 +9,12 @@ use super::Optimizer;
 use super::optimizer::Method;
 
 pub(crate) const LEARNING_RATE: &str = "learningRate___";
-pub(crate) const STEP: &str = "Step___";
+/// `1 - beta^steps` for each of Adam's moments, by which it is too small at first.
+pub(crate) const BIASES: [&str; 2] = ["Bias1___", "Bias2___"];
 /// What comes before a weight's name in the names of its state.
 pub(crate) const MOMENTS: [&str; 2] = ["Accl1___", "Accl2___"];
-pub(crate) const RESERVED: [&str; 5] = [LEARNING_RATE, STEP, MOMENTS[0], MOMENTS[1], "Loss___"];
+pub(crate) const RESERVED: [&str; 6] =
+    [LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], "Loss___"];
 
 pub(crate) struct Update<'a> {
     pub name: &'a str,
@@ -141,14 +143,13 @@ impl Builder<'_> {
         if optimizer.method != Method::ConstSgd {
             factors[1] = Factor::OnDevice(scalar(LEARNING_RATE, Data::scalar(optimizer.learning_rate))?);
         }
-        if !optimizer.is_sgd() {
-            let (cx, step) = (&mut Cx::new(&graph, program), scalar(STEP, Data::scalar(0_u32))?);
-            map_in_place(cx, &(arg(0) + 1), &[&step])?;
-            for beta in optimizer.betas.map(f64::from) {
-                factors.push(Factor::OnDevice(compute(cx, |args| {
-                    1.0 / (1.0 - Expr::from(beta).pow(args.tensor(&step)))
-                })?));
-            }
+        for (name, beta) in
+            BIASES.into_iter().zip(optimizer.betas.map(f64::from)).filter(|_| !optimizer.is_sgd())
+        {
+            // The moment of a gradient that is always 1. A power would cost thousands of cycles.
+            let (cx, bias) = (&mut Cx::new(&graph, program), scalar(name, Data::scalar(0.0_f32))?);
+            assign(cx, &bias, |old, _| old * beta + (1.0 - beta))?;
+            factors.push(Factor::OnDevice(compute(cx, |args| 1.0 / args.tensor(&bias))?));
         }
         Ok(factors)
     }
