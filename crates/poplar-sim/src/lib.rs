@@ -58,5 +58,5 @@ pub use rounding::{HalfOverflow, HalfUnit, Rounding};
 pub use target::Target;
 pub use vertex::Vertex;
 pub use vertices::Vertices;
-pub use view::{Part, Tensor, element_count};
+pub use view::{Broadcast, Part, Repeats, Tensor, element_count};
 pub use {half, ndarray};

@@ -171,7 +171,7 @@ pub struct TileMemory {
     pub stack: u64,
 }
 
-/// A variable's share of a tile, or a step's operand buffers there.
+/// A variable's share of a tile, a step's operand buffers there, or one kind of code.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct LiveItem {

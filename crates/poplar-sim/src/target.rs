@@ -143,7 +143,8 @@ impl Target {
         keys.insert("name".into(), format!("custom {}", base.name).into());
         for (key, value) in given {
             if !keys.contains_key(&key) {
-                let nearest = keys.keys().min_by_key(|known| strsim::levenshtein(known, &key));
+                let nearest =
+                    keys.keys().max_by_key(|known| (1e6 * strsim::jaro_winkler(known, &key)) as u32);
                 let hint = nearest.map(|known| format!("; the nearest is `{known}`")).unwrap_or_default();
                 return Err(Error::invalid(PLACE, format!("there is no key `{key}`{hint}")));
             }

@@ -51,7 +51,7 @@ impl RowWork {
         let spread = steps + Self { width: share, ..*self }.cycles(target, 1);
         let fits = (2 * received) as f64 <= target.tile_bytes as f64 * MEMORY_PROPORTION;
         let first = first_tile(&[rows, self.width], tiles);
-        (rows * self.width > 0 && (rows >= tiles || (fits && whole <= spread))).then_some(RowSplit {
+        (rows * self.width > 0 && fits && whole <= spread).then_some(RowSplit {
             rows,
             per_tile,
             first,

@@ -204,3 +204,14 @@ fn the_loss_and_its_gradients_match_their_definitions_when_rows_are_split() {
         }
     }
 }
+
+#[test]
+fn rows_too_large_to_copy_are_not_copied() {
+    let mut device = Device::new(16);
+    let x = device.input(Data::scalar(0.0_f32).splat(&[17, 50_000]).unwrap());
+    softmax(&mut device.cx(), &x, 1).unwrap();
+    assert!(
+        device.graph.compile(&[device.program]).unwrap().profile().memory.max_tile_bytes
+            < 2 * 17 * 50_000 * 4 / 16 + 10_000
+    );
+}

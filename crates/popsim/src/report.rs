@@ -39,7 +39,7 @@ pub(crate) struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub(crate) fn new(flags: &'a OutputFlags) -> Result<Self> {
-        flags.profile.iter().try_for_each(|path| files::check_writable(path))?;
+        files::check_writable(&flags.profile)?;
         Ok(Self { flags, wall: Wall::default(), extra: serde_json::Map::new(), lines: Vec::new() })
     }
 

@@ -209,10 +209,18 @@ pub(crate) fn remedies(profile: &Profile) -> String {
     let fullest = memory.tiles[memory.fullest_tile];
     let tiles_needed = memory.total_bytes.div_ceil(memory.tile_bytes);
     let mut remedies = Vec::new();
-    if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes {
-        remedies.push("a lower --memory-proportion, or a smaller batch, to shrink temporaries".to_owned());
-    } else if fullest.temporaries > fullest.variables {
-        remedies.push("smaller inputs".to_owned());
+    let is_of_a_product = |name: &str| name.ends_with("/multiply") || name.ends_with("/partials");
+    if memory
+        .largest
+        .iter()
+        .any(|item| is_of_a_product(&item.name) && item.bytes >= (fullest.total - memory.tile_bytes) / 2)
+    {
+        remedies.push("a lower --memory-proportion, to shrink a matrix product's temporaries".to_owned());
+    }
+    if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes
+        || fullest.temporaries > fullest.variables
+    {
+        remedies.push("a smaller batch, or smaller inputs".to_owned());
     }
     remedies.push("--half, which halves every f32 tensor".to_owned());
     remedies.push(if tiles_needed > memory.tiles.len() as u64 {

@@ -31,7 +31,7 @@ fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
 }
 
 #[derive(Debug)]
-pub(super) struct Cast {
+pub(crate) struct Cast {
     pub to: DType,
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use poplar_sim::{Cx, Result, Tensor};
-use popops::{Expr, arg};
+use popops::Expr;
 
 use super::Op;
 use super::elementwise::infer;
@@ -35,25 +35,6 @@ impl Fused {
     fn with_rank(&self, shape: &[usize]) -> Vec<usize> {
         [&vec![1; self.rank.saturating_sub(shape.len())], shape].concat()
     }
-
-    /// Overwriting an input ties the work to that input's tiles, which is only right if it is spread as widely as any.
-    fn overwritten(&self, cx: &Cx<'_>, inputs: &[Tensor]) -> Result<Option<usize>> {
-        let Some(position) =
-            self.in_place.filter(|&position| cx.check_writable(&inputs[position], "").is_ok())
-        else {
-            return Ok(None);
-        };
-        let tiles = |tensor: &Tensor| cx.tile_mapping(tensor).map(|mapping| mapping.tiles.len());
-        let rivals = inputs
-            .iter()
-            .enumerate()
-            .filter(|&(other, input)| other != position && input.len() == inputs[position].len());
-        let Some(most) = rivals.map(|(_, input)| tiles(input)).collect::<Result<Vec<_>>>()?.into_iter().max()
-        else {
-            return Ok(Some(position));
-        };
-        Ok((tiles(&inputs[position])? * 9 >= most * 8).then_some(position))
-    }
 }
 
 impl fmt::Debug for Fused {
@@ -73,16 +54,8 @@ impl Op for Fused {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let mut args: Vec<_> = inputs.iter().collect();
-        let result = if let Some(position) = self.overwritten(cx, inputs)? {
-            let mut swapped: Vec<_> = (0..args.len()).map(arg).collect();
-            swapped.swap(0, position);
-            args.swap(0, position);
-            popops::map_in_place(cx, &self.expr.substitute(&swapped), &args)?;
-            args[0].clone()
-        } else {
-            popops::map(cx, &self.expr, &args)?
-        };
+        let result =
+            popops::support::map_reusing(cx, &self.expr, &inputs.iter().collect::<Vec<_>>(), self.in_place)?;
         Ok(vec![result.reshape(&self.with_rank(result.shape()))?])
     }
 

@@ -3,7 +3,6 @@
 use poplar_sim::{Cx, DType, Result, Tensor, ensure};
 use popops::{ReduceOp, arg, broadcast_shape};
 
-use super::cast::Cast;
 use super::{Elementwise, Op, Operator, Reduce, operator};
 use crate::autodiff::{Backward, Gradients};
 use crate::import::{Import, axis};
@@ -37,15 +36,7 @@ fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
         );
         y = node.add(op, &[y, operand])?;
     }
-    // The casts do nothing unless the model is run in half precision, where the statistics themselves stay f32.
-    let statistic = |position: usize| {
-        if node.has_output(position) {
-            node.add(Cast { to: DType::F32 }, &[results[position]])
-        } else {
-            Ok(results[position])
-        }
-    };
-    [Ok(y)].into_iter().chain([1, 2].map(statistic)).collect()
+    Ok(vec![y, results[1], results[2]])
 }
 
 /// Takes the input, then optionally a scale, then optionally a bias. Gives the result, mean and inverse deviation.

@@ -22,6 +22,7 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
+pub(crate) use cast::Cast;
 pub(crate) use elementwise::Elementwise;
 pub(crate) use expand::Expand;
 pub(crate) use fused::Fused;

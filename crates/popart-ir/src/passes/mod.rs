@@ -24,7 +24,7 @@ pub enum Pass {
     Import,
     /// Prunes, and computes what depends only on constants.
     Fold,
-    /// Applies the patterns that recognise spelt-out operators.
+    /// Simplifies, then applies the patterns that recognise spelt-out operators.
     Recognize,
     /// Turns f32 into f16, if that is asked for.
     Half,
@@ -58,7 +58,9 @@ impl Pass {
                 patterns.prune(ir);
                 fold::fold_constants(ir)
             }
-            (Self::Recognize, _) => patterns.apply(ir, Stage::Recognize),
+            (Self::Recognize, _) => [Stage::Simplify, Stage::Recognize]
+                .into_iter()
+                .try_for_each(|stage| patterns.apply(ir, stage)),
             (Self::Half, _) if options.half => halve::halve(ir),
             (Self::Autodiff, Some(training)) => {
                 autodiff::differentiate(ir, training.optimizer.loss_scaling)?;

@@ -38,7 +38,7 @@ const PRUNE: &str = "Prune";
 pub(crate) enum Stage {
     /// On the model as it was exported.
     Recognize,
-    /// After autodiff.
+    /// Before and again after autodiff.
     Simplify,
     /// Late, since it hides the operations that other patterns look for.
     Fuse,
@@ -203,6 +203,7 @@ impl Patterns {
                 }
             }
             if ir.events.len() == fired_before {
+                declined.retain(|event| !ir.events.contains(event));
                 ir.events.extend(declined);
                 return Ok(());
             }

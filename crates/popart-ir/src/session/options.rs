@@ -134,6 +134,11 @@ impl SessionOptions {
                 if self.labels() == Some(name) {
                     continue;
                 }
+                ensure!(
+                    !model.0.initializers.contains_key(name),
+                    format!("input `{name}`"),
+                    "is an initializer, whose values are part of the model and cannot be fed"
+                );
                 return Err(unknown(
                     "input",
                     name,

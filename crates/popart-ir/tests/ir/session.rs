@@ -140,3 +140,23 @@ fn a_long_chain_does_not_overflow_the_stack() {
         arr1(&[-1_i32, -2]).into()
     );
 }
+
+#[test]
+fn in_half_precision_a_spelt_out_norm_keeps_its_squares_and_epsilon_in_f32() {
+    let x = [array![[600.0_f32, -800.0], [0.0, 0.0]].into()];
+    let model = model_of(13, &x, |b| {
+        let (squares, epsilon) =
+            (b.op("Mul", ["a", "a"]).add(), b.initializer("epsilon", arr1(&[1e-12_f32])));
+        let mean = b.op("ReduceMean", [squares]).attribute("axes", [1]).add();
+        let padded = b.op("Add", [mean, epsilon]).add();
+        let root = b.op("Sqrt", [padded]).add();
+        let normalised = b.op("Div", ["a", &root]).add();
+        b.op("MatMul", [&normalised, "a"]).add()
+    });
+    let model = model.unwrap();
+    let [single, half] =
+        [false, true].map(|half| run_with(&model, options(4).half(half), &named(&x)).unwrap().remove(0));
+    assert_close(&half, &single.to_f64(), 2e-3);
+    let ir = popart_ir::Ir::prepare(&model, &options(4).half(true), &[]).unwrap().to_string();
+    assert!(ir.lines().any(|line| line.contains("= MatMul") && line.contains(": f16[2, 2]")), "{ir}");
+}

@@ -136,8 +136,8 @@ impl Allocation {
         }
 
         let fullest_tile = (0..needs.len()).min_by_key(|&tile| Reverse(needs[tile].total)).unwrap_or(0);
-        let (peak_step, largest) =
-            peak(&wanted[fullest_tile].0, &wanted[fullest_tile].1, variables, schedule);
+        let (peak_step, items) = peak(&wanted[fullest_tile].0, &wanted[fullest_tile].1, variables, schedule);
+        let largest = largest(items, &needs[fullest_tile]);
         let tiles = wanted.into_iter().zip(packings).zip(&needs).map(|(((owners, _), packing), need)| Tile {
             owners,
             addresses: packing.offsets.iter().map(|offset| offset.saturating_add(data_start(need))).collect(),
@@ -208,7 +208,7 @@ fn code_and_state(target: &Target, schedule: &Schedule) -> Vec<TileMemory> {
     needs
 }
 
-/// The step at which most is live on a tile, and the largest of what is.
+/// The step at which most is live on a tile, and what is.
 fn peak(
     owners: &[Owner],
     requests: &[Request<'_>],
@@ -241,8 +241,28 @@ fn peak(
         };
         is_live.then(|| LiveItem { name: name(), bytes: request.bytes, always_live })
     };
-    let mut items: Vec<_> = owners.iter().zip(requests).filter_map(item).collect();
+    (step, owners.iter().zip(requests).filter_map(item).collect())
+}
+
+/// The largest of a tile's items and its code. The variables of one tensor share a name, and count as one.
+fn largest(items: Vec<LiveItem>, need: &TileMemory) -> Vec<LiveItem> {
+    let code = [
+        ("exchange code", need.exchange_code),
+        ("vertex state", need.vertex_state),
+        ("vertex and control code", need.code),
+    ];
+    let mut by_name: BTreeMap<(String, bool), u64> =
+        code.map(|(name, bytes)| ((name.into(), true), bytes)).into();
+    for item in items {
+        let bytes = by_name.entry((item.name, item.always_live)).or_default();
+        *bytes = bytes.saturating_add(item.bytes);
+    }
+    let mut items: Vec<_> = by_name
+        .into_iter()
+        .map(|((name, always_live), bytes)| LiveItem { name, bytes, always_live })
+        .collect();
+    items.retain(|item| item.bytes > 0);
     items.sort_by_key(|item| Reverse(item.bytes));
     items.truncate(LARGEST_LISTED);
-    (step, items)
+    items
 }

@@ -55,6 +55,11 @@ impl Node {
         Self::new(Kind::Concat { starts: vec![0] }, smallvec![], 0)
     }
 
+    /// Whether this layer repeats elements.
+    pub(crate) fn repeats(&self) -> bool {
+        matches!(&self.kind, Kind::Strided { axes, .. } if axes.iter().any(|&(_, stride)| stride == 0))
+    }
+
     pub(crate) fn depth(&self) -> u32 {
         self.depth
     }

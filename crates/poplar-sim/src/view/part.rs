@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::{Loop, Piece, row_major_strides};
+use super::{Loop, Piece, common_run, row_major_strides};
 
 /// Some of a tensor's elements, by row-major index, in the order in which a vertex sees them.
 ///
@@ -87,6 +87,21 @@ impl Part {
             touches
         });
         intervals
+    }
+
+    /// Each stretch of consecutive elements, with its position within the part.
+    pub fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.pieces.iter().flat_map(|piece| {
+            let mut runs = Vec::new();
+            piece.for_each_run(|at, index, len| runs.push((at, index..index + len)));
+            runs
+        })
+    }
+
+    /// The same part as one piece, if it is one run.
+    pub(crate) fn simplified(self) -> Self {
+        let run = common_run(self.pieces.iter().map(|piece| ((), piece)));
+        run.map(|((), start)| Self::range(start as usize..start as usize + self.len)).unwrap_or(self)
     }
 
     /// Adds a piece. The caller sees to it that all pieces together number the elements from 0.

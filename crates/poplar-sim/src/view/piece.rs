@@ -217,7 +217,7 @@ impl Piece {
 }
 
 #[inline]
-fn for_each_point(loops: &[Loop], at: i64, index: i64, visit: &mut impl FnMut(i64, i64)) {
+pub(super) fn for_each_point(loops: &[Loop], at: i64, index: i64, visit: &mut impl FnMut(i64, i64)) {
     match loops {
         [] => visit(at, index),
         [only] => (0..only.count).for_each(|step| visit(at + step * only.at, index + step * only.index)),

@@ -8,6 +8,7 @@ use rustc_hash::FxHashSet;
 use smallvec::{SmallVec, smallvec};
 
 use super::{Claim, Node, Piece, VarId, common_run, find_overlap};
+use crate::fingerprint::Fingerprinter;
 use crate::{DType, Error, Result, ensure};
 
 /// Leaves room to count a tensor's bytes, and to add up thousands of such counts, in 63 bits.
@@ -145,6 +146,25 @@ impl Tensor {
         let own = self.shape.iter().zip(row_major_strides(&self.shape));
         let own = own.map(|(&size, stride)| if size == 1 { 0 } else { stride });
         Ok(self.strided(0, shape, std::iter::repeat_n(0, shape.len() - self.rank()).chain(own)))
+    }
+
+    /// Undoes broadcasts: each axis that is known only to repeat its first position is cut down to that.
+    pub fn unbroadcast(&self) -> Self {
+        let shape_of = |tensor: &Self| {
+            let mut hasher = Fingerprinter::new();
+            tensor.node.hash_shape(&mut hasher, |id| id.index as usize);
+            hasher.digest128()
+        };
+        (0..self.rank()).filter(|&axis| self.shape[axis] > 1 && self.node.repeats()).fold(
+            self.clone(),
+            |tensor, axis| {
+                let first = tensor.along(axis, 0, 1, 1);
+                let only_repeats = first
+                    .broadcast_to(&tensor.shape)
+                    .is_ok_and(|again| shape_of(&again) == shape_of(&tensor));
+                if only_repeats { first } else { tensor }
+            },
+        )
     }
 
     /// Joins tensors along `axis`. They must agree in type and in every other dimension.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use poplar_sim::ndarray::{ArrayD, Axis, Slice, concatenate};
-use poplar_sim::{DType, Data, Error, Graph, Part, Program, Target, Tensor, Vertices};
+use poplar_sim::{Broadcast, DType, Data, Error, Graph, Part, Program, Target, Tensor, Vertices};
 use proptest::prelude::*;
 use test_device::{Device, error_of};
 
@@ -212,4 +212,32 @@ fn appending_in_a_loop_and_deep_chains_do_not_overflow_the_stack() {
     }
     // This shuffle of six elements has period four.
     assert_eq!(graph.constant_values(&deep.flatten()).unwrap(), Some([1, 2, 3, 4, 5, 6].into()));
+}
+
+proptest! {
+    #![proptest_config(test_device::seeded(500))]
+
+    #[test]
+    fn repeats_lead_from_each_element_to_the_one_that_is_broadcast_to_it(shape in shapes(), ones: u8, mapped in moves()) {
+        let graph = Graph::new(Target::ipu2()).unwrap();
+        let small: Vec<_> = shape.iter().enumerate().map(|(axis, &size)| if ones >> axis & 1 == 1 { 1 } else { size }).collect();
+        let stretched = graph.add_constant(numbered(&small), "small").broadcast_to(&shape).unwrap();
+        prop_assert_eq!(stretched.unbroadcast().shape().to_vec(), small.clone());
+
+        let large = graph.add_variable(DType::I32, &shape, "large").unwrap();
+        graph.set_tile_mapping(&large, 0).unwrap();
+        graph.set_tile_mapping(&view_of(&large, &mapped).0, 1).unwrap();
+        let oracle: Vec<i32> = numbered(&small).broadcast(shape.clone()).unwrap().iter().copied().collect();
+        let in_order = |part: &Part| {
+            let mut indices = vec![0; part.len()];
+            part.runs().for_each(|(at, run)| run.enumerate().for_each(|(offset, index)| indices[at + offset] = index));
+            indices
+        };
+        for (_, part) in graph.tile_parts(&large).unwrap() {
+            let (sources, repeats) = Broadcast::new(&small, &shape).unwrap().sources(&part);
+            let (sources, mut found) = (in_order(&sources), vec![-1; part.len()]);
+            repeats.for_each_run(|run, first, step| run.enumerate().for_each(|(offset, at)| found[at] = sources[first + offset * step] as i32));
+            prop_assert_eq!(found, in_order(&part).into_iter().map(|index| oracle[index]).collect::<Vec<_>>());
+        }
+    }
 }

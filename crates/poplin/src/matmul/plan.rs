@@ -25,6 +25,8 @@ pub(super) struct Problem {
     pub partials: DType,
     pub tiles: usize,
     budget: u64,
+    /// A saving below this many bytes would be eaten by the code of the extra passes.
+    negligible: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,6 +69,7 @@ impl MatMulPlan {
             params,
             partials: if dtype == DType::F16 { options.partials } else { dtype },
             tiles: graph.tiles(),
+            negligible: graph.target().tile_bytes / 64,
             budget: (graph.target().tile_bytes as f64 * proportion) as u64,
         };
         let split = graph.cached_plan(&problem, || problem.search(graph.target()));
@@ -150,10 +153,10 @@ impl Problem {
         splits.fold(whole, |best, split| if self.rank(&split) < self.rank(&best) { split } else { best })
     }
 
-    /// Within the budget, faster is better. Beyond it, smaller is, unless the difference is only a few percent.
+    /// Within the budget, faster is better. Beyond it, smaller is, unless the difference is slight.
     fn rank(&self, split: &Split) -> (u64, u64, u64) {
-        let excess =
-            (split.temporary_bytes > self.budget).then(|| (split.temporary_bytes as f64).log2() * 8.0);
+        let excess = (split.temporary_bytes > self.budget)
+            .then(|| (split.temporary_bytes.max(self.negligible) as f64).log2() * 8.0);
         (excess.map_or(0, |excess| 1 + excess as u64), split.cycles, split.temporary_bytes)
     }
 

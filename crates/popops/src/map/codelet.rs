@@ -1,132 +1,104 @@
-//! The vertex that evaluates an expression, and what that costs.
+//! The vertex that evaluates an expression.
 
-use poplar_sim::{Codelet, Cost, DType, Fault, Field, Vertex, VertexSizes};
+use bytemuck::Pod;
+use poplar_sim::{Broadcast, Codelet, Cost, Fault, Field, Repeats, Vertex, VertexSizes};
+use smallvec::{SmallVec, smallvec};
 
+use super::cost::Work;
 use super::evaluate::{Operand, evaluate};
-use super::expr::Op;
 use super::typed::{Source, Typed};
+use crate::support::Scratch;
 
-/// Starting and ending a vertex with one array operand, and the extra for each further one (vendor's estimates).
-const FIXED_CYCLES: u64 = 122;
-const CYCLES_PER_OPERAND: u64 = 63;
+/// Pointing a broadcast operand back to its start, or on to its next value (inferred: a load and a branch).
+const SLOTS_PER_REPEAT: u64 = 2;
 
-/// Field 0 is the result, and the arguments that are read follow.
+/// How an argument's elements correspond to the result's.
+pub(super) enum Form {
+    Scalar,
+    Array,
+    Repeated(Broadcast),
+}
+
+/// Field 0 is the result, and in place also argument 0. The other arguments that are read follow.
 pub(super) struct Map {
     typed: Typed,
-    /// For each argument that is read from a field of its own: that field, and whether it has a single element.
-    fields: Vec<Option<(usize, bool)>>,
+    /// The argument in each field after the first.
+    inputs: Vec<(usize, Form)>,
+    /// Each entry has a pattern for every repeated argument.
+    patterns: Vec<Vec<Repeats>>,
     in_place: bool,
     work: Work,
 }
 
-/// Issue slots by what they are counted over.
-#[derive(Default)]
-struct Work {
-    fixed_cycles: u64,
-    per_float_vector: u64,
-    per_half_vector: u64,
-    per_element: u64,
-    flops_per_element: u64,
-}
-
-impl Work {
-    /// The vendor's estimates for each operation, less the loads that fusing saves.
-    fn add(&mut self, op: Op, operand: DType, result: DType) {
-        let (float, half) = match op {
-            Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Equal | Op::Less | Op::Select => (1, 1),
-            Op::Max | Op::Min => (1, 2),
-            Op::Div => (8, 19),
-            Op::Sqrt => (9, 22),
-            Op::Exp => (5, 3),
-            Op::Log | Op::Tanh => (11, 3),
-            Op::Sigmoid => (11, 5),
-            Op::GeluTanh => (9, 4),
-            Op::Erf => (81, 51),
-            Op::Gelu => (85, 55),
-            Op::Pow => (622, 1298),
-            Op::Cast(_) => (0, 0),
-        };
-        self.flops_per_element += u64::from(result.is_float() && !matches!(op, Op::Cast(_) | Op::Select));
-        match (op, operand) {
-            (Op::Cast(_), _) if !operand.is_float() || !result.is_float() => self.per_element += 1,
-            (Op::Cast(_), _) => self.per_half_vector += 1,
-            (_, DType::F32) => self.per_float_vector += float,
-            (_, DType::F16) => self.per_half_vector += half,
-            (Op::Div | Op::Pow, _) => self.per_element += 275,
-            _ => self.per_element += 5,
-        }
-    }
-
-    fn add_load(&mut self, dtype: DType) {
-        self.fixed_cycles += CYCLES_PER_OPERAND;
-        *match dtype {
-            DType::F32 => &mut self.per_float_vector,
-            DType::F16 => &mut self.per_half_vector,
-            _ => &mut self.per_element,
-        } += 1;
-    }
-}
-
 impl Map {
-    /// `read` lists the arguments that have fields. In place, argument 0 is the result's field.
-    pub(super) fn new(typed: Typed, read: &[usize], is_scalar: &[bool], in_place: bool) -> Self {
-        let mut fields = vec![None; typed.args.len()];
-        for (position, (&arg, &is_scalar)) in read.iter().zip(is_scalar).enumerate() {
-            fields[arg] = Some((position + 1, is_scalar));
-        }
-        let mut work = Work::default();
-        for instruction in &typed.instructions {
-            match instruction.source {
-                Source::Apply(op, [.., last]) => {
-                    let operand =
-                        if op == Op::Pow { instruction.dtype } else { typed.instructions[last].dtype };
-                    work.add(op, operand, instruction.dtype);
-                }
-                Source::Arg(arg) if !matches!(fields[arg], Some((_, true))) => {
-                    work.add_load(instruction.dtype)
-                }
-                Source::Arg(_) | Source::Constant(_) => {}
-            }
-        }
-        if work.fixed_cycles == 0 {
-            // With nothing to load, the store no longer shares a slot.
-            work.add_load(typed.dtype());
-        }
-        work.fixed_cycles += FIXED_CYCLES - CYCLES_PER_OPERAND;
-        Self { typed, fields, in_place, work }
+    pub(super) fn new(
+        typed: Typed,
+        inputs: Vec<(usize, Form)>,
+        patterns: Vec<Vec<Repeats>>,
+        in_place: bool,
+    ) -> Self {
+        let work = Work::new(&typed, |arg| {
+            inputs.iter().any(|(input, form)| *input == arg && matches!(form, Form::Scalar))
+        });
+        Self { typed, inputs, patterns, in_place, work }
     }
+}
+
+/// Writes a repeated operand out for the host's vector loops. A tile's worker only moves a pointer.
+fn spell_out(pattern: &Repeats, sources: &[u8], size: usize, len: usize) -> Scratch<u8> {
+    fn typed<T: Pod>(pattern: &Repeats, sources: &[u8], out: &mut [u8]) {
+        let (sources, out): (&[T], &mut [T]) = (bytemuck::cast_slice(sources), bytemuck::cast_slice_mut(out));
+        pattern.for_each_run(|run, first, step| match step {
+            0 => out[run].fill(sources[first]),
+            1 => out[run.clone()].copy_from_slice(&sources[first..first + run.len()]),
+            _ => out[run]
+                .iter_mut()
+                .zip(sources[first..].iter().step_by(step))
+                .for_each(|(out, source)| *out = *source),
+        });
+    }
+    let mut out = Scratch::new(len * size);
+    [typed::<u8>, typed::<u16>, typed::<u32>, typed::<u64>][size.ilog2() as usize](
+        pattern, sources, &mut out,
+    );
+    out
 }
 
 impl Codelet for Map {
-    type Params = ();
+    /// Which patterns the vertex follows.
+    type Params = u32;
 
     fn fields(&self) -> Vec<Field> {
         let out = if self.in_place { Field::in_out } else { Field::output }("out", self.typed.dtype());
-        let read = self.fields.iter().zip(&self.typed.args).filter(|(field, _)| field.is_some());
-        [out].into_iter().chain(read.map(|(_, &dtype)| Field::input("argument", dtype))).collect()
+        [out]
+            .into_iter()
+            .chain(self.inputs.iter().map(|&(arg, _)| Field::input("argument", self.typed.args[arg])))
+            .collect()
     }
 
-    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let mut args = smallvec::SmallVec::<[_; 8]>::new();
-        for field in &self.fields {
-            args.push(match *field {
-                Some((field, true)) => Operand::Scalar(vertex.input(field)?),
-                Some((field, false)) => Operand::Array(vertex.input(field)?),
-                None => Operand::Result,
-            });
+    fn compute(&self, patterns: u32, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let (out, mut patterns) = (vertex.output::<u8>(0)?, self.patterns[patterns as usize].iter());
+        let (len, mut spelt_out) = (out.len() / self.typed.dtype().size(), SmallVec::<[_; 2]>::new());
+        for (field, &(arg, ref form)) in (1..).zip(&self.inputs) {
+            if let Some(pattern) = matches!(form, Form::Repeated(_)).then(|| patterns.next()).flatten() {
+                spelt_out
+                    .push((arg, spell_out(pattern, vertex.input(field)?, self.typed.args[arg].size(), len)));
+            }
         }
-        let out = vertex.output(0)?;
+        let mut args: SmallVec<[_; 8]> = smallvec![Operand::Result; self.typed.args.len()];
+        for (field, (arg, form)) in (1..).zip(&self.inputs) {
+            args[*arg] =
+                if let Form::Scalar = form { Operand::Scalar } else { Operand::Array }(vertex.input(field)?);
+        }
+        spelt_out.iter().for_each(|(arg, elements)| args[*arg] = Operand::Array(elements));
         evaluate(&self.typed.instructions, &args, out, vertex.half())
     }
 
-    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
-        let (target, len, work) = (sizes.target(), sizes.elements(0), &self.work);
-        let vectors = |dtype, slots| target.worker_cycles(len.div_ceil(target.vector_width(dtype)), slots);
-        let cycles = work.fixed_cycles
-            + vectors(DType::F32, work.per_float_vector)
-            + vectors(DType::F16, work.per_half_vector)
-            + target.worker_cycles(len, work.per_element);
-        Cost::cycles(cycles).flops(work.flops_per_element * len as u64)
+    fn estimate(&self, patterns: u32, sizes: &VertexSizes<'_>) -> Cost {
+        let (target, len) = (sizes.target(), sizes.elements(0));
+        let repeats = self.patterns[patterns as usize].iter().map(Repeats::runs).sum();
+        Cost::cycles(self.work.cycles(target, len) + target.worker_cycles(repeats, SLOTS_PER_REPEAT))
+            .flops(self.work.flops_per_element * len as u64)
     }
 
     /// Constants are left out, since expressions that differ only in them can share code.

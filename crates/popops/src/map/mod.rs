@@ -1,13 +1,17 @@
 //! Element-wise expressions. A whole expression is one vertex on each tile.
 
 mod codelet;
+mod cost;
 mod evaluate;
 mod expr;
 mod typed;
 
-use codelet::Map;
+use codelet::{Form, Map};
+use cost::Work;
 pub use expr::{Expr, arg};
-use poplar_sim::{Cx, DType, Error, Graph, Part, Program, Result, Tensor, Vertices, ensure};
+use indexmap::IndexSet;
+use poplar_sim::{Broadcast, Cx, DType, Error, Graph, Part, Program, Result, Tensor, Vertices, ensure};
+use rustc_hash::FxBuildHasher;
 use typed::Typed;
 
 /// The shape to which all of `shapes` broadcast, by NumPy's rules.
@@ -27,12 +31,36 @@ pub fn broadcast_shape<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Res
 
 /// Evaluates `expr` for every element of `args`, which are broadcast against each other.
 ///
-/// The result is mapped like the most evenly spread argument of full size, or linearly if there is none.
+/// The result is mapped like the most evenly spread argument of full size. It is mapped linearly if there is none,
+/// or if even that one is crowded onto so few tiles that moving it pays.
 pub fn map(cx: &mut Cx<'_>, expr: &Expr, args: &[&Tensor]) -> Result<Tensor> {
+    map_reusing(cx, expr, args, None)
+}
+
+/// As [`map`], but may overwrite the argument at `expendable`, if the result would be spread no better elsewhere.
+pub fn map_reusing(
+    cx: &mut Cx<'_>,
+    expr: &Expr,
+    args: &[&Tensor],
+    expendable: Option<usize>,
+) -> Result<Tensor> {
     let typed = Typed::new(expr, args.iter().map(|arg| arg.dtype()).collect())?;
     let shape = broadcast_shape(args.iter().map(|arg| arg.shape()))?;
-    let out = match best_spread(cx, args, &shape)? {
-        Some(model) => cx.add_variable_like(&model, typed.dtype(), "out")?,
+    let out = match model_for_result(cx, &typed, args, &shape, expendable)? {
+        Some(position) => {
+            let model = args[position].reshape(&shape)?;
+            if expendable == Some(position)
+                && model.dtype() == typed.dtype()
+                && cx.check_writable(&model, "").is_ok()
+            {
+                let (mut swapped, mut args): (Vec<_>, _) =
+                    ((0..args.len()).map(arg).collect(), args.to_vec());
+                (swapped[0], swapped[position], args[position]) = (arg(position), arg(0), args[0]);
+                args[0] = &model;
+                return map_in_place(cx, &expr.substitute(&swapped), &args).map(|()| model.clone());
+            }
+            cx.add_variable_like(&model, typed.dtype(), "out")?
+        }
         None => cx.add_linear_variable(typed.dtype(), &shape, "out")?,
     };
     add_vertices(cx, typed, args, &out, false)?;
@@ -67,41 +95,72 @@ pub fn cast(cx: &mut Cx<'_>, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     map(cx, &arg(0).cast(dtype), &[tensor])
 }
 
-fn best_spread(graph: &Graph, args: &[&Tensor], shape: &[usize]) -> Result<Option<Tensor>> {
-    let mut best: Option<(usize, Tensor)> = None;
-    for arg in args {
-        let stretched = arg.broadcast_to(shape)?;
-        if stretched.len() != arg.len() || arg.contains_aliases() {
-            continue;
-        }
+/// The argument whose mapping the result should have.
+fn model_for_result(
+    graph: &Graph,
+    typed: &Typed,
+    args: &[&Tensor],
+    shape: &[usize],
+    preferred: Option<usize>,
+) -> Result<Option<usize>> {
+    let (target, len) = (graph.target(), shape.iter().product::<usize>());
+    let mut candidates = Vec::new();
+    for (position, arg) in
+        args.iter().enumerate().filter(|(_, arg)| arg.len() == len && !arg.contains_aliases())
+    {
         let mapping = graph.tile_mapping(arg)?;
         let largest_share = mapping.tiles.iter().map(|(_, part)| part.len()).max().unwrap_or(0);
-        if mapping.is_complete && best.as_ref().is_none_or(|(least, _)| largest_share < *least) {
-            best = Some((largest_share, stretched));
-        }
+        candidates.extend(mapping.is_complete.then_some((position, largest_share)));
     }
-    Ok(best.map(|(_, tensor)| tensor))
+    // Shares within an eighth of each other count as equal, and then a plain layout is better than a reordered one.
+    let least = candidates.iter().map(|&(_, share)| share).min().unwrap_or(0);
+    let good = candidates.into_iter().filter(|&(_, share)| share <= least + least / 8);
+    let Some((position, share)) =
+        good.min_by_key(|&(position, _)| (Some(position) != preferred, !args[position].is_contiguous()))
+    else {
+        return Ok(None);
+    };
+
+    let (work, even_share) = (Work::new(typed, |_| false), len.div_ceil(graph.tiles()));
+    let moved =
+        target.step_cycles((share * args[position].dtype().size()) as u64, work.cycles(target, even_share));
+    let is_slow = target.step_cycles(0, work.cycles(target, share)) > 2 * moved;
+    let is_bulky = share > 2 * even_share && (share * typed.dtype().size()) as u64 > target.tile_bytes / 16;
+    Ok((!is_slow && !is_bulky).then_some(position))
 }
 
 fn add_vertices(cx: &mut Cx<'_>, typed: Typed, args: &[&Tensor], out: &Tensor, in_place: bool) -> Result<()> {
     let read: Vec<usize> =
         (usize::from(in_place)..args.len()).filter(|&number| typed.reads(number)).collect();
-    let is_scalar: Vec<bool> = read.iter().map(|&number| args[number].len() == 1).collect();
-    let stretch = |&number: &usize| {
-        if args[number].len() == 1 {
-            Ok(args[number].clone())
-        } else {
-            args[number].broadcast_to(out.shape())
-        }
+    let inputs: Vec<Tensor> = read.iter().map(|&number| args[number].unbroadcast()).collect();
+    let form_of = |input: &Tensor| match input.len() {
+        1 => Ok(Form::Scalar),
+        len if len == out.len() => Ok(Form::Array),
+        _ => Broadcast::new(input.shape(), out.shape()).map(Form::Repeated),
     };
-    let inputs = read.iter().map(stretch).collect::<Result<Vec<_>>>()?;
+    let forms = inputs.iter().map(form_of).collect::<Result<Vec<_>>>()?;
 
-    let mut vertices =
-        Vertices::new(Map::new(typed, &read, &is_scalar, in_place), [out].into_iter().chain(&inputs));
-    let single = Part::range(0..1);
-    for (tile, part) in &cx.tile_parts(out)? {
-        let inputs = is_scalar.iter().map(|&is_scalar| if is_scalar { &single } else { part });
-        vertices.add(*tile, [part].into_iter().chain(inputs), ());
+    // A broadcast operand reaches a tile once, and the vertex follows a pattern to repeat it.
+    let (mut patterns, mut rows) = (IndexSet::<_, FxBuildHasher>::default(), Vec::new());
+    for (tile, part) in cx.tile_parts(out)? {
+        let mut repeats = Vec::new();
+        let part_of = |form: &Form| match form {
+            Form::Scalar => Part::range(0..1),
+            Form::Array => part.clone(),
+            Form::Repeated(broadcast) => {
+                let (sources, pattern) = broadcast.sources(&part);
+                repeats.push(pattern);
+                sources
+            }
+        };
+        let parts: Vec<_> = forms.iter().map(part_of).collect();
+        rows.push((tile, part, parts, patterns.insert_full(repeats).0 as u32));
+    }
+    let codelet =
+        Map::new(typed, read.into_iter().zip(forms).collect(), patterns.into_iter().collect(), in_place);
+    let mut vertices = Vertices::new(codelet, [out].into_iter().chain(&inputs));
+    for (tile, part, parts, patterns) in &rows {
+        vertices.add(*tile, [part].into_iter().chain(parts), *patterns);
     }
     cx.execute("map", vertices)
 }

@@ -1,9 +1,11 @@
 //! The vertex that reduces one block.
 
+use std::ops::Range;
+
 use fearless_simd::{Level, dispatch};
 use poplar_sim::half::f16;
 use poplar_sim::half::slice::HalfFloatSliceExt;
-use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
+use poplar_sim::{Codelet, Cost, DType, Fault, Field, Repeats, Target, Vertex, VertexSizes};
 
 use super::ReduceOp;
 use crate::support::integers::{exact, limits};
@@ -23,6 +25,61 @@ impl Order {
     pub(super) fn arrange<T>(self, [a, b]: [T; 2]) -> [T; 2] {
         if self == Self::TermsOuter { [a, b] } else { [b, a] }
     }
+}
+
+/// Which result each of a vertex's terms belongs to.
+#[derive(Clone, Copy)]
+pub(super) enum Walk<'a> {
+    Block(Order),
+    Pattern(&'a Repeats),
+}
+
+impl Walk<'_> {
+    /// As [`Repeats::for_each_run`].
+    #[inline(always)]
+    fn for_each_run(self, terms: usize, results: usize, mut visit: impl FnMut(Range<usize>, usize, usize)) {
+        let count = terms / results;
+        match self {
+            Self::Pattern(pattern) => pattern.for_each_run(visit),
+            Self::Block(Order::TermsOuter) if results > 1 => {
+                for row in 0..count {
+                    visit(row * results..(row + 1) * results, 0, 1);
+                }
+            }
+            Self::Block(_) => {
+                for result in 0..results {
+                    visit(result * count..(result + 1) * count, result, 0);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn fold(
+    walk: Walk<'_>,
+    terms: &[f32],
+    results: &mut [f32],
+    identity: f32,
+    combine: impl Fn(f32, f32) -> f32 + Copy,
+) {
+    results.fill(identity);
+    walk.for_each_run(
+        terms.len(),
+        results.len(),
+        #[inline(always)]
+        |run, first, step| {
+            let add = |(result, &term): (&mut f32, &f32)| *result = combine(*result, term);
+            match step {
+                0 => {
+                    results[first] =
+                        combine(results[first], fold_lanes(&terms[run], identity, |term| term, combine))
+                }
+                1 => results[first..].iter_mut().zip(&terms[run]).for_each(add),
+                _ => results[first..].iter_mut().step_by(step).zip(&terms[run]).for_each(add),
+            }
+        },
+    );
 }
 
 #[derive(Clone, Copy, Debug, Hash)]
@@ -69,16 +126,36 @@ impl Reduce {
         FIXED_CYCLES + work
     }
 
+    pub(super) fn flops(&self, terms: usize, results: usize) -> u64 {
+        if self.from.is_float() { terms.saturating_sub(results) as u64 } else { 0 }
+    }
+
+    pub(super) fn run(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        if !self.from.is_float() {
+            return self.integers(walk, vertex);
+        }
+        if matches!(self.op, ReduceOp::Max | ReduceOp::Min) && [self.from, self.to].contains(&DType::F16) {
+            return self.compare_halves(walk, vertex);
+        }
+        let terms = Floats::read(vertex, 0, self.from)?;
+        write_floats(
+            vertex,
+            1,
+            self.to,
+            |results| dispatch!(Level::new(), _ => self.floats(walk, &terms, results)),
+        )
+    }
+
     #[inline(always)]
-    fn floats(&self, terms: &[f32], results: &mut [f32]) {
+    fn floats(&self, walk: Walk<'_>, terms: &[f32], results: &mut [f32]) {
         match self.op {
-            ReduceOp::Sum | ReduceOp::Mean => self.fold(terms, results, 0.0, |a, b| a + b),
-            ReduceOp::Product => self.fold(terms, results, 1.0, |a, b| a * b),
+            ReduceOp::Sum | ReduceOp::Mean => fold(walk, terms, results, 0.0, |a, b| a + b),
+            ReduceOp::Product => fold(walk, terms, results, 1.0, |a, b| a * b),
             ReduceOp::Max => {
-                self.fold(terms, results, f32::NEG_INFINITY, |a, b| if a > b || a.is_nan() { a } else { b })
+                fold(walk, terms, results, f32::NEG_INFINITY, |a, b| if a > b || a.is_nan() { a } else { b })
             }
             ReduceOp::Min => {
-                self.fold(terms, results, f32::INFINITY, |a, b| if a < b || a.is_nan() { a } else { b })
+                fold(walk, terms, results, f32::INFINITY, |a, b| if a < b || a.is_nan() { a } else { b })
             }
         }
         if let Some(divisor) = self.divisor {
@@ -86,65 +163,49 @@ impl Reduce {
         }
     }
 
-    #[inline(always)]
-    fn fold(
-        &self,
-        terms: &[f32],
-        results: &mut [f32],
-        identity: f32,
-        combine: impl Fn(f32, f32) -> f32 + Copy,
-    ) {
-        let len = results.len();
-        if self.order == Order::TermsInner || len == 1 {
-            let run = terms.len() / len;
-            for (number, result) in results.iter_mut().enumerate() {
-                *result = fold_lanes(&terms[number * run..][..run], identity, |term| term, combine);
-            }
-        } else {
-            results.fill(identity);
-            for row in terms.chunks_exact(len) {
-                results.iter_mut().zip(row).for_each(|(result, &term)| *result = combine(*result, term));
-            }
-        }
-    }
-
-    fn integers(&self, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+    fn integers(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let (from, to) = (vertex.input::<u8>(0)?, vertex.output::<u8>(1)?);
-        let (mut terms, mut results) =
-            (Scratch::new(from.len() / self.from.size()), Scratch::new(to.len() / self.to.size()));
+        let mut terms = Scratch::new(from.len() / self.from.size());
         load_integers(self.from, from, &mut terms);
-        let count = terms.len() / results.len();
-        let [term_stride, result_stride] =
-            if self.order == Order::TermsOuter { [results.len(), 1] } else { [1, count] };
-        for (number, result) in results.iter_mut().enumerate() {
-            let terms =
-                (0..count).map(|term| exact(self.from, terms[number * result_stride + term * term_stride]));
-            let whole = match self.op {
-                ReduceOp::Sum | ReduceOp::Mean => terms.sum(),
-                ReduceOp::Product => terms.fold(1, i128::wrapping_mul),
-                ReduceOp::Max => terms.max().unwrap_or(limits(self.from).0),
-                ReduceOp::Min => terms.min().unwrap_or(limits(self.from).1),
-            };
-            let divided = whole.checked_div(self.divisor.unwrap_or(1) as i128);
-            *result = divided.ok_or_else(|| Fault::new("the mean of no integers is undefined"))? as i64;
-        }
-        store_integers(self.to, &results, to);
+        let (identity, combine): (i128, fn(i128, i128) -> i128) = match self.op {
+            ReduceOp::Sum | ReduceOp::Mean => (0, i128::wrapping_add),
+            ReduceOp::Product => (1, i128::wrapping_mul),
+            ReduceOp::Max => (limits(self.from).0, i128::max),
+            ReduceOp::Min => (limits(self.from).1, i128::min),
+        };
+        let mut results = vec![identity; to.len() / self.to.size()];
+        walk.for_each_run(terms.len(), results.len(), |run, first, step| {
+            for (number, &term) in terms[run].iter().enumerate() {
+                results[first + number * step] =
+                    combine(results[first + number * step], exact(self.from, term));
+            }
+        });
+        let divided = results
+            .iter()
+            .map(|whole| whole.checked_div(self.divisor.unwrap_or(1) as i128).map(|result| result as i64));
+        store_integers(
+            self.to,
+            &divided
+                .collect::<Option<Vec<_>>>()
+                .ok_or_else(|| Fault::new("the mean of no integers is undefined"))?,
+            to,
+        );
         Ok(())
     }
 
     /// Comparisons, unlike half arithmetic, accept and give infinities.
-    fn compare_halves(&self, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+    fn compare_halves(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let terms = if self.from == DType::F16 {
             vertex.input::<f16>(0)?.to_f32_vec()
         } else {
             vertex.input(0)?.to_vec()
         };
         if self.to == DType::F32 {
-            return vertex.output(1).map(|results| self.floats(&terms, results));
+            return vertex.output(1).map(|results| self.floats(walk, &terms, results));
         }
         let halves = vertex.output::<f16>(1)?;
         let mut results = Scratch::new(halves.len());
-        self.floats(&terms, &mut results);
+        self.floats(walk, &terms, &mut results);
         vertex.half().narrow(&results, halves);
         halves
             .iter_mut()
@@ -163,20 +224,12 @@ impl Codelet for Reduce {
     }
 
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        if !self.from.is_float() {
-            return self.integers(vertex);
-        }
-        if matches!(self.op, ReduceOp::Max | ReduceOp::Min) && [self.from, self.to].contains(&DType::F16) {
-            return self.compare_halves(vertex);
-        }
-        let terms = Floats::read(vertex, 0, self.from)?;
-        write_floats(vertex, 1, self.to, |results| dispatch!(Level::new(), _ => self.floats(&terms, results)))
+        self.run(Walk::Block(self.order), vertex)
     }
 
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
         let (terms, results) = (sizes.elements(0), sizes.elements(1));
-        let flops = if self.from.is_float() { terms.saturating_sub(results) } else { 0 };
-        Cost::cycles(self.cycles(sizes.target(), terms / results, results)).flops(flops as u64)
+        Cost::cycles(self.cycles(sizes.target(), terms / results, results)).flops(self.flops(terms, results))
     }
 
     fn name(&self) -> String {

@@ -1,6 +1,7 @@
 //! Reductions across tiles. Each stage reduces blocks to partials, until one partial is left for each result.
 
 mod codelet;
+mod local;
 
 use codelet::{Order, Reduce};
 use poplar_sim::{Codelet, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
@@ -58,9 +59,12 @@ pub fn reduce_as(
         let out = cx.add_linear_variable(dtype, &kept_shape, "out")?;
         return combine_partials(cx, Reduce { order: Order::TermsOuter, ..last }, &table, &out).map(|()| out);
     }
-    if results == 1
-        && let Some(partials) = reduce_each_tile(cx, last.partial(), &table)?
-    {
+    let per_result: Vec<_> =
+        (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect();
+    if let Some(partials) = local::reduce_in_place(cx, last, tensor, &per_result)? {
+        if partials.shape()[0] == 1 {
+            return partials.reshape(&kept_shape);
+        }
         (last.from, last.order, table) = (partials.dtype(), Order::TermsOuter, partials);
     }
     loop {
@@ -70,26 +74,6 @@ pub fn reduce_as(
         }
         (last.from, last.order) = (table.dtype(), Order::TermsOuter);
     }
-}
-
-/// Reduces each tile's elements where they are, to `[tiles, 1]`, unless there are too few for that to pay.
-fn reduce_each_tile(cx: &mut Cx<'_>, codelet: Reduce, tensor: &Tensor) -> Result<Option<Tensor>> {
-    let mapping = cx.tile_mapping(tensor)?;
-    if !mapping.is_complete
-        || mapping.tiles.len() < 2
-        || tensor.len() < 2 * mapping.tiles.len()
-        || tensor.contains_aliases()
-    {
-        return Ok(None);
-    }
-    let grid = Grid::new(&[mapping.tiles.len(), 1], &[1, 1])?;
-    let partials =
-        cx.add_blocked_variable(codelet.to, &grid, "partials", |block| [mapping.tiles[block.number()].0])?;
-    let mut vertices = Vertices::new(codelet, [tensor, &partials]);
-    for (number, (tile, part)) in mapping.tiles.iter().enumerate() {
-        vertices.add(*tile, [part, &Part::range(number..number + 1)], ());
-    }
-    cx.execute("reduce", vertices).map(|()| Some(partials))
 }
 
 /// One stage, giving `[partials, results]`. It is `last` itself if one partial is left.

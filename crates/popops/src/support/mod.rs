@@ -13,5 +13,6 @@ pub use splits::{block_sizes, first_tile};
 
 pub use crate::dynamic::{counted_loop, dynamic_slice, dynamic_slice_cycles, dynamic_update};
 pub use crate::fill::fill_cycles;
+pub use crate::map::map_reusing;
 pub use crate::rearrange::{transpose, transpose_cycles};
 pub use crate::reduce::{sum_partials, sum_partials_cycles};

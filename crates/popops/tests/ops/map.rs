@@ -157,3 +157,41 @@ fn what_cannot_be_evaluated_is_refused() {
         error_of(map_in_place(cx, &-arg(0), &[&x.broadcast(0, 2).unwrap()])).contains("some element twice")
     );
 }
+
+#[test]
+fn a_broadcast_operand_is_on_a_tile_once() {
+    let mut device = Device::new(3);
+    let (x, row, column) = (
+        device.input(random(1, &[100, 700])),
+        device.input(random(2, &[700])),
+        device.input(random(3, &[100, 1])),
+    );
+    let expanded = column.broadcast_to(x.shape()).unwrap();
+    map_in_place(&mut device.cx(), &(arg(0) * arg(1) + arg(2)), &[&x, &row, &expanded]).unwrap();
+    let run = device.run(&[&x]);
+    assert_close(
+        &run.outputs[0],
+        &(random(1, &[100, 700]) * random(2, &[700]) + random(3, &[100, 1])).mapv(f64::from),
+        1e-6,
+    );
+    assert!(run.profile.memory.tiles.iter().all(|tile| tile.temporaries <= 4 * (700 + 36)));
+}
+
+#[test]
+fn heavy_or_bulky_work_leaves_a_crowded_operand() {
+    let tiles_of = |expr: Expr, values: Data| {
+        let mut device = Device::new(64);
+        let x = device.input_on(5, values);
+        let out = map(&mut device.cx(), &expr, &[&x]).unwrap();
+        device.graph.tile_parts(&out).unwrap().len()
+    };
+    let floats = || Data::from(random(1, &[4096]));
+    assert_eq!(
+        [
+            tiles_of(-arg(0), floats()),
+            tiles_of(arg(0).gelu(), floats()),
+            tiles_of(arg(0).cast(DType::I64), vec![0_i32; 9000].into())
+        ],
+        [1, 64, 64]
+    );
+}

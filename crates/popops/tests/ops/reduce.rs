@@ -73,3 +73,26 @@ fn nan_wins_a_maximum_and_bad_axes_are_errors() {
     let out = reduce(&mut device.cx(), &x, &[0], ReduceOp::Max).unwrap();
     assert!(device.eval(&out).to_vec::<f32>().unwrap()[0].is_nan());
 }
+
+#[test]
+fn large_shares_are_reduced_where_they_lie() {
+    for (shape, axis, tiles) in
+        [([40, 3000], 1, 4), ([41, 3001], 1, 7), ([3, 40_001], 1, 37), ([3001, 41], 0, 7)]
+    {
+        let (values, mut device) =
+            (random(1, &shape).mapv(|value| (value * 1000.0) as i32), Device::new(tiles));
+        let (integers, floats) =
+            (device.input(values.view()), device.input(values.mapv(|value| -value.abs() as f32 - 1.0)));
+        let sums = reduce(&mut device.cx(), &integers, &[axis], ReduceOp::Sum).unwrap();
+        let maxima = reduce(&mut device.cx(), &floats, &[axis], ReduceOp::Max).unwrap();
+        let run = device.run(&[&sums, &maxima]);
+        let greatest =
+            values.fold_axis(Axis(axis), f32::MIN, |most, value| most.max(-value.abs() as f32 - 1.0));
+        assert_eq!(run.outputs, [values.sum_axis(Axis(axis)).into(), greatest.into()]);
+        assert!(
+            run.profile.exchange_bytes < if tiles == 4 { 1 } else { 4000 },
+            "{shape:?}: {}",
+            run.profile.exchange_bytes
+        );
+    }
+}

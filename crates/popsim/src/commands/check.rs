@@ -112,7 +112,7 @@ fn find_cases(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
 fn numbered(data_set: &Path, kind: &str) -> Result<Vec<(String, Array)>> {
     let paths =
         (0..).map(|number| data_set.join(format!("{kind}_{number}.pb"))).take_while(|path| path.exists());
-    Ok(paths.map(|path| files::read_arrays(&path)).collect::<Result<Vec<_>>>()?.concat())
+    Ok(paths.map(|path| files::read_arrays(&path, |_| true)).collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn check_case(case: &Path, args: &Args, device: &Device) -> Result<()> {

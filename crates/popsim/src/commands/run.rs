@@ -8,8 +8,8 @@ use poplar_sim::HalfOverflow;
 
 use crate::files::{self, borrowed};
 use crate::flags::{DeviceFlags, InputFlags, OutputFlags, ShapeFlags, TrainingFlags};
-use crate::random;
 use crate::report::{Report, timed};
+use crate::{console, random};
 
 /// Random inputs up to this size are made before compiling, in case their values decide a shape. Larger ones wait
 /// until the model is known to fit.
@@ -71,7 +71,7 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
 
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
     let (mut report, model, options) = args.common.open()?;
-    args.out.iter().try_for_each(|path| files::check_writable(path))?;
+    files::check_writable(args.out.iter().chain(&args.common.output.profile))?;
     let mut inputs = args.common.inputs.read(&model)?;
     let lacks = |inputs: &[(String, Array)], name: &str| inputs.iter().all(|(given, _)| given != name);
     let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {
@@ -109,6 +109,11 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     }
     if let Some(path) = &args.out {
         popart_ir::write_whole(path, |file| files::write_npz(file, &outputs).map_err(std::io::Error::other))?;
+    }
+    if outputs.iter().any(|(_, array)| array.to_f64().iter().any(|value| value.is_nan())) {
+        console::note(
+            "warning: an output holds NaN, and --trap names the node where it first appears. In half precision the IPU turns an infinite operand into NaN, unless --half-overflow inf is given",
+        );
     }
     report.lines.extend(outputs.iter().map(|(name, array)| describe(name, array)));
     report.finish(&session)

@@ -56,7 +56,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .loss(true)?
         .context("train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME")?;
     let (device, mut report) = (args.device.open(HalfOverflow::Saturate)?, Report::new(&args.output)?);
-    args.save.iter().chain(&args.checkpoint).try_for_each(|path| files::check_writable(path))?;
+    files::check_writable(args.save.iter().chain(&args.checkpoint).chain(&args.output.profile))?;
     let model = timed(&mut report.wall.load_s, || Model::load(&args.model))?;
     let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
     let mut batches =
@@ -92,7 +92,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 /// The arrays that the model and the loss need, in the types that the model declares.
 fn read_data(path: Option<&Path>, model: &Model, labels: Option<&str>) -> Result<Vec<(String, Array)>> {
     let needed: Vec<_> = model.inputs().iter().map(|input| &*input.name).chain(labels).collect();
-    let mut arrays = path.map(files::read_arrays).transpose()?.unwrap_or_default();
+    let mut arrays = path
+        .map(|path| files::read_arrays(path, |name| needed.contains(&name)))
+        .transpose()?
+        .unwrap_or_default();
     if let Some(name) = needed.iter().find(|name| arrays.iter().all(|(given, _)| given != *name)) {
         let path = path.with_context(|| format!("`{name}` has no values; give --data FILE.npz"))?;
         let names: Vec<_> = arrays.iter().map(|(name, _)| format!("`{name}`")).collect();

@@ -2,19 +2,21 @@
 
 mod numpy;
 
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 pub(crate) use numpy::write_npz;
 use popart_ir::Array;
 
 /// The arrays in a `.npy`, `.npz` or ONNX `.pb` file, which is known by its contents. A `.npy` has no name.
-pub(crate) fn read_arrays(path: &Path) -> Result<Vec<(String, Array)>> {
+/// An array of a `.npz` that cannot be read is left out, unless it `is_needed`.
+pub(crate) fn read_arrays(path: &Path, is_needed: impl Fn(&str) -> bool) -> Result<Vec<(String, Array)>> {
     let read = || {
         let bytes = std::fs::read(path)?;
         ensure!(!bytes.is_empty(), "the file is empty");
         if bytes.starts_with(b"PK") {
-            numpy::read_npz(&bytes)
+            numpy::read_npz(&bytes, &is_needed)
         } else if bytes.starts_with(b"\x93NUMPY") {
             Ok(vec![(String::new(), numpy::read_npy(&bytes)?)])
         } else {
@@ -30,10 +32,20 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Catches a mistyped destination before the work rather than after it.
-pub(crate) fn check_writable(path: &Path) -> Result<()> {
-    ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
-    ensure!(folder_of(path).is_dir(), "cannot write {}: its folder does not exist", path.display());
+/// Catches mistaken destinations before the work rather than after it.
+pub(crate) fn check_writable<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
+    let mut seen = HashSet::new();
+    for path in paths {
+        ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
+        let folder = folder_of(path).canonicalize().ok().filter(|folder| folder.is_dir());
+        let folder =
+            folder.with_context(|| format!("cannot write {}: its folder does not exist", path.display()))?;
+        ensure!(
+            seen.insert((folder, path.file_name())),
+            "cannot write two different things to {}",
+            path.display()
+        );
+    }
     Ok(())
 }
 

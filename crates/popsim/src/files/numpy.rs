@@ -52,16 +52,21 @@ where
     Ok(ArrayD::from_shape_vec(shape, file.into_vec::<T>()?)?.into())
 }
 
-pub(super) fn read_npz(bytes: &[u8]) -> Result<Vec<(String, Array)>> {
-    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
-    let entry = |position| {
+pub(super) fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result<Vec<(String, Array)>> {
+    let (mut archive, mut arrays) = (ZipArchive::new(Cursor::new(bytes))?, Vec::new());
+    let count = archive.len();
+    for position in 0..count {
         let (mut file, mut bytes) = (archive.by_index(position)?, Vec::new());
         let name = file.name()?.to_string();
+        let name = name.strip_suffix(".npy").unwrap_or(&name);
         file.read_to_end(&mut bytes)?;
-        let array = read_npy(&bytes).with_context(|| format!("in `{name}`"))?;
-        Ok((name.strip_suffix(".npy").unwrap_or(&name).to_owned(), array))
-    };
-    (0..ZipArchive::new(Cursor::new(bytes))?.len()).map(entry).collect()
+        match read_npy(&bytes) {
+            Ok(array) => arrays.push((name.to_owned(), array)),
+            Err(error) if count == 1 || is_needed(name) => return Err(error.context(format!("in `{name}`"))),
+            Err(_) => {}
+        }
+    }
+    Ok(arrays)
 }
 
 /// Of several arrays with one name, which are the same output listed twice, the first is written.

@@ -21,7 +21,12 @@ pub(crate) struct InputFlags {
 impl InputFlags {
     /// `--input` takes the place of an array of the same name in `--inputs`.
     pub(crate) fn read(&self, model: &Model) -> Result<Vec<(String, Array)>> {
-        let mut arrays = self.inputs.as_deref().map(files::read_arrays).transpose()?.unwrap_or_default();
+        let mut arrays = self
+            .inputs
+            .as_deref()
+            .map(|path| files::read_arrays(path, |_| true))
+            .transpose()?
+            .unwrap_or_default();
         ensure!(
             arrays.iter().all(|(name, _)| !name.is_empty()),
             "--inputs needs arrays with names, as in a .npz; use --input NAME=FILE"
@@ -36,7 +41,7 @@ impl InputFlags {
             let (name, path) = known
                 .or(text.split_once('='))
                 .with_context(|| format!("--input needs NAME=FILE, not `{text}`"))?;
-            let mut found = files::read_arrays(Path::new(path))?;
+            let mut found = files::read_arrays(Path::new(path), |inside| inside == name)?;
             let position =
                 found.iter().position(|(inside, _)| inside == name).or((found.len() == 1).then_some(0));
             let position = position

@@ -1,0 +1,89 @@
+//! What an expression costs on a tile.
+
+use poplar_sim::{DType, Target};
+
+use super::expr::Op;
+use super::typed::{Source, Typed};
+
+/// Starting and ending a vertex with one array operand, and the extra for each further one (vendor's estimates).
+const FIXED_CYCLES: u64 = 122;
+const CYCLES_PER_OPERAND: u64 = 63;
+
+/// Issue slots by what they are counted over.
+#[derive(Default)]
+pub(super) struct Work {
+    fixed_cycles: u64,
+    per_float_vector: u64,
+    per_half_vector: u64,
+    per_element: u64,
+    pub flops_per_element: u64,
+}
+
+impl Work {
+    /// `is_scalar` tells which arguments are loaded once rather than for each element.
+    pub(super) fn new(typed: &Typed, is_scalar: impl Fn(usize) -> bool) -> Self {
+        let mut work = Self::default();
+        for instruction in &typed.instructions {
+            match instruction.source {
+                Source::Apply(op, [.., last]) => {
+                    let operand =
+                        if op == Op::Pow { instruction.dtype } else { typed.instructions[last].dtype };
+                    work.add(op, operand, instruction.dtype);
+                }
+                Source::Arg(arg) if !is_scalar(arg) => work.add_load(instruction.dtype),
+                Source::Arg(_) | Source::Constant(_) => {}
+            }
+        }
+        if work.fixed_cycles == 0 {
+            // With nothing to load, the store no longer shares a slot.
+            work.add_load(typed.dtype());
+        }
+        work.fixed_cycles += FIXED_CYCLES - CYCLES_PER_OPERAND;
+        work
+    }
+
+    /// The cycles of a vertex with `len` elements.
+    pub(super) fn cycles(&self, target: &Target, len: usize) -> u64 {
+        let vectors = |dtype, slots| target.worker_cycles(len.div_ceil(target.vector_width(dtype)), slots);
+        self.fixed_cycles
+            + vectors(DType::F32, self.per_float_vector)
+            + vectors(DType::F16, self.per_half_vector)
+            + target.worker_cycles(len, self.per_element)
+    }
+
+    /// The vendor's estimates for each operation, less the loads that fusing saves.
+    fn add(&mut self, op: Op, operand: DType, result: DType) {
+        let (float, half) = match op {
+            Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Equal | Op::Less | Op::Select => (1, 1),
+            Op::Max | Op::Min => (1, 2),
+            Op::Div => (8, 19),
+            Op::Sqrt => (9, 22),
+            Op::Exp => (5, 3),
+            Op::Log | Op::Tanh => (11, 3),
+            Op::Sigmoid => (11, 5),
+            Op::GeluTanh => (9, 4),
+            Op::Erf => (81, 51),
+            Op::Gelu => (85, 55),
+            Op::Pow => (622, 1298),
+            Op::Cast(_) => (0, 0),
+        };
+        self.flops_per_element += u64::from(result.is_float() && !matches!(op, Op::Cast(_) | Op::Select));
+        match (op, operand) {
+            (Op::Cast(_), _) if !operand.is_float() || !result.is_float() => self.per_element += 1,
+            (Op::Cast(_), _) => self.per_half_vector += 1,
+            (_, DType::F32) => self.per_float_vector += float,
+            (_, DType::F16) => self.per_half_vector += half,
+            (Op::Div | Op::Pow, _) => self.per_element += 275,
+            _ => self.per_element += 5,
+        }
+    }
+
+    fn add_load(&mut self, dtype: DType) {
+        self.fixed_cycles += CYCLES_PER_OPERAND;
+        *match dtype {
+            DType::F32 => &mut self.per_float_vector,
+            DType::F16 => &mut self.per_half_vector,
+            _ => &mut self.per_element,
+        } += 1;
+    }
+}

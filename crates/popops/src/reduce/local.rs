@@ -1,0 +1,135 @@
+//! A first stage of reduction that leaves the terms where they are, so that only partial results are exchanged.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
+
+use poplar_sim::{
+    Broadcast, Codelet, Cost, Cx, Fault, Field, Part, Repeats, Result, Tensor, Vertex, VertexSizes, Vertices,
+};
+
+use super::codelet::{Reduce, Walk};
+
+/// Partials that would be cut into more stretches than this for each tile are not worth making.
+const MAX_STRETCHES_PER_TILE: usize = 16;
+
+/// Reduces each tile's own elements of `tensor` to partials of a result whose shape, with the reduced axes kept, is
+/// `per_result`. Gives `[partials, results]`, with `last` applied if that is one partial, or nothing if this does not pay.
+pub(super) fn reduce_in_place(
+    cx: &mut Cx<'_>,
+    last: Reduce,
+    tensor: &Tensor,
+    per_result: &[usize],
+) -> Result<Option<Tensor>> {
+    let (mapping, results) = (cx.tile_mapping(tensor)?, per_result.iter().product::<usize>());
+    if !mapping.is_complete || tensor.contains_aliases() {
+        return Ok(None);
+    }
+    let broadcast = Broadcast::new(per_result, tensor.shape())?;
+    let (mut patterns, mut homes, mut stretches, mut len) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    for (tile, part) in &mapping.tiles {
+        let (own_results, pattern) = broadcast.sources(part);
+        if len + own_results.len() > tensor.len() / 2 {
+            return Ok(None);
+        }
+        stretches.extend(own_results.runs().map(|(position, results)| (results, len + position)));
+        if stretches.len() > MAX_STRETCHES_PER_TILE * cx.tiles() {
+            return Ok(None);
+        }
+        homes.push((*tile, Part::range(len..len + own_results.len())));
+        patterns.push(pattern);
+        len += own_results.len();
+    }
+    let rows = stack(stretches);
+    // One more step costs about as much as moving this many bytes to a tile.
+    let (target, largest_share) =
+        (cx.target(), mapping.tiles.iter().map(|(_, part)| part.len()).max().unwrap_or(0));
+    let saves_exchange = target.exchange_cycles((largest_share * tensor.dtype().size()) as u64)
+        > target.step_cycles(1, last.cycles(target, 1, 1));
+    if rows.len() > 1 && (rows.len() * results > tensor.len() / 2 || !(saves_exchange || results == 1)) {
+        return Ok(None);
+    }
+
+    // A vertex with no terms makes one more partial, which changes nothing and so can fill the gaps in a row.
+    let reduce = if rows.len() == 1 { last } else { last.partial() };
+    let has_gaps = rows.len() * results > len;
+    if has_gaps {
+        homes.push((homes[0].0, Part::range(len..len + 1)));
+        patterns.push(Repeats::default());
+    }
+    let partials = cx.add_variable(reduce.to, &[len + usize::from(has_gaps)], "partials")?;
+    cx.set_tile_parts(&partials, &homes)?;
+    let (mut vertices, nothing) =
+        (Vertices::new(ReduceInPlace { reduce, patterns }, [tensor, &partials]), Part::default());
+    for (number, (tile, own_partials)) in homes.iter().enumerate() {
+        vertices.add(
+            *tile,
+            [mapping.tiles.get(number).map_or(&nothing, |(_, part)| part), own_partials],
+            number as u32,
+        );
+    }
+    cx.execute("reduce", vertices)?;
+
+    let (mut slices, gap) =
+        (Vec::new(), |count: usize| partials.slice(0, len..partials.len())?.broadcast(0, count));
+    for row in &rows {
+        let mut done = 0;
+        for (covered, first) in row {
+            slices.extend([gap(covered.start - done)?, partials.slice(0, *first..first + covered.len())?]);
+            done = covered.end;
+        }
+        slices.push(gap(results - done)?);
+    }
+    Tensor::concat(&slices, 0)?.reshape(&[rows.len(), results]).map(Some)
+}
+
+/// Some consecutive results, and where their partials begin.
+type Stretch = (Range<usize>, usize);
+
+/// Sorts stretches into the fewest rows in which none overlap.
+fn stack(mut stretches: Vec<Stretch>) -> Vec<Vec<Stretch>> {
+    stretches.sort_by_key(|(results, _)| results.start);
+    let (mut rows, mut ends): (Vec<Vec<Stretch>>, BinaryHeap<Reverse<(usize, usize)>>) = Default::default();
+    for stretch in stretches {
+        let is_free = ends.peek().is_some_and(|Reverse((end, _))| *end <= stretch.0.start);
+        let row = is_free.then(|| ends.pop()).flatten().map_or(rows.len(), |Reverse((_, row))| row);
+        rows.resize(rows.len().max(row + 1), Vec::new());
+        ends.push(Reverse((stretch.0.end, row)));
+        rows[row].push(stretch);
+    }
+    rows
+}
+
+struct ReduceInPlace {
+    reduce: Reduce,
+    patterns: Vec<Repeats>,
+}
+
+impl Codelet for ReduceInPlace {
+    /// Which pattern the vertex follows.
+    type Params = u32;
+
+    fn fields(&self) -> Vec<Field> {
+        self.reduce.fields()
+    }
+
+    fn compute(&self, pattern: u32, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        self.reduce.run(Walk::Pattern(&self.patterns[pattern as usize]), vertex)
+    }
+
+    /// As a block of the same size, with a few slots more for each run.
+    fn estimate(&self, pattern: u32, sizes: &VertexSizes<'_>) -> Cost {
+        let (target, terms, results) = (sizes.target(), sizes.elements(0), sizes.elements(1));
+        let cycles = self.reduce.cycles(target, terms.div_ceil(results), results)
+            + target.worker_cycles(self.patterns[pattern as usize].runs(), 2);
+        Cost::cycles(cycles).flops(self.reduce.flops(terms, results))
+    }
+
+    fn name(&self) -> String {
+        format!("InPlace{}", self.reduce.name())
+    }
+
+    fn code_bytes(&self) -> u64 {
+        self.reduce.code_bytes()
+    }
+}
