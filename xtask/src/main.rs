@@ -55,7 +55,7 @@ fn main() -> Result<()> {
                 .try_for_each(|example| run(cargo().args(["run", "--quiet", "--example", example])))
         }
         Chore::LintPython => {
-            let python = python::environment("lint", &["ruff", "mypy", "numpy"])?;
+            let python = python::environment("lint", &["ruff==0.17.8", "mypy==2.5.0", "numpy==2.4.6"])?;
             run(python().args(["-m", "ruff", "check", "--no-cache", "xtask"]))?;
             run(python()
                 .args(["-m", "mypy", "--strict", "--ignore-missing-imports", "--cache-dir"])

@@ -135,7 +135,9 @@ impl Target {
     pub fn from_toml(text: &str) -> Result<Self> {
         const PLACE: &str = "target file";
         let mut given: toml::Table = text.parse().map_err(|error| Error::invalid(PLACE, error))?;
+        ensure!(!given.is_empty(), PLACE, "is empty");
         if let Some(format) = given.remove("format") {
+            ensure!(format.is_integer(), PLACE, "`format` must be a number, not {format}");
             ensure!(format == FORMAT.into(), PLACE, "has format {format}, but this version reads {FORMAT}");
         }
         let base = Self::built_in(given.get("base").and_then(toml::Value::as_str).unwrap_or("ipu2"))?;

@@ -280,6 +280,8 @@ fn training_that_cannot_go_on_says_why_and_saves_nothing() {
             "{TRAIN} --steps 9 --optimizer adamw --weight-decay 1e30 --lr 1e30 --save trained.onnx"
         ))
         .assert_refused(1, "at step 2; try a lower --lr");
+    let last_step = "--steps 1 --loss-scaling 3e38 --optimizer adam --save trained.onnx";
+    folder.popsim(&format!("{TRAIN} {last_step}")).assert_refused(1, "`w` holds NaN after step 1");
     assert_eq!(folder.read("trained.onnx"), b"old");
     for (flags, cause) in [
         ("--batch-size 5", "more than the 4 examples"),

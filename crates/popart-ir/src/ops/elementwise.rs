@@ -118,7 +118,7 @@ impl Elementwise {
             (Self::Div, 0) => gradient / y,
             (Self::Div, _) => -(gradient * result) / y,
             (Self::Pow, 0) => match g.number(g.input(1)) {
-                Some(0.0) => gradient * 0,
+                Some(0.0) => gradient * 0.0,
                 Some(2.0) => gradient * 2 * x,
                 Some(exponent) => gradient * exponent * x.pow(exponent - 1.0),
                 None => {

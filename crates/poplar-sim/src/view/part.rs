@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::tensor::MAX_ELEMENTS;
 use super::{Loop, Piece, common_run, row_major_strides};
 
 /// Some of a tensor's elements, by row-major index, in the order in which a vertex sees them.
@@ -46,7 +47,9 @@ impl Part {
     /// This part moved `distance` elements further into the tensor.
     pub fn shifted(&self, distance: usize) -> Self {
         let mut part = self.clone();
-        part.pieces.iter_mut().for_each(|piece| piece.index += distance as i64);
+        part.pieces
+            .iter_mut()
+            .for_each(|piece| piece.index = piece.index.saturating_add_unsigned(distance as u64));
         part
     }
 
@@ -55,9 +58,16 @@ impl Part {
         if count == 0 {
             return Self::default();
         }
-        let mut part = Self { pieces: self.pieces.clone(), len: self.len * count };
+        let mut part = Self { pieces: self.pieces.clone(), len: self.len.saturating_mul(count) };
         for piece in &mut part.pieces {
-            piece.loops.insert(0, Loop { count: count as i64, at: self.len as i64, index: stride as i64 });
+            piece.loops.insert(
+                0,
+                Loop {
+                    count: count as i64,
+                    at: self.len as i64,
+                    index: stride.try_into().unwrap_or(i64::MAX),
+                },
+            );
         }
         part
     }
@@ -114,8 +124,23 @@ impl Part {
         &self.pieces
     }
 
-    /// One past the highest index.
+    /// One past the highest index. If absurd arguments have overflowed the part, it is past the end of any tensor.
     pub(crate) fn end(&self) -> usize {
-        self.pieces.iter().map(|piece| piece.bounds().1 as usize).max().unwrap_or(0)
+        let end_of = |piece: &Piece| {
+            let (low, high, len) = piece.loops.iter().try_fold(
+                (piece.index, piece.index, 1_i64),
+                |(low, high, len), each| {
+                    let reach =
+                        each.count.checked_sub(1).filter(|&steps| steps >= 0)?.checked_mul(each.index)?;
+                    Some((
+                        low.checked_add(reach.min(0))?,
+                        high.checked_add(reach.max(0))?,
+                        len.checked_mul(each.count)?,
+                    ))
+                },
+            )?;
+            (low >= 0 && len as usize <= self.len && self.len <= MAX_ELEMENTS).then(|| high as usize + 1)
+        };
+        self.pieces.iter().map(|piece| end_of(piece).unwrap_or(usize::MAX)).max().unwrap_or(0)
     }
 }

@@ -216,16 +216,28 @@ impl Piece {
     }
 }
 
-#[inline]
+/// Nearly all pieces have at most one loop here, and those are walked without a call.
+#[inline(always)]
 pub(super) fn for_each_point(loops: &[Loop], at: i64, index: i64, visit: &mut impl FnMut(i64, i64)) {
-    match loops {
-        [] => visit(at, index),
-        [only] => (0..only.count).for_each(|step| visit(at + step * only.at, index + step * only.index)),
-        [outer, inner @ ..] => {
-            for step in 0..outer.count {
-                for_each_point(inner, at + step * outer.at, index + step * outer.index, visit);
-            }
-        }
+    let only = match loops {
+        [] => Loop { count: 1, at: 0, index: 0 },
+        [only] => *only,
+        [outer, inner @ ..] => return for_each_point_nested(outer, inner, at, index, visit),
+    };
+    for step in 0..only.count {
+        visit(at + step * only.at, index + step * only.index);
+    }
+}
+
+fn for_each_point_nested(
+    outer: &Loop,
+    inner: &[Loop],
+    at: i64,
+    index: i64,
+    visit: &mut impl FnMut(i64, i64),
+) {
+    for step in 0..outer.count {
+        for_each_point(inner, at + step * outer.at, index + step * outer.index, visit);
     }
 }
 

@@ -12,7 +12,7 @@ use crate::fingerprint::Fingerprinter;
 use crate::{DType, Error, Result, ensure};
 
 /// Leaves room to count a tensor's bytes, and to add up thousands of such counts, in 63 bits.
-const MAX_ELEMENTS: usize = 1 << 48;
+pub(super) const MAX_ELEMENTS: usize = 1 << 48;
 
 /// The number of elements in `shape`, or an error if that is more than a tensor can have.
 pub fn element_count(shape: &[usize]) -> Result<usize> {

@@ -202,9 +202,18 @@ fn vertices_and_programs_that_make_no_sense_are_errors() {
     assert!(
         error_of(graph.add_vertex(set, 0, Add { cycles: 1 }, [&x, &floats], 0)).contains("`to` holds i32")
     );
-    let mut vertices = Vertices::new(Add { cycles: 1 }, [&x, &x]);
-    vertices.add(0, [&Part::range(0..2), &Part::range(3..5)], 0);
-    assert!(error_of(graph.add_vertices(set, vertices)).contains("past the end"));
+    let pair = Part::range(0..2);
+    for part in [
+        Part::range(3..5),
+        Part::range(0..usize::MAX),
+        pair.shifted(usize::MAX),
+        pair.repeated(5, 1 << 62),
+        pair.repeated(1 << 63, 0),
+    ] {
+        let mut vertices = Vertices::new(Add { cycles: 1 }, [&x, &x]);
+        vertices.add(0, [&pair, &part], 0);
+        assert!(error_of(graph.add_vertices(set, vertices)).contains("past the end"));
+    }
     assert_eq!(error_of(graph.compile(&[Program::copy(&x, &floats)])), "copy: cannot copy i32[4] to f32[4]");
     assert!(
         error_of(graph.compile(&[Program::if_else(&x, Program::new(), Program::new())]))

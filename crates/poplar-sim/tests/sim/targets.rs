@@ -27,6 +27,7 @@ fn a_bad_target_file_names_the_key() {
     assert!(error("workers = 0").contains("`workers` is 0"));
     assert!(error("clock_mhz = nan").contains("`clock_mhz` is NaN"));
     assert!(error("ipus = 'two'").contains("ipus"));
+    assert!(error("# nothing").contains("is empty"));
     assert!(error("format = 2").contains("format 2"));
     assert!(error("ipus = ").contains("line 1"));
 }

@@ -89,7 +89,7 @@ type Stretch = (Range<usize>, usize);
 /// Sorts stretches into the fewest rows in which none overlap.
 fn stack(mut stretches: Vec<Stretch>) -> Vec<Vec<Stretch>> {
     stretches.sort_by_key(|(results, _)| results.start);
-    let (mut rows, mut ends): (Vec<Vec<Stretch>>, BinaryHeap<Reverse<(usize, usize)>>) = Default::default();
+    let (mut rows, mut ends) = (Vec::new(), BinaryHeap::new());
     for stretch in stretches {
         let is_free = ends.peek().is_some_and(|Reverse((end, _))| *end <= stretch.0.start);
         let row = is_free.then(|| ends.pop()).flatten().map_or(rows.len(), |Reverse((_, row))| row);

@@ -10,7 +10,7 @@ use poplar_sim::HalfOverflow;
 use crate::flags::{DeviceFlags, OutputFlags, ShapeFlags, TrainingFlags};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, train};
-use crate::{console, files};
+use crate::{Failed, console, files};
 
 /// How long training goes on between checkpoints.
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
@@ -74,19 +74,37 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         session.load_checkpoint(path)?;
         args.training.lr.into_iter().try_for_each(|rate| session.set_learning_rate(rate))?;
     }
-    let checkpoint =
-        |session: &TrainingSession| args.checkpoint.iter().try_for_each(|path| session.save_checkpoint(path));
+    let save = |session: &TrainingSession, model: Option<&Path>| -> Result<()> {
+        if model.is_some() || args.checkpoint.is_some() {
+            require_numbers(session)?;
+        }
+        args.checkpoint.iter().try_for_each(|path| session.save_checkpoint(path))?;
+        Ok(model.into_iter().try_for_each(|path| session.trained_model()?.save(path))?)
+    };
     let mut last_checkpoint = Instant::now();
     train(&mut session, &mut batches, steps, &mut report, |session| {
         if last_checkpoint.elapsed() >= CHECKPOINT_PERIOD {
-            checkpoint(session)?;
+            save(session, None)?;
             last_checkpoint = Instant::now();
         }
         Ok(())
     })?;
-    checkpoint(&session)?;
-    args.save.iter().try_for_each(|path| session.trained_model()?.save(path))?;
+    save(&session, args.save.as_deref())?;
     report.finish(&session)
+}
+
+/// A step's loss comes from before its update, so a finite loss does not show that the weights are worth keeping.
+fn require_numbers(session: &TrainingSession) -> Result<()> {
+    // An infinity alone may be meant, as in a mask that the exporter stored among the weights.
+    let is_broken = |weight: &Array| weight.to_f64().iter().any(|value| value.is_nan());
+    let Some((name, _)) = session.read_weights()?.into_iter().find(|(_, weight)| is_broken(weight)) else {
+        return Ok(());
+    };
+    console::note(format_args!(
+        "error: `{name}` holds NaN after step {}, so nothing is saved; try a lower --lr, or --clip-norm",
+        session.steps()
+    ));
+    Err(Failed.into())
 }
 
 /// The arrays that the model and the loss need, in the types that the model declares.
