@@ -52,7 +52,7 @@ impl<'a> Report<'a> {
         Ok(result?)
     }
 
-    pub(crate) fn finish(mut self, session: &Session) -> Result<()> {
+    pub(crate) fn finish(&mut self, session: &Session) -> Result<()> {
         let profile = &session.profile().context("nothing was compiled")?;
         if let Some(bytes) = session.bytes_moved() {
             self.extra.insert("bytes_moved".into(), (bytes / self.wall.run_s.len().max(1) as u64).into());

@@ -26,16 +26,19 @@ impl Batches {
         seed: Option<u64>,
     ) -> Result<Self> {
         let mut sizes = None;
-        for (size, (name, array)) in batch_size.into_iter().cycle().zip(&arrays) {
-            let examples = *array
-                .shape()
-                .first()
-                .with_context(|| format!("`{name}` is a scalar, so it has no examples to batch"))?;
+        // A scalar has no examples, and is the same in every batch.
+        let counted: Vec<_> =
+            arrays.iter().filter_map(|(name, array)| Some((name, *array.shape().first()?))).collect();
+        ensure!(
+            counted.is_empty() || counted.iter().any(|&(_, examples)| examples > 0),
+            "the data has no examples"
+        );
+        for (size, &(name, examples)) in batch_size.into_iter().cycle().zip(&counted) {
             let (expected, _) = *sizes.get_or_insert((examples, size));
             ensure!(
                 examples == expected,
                 "`{name}` has {examples} examples, but `{}` has {expected}",
-                arrays[0].0
+                counted[0].0
             );
             ensure!(examples >= size, "the batch size {size} is more than the {examples} examples");
         }
@@ -62,10 +65,10 @@ impl Batches {
             self.seed.into_iter().for_each(|seed| order.shuffle(&mut random::generator(seed, epoch)));
             (epoch, order)
         });
-        self.arrays
-            .iter()
-            .map(|(name, array)| Ok((&**name, array.rows(&order[position * size..][..size])?)))
-            .collect()
+        let rows = &order[position * size..][..size];
+        let pick =
+            |array: &Array| if array.shape().is_empty() { Ok(array.clone()) } else { array.rows(rows) };
+        self.arrays.iter().map(|(name, array)| Ok((&**name, pick(array)?))).collect()
     }
 }
 
@@ -89,8 +92,10 @@ pub(crate) fn train(
         let loss = anchors[0].1.to_f64().sum();
         if !loss.is_finite() {
             bar.abandon();
+            report.extra.insert("losses".into(), losses.clone().into());
+            report.finish(session)?;
             let hint = if losses.is_empty() {
-                "check the data and the weights for NaN and infinity"
+                "check the data and the weights for NaN and infinity, and with --half try --half-overflow inf"
             } else {
                 "try a lower --lr, or --clip-norm"
             };

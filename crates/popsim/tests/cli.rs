@@ -146,6 +146,8 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
         ("run model.onnx --input x=short.npy", "only 8 follow"),
         ("run model.onnx --input x=text.npy", "<U1 is not supported"),
         ("run model.onnx --dim batch=1 --random-inputs --out absent/out.npz", "its folder does not exist"),
+        ("run model.onnx --dim batch=1 --random-inputs --out same --profile ./same", "two different things"),
+        ("run model.onnx --input w=model.onnx", "cannot read model.onnx"),
         ("check absent", "absent"),
     ] {
         folder.popsim(line).assert_refused(2, cause);
@@ -159,7 +161,10 @@ fn a_fault_exits_with_1_and_leaves_the_old_output() {
     folder.write("x.pb", Array::from(array![[6e4_f32, 6e4]]).to_onnx("x"));
     folder.popsim("run model.onnx --input x=x.pb --half --trap --out out.npz").assert_refused(1, "dense/");
     assert_eq!(folder.read("out.npz"), b"old");
-    assert!(folder.popsim("run model.onnx --input x=x.pb --half").out.contains("[65504.0000, 0.0000]"));
+    let saturated = folder.popsim("run model.onnx --input x=x.pb --half");
+    assert!(
+        saturated.out.contains("[65504.0000, 0.0000]") && saturated.err.contains("overflowed in `dense/")
+    );
     assert!(
         folder
             .popsim("run model.onnx --input x=x.pb --half --half-overflow inf")
@@ -281,7 +286,7 @@ fn training_that_cannot_go_on_says_why_and_saves_nothing() {
         ))
         .assert_refused(1, "at step 2; try a lower --lr");
     let last_step = "--steps 1 --loss-scaling 3e38 --optimizer adam --save trained.onnx";
-    folder.popsim(&format!("{TRAIN} {last_step}")).assert_refused(1, "`w` holds NaN after step 1");
+    folder.popsim(&format!("{TRAIN} {last_step}")).assert_refused(1, "`w` is not finite after step 1");
     assert_eq!(folder.read("trained.onnx"), b"old");
     for (flags, cause) in [
         ("--batch-size 5", "more than the 4 examples"),
@@ -326,4 +331,6 @@ fn check_compares_gradients() {
         assert_eq!(folder.popsim("check case --tiles 2").status, status);
     }
     assert!(folder.popsim("check case --ipus 1").out.contains("is placed on IPU 1"));
+    folder.write("case/test_data_set_0/gradient_2.pb", "");
+    assert!(folder.popsim("check case").out.contains("gradient_1.pb"));
 }

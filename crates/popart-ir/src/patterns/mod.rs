@@ -1,4 +1,4 @@
-//! Rewrites that change no result beyond rounding. A pattern only describes its edit, and this module makes it.
+//! Rewrites that keep what a model means. A pattern only describes its edit, and this module makes it.
 
 mod fuse;
 mod gelu;

@@ -1,4 +1,6 @@
 //! Takes the gradient of a softmax and its loss in one step: the probabilities less the one-hot labels.
+//!
+//! That is exact even for a probability below the loss's floor, where the two separate gradients come out too small.
 
 use std::sync::Arc;
 

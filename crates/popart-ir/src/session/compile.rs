@@ -96,6 +96,9 @@ impl Compiled {
             state.push(name.to_owned());
         }
         if let Some(training) = &options.training {
+            if updates.is_empty() && !state.is_empty() {
+                tracing::warn!("no gradient reaches any weight, so training changes nothing");
+            }
             state.extend(update::lower(&training.optimizer, &updates, &ipus, &mut programs.batch)?);
         }
         let program = Program::sequence([

@@ -108,7 +108,10 @@ impl Session {
         }
         items.into_iter().try_for_each(|(name, values)| engine.feed(name, values))?;
         engine.reseed(runs);
-        let result = engine.run(0);
+        let (had_overflowed, result) = (engine.first_overflow().is_some(), engine.run(0));
+        if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed) {
+            tracing::warn!("half precision overflowed in `{step}`, so results from there on may be far off");
+        }
 
         let mut anchors = Vec::new();
         for (number, output) in ir.outputs.iter().enumerate().filter(|_| result.is_ok()) {

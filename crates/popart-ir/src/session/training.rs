@@ -90,7 +90,11 @@ impl TrainingSession {
         let state = self.session.state()?;
         let read = |name: &String| {
             let initial = &self.model().0.initializers[name];
-            let array = state.get(name).map_or_else(
+            // One that training has not changed keeps the precision that the device lacks.
+            let changed = state
+                .get(name)
+                .filter(|values| initial.to_device(values.dtype()).is_ok_and(|first| first != **values));
+            let array = changed.map_or_else(
                 || Ok(initial.clone()),
                 |values| Array::from(values.clone()).convert(initial.element_type()),
             )?;

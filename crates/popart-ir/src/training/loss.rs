@@ -18,7 +18,8 @@ pub enum Loss {
     /// A tensor of the model that has one element.
     Tensor(String),
     /// The mean cross-entropy between the model's first output, as logits, and the integer labels that this names.
-    /// Classes are on the last axis, or on axis 1 if the labels' shape says so.
+    /// Classes are on the last axis or on axis 1, whichever the labels' shape allows. If it allows both, they are
+    /// last up to rank 3, and on axis 1 above that.
     CrossEntropy(String),
     /// The mean squared difference between the model's first output and the targets that this names.
     MeanSquaredError(String),
@@ -61,7 +62,14 @@ impl Loss {
             "cannot be added to an output of {ty}"
         );
         let by_class_axis = |axis: usize| [&ty.shape[..axis], &ty.shape[axis + 1..]].concat();
-        let mut shape = if is_squared { ty.shape.clone() } else { by_class_axis(ty.shape.len() - 1) };
+        // Images have their classes second, and sequences have them last.
+        let rank = ty.shape.len();
+        let [likely, unlikely] = if rank > 3 || (rank == 3 && ty.shape[2] == 1) {
+            [1, rank - 1]
+        } else {
+            [rank.max(1) - 1, rank.clamp(1, 2) - 1]
+        };
+        let mut shape = if is_squared { ty.shape.clone() } else { by_class_axis(likely) };
 
         let labels = if model.inputs().iter().any(|input| input.name == name) {
             names.get("input", name)?
@@ -79,9 +87,16 @@ impl Loss {
         let fits = |shape: &[usize]| {
             shape.iter().filter(|&&size| size != 1).eq(given.iter().filter(|&&size| size != 1))
         };
-        let classes_come_second =
-            !is_squared && !fits(&shape) && ty.shape.len() > 2 && fits(&by_class_axis(1));
-        shape = if classes_come_second { by_class_axis(1) } else { shape };
+        let mut class_axis = likely;
+        if !is_squared && unlikely != likely && ty.shape[unlikely] > 1 && fits(&by_class_axis(unlikely)) {
+            if fits(&shape) {
+                tracing::warn!(
+                    "the labels fit classes on either axis {likely} or {unlikely} of {ty}; axis {likely} is taken"
+                );
+            } else {
+                (class_axis, shape) = (unlikely, by_class_axis(unlikely));
+            }
+        }
         ensure!(
             fits(&shape),
             format!("labels `{name}`"),
@@ -105,11 +120,7 @@ impl Loss {
                 &[squares],
             )?
         } else {
-            let logits = if classes_come_second {
-                add(Arc::new(ops::Transpose::to_last(1, ty.shape.len())), &[output])?
-            } else {
-                output
-            };
+            let logits = add(Arc::new(ops::Transpose::to_last(class_axis, rank)), &[output])?;
             let logarithms = add(Arc::new(ops::Softmax { axis: ty.shape.len() - 1, log: true }), &[logits])?;
             add(
                 Arc::new(ops::NllOp::Nll(Nll::new(Reduction::Mean).log_probabilities(true))),

@@ -12,6 +12,9 @@ use rustc_hash::FxHashSet;
 use crate::error::unknown;
 use crate::{GRADIENT_PREFIX, Model, Result};
 
+/// The operators through whose first input a parameter may reach the operator that it is for.
+const CONDUITS: [&str; 7] = ["Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"];
+
 /// A loss, an optimizer, and the initializers to leave alone.
 #[derive(Clone, Debug)]
 pub struct Training {
@@ -51,13 +54,13 @@ impl Training {
                 reserved.unwrap_or(&"")
             );
         }
-        // A parameter may reach its operator through casts and the like, which have one input.
         let mut fixed: FxHashSet<&str> = self.frozen.iter().map(String::as_str).collect();
         for &(position, operator) in contents.nodes.iter().rev() {
             let node = &contents.graph.node[position];
-            let is_conduit =
-                node.input.len() == 1 && node.output.iter().any(|output| fixed.contains(&**output));
-            let is_parameter = |position: &usize| is_conduit || operator.parameters.contains(position);
+            let is_conduit = CONDUITS.contains(&&*node.op_type)
+                && node.output.iter().any(|output| fixed.contains(&**output));
+            let is_parameter =
+                |position: &usize| (is_conduit && *position == 0) || operator.parameters.contains(position);
             fixed.extend((0..node.input.len()).filter(is_parameter).map(|position| &*node.input[position]));
         }
         let floats = initializers.iter().filter(|(_, array)| array.element_type().on_device().is_float());

@@ -256,7 +256,8 @@ fn an_exponent_is_not_a_weight_and_bad_settings_are_refused() {
     let model = model_of(13, &[arr0(1.0_f32).into()], |b| {
         let (exponent, gain) =
             (b.initializer("exponent", arr0(2.0_f32)), b.initializer("gain", arr0(2.0_f32)));
-        let (exponent, scaled) = (b.op("Identity", [exponent]).add(), b.op("Mul", ["a", &gain]).add());
+        let (one, learnt) = (crate::ints(b, "one", &[1]), b.op("Exp", [&gain]).add());
+        let (exponent, scaled) = (b.op("Reshape", [exponent, one]).add(), b.op("Pow", ["a", &learnt]).add());
         b.op("Pow", [scaled, exponent]).name("loss").add()
     });
     let open = |optimizer| {
@@ -323,4 +324,30 @@ fn a_built_model_declares_its_outputs_and_imports_again_to_the_same_ir() {
         b.scope("outer", |b| b.scope("inner", |b| b.op("Sqrt", ["a"]).name("root").add()))
     });
     assert!(error_of(scoped).starts_with("node `outer/inner/root` (Sqrt)"));
+}
+
+#[test]
+fn where_labels_fit_either_axis_images_have_their_classes_second() {
+    for (shape, labels, axis) in
+        [(&[2, 3, 3][..], &[2, 3][..], 2), (&[2, 3, 3, 3], &[2, 3, 3], 1), (&[2, 3, 1, 1], &[2], 1)]
+    {
+        let logits: Array = random(1, shape).into();
+        let model = model_of(13, std::slice::from_ref(&logits), |_| "a".into()).unwrap();
+        let mut session = TrainingSession::new(
+            model,
+            Training::new(Loss::CrossEntropy("y".into()), Optimizer::sgd(0.1)),
+            options(4),
+        )
+        .unwrap();
+        let predicted = session.compile(&[]).unwrap().flops;
+        let loss = session
+            .step(&[("a", logits.clone()), ("y", ArrayD::from_elem(labels, 1_u8).into())])
+            .unwrap()
+            .remove(0)
+            .1;
+        let expected =
+            logits.to_f64().map_axis(Axis(axis), |row| row.exp().sum().ln() - row[1]).mean().unwrap();
+        assert_close(&loss, &arr0(expected).into_dyn(), 1e-5);
+        assert_eq!(session.profile().unwrap().flops, predicted);
+    }
 }

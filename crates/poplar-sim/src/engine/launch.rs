@@ -9,8 +9,16 @@ use crate::vertex::Slice;
 use crate::vertices::Group;
 use crate::{DType, Error, Fault, HalfUnit, Result, Vertex};
 
-/// Cycles that vertices reported beyond their estimates, by tile.
-pub(super) type AddedCycles = Vec<(u32, u64)>;
+/// What the vertices of a step have to report, if none has a fault.
+#[derive(Default)]
+pub(super) struct Findings {
+    /// Cycles beyond their estimates, by tile.
+    pub added_cycles: Vec<(u32, u64)>,
+    pub overflowed: bool,
+}
+
+/// The cycles that one vertex added, and whether it overflowed half precision.
+pub(super) type Ending = (u64, bool);
 
 /// What the vertices of one run of a step share.
 #[derive(Clone, Copy)]
@@ -31,15 +39,15 @@ pub(super) struct Site<'a> {
 /// What some of a step's vertices have to report.
 #[derive(Default)]
 pub(super) struct Outcome {
-    added: AddedCycles,
+    findings: Findings,
     /// The vertex's number and tile, and what went wrong.
     fault: Option<(usize, u32, Fault)>,
 }
 
 impl Launch {
-    /// Runs a vertex on `slices`, which it leaves empty for the next, and returns the cycles that it added.
+    /// Runs a vertex on `slices`, which it leaves empty for the next.
     #[inline]
-    pub(super) fn run<'a>(&self, site: Site<'a>, slices: &mut Vec<Slice<'a>>) -> Result<u64, Fault> {
+    pub(super) fn run<'a>(&self, site: Site<'a>, slices: &mut Vec<Slice<'a>>) -> Result<Ending, Fault> {
         let Site { group, row, number } = site;
         let half = HalfUnit::new(
             self.options.half_overflow,
@@ -60,7 +68,7 @@ impl Launch {
         if self.options.trap && vertex.half.overflowed() {
             return Err(Fault::new("a half-precision result overflowed"));
         }
-        Ok(vertex.added_cycles)
+        Ok((vertex.added_cycles, vertex.half.overflowed()))
     }
 
     /// Under the trap option, looks for NaN in what a vertex wrote. `bytes_of` takes a slot of the group.
@@ -91,23 +99,28 @@ impl Launch {
 
 impl Outcome {
     #[inline]
-    pub(super) fn note(&mut self, site: Site<'_>, result: Result<u64, Fault>) {
+    pub(super) fn note(&mut self, site: Site<'_>, result: Result<Ending, Fault>) {
         let tile = || site.group.table.tiles[site.row];
         match result {
-            Ok(0) => {}
-            Ok(cycles) => self.added.push((tile(), cycles)),
+            Ok((cycles, overflowed)) => {
+                self.findings.overflowed |= overflowed;
+                if cycles > 0 {
+                    self.findings.added_cycles.push((tile(), cycles));
+                }
+            }
             Err(fault) => self.keep_first(Some((site.number, tile(), fault))),
         }
     }
 
     pub(super) fn merge(mut self, other: Self) -> Self {
-        self.added.extend(other.added);
+        self.findings.added_cycles.extend(other.findings.added_cycles);
+        self.findings.overflowed |= other.findings.overflowed;
         self.keep_first(other.fault);
         self
     }
 
-    pub(super) fn finish(self, step: &Label) -> Result<AddedCycles> {
-        self.fault.map_or(Ok(self.added), |(_, tile, fault)| Err(Error::fault(step, tile, fault)))
+    pub(super) fn finish(self, step: &Label) -> Result<Findings> {
+        self.fault.map_or(Ok(self.findings), |(_, tile, fault)| Err(Error::fault(step, tile, fault)))
     }
 
     /// The vertex with the lowest number is reported, so that threads do not decide which.

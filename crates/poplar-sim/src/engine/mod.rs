@@ -7,7 +7,7 @@ mod strict;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use launch::{AddedCycles, Launch};
+use launch::{Findings, Launch};
 
 use crate::compile::{Action, Compiled, Flow, Tally, Visit, compute_cycles};
 use crate::rounding::scramble;
@@ -70,7 +70,7 @@ impl EngineOptions {
 /// The device's memory, and the steps that change it.
 trait Executor: Send {
     /// Carries out a step's transfers and runs its vertices. Host transfers are left to the engine.
-    fn step(&mut self, step: usize, launch: Launch) -> Result<AddedCycles>;
+    fn step(&mut self, step: usize, launch: Launch) -> Result<Findings>;
 
     /// `reader` names the step or host read, for errors.
     fn read(&self, tensor: &Tensor, reader: &str) -> Result<Data>;
@@ -97,6 +97,7 @@ pub struct Engine {
     printer: Printer,
     random_position: u64,
     tally: Tally,
+    first_overflow: Option<String>,
 }
 
 impl Engine {
@@ -125,6 +126,7 @@ impl Engine {
             printer: Box::new(|title, values| tracing::info!("{title}: {values}")),
             random_position: 0,
             tally: Tally::new(&compiled),
+            first_overflow: None,
             compiled,
         })
     }
@@ -156,6 +158,11 @@ impl Engine {
     /// The profile of the last run, with the loop counts, branches and data-dependent cycles that it really had.
     pub fn profile(&self) -> Profile {
         self.compiled.profile(&self.tally)
+    }
+
+    /// The first step, in any run, in which a half-precision result was too large. Like the hardware's flag, it is sticky.
+    pub fn first_overflow(&self) -> Option<&str> {
+        self.first_overflow.as_deref()
     }
 
     /// The bytes that tiles have received from other tiles, in all runs. Only the strict executor moves any.
@@ -244,7 +251,10 @@ impl Engine {
             options: self.options,
             seed: scramble(scramble(self.options.seed) ^ self.random_position),
         };
-        let added = self.executor.step(visit.step, launch)?;
+        let Findings { added_cycles: added, overflowed } = self.executor.step(visit.step, launch)?;
+        if overflowed && self.first_overflow.is_none() {
+            self.first_overflow = Some(step.label.to_string());
+        }
         let read = |tensor| self.executor.read(tensor, &step.label.to_string());
         let mut tested = None;
         match &step.action {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rayon::prelude::*;
 
-use super::launch::{AddedCycles, Launch, Outcome, Site};
+use super::launch::{Ending, Findings, Launch, Outcome, Site};
 use super::{Executor, zeroed};
 use crate::compile::{Action, Address, Compiled, Direction, Place, Transfer, for_each_transfer};
 use crate::vertex::Slice;
@@ -112,7 +112,7 @@ impl Strict {
         for_each_transfer(&step.plan.operands, &step.plan.placement, view, direction, carry_out);
     }
 
-    fn compute(&mut self, number: usize, launch: Launch) -> Result<AddedCycles> {
+    fn compute(&mut self, number: usize, launch: Launch) -> Result<Findings> {
         let compiled = &*self.compiled;
         let step = &compiled.schedule.steps[number];
         let (operands, addresses) = (&step.plan.operands, &step.plan.placement.addresses);
@@ -155,7 +155,7 @@ fn run_vertex(
     site: Site<'_>,
     launch: Launch,
     range_of: impl Fn(usize) -> Range<usize>,
-) -> Result<u64, Fault> {
+) -> Result<Ending, Fault> {
     let mut operands = Vec::new();
     for (position, (slot, field)) in site.group.fields_of(site.row).enumerate() {
         let (field, range) = (site.group.fields[field], range_of(slot));
@@ -185,8 +185,8 @@ fn run_vertex(
             });
         }
     }
-    let added = launch.run(site, &mut slices)?;
-    launch.check_results(site, |slot| &tile.bytes()[range_of(slot)]).map(|()| added)
+    let ending = launch.run(site, &mut slices)?;
+    launch.check_results(site, |slot| &tile.bytes()[range_of(slot)]).map(|()| ending)
 }
 
 /// The allocated address of something that a step refers to.
@@ -215,7 +215,7 @@ fn in_memory(
 }
 
 impl Executor for Strict {
-    fn step(&mut self, number: usize, launch: Launch) -> Result<AddedCycles> {
+    fn step(&mut self, number: usize, launch: Launch) -> Result<Findings> {
         if let Action::WriteUndef(tensor) = &self.compiled.schedule.steps[number].action {
             let size = tensor.dtype().size();
             for (tile, start, _, piece) in in_memory(&self.compiled, tensor.all_pieces()) {
@@ -224,9 +224,9 @@ impl Executor for Strict {
             }
         }
         self.exchange(number, Direction::Inbound);
-        let added = self.compute(number, launch)?;
+        let findings = self.compute(number, launch)?;
         self.exchange(number, Direction::Outbound);
-        Ok(added)
+        Ok(findings)
     }
 
     fn read(&self, tensor: &Tensor, reader: &str) -> Result<Data> {

@@ -108,11 +108,17 @@ fn find_cases(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
     Ok(below.collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// `kind_0.pb`, `kind_1.pb` and so on, as far as they go.
+/// `kind_0.pb`, `kind_1.pb` and so on. A gap in the numbers is an error.
 fn numbered(data_set: &Path, kind: &str) -> Result<Vec<(String, Array)>> {
-    let paths =
-        (0..).map(|number| data_set.join(format!("{kind}_{number}.pb"))).take_while(|path| path.exists());
-    Ok(paths.map(|path| files::read_arrays(&path, |_| true)).collect::<Result<Vec<_>>>()?.concat())
+    let is_of_kind = |name: &str| name.starts_with(&format!("{kind}_")) && name.ends_with(".pb");
+    let count = data_set
+        .read_dir()?
+        .flatten()
+        .filter(|entry| is_of_kind(&entry.file_name().to_string_lossy()))
+        .count();
+    let arrays =
+        (0..count).map(|number| files::read_arrays(&data_set.join(format!("{kind}_{number}.pb")), |_| true));
+    Ok(arrays.collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn check_case(case: &Path, args: &Args, device: &Device) -> Result<()> {

@@ -74,12 +74,23 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         session.load_checkpoint(path)?;
         args.training.lr.into_iter().try_for_each(|rate| session.set_learning_rate(rate))?;
     }
+    // A step's loss comes from before its update, so it does not show that the weights are still worth keeping.
+    // Some may be infinite on purpose, as a mask that the exporter stored among them is.
+    let excused = weights_that_are_not_finite(&session)?;
     let save = |session: &TrainingSession, model: Option<&Path>| -> Result<()> {
-        if model.is_some() || args.checkpoint.is_some() {
-            require_numbers(session)?;
+        if model.is_none() && args.checkpoint.is_none() {
+            return Ok(());
         }
-        args.checkpoint.iter().try_for_each(|path| session.save_checkpoint(path))?;
-        Ok(model.into_iter().try_for_each(|path| session.trained_model()?.save(path))?)
+        if let Some(name) = weights_that_are_not_finite(session)?.iter().find(|name| !excused.contains(name))
+        {
+            console::note(format_args!(
+                "error: `{name}` is not finite after step {}, so nothing is saved; try a lower --lr, or --clip-norm",
+                session.steps()
+            ));
+            return Err(Failed.into());
+        }
+        let saved = model.into_iter().try_for_each(|path| session.trained_model()?.save(path));
+        Ok(args.checkpoint.iter().try_for_each(|path| session.save_checkpoint(path)).and(saved)?)
     };
     let mut last_checkpoint = Instant::now();
     train(&mut session, &mut batches, steps, &mut report, |session| {
@@ -93,18 +104,12 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     report.finish(&session)
 }
 
-/// A step's loss comes from before its update, so a finite loss does not show that the weights are worth keeping.
-fn require_numbers(session: &TrainingSession) -> Result<()> {
-    // An infinity alone may be meant, as in a mask that the exporter stored among the weights.
-    let is_broken = |weight: &Array| weight.to_f64().iter().any(|value| value.is_nan());
-    let Some((name, _)) = session.read_weights()?.into_iter().find(|(_, weight)| is_broken(weight)) else {
-        return Ok(());
-    };
-    console::note(format_args!(
-        "error: `{name}` holds NaN after step {}, so nothing is saved; try a lower --lr, or --clip-norm",
-        session.steps()
-    ));
-    Err(Failed.into())
+fn weights_that_are_not_finite(session: &TrainingSession) -> Result<Vec<String>> {
+    let weights = session.read_weights()?.into_iter();
+    Ok(weights
+        .filter(|(_, weight)| weight.to_f64().iter().any(|value| !value.is_finite()))
+        .map(|(name, _)| name)
+        .collect())
 }
 
 /// The arrays that the model and the loss need, in the types that the model declares.

@@ -14,7 +14,7 @@ use memory::{Base, Line, Memory, copy};
 use rayon::prelude::*;
 use script::{Batch, Script, Source};
 
-use super::launch::{AddedCycles, Launch, Outcome, Site};
+use super::launch::{Findings, Launch, Outcome, Site};
 use super::{Executor, zeroed};
 use crate::compile::{Action, Compiled, Step};
 use crate::vertex::Slice;
@@ -55,7 +55,7 @@ impl Fast {
         Ok(Self { compiled, memory, scripts })
     }
 
-    fn execute(&self, step: &Step, launch: Launch) -> Result<AddedCycles> {
+    fn execute(&self, step: &Step, launch: Launch) -> Result<Findings> {
         let script = &self.scripts[step.plan.number];
         let mut bases: Vec<Base> = step.vars.iter().map(|&id| self.memory.variable(id)).collect();
         bases.push(self.memory.shared());
@@ -137,7 +137,7 @@ fn run_batch(step: &Step, script: &Script, batch: &Batch, bases: &[Base], launch
             // SAFETY: as above, and the vertex has given its slices back.
             unsafe { start_of(source).slice(source.bytes) }
         };
-        outcome.note(site, result.and_then(|added| launch.check_results(site, bytes_of).map(|()| added)));
+        outcome.note(site, result.and_then(|ending| launch.check_results(site, bytes_of).map(|()| ending)));
         for source in sources.iter().filter(|source| source.is_private() && source.access.writes()) {
             // SAFETY: as above: no other operand of the step has any of these elements.
             unsafe { script.scatter(source, bases, start_of(source)) };
@@ -148,7 +148,7 @@ fn run_batch(step: &Step, script: &Script, batch: &Batch, bases: &[Base], launch
 }
 
 impl Executor for Fast {
-    fn step(&mut self, number: usize, launch: Launch) -> Result<AddedCycles> {
+    fn step(&mut self, number: usize, launch: Launch) -> Result<Findings> {
         let step = &self.compiled.schedule.steps[number];
         if let Action::Copy { from, to } = &step.action {
             let this = &*self;
@@ -161,7 +161,7 @@ impl Executor for Fast {
             // SAFETY: the compiler checked that `to` is writable and does not overlap `from`.
             unsafe { copy_all(to.dtype().size(), copies) };
         }
-        if step.action.groups().is_empty() { Ok(Vec::new()) } else { self.execute(step, launch) }
+        if step.action.groups().is_empty() { Ok(Findings::default()) } else { self.execute(step, launch) }
     }
 
     fn read(&self, tensor: &Tensor, _reader: &str) -> Result<Data> {
