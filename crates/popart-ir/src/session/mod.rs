@@ -110,7 +110,9 @@ impl Session {
         engine.reseed(runs);
         let (had_overflowed, result) = (engine.first_overflow().is_some(), engine.run(0));
         if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed) {
-            tracing::warn!("half precision overflowed in `{step}`, so results from there on may be far off");
+            tracing::warn!(
+                "half precision overflowed in `{step}`; unless that applies a mask, results may be far off"
+            );
         }
 
         let mut anchors = Vec::new();
