@@ -50,7 +50,7 @@ fn main() -> Result<()> {
             ]))?;
             run(cargo().args(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
             run(cargo().args(["test", "--workspace"]))?;
-            ["first_graph", "own_codelet", "build_and_train"]
+            ["first_graph", "own_codelet", "build_and_train", "causal_attention"]
                 .into_iter()
                 .try_for_each(|example| run(cargo().args(["run", "--quiet", "--example", example])))
         }

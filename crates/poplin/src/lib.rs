@@ -21,4 +21,6 @@
 
 mod matmul;
 
+#[doc(hidden)]
+pub use matmul::block_cycles;
 pub use matmul::{MatMulOptions, MatMulParams, MatMulPlan, matmul, matmul_with};

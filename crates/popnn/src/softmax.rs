@@ -1,11 +1,9 @@
 //! Softmax, with each row's maximum subtracted first so that nothing overflows.
 
-use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x8};
 use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
-use popops::support::{Floats, fold_lanes, math, sum, write_floats};
+use popops::support::{Floats, math, write_floats};
 use popops::{ReduceOp, arg};
 
 use crate::rows::RowWork;
@@ -55,7 +53,7 @@ impl Codelet for Softmax {
         let (rows, width) = (Floats::read(vertex, 0, self.0.dtype)?, self.0.width);
         write_floats(vertex, 1, self.0.dtype, |out| {
             for (row, out) in rows.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
-                dispatch!(Level::new(), simd => softmax_row(simd, row, out));
+                math::softmax(row, out);
             }
         })
     }
@@ -72,21 +70,6 @@ impl Codelet for Softmax {
     fn code_bytes(&self) -> u64 {
         640
     }
-}
-
-#[inline(always)]
-fn softmax_row<S: Simd>(simd: S, row: &[f32], out: &mut [f32]) {
-    let max = fold_lanes(row, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
-    let ((vectors, tail), (out_vectors, out_tail)) = (row.as_chunks::<8>(), out.as_chunks_mut::<8>());
-    for (vector, out) in vectors.iter().zip(out_vectors) {
-        math::exp(f32x8::from_slice(simd, vector) - max).store_slice(out);
-    }
-    if !tail.is_empty() {
-        let padded = f32x8::from_fn(simd, |lane| tail.get(lane).copied().unwrap_or(max));
-        out_tail.copy_from_slice(&math::exp(padded - max).as_slice()[..tail.len()]);
-    }
-    let scale = 1.0 / sum(out, |power| power);
-    out.iter_mut().for_each(|power| *power *= scale);
 }
 
 /// The logarithm of [`softmax`], which stays finite where that underflows.

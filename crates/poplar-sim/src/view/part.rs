@@ -144,3 +144,19 @@ impl Part {
         self.pieces.iter().map(|piece| end_of(piece).unwrap_or(usize::MAX)).max().unwrap_or(0)
     }
 }
+
+/// The elements of several parts, one after another.
+impl FromIterator<Self> for Part {
+    fn from_iter<T: IntoIterator<Item = Self>>(parts: T) -> Self {
+        let mut whole = Self::default();
+        for part in parts {
+            whole.pieces.extend(
+                part.pieces
+                    .into_iter()
+                    .map(|piece| Piece { at: piece.at.saturating_add_unsigned(whole.len as u64), ..piece }),
+            );
+            whole.len = whole.len.saturating_add(part.len);
+        }
+        whole
+    }
+}

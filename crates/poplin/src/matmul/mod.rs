@@ -6,7 +6,7 @@ mod kernel;
 mod plan;
 
 pub use plan::MatMulPlan;
-use poplar_sim::{Cx, DType, Error, Result, Tensor};
+use poplar_sim::{Cx, DType, Error, Result, Target, Tensor};
 
 /// The axes of a product, which index arrays of four sizes.
 const G: usize = 0;
@@ -93,4 +93,9 @@ pub fn matmul_with(cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor, options: MatMulO
         &rhs.reshape(&[groups, k, n])?,
     )?;
     product.reshape(&[groups, m, n][3 - lhs.rank()..])
+}
+
+/// The cycles of one vertex that multiplies `[m, k] × [k, n]` floats into f32. It is for the other op crates.
+pub fn block_cycles(target: &Target, dtype: DType, [m, k, n]: [usize; 3]) -> u64 {
+    codelet::Multiply { dtype, partials: DType::F32, accumulates: false }.cycles(target, [1, m, k, n])
 }

@@ -4,7 +4,9 @@
 //! each function is within 3 units in the last place.
 
 use fearless_simd::prelude::*;
-use fearless_simd::{f32x8, i32x8};
+use fearless_simd::{Level, dispatch, f32x8, i32x8};
+
+use super::{fold_lanes, sum};
 
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(x: f32x8<S>, highest_first: [f32; N]) -> f32x8<S> {
@@ -93,10 +95,28 @@ pub(crate) fn gelu_tanh<S: Simd>(x: f32x8<S>) -> f32x8<S> {
     x * sigmoid(x * polynomial(x * x, [0.044_715 * SCALE, SCALE]))
 }
 
+/// The softmax of one row, with its maximum subtracted first.
+pub fn softmax(row: &[f32], out: &mut [f32]) {
+    dispatch!(Level::new(), simd => softmax_row(simd, row, out));
+}
+
+#[inline(always)]
+fn softmax_row<S: Simd>(simd: S, row: &[f32], out: &mut [f32]) {
+    let max = fold_lanes(row, f32::NEG_INFINITY, |x| x, |a, b| if b > a { b } else { a });
+    let ((vectors, tail), (out_vectors, out_tail)) = (row.as_chunks::<8>(), out.as_chunks_mut::<8>());
+    for (vector, out) in vectors.iter().zip(out_vectors) {
+        exp(f32x8::from_slice(simd, vector) - max).store_slice(out);
+    }
+    if !tail.is_empty() {
+        let padded = f32x8::from_fn(simd, |lane| tail.get(lane).copied().unwrap_or(max));
+        out_tail.copy_from_slice(&exp(padded - max).as_slice()[..tail.len()]);
+    }
+    let scale = 1.0 / sum(out, |power| power);
+    out.iter_mut().for_each(|power| *power *= scale);
+}
+
 #[cfg(test)]
 mod tests {
-    use fearless_simd::{Level, dispatch};
-
     use super::*;
 
     /// Floats from the whole range, denser where these functions bend.

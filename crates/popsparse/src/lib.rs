@@ -1,0 +1,34 @@
+//! Sparse matrices on the simulated IPU, with patterns that are known when compiling.
+//!
+//! A [`Pattern`] says which blocks are present. On the device, the matrix is a tensor of `[blocks, block area]`, with
+//! blocks and their elements both in row-major order. On the host it is a [`SparseMatrix`].
+//!
+//! ```
+//! use poplar_sim::{Cx, DType, Engine, Graph, Program, Target};
+//! use popsparse::{Product, SparseMatrix, StaticPlan};
+//!
+//! let matrix = SparseMatrix::from_matrix_market("%%MatrixMarket matrix coordinate real general\n2 3 2\n1 3 10\n2 1 -1")?;
+//! let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
+//! let plan = StaticPlan::new(&graph, matrix.pattern(), Product::SparseDense, DType::F32, 1)?;
+//! let (weights, x) = (plan.create_sparse(&graph, "weights")?, plan.create_dense(&graph, "x")?);
+//! graph.set_initial_value(&weights, matrix.values())?;
+//! graph.set_initial_value(&x, [1.0_f32, 2.0, 3.0])?;
+//! graph.create_host_read("y", &plan.build(&mut Cx::new(&graph, &mut program), &weights, &x)?)?;
+//!
+//! let mut engine = Engine::new(graph.compile(&[program])?)?;
+//! engine.run(0)?;
+//! assert_eq!(engine.read("y")?.to_vec::<f32>()?, [30.0, -1.0]);
+//! # Ok::<(), poplar_sim::Error>(())
+//! ```
+
+mod host;
+mod pattern;
+mod product;
+mod sampled;
+mod softmax;
+
+pub use host::{Compressed, Coo, SparseMatrix};
+pub use pattern::Pattern;
+pub use product::{Product, StaticPlan, matmul};
+pub use sampled::sampled_matmul;
+pub use softmax::{SoftmaxOptions, SubBlockMask, softmax, softmax_gradient, softmax_in_place};
