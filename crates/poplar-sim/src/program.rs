@@ -31,7 +31,7 @@ pub(crate) enum Statement {
     FromHost { stream: Stream, to: Tensor },
     ToHost { from: Tensor, stream: Stream },
     Repeat { count: u64, body: Program },
-    RepeatWhile { prepare: Program, condition: Tensor, body: Program },
+    RepeatWhile { prepare: Program, condition: Tensor, body: Program, expected: u64 },
     Switch { selector: Tensor, cases: Vec<(i64, Program)>, default: Program },
     Call(Function),
     WriteUndef(Tensor),
@@ -82,7 +82,12 @@ impl Program {
     /// Runs `prepare`, then stops if the one integer or bool in `condition` is 0, else runs `body` and begins again.
     #[doc(alias = "RepeatWhileTrue")]
     pub fn repeat_while(prepare: Self, condition: &Tensor, body: Self) -> Self {
-        Self::of(Statement::RepeatWhile { prepare, condition: condition.clone(), body })
+        Self::repeat_while_expecting(1, prepare, condition, body)
+    }
+
+    /// As [`repeat_while`](Self::repeat_while), but a profile without data counts `expected` iterations instead of one.
+    pub fn repeat_while_expecting(expected: u64, prepare: Self, condition: &Tensor, body: Self) -> Self {
+        Self::of(Statement::RepeatWhile { prepare, condition: condition.clone(), body, expected })
     }
 
     /// Runs `otherwise` if the one integer or bool in `condition` is 0, else `then`.

@@ -230,8 +230,8 @@ impl Target {
         (bytes as f64 / self.exchange_bytes_per_cycle).ceil() as u64
     }
 
-    /// A copy within a tile, of `bytes` in `runs` contiguous runs. Each run costs a cycle to address.
-    pub(crate) fn copy_cycles(&self, bytes: u64, runs: u64) -> u64 {
+    /// Cycles of a copy within a tile, of `bytes` in `runs` contiguous runs. Each run costs a cycle to address.
+    pub fn copy_cycles(&self, bytes: u64, runs: u64) -> u64 {
         let streaming = (bytes as f64 / self.copy_bytes_per_cycle).ceil() as u64;
         self.launch_cycles + self.copy_call_cycles + streaming + runs
     }

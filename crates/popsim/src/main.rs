@@ -12,7 +12,7 @@ mod trainer;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{check, demo, ir, run, targets, train};
+use commands::{check, demo, ir, run, sparse, targets, train};
 
 /// Runs and trains ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go.
 #[derive(Parser)]
@@ -35,6 +35,8 @@ enum Command {
     Profile(run::ProfileArgs),
     /// Train a model's weights on the simulated device
     Train(train::Args),
+    /// Plan and profile a sparse fully-connected layer beside the dense one
+    Sparse(sparse::Args),
     /// Print the IR after any pass, and why patterns declined
     Ir(ir::Args),
     /// Run cases in the ONNX backend-test layout, or folders of them
@@ -73,6 +75,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Profile(args) => run::profile(&args),
         Command::Train(args) => train::run(&args),
+        Command::Sparse(args) => sparse::run(&args),
         Command::Ir(args) => ir::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Targets(args) => targets::run(&args),

@@ -57,13 +57,17 @@ impl<'a> Report<'a> {
         if let Some(bytes) = session.bytes_moved() {
             self.extra.insert("bytes_moved".into(), (bytes / self.wall.run_s.len().max(1) as u64).into());
         }
+        self.finish_with(profile, session.ir())
+    }
+
+    pub(crate) fn finish_with(&self, profile: &Profile, ir: Option<&Ir>) -> Result<()> {
         if !profile.fits {
             console::note(format_args!(
                 "warning: {}",
                 poplar_sim::Error::OutOfMemory(Box::new(profile.clone()))
             ));
         }
-        self.show(profile, session.ir())
+        self.show(profile, ir)
     }
 
     fn show(&self, profile: &Profile, ir: Option<&Ir>) -> Result<()> {

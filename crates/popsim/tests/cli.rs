@@ -334,3 +334,31 @@ fn check_compares_gradients() {
     folder.write("case/test_data_set_0/gradient_2.pb", "");
     assert!(folder.popsim("check case").out.contains("gradient_1.pb"));
 }
+
+#[test]
+fn sparse_layers_verify_and_are_compared_with_the_dense_one() {
+    let folder = Folder::new();
+    folder.write("w.mtx", "%%MatrixMarket matrix coordinate pattern symmetric\n8 8 3\n1 1\n5 2\n8 8\n");
+    for weights in
+        ["--rows 96 --cols 64 --density 0.2 --block 4", "--pattern w.mtx", "--pattern w.mtx --block 2 --half"]
+    {
+        for kind in
+            ["--verify", "--verify --train", "--verify --dynamic", "--verify --dynamic --train", "--dynamic"]
+        {
+            let summary =
+                folder.popsim(&format!("sparse {weights} {kind} --batch 5 --tiles 9 --json")).json(0);
+            assert!(
+                summary["plan"].as_str().unwrap().contains("tiles takes")
+                    && summary["dense_cycles"].as_u64().unwrap() > 0
+            );
+        }
+    }
+    let huge = |density: &str| {
+        folder
+            .popsim(&format!("sparse --rows 4096 --cols 4096 --dynamic --tiles 8 --json --density {density}"))
+    };
+    assert!(huge("0.001").json(0)["dense_cycles"].is_null());
+    assert!(huge("0.9").json(3)["plan"].is_string());
+    huge("0").assert_refused(2, "--density must be above 0");
+    folder.popsim("sparse --pattern w.mtx --block 3").assert_refused(2, "cannot be cut into blocks");
+}

@@ -1,7 +1,8 @@
-//! Sparse matrices on the simulated IPU, with patterns that are known when compiling.
+//! Sparse matrices on the simulated IPU.
 //!
 //! A [`Pattern`] says which blocks are present. On the device, the matrix is a tensor of `[blocks, block area]`, with
-//! blocks and their elements both in row-major order. On the host it is a [`SparseMatrix`].
+//! blocks and their elements both in row-major order. On the host it is a [`SparseMatrix`]. Where the pattern must
+//! change without compiling again, use a [`DynamicPlan`].
 //!
 //! ```
 //! use poplar_sim::{Cx, DType, Engine, Graph, Program, Target};
@@ -21,12 +22,14 @@
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
 
+mod dynamic;
 mod host;
 mod pattern;
 mod product;
 mod sampled;
 mod softmax;
 
+pub use dynamic::{Buckets, DynamicParams, DynamicPlan, DynamicWeights};
 pub use host::{Compressed, Coo, SparseMatrix};
 pub use pattern::Pattern;
 pub use product::{Product, StaticPlan, matmul};

@@ -50,7 +50,7 @@ impl Tally {
         advance(&mut self.clocks, [inbound, computed.unwrap_or(estimated), outbound]);
     }
 
-    /// A run without data, in which a while loop goes round once and a branch takes its costliest arm.
+    /// A run without data, in which a while loop goes round as often as expected and a branch takes its costliest arm.
     pub(crate) fn predict(compiled: &Compiled, program: usize) -> Self {
         let (steps, mut tally) = (&compiled.schedule.steps, Self::new(compiled));
         let path = Path::choose(&compiled.schedule.programs[program], steps, &mut tally.notes).0;
@@ -86,10 +86,13 @@ impl Path {
             Flow::Step(step) => return visit(step),
             Flow::Sequence(flows) => (1, flows.iter().map(|flow| Self::choose(flow, steps, notes)).collect()),
             Flow::Repeat { count, body, .. } => (*count, vec![Self::choose(body, steps, notes)]),
-            Flow::While { prepare, test, body, .. } => {
-                note(test, "counted as one iteration, since the real number depends on data");
+            Flow::While { prepare, test, body, expected, .. } => {
+                let iterations =
+                    if *expected == 1 { "one iteration".into() } else { format!("{expected} iterations") };
+                note(test, &format!("counted as {iterations}, since the real number depends on data"));
                 let mut choose = |flow| Self::choose(flow, steps, notes);
-                (1, vec![choose(prepare), visit(test), choose(body), choose(prepare), visit(test)])
+                let iteration = Self::repeated(*expected, vec![choose(body), choose(prepare), visit(test)]);
+                (1, vec![choose(prepare), visit(test), iteration])
             }
             Flow::Switch { test, arms } => {
                 note(test, "counted as its costliest branch, since the real one depends on data");
@@ -98,6 +101,10 @@ impl Path {
                 (1, [visit(test)].into_iter().chain(costliest).collect())
             }
         };
+        Self::repeated(count, parts)
+    }
+
+    fn repeated(count: u64, parts: Vec<(Self, u64)>) -> (Self, u64) {
         let cycles = parts.iter().map(|part| part.1).fold(0, u64::saturating_add).saturating_mul(count);
         (Self::Repeat(count, parts.into_iter().map(|part| part.0).collect()), cycles)
     }
@@ -118,6 +125,7 @@ impl Path {
     fn time(&self, steps: &[Step], sets: &mut [Clocks]) {
         match self {
             Self::Step(step) => sets.iter_mut().for_each(|clocks| advance(clocks, steps[*step].phases())),
+            Self::Repeat(0, _) => {}
             Self::Repeat(1, parts) => parts.iter().for_each(|part| part.time(steps, sets)),
             Self::Repeat(count, parts) => {
                 let ipus = sets[0].len();

@@ -139,7 +139,7 @@ impl Walk<'_> {
                 self.flow(body, births);
                 self.loops.pop();
             }
-            Flow::While { prepare, test, body, times } => {
+            Flow::While { prepare, test, body, times, .. } => {
                 self.loops.push(times.clone());
                 self.flow(prepare, births);
                 self.visit(*test, births);

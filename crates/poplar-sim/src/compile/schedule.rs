@@ -37,6 +37,7 @@ pub(crate) enum Flow {
         test: Visit,
         body: Box<Flow>,
         times: Range<u32>,
+        expected: u64,
     },
     /// The last arm, which has no value, is the default.
     Switch {
@@ -154,7 +155,7 @@ impl Builder<'_> {
                     times: 0..0,
                 });
             }
-            Statement::RepeatWhile { prepare, condition, body } => {
+            Statement::RepeatWhile { prepare, condition, body, expected } => {
                 let (prepare, body) = (self.program(prepare, scope)?, self.program(body, scope)?);
                 let test = self.test(condition, [&prepare, &body], scope.child("while"))?;
                 return Ok(Flow::While {
@@ -162,6 +163,7 @@ impl Builder<'_> {
                     test,
                     body: Box::new(body),
                     times: 0..0,
+                    expected: *expected,
                 });
             }
             Statement::Switch { selector, cases, default } => {

@@ -226,7 +226,7 @@ impl Engine {
                 (0..*count).try_for_each(|_| self.flow(compiled, body))?;
                 self.executor.retire(times.end);
             }
-            Flow::While { prepare, test, body, times } => {
+            Flow::While { prepare, test, body, times, .. } => {
                 self.flow(compiled, prepare)?;
                 while self.visit(compiled, *test)? != Some(0) {
                     self.flow(compiled, body)?;

@@ -4,5 +4,6 @@ pub(crate) mod check;
 pub(crate) mod demo;
 pub(crate) mod ir;
 pub(crate) mod run;
+pub(crate) mod sparse;
 pub(crate) mod targets;
 pub(crate) mod train;

@@ -10,7 +10,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 pub(crate) use inputs::InputFlags;
 use popart_ir::{Model, SessionOptions};
-use poplar_sim::{DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target};
+use poplar_sim::{CompileOptions, DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target};
 use poplin::MatMulOptions;
 pub(crate) use training::{PatternFlags, TrainingFlags};
 
@@ -82,7 +82,12 @@ pub(crate) struct DeviceFlags {
 /// What the device flags ask for, before a model is known.
 pub(crate) struct Device {
     options: SessionOptions,
-    target: Target,
+    pub target: Target,
+    pub engine: EngineOptions,
+    pub compile: CompileOptions,
+    pub matmul: MatMulOptions,
+    pub memory_proportion: f64,
+    pub float_type: DType,
     ipus_are_fixed: bool,
 }
 
@@ -94,7 +99,7 @@ impl Device {
     }
 }
 
-fn at_least_one() -> RangedU64ValueParser<usize> {
+pub(crate) fn at_least_one() -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..)
 }
 
@@ -149,7 +154,16 @@ impl DeviceFlags {
             .matmul(matmul)
             .half(self.half)
             .allow_out_of_memory(self.allow_out_of_memory);
-        Ok(Device { options, target, ipus_are_fixed: self.ipus.is_some() })
+        Ok(Device {
+            options,
+            target,
+            engine,
+            compile: CompileOptions::default().allow_out_of_memory(self.allow_out_of_memory),
+            matmul,
+            memory_proportion: self.memory_proportion,
+            float_type: if self.half { DType::F16 } else { DType::F32 },
+            ipus_are_fixed: self.ipus.is_some(),
+        })
     }
 }
 

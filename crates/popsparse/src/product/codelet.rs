@@ -6,7 +6,7 @@ use popops::support::{Floats, Scratch, fill_cycles, load_integers};
 
 use super::Product;
 
-pub(super) struct Multiply {
+pub(crate) struct Multiply {
     pub dtype: DType,
     pub index_type: DType,
     pub block: [usize; 2],
@@ -15,7 +15,7 @@ pub(super) struct Multiply {
 
 impl Multiply {
     /// The vendor's estimates for its static kernels. A block counts as squares of the largest kernel that divides it.
-    pub(super) fn cycles(&self, target: &Target, blocks: usize, outputs: usize, batch: usize) -> u64 {
+    pub(crate) fn cycles(&self, target: &Target, blocks: usize, outputs: usize, batch: usize) -> u64 {
         const SLOTS_PER_WORKER: u64 = 30;
         const SLOTS_PER_OUTPUT: u64 = 10;
         const CYCLES_PER_SQUARE: u64 = 16;
@@ -46,7 +46,14 @@ impl Multiply {
 
     /// `dense` and `sums` have a row of `batch` elements for each input and output.
     #[inline(always)]
-    fn accumulate(&self, blocks: &[f32], positions: &[i64], dense: &[f32], sums: &mut [f32], batch: usize) {
+    pub(crate) fn accumulate(
+        &self,
+        blocks: &[f32],
+        positions: &[i64],
+        dense: &[f32],
+        sums: &mut [f32],
+        batch: usize,
+    ) {
         let ([height, width], axis) = (self.block, self.product.output_axis());
         for (block, position) in blocks.chunks_exact(height * width).zip(positions.chunks_exact(2)) {
             for (at, weight) in block.iter().enumerate() {

@@ -8,7 +8,7 @@ mod plan;
 
 use std::ops::Range;
 
-use codelet::Multiply;
+pub(crate) use codelet::Multiply;
 pub use plan::StaticPlan;
 use poplar_sim::{Block, Cx, DType, Data, Graph, Grid, Part, Result, Tensor, Vertices, ensure};
 use popops::support::sum_partials;

@@ -1,5 +1,6 @@
 //! Sparse operations against dense ones and host loops, on both executors.
 
+mod dynamic;
 mod formats;
 mod products;
 mod softmax;
