@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import time
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
+from peak_memory import peak_memory
 
 Arrays = dict[str, NDArray[Any]]
 RUNS_PER_ROUND = 7
@@ -64,17 +64,6 @@ def time_onnxruntime(workload: Workload, threads: int) -> Round:
         results = session.run(None, workload.inputs)
         times.append(time.perf_counter() - start)
     return Round(prepare_s, median(times), dict(zip((output.name for output in session.get_outputs()), results)))
-
-
-def peak_memory(command: list[str]) -> tuple[str, int]:
-    """The output and peak resident bytes of a command.
-
-    A child's peak includes its parent's size when it forked, so a small interpreter stands between the two.
-    """
-    probe = "import resource as r,subprocess as s,sys;s.run(sys.argv[1:],check=True);print(r.getrusage(-1).ru_maxrss)"
-    lines = subprocess.run([sys.executable, "-c", probe, *command], check=True, stdout=subprocess.PIPE, text=True)
-    output, _, peak = lines.stdout.strip().rpartition("\n")
-    return output, int(peak) * (1 if sys.platform == "darwin" else 1024)
 
 
 def time_popsim(workload: Workload, threads: int, popsim: Path, folder: Path) -> Round:

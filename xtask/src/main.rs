@@ -24,7 +24,7 @@ enum Chore {
         #[arg(required = true)]
         folders: Vec<PathBuf>,
     },
-    /// Time popsim and onnxruntime in alternating rounds, and print the ratios
+    /// Time the sparse planner and compiler, then popsim and onnxruntime in alternating rounds
     Bench {
         /// Host threads for both
         #[arg(long, default_value = "2")]
@@ -68,6 +68,8 @@ fn main() -> Result<()> {
             run(cargo().args(["build", "--release", "--package", "popsim"]))?;
             let target = shell::target_dir();
             let paths = [target.join("release/popsim"), target.join("bench")];
+            run(cargo().args(["bench", "--package", "popsparse", "--bench", "planning"]))?;
+            run(python().arg("xtask/bench_sparse.py").arg(&paths[0]))?;
             run(python()
                 .arg("xtask/bench.py")
                 .args(paths)
