@@ -240,7 +240,7 @@ impl DynamicPlan {
     /// Spilled blocks are not counted on, so all their cycles are added while running.
     fn codelet(&self, graph: &Graph, pass: Pass, accumulates: bool) -> Serve {
         let (dtype, block, expected) =
-            (self.params.dtype, self.params.block, if accumulates { 0 } else { self.even_fill });
+            (self.params.dtype, self.params.block, if accumulates { 0 } else { self.usual_fill });
         Serve {
             pass,
             dtype,

@@ -10,7 +10,7 @@ use super::codelet::{Pass, Serve};
 use super::{DynamicParams, Limit};
 use crate::Pattern;
 
-/// Buckets have this much more room than an even pattern needs, so that small differences do not spill.
+/// Buckets have at least this much more room than an even pattern needs, so that small differences do not spill.
 const OVERSIZE: f64 = 1.3;
 /// Index words beyond those of rows and blocks: the headers of a few cells, and the end mark.
 const SPARE_WORDS: usize = 12;
@@ -23,10 +23,10 @@ pub struct DynamicPlan {
     pub(super) params: DynamicParams,
     /// The outputs, inputs and batch of one tile, in elements.
     pub(super) split: [usize; 3],
-    /// The blocks that a bucket has room for, its index words, and the blocks that an even pattern puts in it.
+    /// The blocks that a bucket has room for, its index words, and the most that a random pattern should put in it.
     pub(super) capacity: usize,
     pub(super) words: usize,
-    pub(super) even_fill: usize,
+    pub(super) usual_fill: usize,
     cycles: u64,
     temporary_bytes: u64,
     budget: u64,
@@ -118,7 +118,7 @@ impl DynamicPlan {
             split,
             capacity: 0,
             words: 0,
-            even_fill: 0,
+            usual_fill: 0,
             cycles: 0,
             temporary_bytes: 0,
             budget,
@@ -129,10 +129,17 @@ impl DynamicPlan {
                 / (params.sizes[0] * params.sizes[1]) as f64,
             (split[0] / params.block[0]) as f64,
         );
-        let rows_in_bucket = rows * (1.0 - (-in_cell / rows).exp()) / counts[2] as f64;
-        plan.even_fill = (in_cell / counts[2] as f64).ceil() as usize;
-        plan.capacity = (plan.even_fill as f64 * OVERSIZE).ceil().max(1.0) as usize;
-        plan.words = plan.capacity + 2 * (rows_in_bucket * OVERSIZE).ceil() as usize + SPARE_WORDS;
+        let (cell_blocks, shares) = ((split[0] * split[1] / params.area()) as f64, counts[2] as f64);
+        let most = cell_blocks.min(params.blocks() as f64);
+        let occupied_rows = rows * (1.0 - (-in_cell / rows).exp());
+        // The largest of n normal draws is close to this many deviations above their mean.
+        let deviations = 1.2 * (plan.cells() as f64).ln().sqrt();
+        let fullest = in_cell + deviations * (in_cell * (1.0 - in_cell / cell_blocks).max(0.0)).sqrt();
+        plan.usual_fill = (fullest.min(most) / shares).ceil() as usize;
+        plan.capacity =
+            ((with_headroom(in_cell).min(most) / shares).ceil() as usize).max(plan.usual_fill).max(1);
+        let rows_in_bucket = (with_headroom(occupied_rows) / shares).min(rows).ceil() as usize;
+        plan.words = plan.capacity + 2 * rows_in_bucket.min(plan.capacity) + SPARE_WORDS;
 
         let (values, index) = (plan.capacity * params.area() * size, 2 * plan.words);
         let copy = |bytes: usize| target.copy_cycles(bytes as u64, 1);
@@ -152,7 +159,7 @@ impl DynamicPlan {
             accumulates: false,
             target: target.clone(),
         };
-        let in_cell = (in_cell / counts[2] as f64).ceil() as usize * counts[2];
+        let in_cell = plan.usual_fill * counts[2];
         for (pass, result) in [(Pass::Forward, 0), (Pass::InputGradient, 1)]
             .into_iter()
             .take(1 + usize::from(params.input_gradient))
@@ -208,6 +215,11 @@ impl DynamicPlan {
         let ([_, inputs, shares], cells) = (self.counts(), self.cells());
         (tile / shares / cells, [tile / shares % cells / inputs, tile / shares % inputs, tile % shares])
     }
+}
+
+/// Room for a count with this mean. Small counts vary by more than `OVERSIZE`, so they get five deviations and a little.
+fn with_headroom(mean: f64) -> f64 {
+    (mean * OVERSIZE).max(mean + 5.0 * mean.sqrt() + 3.0)
 }
 
 impl fmt::Display for DynamicPlan {

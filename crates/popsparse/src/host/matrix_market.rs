@@ -15,6 +15,8 @@ impl SparseMatrix {
         let lines = text
             .trim_start_matches('\u{feff}')
             .lines()
+            // Old Mac files end their lines with a carriage return alone.
+            .flat_map(|line| line.split('\r'))
             .map(str::trim)
             .zip(1..)
             .filter(|(line, _)| !line.is_empty());

@@ -205,3 +205,21 @@ fn the_planner_gives_valid_plans_for_large_layers() {
         );
     }
 }
+
+#[test]
+fn a_random_pattern_with_a_few_blocks_in_each_cell_does_not_spill() {
+    let mut layer = Layer::new(1472, DType::F16, 1, [768, 768, 3], [4, 4], 1843);
+    let (hops, _) = layer.check(&[matrix(0, [192, 192], [4, 4], 1843, false)]);
+    assert_eq!(hops, 0, "{}", layer.plan);
+}
+
+#[test]
+fn skewed_patterns_spill_and_stay_right_for_each_type_and_block() {
+    for (dtype, side, batch) in
+        [(DType::F16, 1, 24), (DType::F16, 8, 7), (DType::F32, 4, 24), (DType::F32, 16, 1)]
+    {
+        let mut layer = Layer::new(24, dtype, 2, [64 * side, 64 * side, batch], [side; 2], 600);
+        let (hops, _) = layer.check(&[0, 1].map(|group| matrix(group, [64, 64], [side; 2], 600, true)));
+        assert!(hops > 0, "{}", layer.plan);
+    }
+}
