@@ -106,8 +106,12 @@ impl Layer {
 
 /// `count` blocks that are spread evenly, or that all crowd into the first rows.
 fn matrix(seed: u64, grid: [usize; 2], block: [usize; 2], count: usize, skewed: bool) -> SparseMatrix {
-    let positions = (0..count)
-        .map(|number| if skewed { number } else { (number * 7919 + seed as usize) % (grid[0] * grid[1]) });
+    let mut places: Vec<usize> = (0..grid[0] * grid[1]).collect();
+    if !skewed {
+        let keys = random(seed, &grid).flatten().to_vec();
+        places.sort_by(|&a, &b| keys[a].total_cmp(&keys[b]));
+    }
+    let positions = places.into_iter().take(count);
     let pattern: Pattern =
         crate::pattern(grid, block, &positions.map(|at| [at / grid[1], at % grid[1]]).collect::<Vec<_>>());
     let values = random(seed, &pattern.tensor_shape()).flatten().to_vec();
