@@ -28,6 +28,7 @@ mod pattern;
 mod product;
 mod sampled;
 mod softmax;
+mod summing;
 
 pub use dynamic::{Buckets, DynamicParams, DynamicPlan, DynamicWeights};
 pub use host::{Compressed, Coo, SparseMatrix};

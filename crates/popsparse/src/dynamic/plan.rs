@@ -3,12 +3,13 @@
 use std::fmt;
 use std::ops::Range;
 
-use poplar_sim::{DType, Error, Graph, Result, Target, element_count, ensure};
-use popops::support::{block_sizes, sum_partials_cycles};
+use poplar_sim::{Error, Graph, Result, Target, element_count, ensure};
+use popops::support::block_sizes;
 
 use super::codelet::{Pass, Serve};
 use super::{DynamicParams, Limit};
 use crate::Pattern;
+use crate::summing::summing_cost;
 
 /// Buckets have at least this much more room than an even pattern needs, so that small differences do not spill.
 const OVERSIZE: f64 = 1.3;
@@ -171,11 +172,7 @@ impl DynamicPlan {
                 received as u64,
                 codelet(pass).cycles(in_cell, counts[2], split[result], split[2]),
             );
-            let gathered = if terms > 1 { 4 * results } else { 0 };
-            let sum = target.step_cycles(
-                gathered as u64,
-                sum_partials_cycles(target, DType::F32, terms, results.div_ceil(terms)),
-            );
+            let (sum, gathered) = summing_cost(target, params.dtype, terms, results);
             add(
                 serve + copy(values) + copy(index) + no_spills + sum,
                 4 * results + gathered.max(values + index + received.max(values).max(index)),

@@ -4,11 +4,12 @@ use std::fmt;
 use std::ops::Range;
 
 use poplar_sim::{DType, Graph, Result, Target, element_count, ensure};
-use popops::support::{block_sizes, sum_partials_cycles};
+use popops::support::block_sizes;
 
 use super::Product;
 use super::codelet::Multiply;
 use crate::Pattern;
+use crate::summing::summing_cost;
 
 /// The share of a tile that buffers and partials may take.
 const MEMORY_PROPORTION: f64 = 0.6;
@@ -112,12 +113,9 @@ impl StaticPlan {
         };
         let mut cycles = target.step_cycles(received as u64, codelet.cycles(target, blocks, outputs, batch));
         let partials = outputs * batch * DType::F32.size();
-        let gathered = if input_cells > 1 { partials } else { 0 };
+        let (sum, gathered) = summing_cost(target, self.dtype, input_cells, outputs * batch);
         if input_cells > 1 || self.dtype != DType::F32 {
-            cycles += target.step_cycles(
-                gathered as u64,
-                sum_partials_cycles(target, DType::F32, input_cells, (outputs * batch).div_ceil(input_cells)),
-            );
+            cycles += sum;
         }
         Self { cycles, temporary_bytes: (partials + (sparse + dense).max(gathered)) as u64, ..self }
     }

@@ -117,6 +117,12 @@ fn a_plan_predicts_its_profile() {
 }
 
 #[test]
+fn a_plan_predicts_a_sum_of_many_terms_for_few_results() {
+    let (plan, cycles) = compiled(&random_pattern([4, 192], [16; 2], 0.05, false), DType::F16, 3);
+    assert!(cycles.abs_diff(plan.cycles()) <= cycles / 20, "{plan}, but {cycles}");
+}
+
+#[test]
 fn large_blocks_at_low_density_beat_the_dense_product() {
     let sparse = compiled(&random_pattern([256; 2], [16; 2], 1.0 / 32.0, false), DType::F16, 1024).1;
     let graph = Device::on(Target::built_in("bow").unwrap()).graph;
