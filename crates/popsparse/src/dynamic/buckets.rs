@@ -7,6 +7,7 @@ use poplar_sim::half::f16;
 use poplar_sim::{DType, Data, Result, ensure};
 
 use super::DynamicPlan;
+use super::plan::Layout;
 use crate::{Pattern, SparseMatrix};
 
 /// Stands where the next cell would.
@@ -17,6 +18,7 @@ const END: u16 = u16::MAX;
 pub struct Buckets {
     pub(super) values: Data,
     pub(super) words: Data,
+    pub(super) layout: Layout,
     hops: usize,
     /// Each group's pattern, and the place of each of its blocks among all buckets'.
     places: Vec<(Pattern, Vec<usize>)>,
@@ -158,7 +160,7 @@ impl DynamicPlan {
         } else {
             values.into()
         };
-        Ok(Buckets { values, words: words.into(), hops, places })
+        Ok(Buckets { values, words: words.into(), layout: self.layout(), hops, places })
     }
 
     /// Also returns how far the furthest block spilled. Nearer buckets are tried first by all cells, to keep that low.

@@ -5,6 +5,7 @@ use popops::support::sum_partials;
 use popops::{arg, map_in_place};
 
 use super::codelet::{Pass, Serve};
+use super::plan::Layout;
 use super::{Buckets, DynamicPlan};
 
 /// A dynamic layer's buckets on the device.
@@ -14,6 +15,7 @@ pub struct DynamicWeights {
     values: Tensor,
     words: Tensor,
     hops: Tensor,
+    layout: Layout,
 }
 
 impl DynamicWeights {
@@ -22,11 +24,15 @@ impl DynamicWeights {
         &self.values
     }
 
-    /// Replaces the pattern and its values. Buckets that do not have this layer's sizes are refused, and change nothing.
+    /// Replaces the pattern and its values. Buckets from a different plan are refused, and change nothing.
     pub fn write(&self, engine: &mut Engine, buckets: &Buckets) -> Result<()> {
         let fits = (buckets.values.dtype(), buckets.values.len(), buckets.words.len())
             == (self.values.dtype(), self.values.len(), self.words.len());
-        ensure!(fits, format!("weights `{}`", self.name), "the buckets are from another plan");
+        ensure!(
+            fits && buckets.layout == self.layout,
+            format!("weights `{}`", self.name),
+            "the buckets are from another plan"
+        );
         engine.write(&format!("{}/values", self.name), buckets.values.clone())?;
         engine.write(&format!("{}/words", self.name), buckets.words.clone())?;
         engine.write(&format!("{}/hops", self.name), [buckets.hops() as u32])
@@ -76,7 +82,7 @@ impl DynamicPlan {
         [("values", &values), ("words", &words), ("hops", &hops)]
             .into_iter()
             .try_for_each(|(part, tensor)| graph.create_host_write(&format!("{name}/{part}"), tensor))?;
-        Ok(DynamicWeights { name: name.into(), values, words, hops })
+        Ok(DynamicWeights { name: name.into(), values, words, hops, layout: self.layout() })
     }
 
     /// A variable for the input.
@@ -227,7 +233,8 @@ impl DynamicPlan {
             "sparse layer",
             "needs {dtype}{shape:?}, not {dense:?}"
         );
-        let is_ours = weights.words.shape() == [shape[0], self.cells(), self.counts()[2], self.words]
+        let is_ours = weights.layout == self.layout()
+            && weights.words.shape() == [shape[0], self.cells(), self.counts()[2], self.words]
             && weights.values.len() == self.room() * self.params.area();
         ensure!(is_ours, "sparse layer", "the weights `{}` are from another plan", weights.name);
         Ok(())

@@ -33,6 +33,16 @@ pub struct DynamicPlan {
     budget: u64,
 }
 
+/// What gives a bucket's words their meaning. Two plans can have buckets of one size and still differ in this.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Layout {
+    shape: [usize; 2],
+    block: [usize; 2],
+    cell: [usize; 2],
+    groups: usize,
+    shares: usize,
+}
+
 impl DynamicPlan {
     /// The split with the fewest cycles over all passes. If none is within the memory proportion, this is the smallest.
     pub fn new(graph: &Graph, params: DynamicParams) -> Result<Self> {
@@ -192,6 +202,17 @@ impl DynamicPlan {
         let crowding = 1.0 - plan.tiles() as f64 / target.tiles_per_ipu.max(plan.tiles()) as f64;
         plan.temporary_bytes += ((values + index + dense) as f64 * crowding) as u64;
         plan
+    }
+
+    pub(super) fn layout(&self) -> Layout {
+        let DynamicParams { sizes: [outputs, inputs, _], block, groups, .. } = self.params;
+        Layout {
+            shape: [outputs, inputs],
+            block,
+            cell: [self.split[0], self.split[1]],
+            groups,
+            shares: self.counts()[2],
+        }
     }
 
     pub(super) fn cells(&self) -> usize {

@@ -227,3 +227,20 @@ fn skewed_patterns_spill_and_stay_right_for_each_type_and_block() {
         assert!(hops > 0, "{}", layer.plan);
     }
 }
+
+#[test]
+fn buckets_and_weights_of_the_same_size_from_another_plan_are_refused() {
+    let (graph, mut program) =
+        (Graph::new(Target::ipu2().with_tiles_per_ipu(1)).unwrap(), poplar_sim::Program::new());
+    let [narrow, wide] = [8, 16].map(|inputs| {
+        DynamicPlan::new(&graph, DynamicParams::new(DType::F32, 8, inputs, 1, 1.0).max_blocks(8)).unwrap()
+    });
+    assert_eq!(narrow.room(), wide.room());
+    let (weights, x) = (wide.create_weights(&graph, "w").unwrap(), narrow.create_input(&graph, "x").unwrap());
+    let refused = narrow.forward(&mut poplar_sim::Cx::new(&graph, &mut program), &weights, &x);
+    assert!(error_of(refused).contains("from another plan"));
+
+    let mut engine = Engine::new(graph.compile(&[program]).unwrap()).unwrap();
+    let buckets = narrow.partition(&[matrix(0, [8, 8], [1, 1], 8, false)]).unwrap();
+    assert!(error_of(weights.write(&mut engine, &buckets)).contains("from another plan"));
+}
