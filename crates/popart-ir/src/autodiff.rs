@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use poplar_sim::{DType, Data, ensure};
-use popops::{Expr, ReduceOp};
+use poplar_sim::{Data, ensure};
+use popops::ReduceOp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Ir, Node, Provenance, Sink, Type, ValueId};
-use crate::ops::{Expand, Fused, Op, Reduce, Reshape, Sum};
+use crate::ir::{Emit, Ir, Node, Provenance, Sink, Type, ValueId};
+use crate::ops::Sum;
 use crate::{Array, Error, Result};
 
 /// What comes before a tensor's name in the name of its gradient.
@@ -53,7 +53,11 @@ pub(crate) fn differentiate(ir: &mut Ir, loss_scaling: f32) -> Result<()> {
         let output_gradients =
             node.outputs().iter().map(|&output| sums.total(ir, output)).collect::<Result<Vec<_>>>()?;
         if output_gradients.iter().any(Option::is_some) {
-            let backward = &mut Backward { ir, node: &node, wants, output_gradients };
+            let provenance = Provenance {
+                name: format!("{GRADIENT_PREFIX}{}", node.provenance.name),
+                ..node.provenance.clone()
+            };
+            let backward = &mut Backward { ir, provenance, node: &node, wants, output_gradients };
             let gradients = node.op.gradient(backward).map_err(|error| error.within(node.place()))?;
             for (&input, gradient) in
                 node.inputs().iter().zip(gradients).filter_map(|(input, gradient)| Some((input, gradient?)))
@@ -108,8 +112,19 @@ impl Sums {
 pub(crate) struct Backward<'a> {
     ir: &'a mut Ir,
     node: &'a Node,
+    provenance: Provenance,
     wants: Vec<bool>,
     output_gradients: Vec<Option<ValueId>>,
+}
+
+impl Emit for Backward<'_> {
+    fn ir(&self) -> &Ir {
+        self.ir
+    }
+
+    fn sink(&mut self) -> (&mut Ir, &Provenance) {
+        (self.ir, &self.provenance)
+    }
 }
 
 impl Backward<'_> {
@@ -130,8 +145,14 @@ impl Backward<'_> {
         self.output_gradients[output]
     }
 
-    pub(crate) fn ty(&self, value: ValueId) -> Type {
-        self.ir[value].ty.clone()
+    /// As [`gradient_of`](Self::gradient_of), with zeros for none.
+    pub(crate) fn gradient_or_zeros(&mut self, output: usize) -> Result<ValueId> {
+        let Type { dtype, shape } = self.ty(self.output(output));
+        self.gradient_of(output).map_or_else(|| self.zeros(dtype, &shape), Ok)
+    }
+
+    pub(crate) fn inputs(&self) -> Vec<ValueId> {
+        self.node.inputs().to_vec()
     }
 
     /// The value of a constant of one element.
@@ -145,63 +166,13 @@ impl Backward<'_> {
         &mut self,
         mut rule: impl FnMut(&mut Self, usize, ValueId) -> Result<ValueId>,
     ) -> Result<Gradients> {
-        let Type { dtype, shape } = self.ty(self.output(0));
-        let gradient = self.gradient_of(0).map_or_else(
-            || Data::zeros(dtype, &shape).map(|zeros| self.ir.add_constant("zeros", zeros)),
-            Ok,
-        )?;
+        let gradient = self.gradient_or_zeros(0)?;
         let inputs = self.wants.len();
         let of_input = |position: usize| {
             let broadcast = self.wants[position].then(|| rule(self, position, gradient)).transpose()?;
             broadcast.map(|broadcast| self.summed_to(broadcast, &self.ty(self.input(position)))).transpose()
         };
         (0..inputs).map(of_input).collect()
-    }
-
-    pub(crate) fn add(&mut self, op: impl Op, inputs: &[ValueId]) -> Result<ValueId> {
-        let provenance = Provenance {
-            name: format!("{GRADIENT_PREFIX}{}", self.node.provenance.name),
-            ..self.node.provenance.clone()
-        };
-        Ok(self.ir.add_node(&provenance, Arc::new(op), inputs)?[0])
-    }
-
-    /// Adds an element-wise expression. Arguments that it does not use are not kept alive by it.
-    pub(crate) fn map(&mut self, expr: Expr, args: &[ValueId]) -> Result<ValueId> {
-        let used = expr.arguments();
-        if let ([only], 0) = (&used[..], expr.operations()) {
-            return Ok(args[*only]);
-        }
-        let renumbered: Vec<_> =
-            (0..args.len()).map(|arg| popops::arg(used.partition_point(|&other| other < arg))).collect();
-        self.add(
-            Fused::new(expr.substitute(&renumbered)),
-            &used.into_iter().map(|arg| args[arg]).collect::<Vec<_>>(),
-        )
-    }
-
-    pub(crate) fn reshaped(&mut self, value: ValueId, shape: &[usize]) -> Result<ValueId> {
-        if self.ir[value].ty.shape == shape {
-            Ok(value)
-        } else {
-            self.add(Reshape { shape: shape.to_vec() }, &[value])
-        }
-    }
-
-    pub(crate) fn expanded(&mut self, value: ValueId, shape: &[usize]) -> Result<ValueId> {
-        if self.ir[value].ty.shape == shape {
-            Ok(value)
-        } else {
-            self.add(Expand { shape: shape.to_vec() }, &[value])
-        }
-    }
-
-    pub(crate) fn cast(&mut self, value: ValueId, dtype: DType) -> Result<ValueId> {
-        if self.ir[value].ty.dtype == dtype {
-            Ok(value)
-        } else {
-            self.map(popops::arg(0).cast(dtype), &[value])
-        }
     }
 
     /// Undoes broadcasting: sums over the axes along which a value of type `to` was repeated.
@@ -214,35 +185,8 @@ impl Backward<'_> {
         let axes: Vec<_> = (0..shape.len())
             .filter(|&axis| shape[axis] != if axis < added { 1 } else { to.shape[axis - added] })
             .collect();
-        let summed = if axes.is_empty() {
-            value
-        } else {
-            self.add(Reduce { op: ReduceOp::Sum, axes, keep_dims: true }, &[value])?
-        };
+        let summed = self.reduced(value, ReduceOp::Sum, &axes)?;
         let reshaped = self.reshaped(summed, &to.shape)?;
         self.cast(reshaped, to.dtype)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::ir::{Origin, Output};
-
-    /// Every operator that can be imported has a gradient, so this needs an operation that only patterns make.
-    #[test]
-    fn a_missing_gradient_is_an_error_that_names_the_node() {
-        let mut ir = Ir::default();
-        let x = ir.add_value("x", Type::new(DType::F32, &[]), Origin::Input);
-        let provenance = Provenance { name: "odd".into(), ..Provenance::default() };
-        let y = ir.add_node(&provenance, Arc::new(Fused::new(-popops::arg(0))), &[x]).unwrap()[0];
-        ir.outputs = vec![
-            Output::new("y", y, Sink::Loss),
-            Output { wants_gradient: true, ..Output::new("x", x, Sink::Keep) },
-        ];
-        assert_eq!(
-            differentiate(&mut ir, 1.0).unwrap_err().to_string(),
-            "node `odd` (Fused): gradient: is not implemented for this operation"
-        );
     }
 }

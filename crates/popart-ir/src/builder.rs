@@ -11,7 +11,8 @@ use crate::onnx::tensor;
 use crate::ops::GRAPHCORE;
 use crate::{Array, Dim, Model, Result, ValueInfo, VirtualGraphMode};
 
-/// The value of a node's attribute. It converts from numbers, strings, lists of them, and arrays.
+/// The value of a node's attribute. It converts from numbers, strings, lists of them, arrays, and for the body of a
+/// loop or branch, another [`Builder`].
 #[derive(Clone, Debug)]
 pub struct Attribute(AttributeProto);
 
@@ -33,6 +34,7 @@ attributes! {
     Vec<f32> => FLOATS, floats = |values| values;
     #[N] [i64; N] => INTS, ints = |values| values.to_vec();
     #[N] [&str; N] => STRINGS, strings = |values| values.map(|value| value.to_owned().into()).to_vec();
+    Builder => GRAPH, g = |body| Some(body.graph);
     Array => TENSOR, t = |value| Some(tensor::encode("", &value));
 }
 
@@ -110,7 +112,7 @@ impl Builder {
         if let Some(ipu) = ipu { node.attribute("__ipu_number", ipu as i64) } else { node }
     }
 
-    /// Begins a node of one of PopART's operators: Nll, L1, IdentityLoss, Scale, Detach, Gelu or GeluErf.
+    /// Begins a node of one of PopART's operators, such as Nll or Detach.
     #[doc(alias = "aiGraphcore")]
     pub fn graphcore_op(
         &mut self,

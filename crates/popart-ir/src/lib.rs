@@ -45,6 +45,8 @@ pub use error::{Error, Result};
 pub use files::write_whole;
 pub use ir::Ir;
 pub use onnx::{Dim, Model, ValueInfo};
+#[doc(hidden)]
+pub use ops::operator_table;
 pub use passes::Pass;
 pub use patterns::{PatternEvent, PatternLevel, Patterns};
 pub use poplar_sim::{half, ndarray};

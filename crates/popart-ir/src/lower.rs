@@ -42,9 +42,12 @@ impl<'a> Lowering<'a> {
         Self { ir, ipus, matmul, tensors, claims, claimed, next_tile: 0 }
     }
 
-    /// Lets each input and constant be laid out by the consumer that cares most.
+    /// Lets each input and constant that is not bound be laid out by the consumer that cares most.
     pub(crate) fn with_planned_sources(mut self) -> Self {
-        let sources = self.ir.value_ids().filter(|&value| self.ir.producer(value).is_none());
+        let sources = self
+            .ir
+            .value_ids()
+            .filter(|&value| self.ir.producer(value).is_none() && !self.tensors.contains_key(&value));
         self.claims =
             sources.filter_map(|source| Some((source, keenest_consumer(self.ir, source)?))).collect();
         self.claimed = self.claims.values().map(|claim| (claim.node, claim.position)).collect();

@@ -54,7 +54,7 @@ pub use graph::{ComputeSet, Graph, Stream, TileMapping};
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
 pub use profile::{Cycles, LiveItem, Memory, OpProfile, Profile, StepProfile, TileMemory};
 pub use program::{Function, Program};
-pub use rounding::{HalfOverflow, HalfUnit, Rounding};
+pub use rounding::{HalfOverflow, HalfUnit, Rounding, scramble};
 pub use target::Target;
 pub use vertex::Vertex;
 pub use vertices::Vertices;

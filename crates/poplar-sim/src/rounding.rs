@@ -41,7 +41,9 @@ pub struct HalfUnit {
 }
 
 /// The SplitMix64 finaliser.
-pub(crate) fn scramble(mut bits: u64) -> u64 {
+#[doc(hidden)]
+#[inline]
+pub fn scramble(mut bits: u64) -> u64 {
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
     bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
     bits ^ (bits >> 31)

@@ -1,7 +1,7 @@
 //! Linear algebra on the simulated IPU.
 //!
 //! [`matmul`] multiplies tensors as they lie. For weights, make a [`MatMulPlan`] first and let it create them, so
-//! that they are already where the product needs them.
+//! that they are already where the product needs them. [`convolution`] and [`ConvPlan`] work the same way.
 //!
 //! ```
 //! use poplar_sim::{Cx, DType, Graph, Program, Target};
@@ -19,7 +19,15 @@
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
 
+mod conv;
 mod matmul;
+mod product;
+mod window;
+
+pub use conv::{ConvParams, ConvPass, ConvPlan, convolution};
+#[doc(hidden)]
+pub use window::Reach;
+pub use window::Window;
 
 #[doc(hidden)]
 pub use matmul::block_cycles;

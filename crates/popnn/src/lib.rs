@@ -15,13 +15,17 @@
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
 
-mod layer_norm;
 mod loss;
 mod non_linearity;
+mod norm;
+mod pool;
+mod recurrent;
 mod rows;
 mod softmax;
 
-pub use layer_norm::{Normalized, layer_norm};
 pub use loss::{Nll, Reduction};
 pub use non_linearity::{NonLinearity, non_linearity};
+pub use norm::{LocalResponseNorm, Norm, Statistics};
+pub use pool::{Pool, PoolKind};
+pub use recurrent::{Cell, Recurrent, RecurrentInputs};
 pub use softmax::{log_softmax, log_softmax_gradient, softmax, softmax_gradient};

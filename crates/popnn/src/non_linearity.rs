@@ -1,10 +1,10 @@
 //! Element-wise activation functions.
 
 use poplar_sim::{Cx, Result, Tensor};
-use popops::Expr;
+use popops::{Expr, arg};
 
 /// An element-wise activation function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 #[doc(alias = "NonLinearityType")]
 pub enum NonLinearity {
@@ -20,11 +20,37 @@ pub enum NonLinearity {
     GeluTanh,
     /// `x sigmoid(x)`
     Swish,
+    /// `alpha x` below 0, and otherwise `x`.
+    LeakyRelu(f32),
+    /// `x` above this threshold, and otherwise 0.
+    ThresholdedRelu(f32),
+    /// `alpha (e^x - 1)` below 0, and otherwise `x`.
+    Elu(f32),
+    /// `alpha (e^(x / alpha) - 1)` below 0, and otherwise `x`.
+    Celu(f32),
+    /// The second number times [`Elu`](Self::Elu) with the first.
+    Selu(f32, f32),
+    /// `alpha x + beta`, kept within 0 and 1.
+    HardSigmoid(f32, f32),
+    /// `x` times `x / 6 + 1 / 2` kept within 0 and 1.
+    HardSwish,
+    /// `log(1 + e^x)`
+    Softplus,
+    /// `x / (1 + |x|)`
+    Softsign,
+    /// `x tanh(softplus(x))`
+    Mish,
+    /// `alpha tanh(beta x)`
+    ScaledTanh(f32, f32),
+    /// `alpha x + beta`
+    Affine(f32, f32),
 }
 
 impl NonLinearity {
     /// This function of `x`, to be fused into a larger expression.
     pub fn of(self, x: Expr) -> Expr {
+        // Both branches of a selection are computed, and neither should overflow.
+        let negative = x.clone().min(0);
         match self {
             Self::Relu => x.max(0),
             Self::Sigmoid => x.sigmoid(),
@@ -32,36 +58,36 @@ impl NonLinearity {
             Self::Gelu => x.gelu(),
             Self::GeluTanh => x.gelu_tanh(),
             Self::Swish => x.clone() * x.sigmoid(),
+            Self::LeakyRelu(alpha) => x.clone().less(0).select(x.clone() * f64::from(alpha), x),
+            Self::ThresholdedRelu(threshold) => Expr::from(f64::from(threshold)).less(x.clone()).select(x, 0),
+            Self::Elu(alpha) => x.clone().less(0).select(negative.expm1() * f64::from(alpha), x),
+            Self::Celu(alpha) => {
+                x.clone().less(0).select((negative / f64::from(alpha)).expm1() * f64::from(alpha), x)
+            }
+            Self::Selu(alpha, gamma) => Self::Elu(alpha).of(x) * f64::from(gamma),
+            Self::HardSigmoid(alpha, beta) => Self::Affine(alpha, beta).of(x).min(1).max(0),
+            Self::HardSwish => x.clone() * Self::HardSigmoid(1.0 / 6.0, 0.5).of(x),
+            Self::Softplus => x.clone().max(0) + (-x.abs()).exp().log1p(),
+            Self::Softsign => x.clone() / (x.abs() + 1),
+            Self::Mish => x.clone() * Self::Softplus.of(x).tanh(),
+            Self::ScaledTanh(alpha, beta) => (x * f64::from(beta)).tanh() * f64::from(alpha),
+            Self::Affine(alpha, beta) => x * f64::from(alpha) + f64::from(beta),
         }
     }
 
-    /// The gradient of the input `x`, from the result `y` and its `gradient`. It uses only one of `x` and `y`.
+    /// The gradient of the input `x`, from the result `y` and its `gradient`.
     #[doc(alias = "nonLinearityInputGradient")]
     pub fn input_gradient(self, x: Expr, y: Expr, gradient: Expr) -> Expr {
-        use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
-        // Beyond this GELU's slope is 0 or 1 to the last bit, while a cube could overflow half precision.
-        let bounded = x.clone().max(-10).min(10);
-        let square = bounded.clone().pow(2);
-        match self {
-            Self::Relu => Expr::from(0).less(y).select(gradient, 0),
-            Self::Sigmoid => gradient * y.clone() * (1.0 - y),
-            Self::Tanh => gradient * (1.0 - y.pow(2)),
-            Self::Gelu => {
-                let density = (square * -0.5).exp() * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0);
-                gradient * (((bounded.clone() * FRAC_1_SQRT_2).erf() + 1) * 0.5 + bounded * density)
-            }
-            Self::GeluTanh => {
-                let scaled = bounded * (FRAC_2_SQRT_PI * SQRT_2);
-                let gate = (scaled.clone() * (square.clone() * 0.044_715 + 1)).sigmoid();
-                gradient * gate.clone() * ((1.0 - gate) * scaled * (square * (3.0 * 0.044_715) + 1) + 1)
-            }
-            Self::Swish => gradient * x.clone().sigmoid() * (x.clone() * (1.0 - x.sigmoid()) + 1),
+        if self == Self::Relu {
+            return Expr::from(0).less(y).select(gradient, 0);
         }
+        let of_arguments = self.of(arg(0)).gradient(0, arg(2), Some(arg(1)));
+        of_arguments.unwrap_or_else(|| 0.into()).substitute(&[x, y, gradient])
     }
 }
 
 /// Applies `function` to every element.
 #[doc(alias = "nonLinearity")]
 pub fn non_linearity(cx: &mut Cx<'_>, function: NonLinearity, x: &Tensor) -> Result<Tensor> {
-    popops::map(cx, &function.of(popops::arg(0)), &[x])
+    popops::map(cx, &function.of(arg(0)), &[x])
 }

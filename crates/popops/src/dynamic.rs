@@ -1,88 +1,39 @@
-//! Loops over slices that are all mapped alike, so that choosing one at run time moves nothing between tiles.
+//! Windows whose place is only known on the device. They are gathers and scatters of consecutive indices.
 
-use poplar_sim::{
-    Codelet, Cost, Cx, DType, Fault, Field, Part, Program, Result, Target, Tensor, Vertex, VertexSizes,
-    Vertices,
-};
+use poplar_sim::{Cx, DType, Result, Tensor, ensure};
 
-use crate::{arg, map_in_place, zero};
+use crate::{ScatterOp, arg, gather, iota, map, scatter};
 
-/// Repeats `count` times what `body` adds. It is given the number of the iteration, as a u32 on the device.
-pub fn counted_loop(
+/// `size` positions along `axis`, from the one integer in `offset`. It is a fault if they do not all exist.
+#[doc(alias = "dynamicSlice")]
+pub fn dynamic_slice(
     cx: &mut Cx<'_>,
-    count: usize,
-    body: impl FnOnce(&mut Cx<'_>, &Tensor) -> Result<()>,
-) -> Result<()> {
-    let counter = cx.add_linear_variable(DType::U32, &[], "counter")?;
-    zero(cx, &counter)?;
-    let mut program = Program::new();
-    let inner = &mut Cx::new(cx, &mut program);
-    body(inner, &counter)?;
-    map_in_place(inner, &(arg(0) + 1), &[&counter])?;
-    cx.push(Program::repeat(count as u64, program));
-    Ok(())
+    x: &Tensor,
+    offset: &Tensor,
+    axis: usize,
+    size: usize,
+) -> Result<Tensor> {
+    let indices = window(cx, x, offset, axis, size)?;
+    gather(cx, x, &indices, axis)
 }
 
-/// Copies `slices[index]` to `current`.
-pub fn dynamic_slice(cx: &mut Cx<'_>, slices: &[Tensor], index: &Tensor, current: &Tensor) -> Result<()> {
-    add_vertices(cx, Choose { dtype: current.dtype(), updates: false }, slices, index, current)
-}
-
-/// Copies `current` to `slices[index]`.
-pub fn dynamic_update(cx: &mut Cx<'_>, slices: &[Tensor], index: &Tensor, current: &Tensor) -> Result<()> {
-    add_vertices(cx, Choose { dtype: current.dtype(), updates: true }, slices, index, current)
-}
-
-/// The cycles of either vertex, for `len` elements on a tile: those of a gather of one row (vendor's estimates).
-pub fn dynamic_slice_cycles(target: &Target, dtype: DType, len: usize) -> u64 {
-    180 + 19 * target.workers + target.worker_cycles(len.div_ceil(target.vector_width(dtype)), 2)
-}
-
-fn add_vertices(
+/// A copy of `x` in which `update` replaces what [`dynamic_slice`] would take.
+#[doc(alias = "dynamicUpdate")]
+pub fn dynamic_update(
     cx: &mut Cx<'_>,
-    codelet: Choose,
-    slices: &[Tensor],
-    index: &Tensor,
-    current: &Tensor,
-) -> Result<()> {
-    let name = if codelet.updates { "dynamic_update" } else { "dynamic_slice" };
-    let stacked = Tensor::concat(&slices.iter().map(Tensor::flatten).collect::<Vec<_>>(), 0)?;
-    let mut vertices = Vertices::new(codelet, [index, &stacked, current]);
-    for (tile, part) in cx.tile_parts(current)? {
-        let choices: Vec<_> = (0..slices.len()).map(|slice| part.shifted(slice * current.len())).collect();
-        vertices.add_lists(tile, [&[Part::range(0..1)][..], &choices, &[part]], ());
-    }
-    cx.execute(name, vertices)
+    x: &Tensor,
+    offset: &Tensor,
+    axis: usize,
+    update: &Tensor,
+) -> Result<Tensor> {
+    let indices = window(cx, x, offset, axis, update.shape().get(axis).copied().unwrap_or(0))?;
+    scatter(cx, x, &indices, axis, update, ScatterOp::Replace)
 }
 
-struct Choose {
-    dtype: DType,
-    updates: bool,
-}
-
-impl Codelet for Choose {
-    type Params = ();
-
-    fn fields(&self) -> Vec<Field> {
-        let (slices, current) = if self.updates {
-            (Field::in_out("slices", self.dtype), Field::input("current", self.dtype))
-        } else {
-            (Field::input("slices", self.dtype), Field::output("current", self.dtype))
-        };
-        vec![Field::input("index", DType::U32), slices.list(), current]
-    }
-
-    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let index = vertex.input::<u32>(0)?[0] as usize;
-        if self.updates {
-            vertex.output_at::<u8>(1, index)?.copy_from_slice(vertex.input(2)?);
-        } else {
-            vertex.output::<u8>(2)?.copy_from_slice(vertex.input_at(1, index)?);
-        }
-        Ok(())
-    }
-
-    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
-        Cost::cycles(dynamic_slice_cycles(sizes.target(), self.dtype, sizes.elements(2)))
-    }
+fn window(cx: &mut Cx<'_>, x: &Tensor, offset: &Tensor, axis: usize, size: usize) -> Result<Tensor> {
+    let room = x.shape().get(axis).and_then(|len| len.checked_sub(size));
+    ensure!(offset.len() == 1, "dynamic slice", "the offset must be one integer, not {offset:?}");
+    ensure!(room.is_some(), "dynamic slice", "{x:?} has no {size} positions along axis {axis}");
+    let steps = iota(cx, DType::I64, size)?;
+    map(cx, &(arg(0).position_in(room.unwrap_or(0) as i64 + 1) + arg(1)), &[&offset.flatten(), &steps])
 }

@@ -20,19 +20,31 @@
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
 
+mod arg_reduce;
+mod cumulative;
 mod dynamic;
 mod fill;
 mod gather;
+mod iota;
+mod loops;
 mod map;
 mod pad;
+mod random;
 mod rearrange;
 mod reduce;
+mod sort;
 #[doc(hidden)]
 pub mod support;
 
+pub use arg_reduce::{arg_max, arg_min};
+pub use cumulative::cumulative;
+pub use dynamic::{dynamic_slice, dynamic_update};
 pub use fill::{fill, zero};
-pub use gather::{GatherPlan, gather};
-pub use map::{Expr, arg, broadcast_shape, cast, map, map_in_place};
+pub use gather::{GatherPlan, ScatterOp, gather, gather_elements, scatter, scatter_elements};
+pub use iota::{iota, one_hot};
+pub use map::{Expr, arg, broadcast_shape, cast, map, map_in_place, scaled_add};
 pub use pad::{PadMapping, Padding, pad};
+pub use random::{Distribution, dropout, random};
 pub use rearrange::regroup_if_possible;
 pub use reduce::{ReduceOp, reduce, reduce_as};
+pub use sort::{SortOrder, Sorted, sort, top_k};

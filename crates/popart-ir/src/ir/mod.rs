@@ -1,6 +1,8 @@
 //! The intermediate representation: a graph of operations on values whose shapes are all known.
 
+mod body;
 mod dot;
+mod emit;
 mod print;
 mod verify;
 
@@ -9,6 +11,7 @@ use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
+pub(crate) use emit::Emit;
 use poplar_sim::{DType, Data, element_count};
 use rustc_hash::FxHashSet;
 
@@ -68,9 +71,11 @@ pub(crate) struct Provenance {
     pub name: String,
     pub ipu: usize,
     pub excluded_patterns: Vec<String>,
-    /// These two override the session's options for a matrix product.
+    /// These two override the session's options for a matrix product or convolution.
     pub memory_proportion: Option<f32>,
     pub partials: Option<DType>,
+    /// Whether it stays in f32 when the model runs in half precision.
+    pub keeps_precision: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -106,9 +111,11 @@ pub(crate) enum Sink {
     Anchor(AnchorKind, ElementType),
     /// It is the gradient by which the optimizer updates this weight.
     Update(ValueId),
+    /// It replaces this running statistic.
+    Assign(ValueId),
     /// Autodiff starts from it.
     Loss,
-    /// Nothing, but pruning is switched off.
+    /// It is a result of a body, or else nothing needs it but pruning is switched off.
     Keep,
 }
 
@@ -117,6 +124,7 @@ impl Sink {
         match self {
             Self::Anchor(..) => "output",
             Self::Update(_) => "update",
+            Self::Assign(_) => "assign",
             Self::Loss => "loss",
             Self::Keep => "keep",
         }
@@ -351,6 +359,11 @@ impl Ir {
 
     pub(crate) fn wants_gradient(&self, value: ValueId) -> bool {
         self.outputs.iter().any(|output| output.value == value && output.wants_gradient)
+    }
+
+    /// Whether `value` is a running statistic that training replaces.
+    pub(crate) fn is_assigned(&self, value: ValueId) -> bool {
+        self.outputs.iter().any(|output| output.sink == Sink::Assign(value))
     }
 
     pub(crate) fn is_output(&self, value: ValueId) -> bool {

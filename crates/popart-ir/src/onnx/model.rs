@@ -10,14 +10,16 @@ use indexmap::{IndexMap, IndexSet};
 use poplar_sim::ensure;
 use prost::Message;
 
+use super::functions::Functions;
 use super::proto::{
     DimensionProto, GraphProto, ModelProto, NodeProto, ShapeProto, TensorType, TypeProto, ValueInfoProto,
+    standard_opset,
 };
 use super::{order, tensor};
-use crate::ops::{self, Operator};
+use crate::ops;
 use crate::{Array, ElementType, Error, Result};
 
-const NEWEST_OPSET: i64 = 27;
+pub(crate) const NEWEST_OPSET: i64 = 27;
 
 /// One dimension of a model's input or output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -115,8 +117,8 @@ pub(crate) struct Contents {
     pub graph: GraphProto,
     pub folder: Option<PathBuf>,
     pub opset: i64,
-    /// The position and the operator of each node, in an order in which they can run.
-    pub nodes: Vec<(usize, &'static Operator)>,
+    /// The graph's nodes with functions written out, in an order in which they can run.
+    pub nodes: Vec<NodeProto>,
     pub initializers: IndexMap<String, Array>,
     inputs: Vec<ValueInfo>,
     outputs: Vec<ValueInfo>,
@@ -163,8 +165,7 @@ impl Model {
     pub fn annotated_ipus(&self) -> usize {
         let annotations = self
             .0
-            .graph
-            .node
+            .nodes
             .iter()
             .flat_map(|node| &node.attribute)
             .filter(|attribute| attribute.name == "__ipu_number");
@@ -193,15 +194,16 @@ impl Model {
     pub(crate) fn new(mut header: ModelProto, folder: Option<&Path>) -> Result<Self> {
         let mut graph =
             header.graph.take().ok_or_else(|| Error::invalid("not an ONNX model", "it has no graph"))?;
-        let imported = header
-            .opset_import
-            .iter()
-            .filter(|set| ops::is_standard(&set.domain))
-            .map(|set| set.version)
-            .max();
+        let imported = standard_opset(&header.opset_import);
         // Files from before opsets were introduced mean the first.
         let opset = imported.unwrap_or(1);
-        let operators = operators(&graph.node, opset)?;
+        let mut runnable = graph.clone();
+        Functions::of(&header)?.inline(&mut runnable)?;
+        let mut missing = IndexSet::new();
+        find_unsupported(&runnable, opset, &mut missing);
+        if !missing.is_empty() {
+            return Err(Error::Unsupported { operators: missing.into_iter().collect() });
+        }
         ensure!(
             (1..=NEWEST_OPSET).contains(&opset),
             format!("opset {opset}"),
@@ -214,10 +216,9 @@ impl Model {
             "the model",
             "names no opset"
         );
-        ensure!(graph.sparse_initializer.is_empty(), "sparse initializers", "are not supported");
         ensure!(!graph.output.is_empty(), "the graph", "has no outputs");
-        let nodes =
-            order::topological(&graph)?.into_iter().map(|position| (position, operators[position])).collect();
+        order::sort(&mut runnable, false)?;
+        let nodes = runnable.node;
 
         let mut initializers = IndexMap::new();
         for proto in std::mem::take(&mut graph.initializer) {
@@ -259,25 +260,24 @@ impl fmt::Debug for Model {
     }
 }
 
-/// The operator of each node, or one error that lists all that are missing.
-fn operators(nodes: &[NodeProto], opset: i64) -> Result<Vec<&'static Operator>> {
-    let (mut found, mut missing) = (Vec::new(), IndexSet::new());
-    for node in nodes {
+fn find_unsupported(graph: &GraphProto, of_model: i64, missing: &mut IndexSet<String>) {
+    for node in &graph.node {
         let domain = if ops::is_standard(&node.domain) {
             String::new()
         } else {
             format!(" of domain {}", node.domain)
         };
-        match ops::find(&node.domain, &node.op_type) {
-            Some(operator) if operator.since <= opset.max(1) => found.push(operator),
-            Some(operator) => missing.extend([format!("{} before opset {}", node.op_type, operator.since)]),
-            None => missing.extend([format!("{}{domain}", node.op_type)]),
-        }
-    }
-    if missing.is_empty() {
-        Ok(found)
-    } else {
-        Err(Error::Unsupported { operators: missing.into_iter().collect() })
+        let (name, opset) = (&node.op_type, node.opset(of_model));
+        missing.extend(match ops::find(node) {
+            None => Some(format!("{name}{domain}")),
+            Some(operator) if operator.since > opset.max(1) => {
+                Some(format!("{name} before opset {}", operator.since))
+            }
+            Some(_) => {
+                (opset != of_model && opset > NEWEST_OPSET).then(|| format!("{name} of opset {opset}"))
+            }
+        });
+        node.graphs().for_each(|inner| find_unsupported(inner, of_model, missing));
     }
 }
 

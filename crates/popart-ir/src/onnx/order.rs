@@ -9,14 +9,19 @@ use rustc_hash::FxHashMap;
 use super::proto::GraphProto;
 use crate::{Error, Result};
 
-/// The positions of the nodes, each after those that it reads from, and otherwise in the file's order.
-pub(super) fn topological(graph: &GraphProto) -> Result<Vec<usize>> {
-    let sources = graph
-        .input
-        .iter()
-        .map(|input| &input.name)
-        .chain(graph.initializer.iter().map(|tensor| &tensor.name));
-    let mut producers: FxHashMap<&str, Option<usize>> = sources.map(|name| (&**name, None)).collect();
+/// Sorts the nodes of `graph`, and of the graphs within it, so that each follows those that it reads from. Otherwise they
+/// keep the file's order. The names that an inner graph does not define are checked with the node that holds it.
+pub(super) fn sort(graph: &mut GraphProto, is_inner: bool) -> Result<()> {
+    let order = topological(graph, is_inner)?;
+    let mut nodes = std::mem::take(&mut graph.node);
+    graph.node = order.into_iter().map(|position| std::mem::take(&mut nodes[position])).collect();
+    let attributes = graph.node.iter_mut().flat_map(|node| &mut node.attribute);
+    attributes.filter_map(|attribute| attribute.g.as_mut()).try_for_each(|inner| sort(inner, true))
+}
+
+fn topological(graph: &GraphProto, is_inner: bool) -> Result<Vec<usize>> {
+    ensure!(graph.sparse_initializer.is_empty(), "sparse initializers", "are not supported");
+    let mut producers: FxHashMap<&str, Option<usize>> = graph.sources().map(|name| (name, None)).collect();
     for (position, node) in graph.node.iter().enumerate() {
         for output in node.output.iter().filter(|output| !output.is_empty()) {
             ensure!(
@@ -28,7 +33,7 @@ pub(super) fn topological(graph: &GraphProto) -> Result<Vec<usize>> {
     }
     for output in &graph.output {
         ensure!(
-            producers.contains_key(&*output.name),
+            is_inner || producers.contains_key(&*output.name),
             format!("output `{}`", output.name),
             "is not defined by anything"
         );
@@ -36,11 +41,13 @@ pub(super) fn topological(graph: &GraphProto) -> Result<Vec<usize>> {
 
     let (mut waiting_for, mut readers) = (vec![0; graph.node.len()], vec![Vec::new(); graph.node.len()]);
     for (position, node) in graph.node.iter().enumerate() {
-        for input in node.input.iter().filter(|input| !input.is_empty()) {
-            let producer = producers.get(&**input).ok_or_else(|| {
-                Error::invalid(node.place(), format!("reads `{input}`, which nothing defines"))
-            })?;
-            if let Some(producer) = *producer {
+        for input in node.reads() {
+            ensure!(
+                is_inner || producers.contains_key(input),
+                node.place(),
+                "reads `{input}`, which nothing defines"
+            );
+            if let Some(&Some(producer)) = producers.get(input) {
                 waiting_for[position] += 1;
                 readers[producer].push(position);
             }
@@ -59,7 +66,7 @@ pub(super) fn topological(graph: &GraphProto) -> Result<Vec<usize>> {
     // Going back from any node that is still waiting must end up going round the cycle.
     let is_waiting = |node: &usize| waiting_for[*node] > 0;
     let blocker = |node: &usize| {
-        graph.node[*node].input.iter().filter_map(|input| *producers.get(&**input)?).find(is_waiting)
+        graph.node[*node].reads().into_iter().filter_map(|input| *producers.get(input)?).find(is_waiting)
     };
     match std::iter::successors((0..graph.node.len()).find(is_waiting), blocker).nth(graph.node.len()) {
         Some(node) => {

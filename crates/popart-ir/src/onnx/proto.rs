@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 use prost::Message;
+use rustc_hash::FxHashSet;
 
 #[derive(Clone, PartialEq, Message)]
 pub(crate) struct ModelProto {
@@ -73,8 +74,45 @@ pub(crate) struct NodeProto {
     pub doc_string: Bytes,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub metadata_props: Vec<Bytes>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct FunctionProto {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub input: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub output: Vec<String>,
+    /// Those that have no default.
+    #[prost(string, repeated, tag = "6")]
+    pub attribute: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    pub node: Vec<NodeProto>,
+    #[prost(message, repeated, tag = "9")]
+    pub opset_import: Vec<OperatorSetId>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(message, repeated, tag = "11")]
+    pub attribute_proto: Vec<AttributeProto>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
+}
+
+/// The version of ONNX's own operators, if it is among `sets`.
+pub(crate) fn standard_opset(sets: &[OperatorSetId]) -> Option<i64> {
+    sets.iter().filter(|set| crate::ops::is_standard(&set.domain)).map(|set| set.version).max()
+}
+
+impl GraphProto {
+    /// The names of its inputs and initializers.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = &str> {
+        self.input.iter().map(|input| &*input.name).chain(self.initializer.iter().map(|tensor| &*tensor.name))
+    }
 }
 
 impl NodeProto {
@@ -85,6 +123,39 @@ impl NodeProto {
         } else {
             self.name.clone()
         }
+    }
+
+    pub(crate) fn find_attribute(&self, name: &str) -> Option<&AttributeProto> {
+        self.attribute.iter().find(|attribute| attribute.name == name)
+    }
+
+    /// The opset whose form it has: the model's, unless it came from a function.
+    pub(crate) fn opset(&self, of_model: i64) -> i64 {
+        self.find_attribute(super::functions::OPSET_ATTRIBUTE).map_or(of_model, AttributeProto::i)
+    }
+
+    /// The graphs of a loop or branch.
+    pub(crate) fn graphs(&self) -> impl Iterator<Item = &GraphProto> {
+        self.attribute.iter().filter_map(|attribute| attribute.g.as_ref())
+    }
+
+    /// Its inputs, and the names from outside that its graphs use.
+    pub(crate) fn reads(&self) -> Vec<&str> {
+        let mut names: Vec<_> =
+            self.input.iter().map(String::as_str).filter(|name| !name.is_empty()).collect();
+        for graph in self.graphs() {
+            let own: FxHashSet<_> = graph
+                .sources()
+                .chain(graph.node.iter().flat_map(|node| &node.output).map(String::as_str))
+                .collect();
+            let used = graph
+                .node
+                .iter()
+                .flat_map(Self::reads)
+                .chain(graph.output.iter().map(|output| &*output.name));
+            names.extend(used.filter(|name| !own.contains(name)));
+        }
+        names
     }
 
     pub(crate) fn place(&self) -> String {
@@ -98,6 +169,7 @@ pub(crate) mod attribute_kind {
     pub(crate) const INT: i32 = 2;
     pub(crate) const STRING: i32 = 3;
     pub(crate) const TENSOR: i32 = 4;
+    pub(crate) const GRAPH: i32 = 5;
     pub(crate) const FLOATS: i32 = 6;
     pub(crate) const INTS: i32 = 7;
     pub(crate) const STRINGS: i32 = 8;
@@ -116,8 +188,8 @@ pub(crate) struct AttributeProto {
     pub s: Option<Bytes>,
     #[prost(message, optional, tag = "5")]
     pub t: Option<TensorProto>,
-    #[prost(bytes = "bytes", optional, tag = "6")]
-    pub g: Option<Bytes>,
+    #[prost(message, optional, tag = "6")]
+    pub g: Option<GraphProto>,
     #[prost(float, repeated, packed = "false", tag = "7")]
     pub floats: Vec<f32>,
     #[prost(int64, repeated, packed = "false", tag = "8")]
@@ -126,6 +198,9 @@ pub(crate) struct AttributeProto {
     pub strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// In a function, the attribute of the call that supplies the value.
+    #[prost(string, tag = "21")]
+    pub ref_attr_name: String,
     #[prost(message, optional, tag = "22")]
     pub sparse_tensor: Option<SparseTensorProto>,
 }

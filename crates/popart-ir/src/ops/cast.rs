@@ -1,21 +1,20 @@
-//! Cast.
+//! Cast and CastLike.
 
 use std::sync::Arc;
 
-use poplar_sim::{Cx, DType, Result, Tensor};
-use popops::{Expr, arg};
-
-use super::{Op, Operator, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, required};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::prelude::*;
+use crate::ElementType;
 use crate::onnx::tensor::TYPE_NAMES;
-use crate::{ElementType, Error};
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Cast", 1, import)];
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("Cast", 1, Any, import),
+    operator("CastLike", 15, Any, |node| {
+        let like = node.input(1)?;
+        convert(node, node.dtype(like))
+    }),
+];
 
-fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>) -> Values {
     let number = if node.opset() < 6 {
         let name = required("to", node.string("to")?)?;
         let position = TYPE_NAMES.iter().position(|known| known.eq_ignore_ascii_case(&name));
@@ -23,10 +22,15 @@ fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
     } else {
         required("to", node.int("to")?)?
     };
-    // These two matter only for 8-bit floats, which are refused below.
+    let to = node.on_device(ElementType::from_onnx(number)?);
+    convert(node, to)
+}
+
+fn convert(node: &mut Import<'_>, to: DType) -> Values {
+    // These two matter only for 8-bit floats, which are refused.
     node.int("saturate")?;
     node.string("round_mode")?;
-    let (x, to) = (node.input(0)?, node.on_device(ElementType::from_onnx(number)?));
+    let x = node.input(0)?;
     Ok(vec![node.add(Cast { to }, &[x])?])
 }
 

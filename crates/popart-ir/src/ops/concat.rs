@@ -1,24 +1,19 @@
 //! Concat.
 
-use poplar_sim::{Cx, Result, Tensor};
-
+use super::infer_view;
+use super::prelude::*;
 use super::slice::{Cut, Slice};
-use super::{Op, Operator, infer_view, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, axis, required};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Concat", 1, import)];
+pub(super) const OPERATORS: &[Operator] = &[operator("Concat", 1, Any, import)];
 
-fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>) -> Values {
     let (inputs, default) = (node.all_inputs()?, (node.opset() < 4).then_some(1));
     let axis = axis(required("axis", node.int("axis")?.or(default))?, node.shape(inputs[0]).len())?;
     Ok(vec![node.add(Concat { axis }, &inputs)?])
 }
 
 #[derive(Debug)]
-pub(super) struct Concat {
+pub(crate) struct Concat {
     pub axis: usize,
 }
 

@@ -1,15 +1,26 @@
-//! Constant and Shape, whose results are known on import.
+//! Operators whose results are known on import.
 
-use poplar_sim::Data;
+use super::prelude::*;
 
-use super::{Operator, operator};
-use crate::import::Import;
-use crate::ir::ValueId;
-use crate::{Error, Result};
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("Constant", 1, Any, constant).without_gradient(),
+    operator("ConstantOfShape", 9, Integers, fill),
+    operator("Shape", 1, Any, shape).without_gradient(),
+    operator("Size", 1, Any, |node| {
+        let x = node.input(0)?;
+        Ok(vec![node.constant(Data::scalar(node.ty(x).len() as i64))])
+    })
+    .without_gradient(),
+];
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Constant", 1, constant), operator("Shape", 1, shape)];
+/// The host stores one value, however large the shape.
+fn fill(node: &mut Import<'_>) -> Values {
+    let shape = sizes("shape", &required("shape", node.ints_or_input("shape", 0, 9)?)?)?;
+    let value = node.tensor("value", false)?.unwrap_or(Data::scalar(0.0_f32));
+    Ok(vec![node.constant(value.splat(&shape)?)])
+}
 
-fn constant(node: &mut Import<'_>) -> Result<Vec<ValueId>> {
+fn constant(node: &mut Import<'_>) -> Values {
     let forms = [
         node.tensor("value", false)?,
         node.tensor("sparse_value", true)?,
@@ -22,16 +33,14 @@ fn constant(node: &mut Import<'_>) -> Result<Vec<ValueId>> {
     let [values] = given.map_err(|_| {
         Error::invalid("attributes", "there must be exactly one value, and strings are not supported")
     })?;
-    Ok(vec![node.add_constant(values)])
+    Ok(vec![node.constant(values)])
 }
 
-fn shape(node: &mut Import<'_>) -> Result<Vec<ValueId>> {
+fn shape(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
     let shape = node.shape(x);
     let rank = shape.len() as i64;
     let clamp = |bound: i64| (if bound < 0 { bound + rank } else { bound }).clamp(0, rank) as usize;
     let (start, end) = (clamp(node.int("start")?.unwrap_or(0)), clamp(node.int("end")?.unwrap_or(rank)));
-    Ok(vec![node.add_constant(
-        shape[start..end.max(start)].iter().map(|&size| size as i64).collect::<Vec<_>>().into(),
-    )])
+    Ok(vec![node.constant(shape[start..end.max(start)].iter().map(|&size| size as i64).collect::<Vec<_>>())])
 }

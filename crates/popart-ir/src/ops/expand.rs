@@ -1,21 +1,15 @@
 //! Expand.
 
-use poplar_sim::{Cx, Result, Tensor};
 use popops::broadcast_shape;
 
-use super::{Op, Operator, infer_view, operator};
-use crate::Error;
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, required};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::infer_view;
+use super::prelude::*;
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Expand", 8, import)];
+pub(super) const OPERATORS: &[Operator] = &[operator("Expand", 8, Any, import)];
 
-fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>) -> Values {
     let (x, asked) = (node.input(0)?, required("shape", node.ints_or_input("shape", 1, 8)?)?);
-    let sizes: Result<Vec<usize>, _> = asked.iter().map(|&size| size.try_into()).collect();
-    let sizes = sizes.map_err(|_| Error::invalid(format!("shape {asked:?}"), "has a negative size"))?;
+    let sizes = sizes("shape", &asked)?;
     Ok(vec![node.add(Expand { shape: broadcast_shape([&*node.shape(x), &*sizes])? }, &[x])?])
 }
 

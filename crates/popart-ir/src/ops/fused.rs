@@ -1,14 +1,9 @@
-//! An element-wise expression that no single operator stands for. Patterns and gradients make these.
+//! Any element-wise expression: an operator that is one, a gradient, or several that a pattern has joined.
 
 use std::fmt;
 
-use poplar_sim::{Cx, Result, Tensor};
-use popops::Expr;
-
-use super::Op;
-use super::elementwise::infer;
-use crate::ir::{Node, Type};
-use crate::lower::Site;
+use super::prelude::*;
+use crate::ir::Node;
 
 #[derive(Clone)]
 pub(crate) struct Fused {
@@ -26,6 +21,10 @@ impl Fused {
         Self { expr, kind: "Fused", rank: 0, in_place: None }
     }
 
+    pub(crate) fn named(kind: &'static str, expr: Expr) -> Self {
+        Self { kind, ..Self::new(expr) }
+    }
+
     /// Any element-wise node in this form.
     pub(crate) fn of(node: &Node) -> Option<Self> {
         let plain = || Some(Self { kind: node.op.kind(), ..Self::new(node.op.expr(node.inputs().len())?) });
@@ -35,6 +34,24 @@ impl Fused {
     fn with_rank(&self, shape: &[usize]) -> Vec<usize> {
         [&vec![1; self.rank.saturating_sub(shape.len())], shape].concat()
     }
+}
+
+pub(super) fn infer(expr: &Expr, inputs: &[&Type]) -> Result<Type> {
+    let dtype = expr.dtype(&inputs.iter().map(|input| input.dtype).collect::<Vec<_>>())?;
+    Ok(Type { dtype, shape: popops::broadcast_shape(inputs.iter().map(|input| &*input.shape))? })
+}
+
+/// The gradients of a node that is this expression of its inputs.
+pub(super) fn gradient(g: &mut Backward<'_>, expr: &Expr) -> crate::Result<Gradients> {
+    g.each_input(|g, position, gradient| {
+        let (inputs, Type { dtype, shape }) = (g.inputs(), g.ty(g.input(position)));
+        let given =
+            if g.dtype(gradient) == dtype { arg(inputs.len()) } else { arg(inputs.len()).cast(dtype) };
+        match expr.gradient(position, given, Some(arg(inputs.len() + 1))) {
+            Some(slope) => g.map(slope, &[inputs, vec![gradient, g.output(0)]].concat()),
+            None => g.zeros(dtype, &shape),
+        }
+    })
 }
 
 impl fmt::Debug for Fused {
@@ -51,6 +68,10 @@ impl Op for Fused {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         infer(&self.expr, inputs).map(|ty| vec![Type::new(ty.dtype, &self.with_rank(&ty.shape))])
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        gradient(g, &self.expr)
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

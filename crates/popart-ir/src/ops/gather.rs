@@ -1,60 +1,94 @@
-//! Gather.
+//! The operations that read and write by index, and Gather, which is just the first.
 
-use poplar_sim::{Cx, Graph, Result, Tensor, ensure};
-use popops::GatherPlan;
+use poplar_sim::Graph;
+use popops::{GatherPlan, ScatterOp};
 
-use super::{Op, Operator, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, axis};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::prelude::*;
+use super::reduce::product_slope;
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Gather", 1, import)];
+pub(super) const OPERATORS: &[Operator] = &[operator("Gather", 1, Any, import)];
 
-fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>) -> Values {
     let (table, indices) = (node.input(0)?, node.input(1)?);
-    let axis = axis(node.int("axis")?.unwrap_or(0), node.shape(table).len())?;
-    Ok(vec![node.add(Gather { axis }, &[table, indices])?])
+    let (axis, mut shape) = (node.axis(0, table)?, node.shape(table));
+    // One constant index is a slice, which needs no program.
+    let size = shape[axis] as f64;
+    let index = node
+        .ir
+        .number(indices)
+        .filter(|index| node.dtype(indices).is_integer() && (-size..size).contains(index));
+    let Some(index) = index.map(|index| index.rem_euclid(size) as usize) else {
+        return Ok(vec![node.add(Gather::rows(axis), &[table, indices])?]);
+    };
+    let slice = node.sliced(table, axis, index..index + 1)?;
+    shape.splice(axis..=axis, node.shape(indices));
+    Ok(vec![node.reshaped(slice, &shape)?])
 }
 
-#[derive(Debug)]
-struct Gather {
-    axis: usize,
+/// Takes a table and indices.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Gather {
+    pub axis: usize,
+    /// Whether each element has its own index, rather than each slice along the axis.
+    pub per_element: bool,
 }
 
 impl Gather {
+    pub(super) fn rows(axis: usize) -> Self {
+        Self { axis, per_element: false }
+    }
+
     fn plan(&self, graph: &Graph, site: &Site<'_>) -> Result<GatherPlan> {
         GatherPlan::new(graph, site.inputs[0].dtype, &site.inputs[0].shape, self.axis, site.inputs[1].len())
+    }
+
+    fn scatter(self, op: ScatterOp) -> Scatter {
+        Scatter { axis: self.axis, per_element: self.per_element, op }
+    }
+
+    /// Zeros of `shape`, to which each slice is added at its index.
+    fn undo(
+        self,
+        g: &mut Backward<'_>,
+        slices: ValueId,
+        indices: ValueId,
+        shape: Vec<usize>,
+    ) -> crate::Result<ValueId> {
+        if !self.per_element {
+            return g.add(GatherGrad { axis: self.axis, shape }, &[slices, indices]);
+        }
+        let zeros = g.zeros(g.dtype(slices), &shape)?;
+        g.add(self.scatter(ScatterOp::Reduce(ReduceOp::Sum)), &[zeros, indices, slices])
     }
 }
 
 impl Op for Gather {
     fn kind(&self) -> &'static str {
-        "Gather"
+        if self.per_element { "GatherElements" } else { "Gather" }
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let (table, indices) = (inputs[0], inputs[1]);
         ensure!(indices.dtype.is_integer(), "indices", "must be integers, not {}", indices.dtype);
-        Ok(vec![Type::new(
-            table.dtype,
-            &[&table.shape[..self.axis], &indices.shape, &table.shape[self.axis + 1..]].concat(),
-        )])
+        let rows = [&table.shape[..self.axis], &indices.shape, &table.shape[self.axis + 1..]].concat();
+        Ok(vec![Type::new(table.dtype, if self.per_element { &indices.shape } else { &rows })])
     }
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
-        g.each_input(|g, _, gradient| {
-            g.add(GatherGrad { axis: self.axis, shape: g.ty(g.input(0)).shape }, &[gradient, g.input(1)])
-        })
+        g.each_input(|g, _, gradient| self.undo(g, gradient, g.input(1), g.shape(g.input(0))))
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        Ok(vec![self.plan(cx, site)?.build(cx, &inputs[0], &inputs[1])?])
+        Ok(vec![match (self.per_element, site.created[0]) {
+            (true, _) => popops::gather_elements(cx, &inputs[0], &inputs[1], self.axis),
+            (false, true) => self.plan(cx, site)?.build(cx, &inputs[0], &inputs[1]),
+            (false, false) => popops::gather(cx, &inputs[0], &inputs[1], self.axis),
+        }?])
     }
 
     /// Above a matmul's, which has to move its operands anyway, while a lookup needs very little of its table.
     fn layout_priority(&self, position: usize) -> u8 {
-        if position == 0 { 2 } else { 0 }
+        if position == 0 && !self.per_element { 2 } else { 0 }
     }
 
     fn create_input(&self, graph: &Graph, site: &Site<'_>, _: usize, name: &str) -> Result<Tensor> {
@@ -81,5 +115,84 @@ impl Op for GatherGrad {
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let plan = GatherPlan::new(cx, inputs[0].dtype(), &self.shape, self.axis, inputs[1].len())?;
         Ok(vec![plan.scatter_sum(cx, &inputs[0], &inputs[1])?])
+    }
+}
+
+/// Takes a table, indices, and updates of the shape that a [`Gather`] would give.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Scatter {
+    pub axis: usize,
+    pub per_element: bool,
+    pub op: ScatterOp,
+}
+
+impl Scatter {
+    fn gather(self) -> Gather {
+        Gather { axis: self.axis, per_element: self.per_element }
+    }
+
+    /// For each entry, `op` over an expression of its old value and of each update to it. `beside` is a table whose
+    /// entries the expression sees as its second argument.
+    fn combined(
+        self,
+        g: &mut Backward<'_>,
+        op: ReduceOp,
+        term: Expr,
+        beside: ValueId,
+    ) -> crate::Result<ValueId> {
+        let (indices, picked) = (g.input(1), g.add(self.gather(), &[beside, g.input(1)])?);
+        let terms =
+            [g.map(term.clone(), &[g.input(0), beside])?, indices, g.map(term, &[g.input(2), picked])?];
+        g.add(Self { op: ScatterOp::Reduce(op), ..self }, &terms)
+    }
+}
+
+impl Op for Scatter {
+    fn kind(&self) -> &'static str {
+        "Scatter"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let wanted = self.gather().infer(inputs)?.remove(0);
+        ensure!(*inputs[2] == wanted, "updates", "must be {wanted}, not {}", inputs[2]);
+        Ok(vec![inputs[0].clone()])
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, position, gradient| {
+            let (indices, result) = (g.input(1), g.output(0));
+            // An expression of a term, of its entry's gradient, and of what more it needs to know of that entry.
+            let (expr, tables) = match self.op {
+                ScatterOp::Replace if position == 0 => {
+                    let zeros = g.zeros(g.dtype(gradient), &g.shape(g.input(2)))?;
+                    return g.add(*self, &[gradient, indices, zeros]);
+                }
+                ScatterOp::Reduce(ReduceOp::Product) => {
+                    let zeros = self.combined(g, ReduceOp::Sum, arg(0).equal(0).cast(DType::F32), result)?;
+                    let others =
+                        self.combined(g, ReduceOp::Product, arg(0).equal(0).select(1, arg(0)), result)?;
+                    (product_slope(arg(0), arg(2), arg(3)) * arg(1), vec![gradient, zeros, others])
+                }
+                ScatterOp::Reduce(ReduceOp::Max | ReduceOp::Min) => {
+                    let winners =
+                        self.combined(g, ReduceOp::Sum, arg(0).equal(arg(1)).cast(DType::F32), result)?;
+                    (
+                        arg(0).equal(arg(2)).select(arg(1) / arg(3).cast_like(arg(1)), 0),
+                        vec![gradient, result, winners],
+                    )
+                }
+                _ => (arg(1), vec![gradient]),
+            };
+            let mut args = vec![g.input(position)];
+            for table in tables {
+                args.push(if position == 0 { table } else { g.add(self.gather(), &[table, indices])? });
+            }
+            g.map(expr, &args)
+        })
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let scatter = if self.per_element { popops::scatter_elements } else { popops::scatter };
+        Ok(vec![scatter(cx, &inputs[0], &inputs[1], self.axis, &inputs[2], self.op)?])
     }
 }

@@ -1,19 +1,15 @@
 //! Operations that give their input back: Identity, PopART's Detach, and the copy between IPUs.
 
-use poplar_sim::{Cx, Program, Result, Tensor};
+use poplar_sim::Program;
 
-use super::{Op, Operator, graphcore, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::Import;
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::prelude::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("Identity", 1, |node| import(node, Identity)),
-    graphcore("Detach", |node| import(node, Detach)),
+    operator("Identity", 1, Any, |node| import(node, Identity)),
+    graphcore("Detach", Any, |node| import(node, Detach)),
 ];
 
-fn import(node: &mut Import<'_>, op: impl Op) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>, op: impl Op) -> Values {
     let x = node.input(0)?;
     Ok(vec![node.add(op, &[x])?])
 }

@@ -1,36 +1,28 @@
 //! Losses: ONNX's NegativeLogLikelihoodLoss and SoftmaxCrossEntropyLoss, and PopART's Nll, L1 and IdentityLoss.
 
-use poplar_sim::{Cx, Result, Tensor, ensure};
 use popnn::{Nll, Reduction};
-use popops::ReduceOp;
 
-use super::{
-    Elementwise, Expand, Identity, Op, Operator, Reduce, Softmax, Transpose, graphcore, inverse, operator,
-};
-use crate::Error;
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, required};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::prelude::*;
+use super::{Elementwise, Expand, Identity, Reduce, Softmax, Transpose, inverse};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("NegativeLogLikelihoodLoss", 12, |node| onnx_loss(node, false)).with_parameters(&[2]),
-    operator("SoftmaxCrossEntropyLoss", 12, |node| onnx_loss(node, true)).with_parameters(&[2]),
-    graphcore("Nll", |node| {
+    operator("NegativeLogLikelihoodLoss", 12, Floats, |node| onnx_loss(node, false)).with_parameters(&[2]),
+    operator("SoftmaxCrossEntropyLoss", 12, Floats, |node| onnx_loss(node, true)).with_parameters(&[2]),
+    graphcore("Nll", Floats, |node| {
         let nll = Nll::new(reduction(node, None)?)
             .ignore_index(node.int("ignoreIndex")?)
             .log_probabilities(node.flag("inputIsLogProbability", false)?);
         let inputs = [node.input(0)?, node.input(1)?];
         Ok(vec![node.add(NllOp::Nll(nll), &inputs)?])
     }),
-    graphcore("L1", |node| {
+    graphcore("L1", Floats, |node| {
         let (x, lambda, reduction) =
             (node.input(0)?, required("lambda", node.float("lambda")?)?, reduction(node, None)?);
-        let magnitudes = node.add(Elementwise::Abs, &[x])?;
+        let magnitudes = node.map(arg(0).abs(), &[x])?;
         let reduced = reduced(node, magnitudes, reduction)?;
         Ok(vec![node.add(Elementwise::Scale(lambda), &[reduced])?])
     }),
-    graphcore("IdentityLoss", |node| {
+    graphcore("IdentityLoss", Floats, |node| {
         let (x, reduction) = (node.input(0)?, reduction(node, None)?);
         Ok(vec![reduced(node, x, reduction)?])
     }),
@@ -58,7 +50,7 @@ fn reduced(node: &mut Import<'_>, x: ValueId, reduction: Reduction) -> crate::Re
 }
 
 /// ONNX has the classes on axis 1, and may weigh them.
-fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> crate::Result<Vec<ValueId>> {
+fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
     let (x, labels, weights) = (node.input(0)?, node.input(1)?, node.optional_input(2));
     let (reduction, ignored, rank) =
         (reduction(node, Some("mean"))?, node.int("ignore_index")?, node.shape(x).len());
@@ -80,7 +72,7 @@ fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> crate::Result<Vec<Val
     let by_row = node.add(Expand { shape: node.shape(logarithms) }, &[weights])?;
     let picked = node.add(nll(Reduction::None), &[by_row, labels])?;
     let (row_weights, unweighted) =
-        (node.add(Elementwise::Neg, &[picked])?, node.add(nll(Reduction::None), &[logarithms, labels])?);
+        (node.map(-arg(0), &[picked])?, node.add(nll(Reduction::None), &[logarithms, labels])?);
     let mut loss = node.add(Elementwise::Mul, &[unweighted, row_weights])?;
     loss = reduced(node, loss, if reduction == Reduction::Mean { Reduction::Sum } else { reduction })?;
     if reduction == Reduction::Mean {

@@ -1,23 +1,21 @@
-//! MatMul, with NumPy's broadcasting of the leading dimensions.
+//! MatMul, with NumPy's broadcasting of the leading dimensions, and Gemm.
 
-use poplar_sim::{Cx, DType, Graph, Result, Tensor, ensure};
+use poplar_sim::Graph;
 use poplin::{MatMulParams, MatMulPlan};
 use popops::broadcast_shape;
 
-use super::{Op, Operator, Transpose, inverse, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::Import;
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::prelude::*;
+use super::{Elementwise, Transpose, broadcasts_to, inverse};
 
-pub(super) const OPERATORS: &[Operator] = &[operator("MatMul", 1, import)];
+pub(super) const OPERATORS: &[Operator] =
+    &[operator("MatMul", 1, Numbers, import), operator("Gemm", 1, Numbers, gemm)];
 
 /// A vector is taken as a row on the left and a column on the right, and that dimension is dropped from the result.
-fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>) -> Values {
     let (a, b) = (node.input(0)?, node.input(1)?);
     let (left, right) = (node.shape(a), node.shape(b));
-    let a = if let [k] = left[..] { node.reshaped(a, vec![1, k])? } else { a };
-    let b = if let [k] = right[..] { node.reshaped(b, vec![k, 1])? } else { b };
+    let a = if let [k] = left[..] { node.reshaped(a, &[1, k])? } else { a };
+    let b = if let [k] = right[..] { node.reshaped(b, &[k, 1])? } else { b };
     let product = node.add(MatMul, &[a, b])?;
     let mut shape = node.shape(product);
     if left.len() == 1 {
@@ -26,7 +24,31 @@ fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
     if right.len() == 1 {
         shape.pop();
     }
-    Ok(vec![node.reshaped(product, shape)?])
+    Ok(vec![node.reshaped(product, &shape)?])
+}
+
+fn gemm(node: &mut Import<'_>) -> Values {
+    let mut operands = [node.input(0)?, node.input(1)?];
+    for (operand, flag) in operands.iter_mut().zip(["transA", "transB"]) {
+        ensure!(node.rank(*operand) == 2, "A and B", "must be matrices, not {}", node.ty(*operand));
+        *operand = if node.flag(flag, false)? { node.transposed(*operand, &[1, 0])? } else { *operand };
+    }
+    let [alpha, beta] = [node.float("alpha")?, node.float("beta")?].map(|factor| factor.unwrap_or(1.0));
+    let scaled = |node: &mut Import<'_>, value, factor| {
+        if factor == 1.0 { Ok(value) } else { node.add(Elementwise::Scale(factor), &[value]) }
+    };
+    let product = node.add(MatMul, &operands).and_then(|product| scaled(node, product, alpha))?;
+    let broadcasts = node.opset() >= 7 || node.flag("broadcast", false)?;
+    let Some(bias) = node.optional_input(2) else { return Ok(vec![product]) };
+    let (own, full) = (node.shape(bias), node.shape(product));
+    ensure!(
+        if broadcasts { broadcasts_to(&own, &full) } else { own == full },
+        "C",
+        "{own:?} does not match {full:?}"
+    );
+    // As in BLAS, a beta of 0 leaves the bias unread.
+    let bias = scaled(node, bias, beta)?;
+    Ok(vec![if beta == 0.0 { product } else { node.add(Elementwise::Add, &[product, bias])? }])
 }
 
 /// Both operands have at least two dimensions.

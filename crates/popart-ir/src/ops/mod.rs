@@ -1,105 +1,115 @@
 //! The operations of the IR, and the ONNX operators that import as them. One file holds all of one operator or family.
 
+mod activation;
+mod attention;
+mod batch_norm;
 mod cast;
 mod concat;
 mod constant;
+mod control;
+mod conv;
+mod cumulative;
+mod einsum;
 mod elementwise;
 mod expand;
 mod fused;
 mod gather;
+mod generate;
 mod identity;
-mod layer_norm;
+mod indexing;
+mod logic;
 mod loss;
+mod lrn;
 mod matmul;
+mod norm;
+mod pad;
+mod pool;
+mod prelude;
+mod random;
+mod ranking;
+mod rearrange;
+mod recurrent;
 mod reduce;
+mod registry;
 mod reshape;
+mod resize;
 mod slice;
 mod softmax;
 mod sum;
 mod transpose;
+mod window;
 
 use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
+pub(crate) use batch_norm::BATCH_NORM;
 pub(crate) use cast::Cast;
+pub(crate) use concat::Concat;
+pub(crate) use control::Control;
+pub(crate) use conv::Conv;
 pub(crate) use elementwise::Elementwise;
 pub(crate) use expand::Expand;
 pub(crate) use fused::Fused;
-pub(crate) use identity::{Identity, IpuCopy};
-pub(crate) use layer_norm::LayerNorm;
+pub(crate) use generate::Iota;
+pub(crate) use identity::{Detach, Identity, IpuCopy};
 pub(crate) use loss::NllOp;
+pub(crate) use norm::Normalize;
 use poplar_sim::{Cx, Error, Graph, Result, Target, Tensor};
 use popops::Expr;
 pub(crate) use reduce::Reduce;
+use registry::Operator;
+pub use registry::operator_table;
+pub(crate) use registry::{GRAPHCORE, find, is_standard};
 pub(crate) use reshape::Reshape;
+pub(crate) use slice::{Cut, Slice};
 pub(crate) use softmax::{Softmax, SoftmaxGrad};
 pub(crate) use sum::Sum;
 pub(crate) use transpose::Transpose;
 
 use crate::autodiff::{Backward, Gradients};
-use crate::import::Import;
 use crate::ir::{Type, ValueId};
 use crate::lower::Site;
 
 const REGISTRY: &[&[Operator]] = &[
+    activation::OPERATORS,
+    attention::OPERATORS,
+    batch_norm::OPERATORS,
     cast::OPERATORS,
     concat::OPERATORS,
     constant::OPERATORS,
+    control::OPERATORS,
+    conv::OPERATORS,
+    cumulative::OPERATORS,
+    einsum::OPERATORS,
     elementwise::OPERATORS,
     expand::OPERATORS,
     gather::OPERATORS,
+    generate::OPERATORS,
     identity::OPERATORS,
-    layer_norm::OPERATORS,
+    indexing::OPERATORS,
+    logic::OPERATORS,
     loss::OPERATORS,
+    lrn::OPERATORS,
     matmul::OPERATORS,
+    norm::OPERATORS,
+    pad::OPERATORS,
+    pool::OPERATORS,
+    random::OPERATORS,
+    ranking::OPERATORS,
+    rearrange::OPERATORS,
+    recurrent::OPERATORS,
     reduce::OPERATORS,
     reshape::OPERATORS,
+    resize::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
     sum::OPERATORS,
     transpose::OPERATORS,
 ];
 
-/// Reads one ONNX node, adds IR for it, and returns the value of each of its outputs.
-type Importer = fn(&mut Import<'_>) -> crate::Result<Vec<ValueId>>;
-
-/// An ONNX operator, in every opset's form.
-pub(crate) struct Operator {
-    domain: &'static str,
-    name: &'static str,
-    /// The first opset that has it.
-    pub since: i64,
-    pub import: Importer,
-    /// The inputs that are settings rather than data, so that an initializer there is not trained.
-    pub parameters: &'static [usize],
-}
-
-impl Operator {
-    const fn with_parameters(self, parameters: &'static [usize]) -> Self {
-        Self { parameters, ..self }
-    }
-}
-
-/// The domain of PopART's own operators.
-pub(crate) const GRAPHCORE: &str = "ai.graphcore";
-
-const fn graphcore(name: &'static str, import: Importer) -> Operator {
-    Operator { domain: GRAPHCORE, ..operator(name, 1, import) }
-}
-
-const fn operator(name: &'static str, since: i64, import: Importer) -> Operator {
-    Operator { domain: "", name, since, import, parameters: &[] }
-}
-
-pub(crate) fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
-}
-
-pub(crate) fn find(domain: &str, name: &str) -> Option<&'static Operator> {
-    let domain = if is_standard(domain) { "" } else { domain };
-    REGISTRY.iter().copied().flatten().find(|operator| (operator.domain, operator.name) == (domain, name))
-}
+/// The value of each of a node's outputs.
+type Values = crate::Result<Vec<ValueId>>;
 
 /// An operation. Its `Debug` form is how the IR prints it.
 pub(crate) trait Op: Any + Debug + Send + Sync {
@@ -109,7 +119,7 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
     /// The types of the outputs.
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>>;
 
-    /// Adds the gradients of the inputs. Only an operation that autodiff itself adds may leave this out.
+    /// Adds the gradients of the inputs. Left out, differentiating through it is an error that names the node.
     fn gradient(&self, _: &mut Backward<'_>) -> crate::Result<Gradients> {
         Err(no_gradient())
     }
@@ -185,4 +195,9 @@ fn inverse(order: &[usize]) -> Vec<usize> {
     let mut inverse = vec![0; order.len()];
     order.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
     inverse
+}
+
+/// Whether `shape` stretches to `full`, by NumPy's rules.
+pub(crate) fn broadcasts_to(shape: &[usize], full: &[usize]) -> bool {
+    popops::broadcast_shape([full, shape]).is_ok_and(|joint| joint == full)
 }

@@ -1,33 +1,73 @@
-//! ReduceMean and ReduceSum.
+//! The reductions. Five are operations of their own, and the rest put an expression before and after a sum.
 
-use poplar_sim::{Cx, DType, Result, Tensor, ensure};
-use popops::{ReduceOp, arg};
-
-use super::{Op, Operator, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, axes};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::Detach;
+use super::prelude::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("ReduceMean", 1, |node| import(node, ReduceOp::Mean, 18)),
-    operator("ReduceSum", 1, |node| import(node, ReduceOp::Sum, 13)),
+    operator("ReduceSum", 1, Numbers, |node| plain(node, ReduceOp::Sum, 13)),
+    operator("ReduceMean", 1, Numbers, |node| plain(node, ReduceOp::Mean, 18)),
+    operator("ReduceProd", 1, Numbers, |node| plain(node, ReduceOp::Product, 18)),
+    operator("ReduceMax", 1, Any, |node| plain(node, ReduceOp::Max, 18)),
+    operator("ReduceMin", 1, Any, |node| plain(node, ReduceOp::Min, 18)),
+    operator("ReduceL1", 1, Numbers, |node| around_sum(node, arg(0).abs(), None)),
+    operator("ReduceSumSquare", 1, Numbers, |node| around_sum(node, arg(0).pow(2), None)),
+    operator("ReduceL2", 1, Numbers, |node| around_sum(node, arg(0).pow(2), Some(root(arg(0))))),
+    operator("ReduceLogSum", 1, Numbers, |node| around_sum(node, arg(0), Some(arg(0).log()))),
+    operator("ReduceLogSumExp", 1, Numbers, log_sum_exp),
 ];
 
-/// The axes became an input at opset `since`.
-fn import(node: &mut Import<'_>, op: ReduceOp, since: i64) -> crate::Result<Vec<ValueId>> {
-    let x = node.input(0)?;
-    let (rank, keep_dims) = (node.shape(x).len(), node.flag("keepdims", true)?);
+/// The input and its sum. The axes became an input at opset `since`.
+fn read(node: &mut Import<'_>, since: i64) -> crate::Result<(ValueId, Reduce)> {
+    let (x, keep_dims) = (node.input(0)?, node.flag("keepdims", true)?);
     let empty_means_none = node.opset() >= since && node.flag("noop_with_empty_axes", false)?;
-    let mut axes = axes(&node.ints_or_input("axes", 1, since)?.unwrap_or_default(), rank)?;
-    if axes.is_empty() && empty_means_none {
-        return Ok(vec![x]);
+    let mut axes = axes(&node.ints_or_input("axes", 1, since)?.unwrap_or_default(), node.rank(x))?;
+    if axes.is_empty() && !empty_means_none {
+        axes.extend(0..node.rank(x));
     }
     axes.sort_unstable();
-    Ok(vec![node.add(
-        Reduce { op, axes: if axes.is_empty() { (0..rank).collect() } else { axes }, keep_dims },
-        &[x],
-    )?])
+    Ok((x, Reduce { op: ReduceOp::Sum, axes, keep_dims }))
+}
+
+fn plain(node: &mut Import<'_>, op: ReduceOp, since: i64) -> Values {
+    let (x, sum) = read(node, since)?;
+    Ok(vec![if sum.axes.is_empty() { x } else { node.add(Reduce { op, ..sum }, &[x])? }])
+}
+
+/// Integers stay exact unless the sum goes into a function of floats.
+fn around_sum(node: &mut Import<'_>, before: Expr, after: Option<Expr>) -> Values {
+    let (x, sum) = read(node, 18)?;
+    let needs_floats = node.dtype(x).is_float() || after.is_some();
+    let build = |node: &mut Import<'_>, x| {
+        let terms = node.map(before, &[x])?;
+        let total = node.add(sum, &[terms])?;
+        node.map(after.unwrap_or(arg(0)), &[total])
+    };
+    Ok(vec![if needs_floats { node.in_f32(x, build) } else { build(node, x) }?])
+}
+
+/// A square root whose gradient at 0 is 0, as befits the length of a vector.
+pub(super) fn root(x: Expr) -> Expr {
+    let is_zero = x.clone().equal(0);
+    is_zero.clone().select(0, is_zero.select(1, x).sqrt())
+}
+
+/// The maximum with its axes kept, or 0 where that is infinite. It is for scaling, so it passes no gradient.
+pub(super) fn detached_maximum(node: &mut Import<'_>, x: ValueId, axes: &[usize]) -> crate::Result<ValueId> {
+    let detached = node.add(Detach, &[x])?;
+    let maximum = node.reduced(detached, ReduceOp::Max, axes)?;
+    node.map(arg(0).abs().equal(f64::INFINITY).select(0, arg(0)), &[maximum])
+}
+
+fn log_sum_exp(node: &mut Import<'_>) -> Values {
+    let (x, sum) = read(node, 18)?;
+    let result = node.in_f32(x, |node, x| {
+        let maximum = detached_maximum(node, x, &sum.axes)?;
+        let powers = node.map((arg(0) - arg(1)).exp(), &[x, maximum])?;
+        let total = node.add(sum, &[powers])?;
+        let maximum = node.reshaped(maximum, &node.shape(total))?;
+        node.map(arg(0).log() + arg(1), &[total, maximum])
+    });
+    Ok(vec![result?])
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -47,24 +87,60 @@ impl Reduce {
     }
 }
 
+/// How a product changes with its factor `x`, given how many factors are `zeros` and the product of the `others`.
+pub(super) fn product_slope(x: Expr, zeros: Expr, others: Expr) -> Expr {
+    let is_zero = x.clone().equal(0);
+    let is_live = zeros.equal(is_zero.clone().cast(DType::F32));
+    is_live.select(others / is_zero.select(1, x), 0)
+}
+
 impl Op for Reduce {
     fn kind(&self) -> &'static str {
-        if self.op == ReduceOp::Mean { "ReduceMean" } else { "ReduceSum" }
+        match self.op {
+            ReduceOp::Mean => "ReduceMean",
+            ReduceOp::Product => "ReduceProd",
+            ReduceOp::Max => "ReduceMax",
+            ReduceOp::Min => "ReduceMin",
+            _ => "ReduceSum",
+        }
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        ensure!(inputs[0].dtype != DType::Bool, "input", "must hold numbers, not bools");
         Ok(vec![Type::new(inputs[0].dtype, &self.shape(&inputs[0].shape))])
     }
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
         g.each_input(|g, _, gradient| {
-            let shape = g.ty(g.input(0)).shape;
-            let count: usize = self.axes.iter().map(|&axis| shape[axis]).product();
-            let divided = (arg(0).cast(DType::F32) / count as f64).cast(g.ty(gradient).dtype);
-            let share = if self.op == ReduceOp::Mean { g.map(divided, &[gradient])? } else { gradient };
-            let kept = g.reshaped(share, &Self { keep_dims: true, ..self.clone() }.shape(&shape))?;
-            g.expanded(kept, &shape)
+            let (x, Type { dtype, shape }) = (g.input(0), g.ty(g.input(0)));
+            let kept = Self { keep_dims: true, ..self.clone() }.shape(&shape);
+            let gradient = g.reshaped(gradient, &kept)?;
+            let count = |g: &mut Backward<'_>, condition: Expr, args: &[ValueId]| {
+                let ones = g.map(condition.cast(DType::F32), args)?;
+                g.reduced(ones, ReduceOp::Sum, &self.axes)
+            };
+            let share = match self.op {
+                ReduceOp::Mean => {
+                    let terms: usize = self.axes.iter().map(|&axis| shape[axis]).product();
+                    g.map((arg(0).cast(DType::F32) / terms as f64).cast(dtype), &[gradient])?
+                }
+                ReduceOp::Product => {
+                    let (zeros, factors) =
+                        (count(g, arg(0).equal(0), &[x])?, g.map(arg(0).equal(0).select(1, arg(0)), &[x])?);
+                    let others = g.reduced(factors, ReduceOp::Product, &self.axes)?;
+                    g.map(product_slope(arg(0), arg(1), arg(2)) * arg(3), &[x, zeros, others, gradient])?
+                }
+                // Equal winners share the gradient.
+                ReduceOp::Max | ReduceOp::Min => {
+                    let best = g.reshaped(g.output(0), &kept)?;
+                    let winners = count(g, arg(0).equal(arg(1)), &[x, best])?;
+                    g.map(
+                        arg(0).equal(arg(1)).select((arg(2).cast(DType::F32) / arg(3)).cast(dtype), 0),
+                        &[x, best, gradient, winners],
+                    )?
+                }
+                _ => gradient,
+            };
+            g.expanded(share, &shape)
         })
     }
 

@@ -1,24 +1,20 @@
 //! Reshape, and the operators that are special cases of it: Flatten, Squeeze and Unsqueeze.
 
-use poplar_sim::{Cx, Result, Tensor, element_count, ensure};
+use poplar_sim::element_count;
 
-use super::{Op, Operator, infer_view, operator};
-use crate::Error;
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, axes, axis, required};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::infer_view;
+use super::prelude::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("Reshape", 1, |node| import(node, reshape)),
-    operator("Flatten", 1, |node| import(node, flatten)),
-    operator("Squeeze", 1, |node| import(node, squeeze)),
-    operator("Unsqueeze", 1, |node| import(node, unsqueeze)),
+    operator("Reshape", 1, Any, |node| import(node, reshape)),
+    operator("Flatten", 1, Any, |node| import(node, flatten)),
+    operator("Squeeze", 1, Any, |node| import(node, squeeze)),
+    operator("Unsqueeze", 1, Any, |node| import(node, unsqueeze)),
 ];
 
 type ShapeRule = fn(&mut Import<'_>, Vec<usize>) -> crate::Result<Vec<usize>>;
 
-fn import(node: &mut Import<'_>, rule: ShapeRule) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>, rule: ShapeRule) -> Values {
     let x = node.input(0)?;
     let shape = rule(node, node.shape(x))?;
     Ok(vec![node.add(Reshape { shape }, &[x])?])

@@ -1,16 +1,13 @@
 //! Slice.
 
-use poplar_sim::{Cx, Program, Result, Tensor, ensure};
+use poplar_sim::Program;
 
-use super::{Op, Operator, infer_view, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, axes, required};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::infer_view;
+use super::prelude::*;
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Slice", 1, import)];
+pub(super) const OPERATORS: &[Operator] = &[operator("Slice", 1, Any, import)];
 
-fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
     let starts = required("starts", node.ints_or_input("starts", 1, 10)?)?;
     let ends = required("ends", node.ints_or_input("ends", 2, 10)?)?;
@@ -42,14 +39,14 @@ fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
 
 /// Every `step`th position of `range`, from its end if the step is negative.
 #[derive(Clone, Debug)]
-pub(super) struct Cut {
+pub(crate) struct Cut {
     pub axis: usize,
     pub range: std::ops::Range<usize>,
     pub step: i64,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Slice {
+pub(crate) struct Slice {
     pub cuts: Vec<Cut>,
 }
 

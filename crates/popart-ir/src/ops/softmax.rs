@@ -1,33 +1,33 @@
 //! Softmax and LogSoftmax.
 
-use poplar_sim::{Cx, Result, Tensor, ensure};
-
-use super::{Op, Operator, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, axis};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use super::prelude::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("Softmax", 1, |node| import(node, false)),
-    operator("LogSoftmax", 1, |node| import(node, true)),
+    operator("Softmax", 1, Floats, |node| import(node, false)),
+    operator("LogSoftmax", 1, Floats, |node| import(node, true)),
 ];
 
-fn import(node: &mut Import<'_>, log: bool) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>, log: bool) -> Values {
+    by_rows(node, |node, rows, axis| node.add(Softmax { axis, log }, &[rows]))
+}
+
+/// Has `apply` work along the node's axis. Before opset 13, everything from that axis onwards is one row.
+pub(super) fn by_rows(
+    node: &mut Import<'_>,
+    apply: impl FnOnce(&mut Import<'_>, ValueId, usize) -> crate::Result<ValueId>,
+) -> Values {
     let (x, is_old) = (node.input(0)?, node.opset() < 13);
-    let shape = node.shape(x);
-    let axis = axis(node.int("axis")?.unwrap_or(if is_old { 1 } else { -1 }), shape.len())?;
-    // Before opset 13, everything from the axis onwards is one row.
+    let (shape, axis) = (node.shape(x), node.axis(if is_old { 1 } else { -1 }, x)?);
     let rows = if is_old {
-        node.reshaped(x, [&shape[..axis], &[shape[axis..].iter().product()]].concat())?
+        node.reshaped(x, &[&shape[..axis], &[shape[axis..].iter().product()]].concat())?
     } else {
         x
     };
-    let result = node.add(Softmax { axis, log }, &[rows])?;
-    Ok(vec![node.reshaped(result, shape)?])
+    let result = apply(node, rows, axis)?;
+    Ok(vec![node.reshaped(result, &shape)?])
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Softmax {
     pub axis: usize,
     pub log: bool,

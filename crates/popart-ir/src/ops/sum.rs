@@ -1,17 +1,28 @@
-//! Sum, which is also how autodiff adds up a gradient.
+//! Operators of any number of inputs: Max, Min, Mean, and Sum, which is also how autodiff adds up a gradient.
 
-use poplar_sim::{Cx, Result, Tensor, ensure};
-use popops::{Expr, arg, broadcast_shape};
+use popops::broadcast_shape;
 
-use super::{Op, Operator, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::ir::Type;
-use crate::lower::Site;
+use super::Fused;
+use super::prelude::*;
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Sum", 1, |node| {
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("Sum", 1, Numbers, |node| {
+        let inputs = node.all_inputs()?;
+        Ok(vec![node.add(Sum, &inputs)?])
+    }),
+    operator("Mean", 1, Floats, |node| {
+        let inputs = node.all_inputs()?;
+        let total = node.add(Sum, &inputs)?;
+        Ok(vec![node.map(arg(0) / inputs.len() as f64, &[total])?])
+    }),
+    operator("Max", 1, Numbers, |node| pairwise(node, Fused::named("Max", arg(0).max(arg(1))))),
+    operator("Min", 1, Numbers, |node| pairwise(node, Fused::named("Min", arg(0).min(arg(1))))),
+];
+
+fn pairwise(node: &mut Import<'_>, op: Fused) -> Values {
     let inputs = node.all_inputs()?;
-    Ok(vec![node.add(Sum, &inputs)?])
-})];
+    Ok(vec![inputs[1..].iter().try_fold(inputs[0], |so_far, &next| node.add(op.clone(), &[so_far, next]))?])
+}
 
 /// A vertex adds at most this many terms, since each may need a buffer.
 const MAX_TERMS: usize = 6;

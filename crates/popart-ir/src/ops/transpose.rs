@@ -1,16 +1,11 @@
 //! Transpose.
 
-use poplar_sim::{Cx, Result, Tensor};
+use super::prelude::*;
+use super::{infer_view, inverse};
 
-use super::{Op, Operator, infer_view, inverse, operator};
-use crate::autodiff::{Backward, Gradients};
-use crate::import::{Import, axes};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+pub(super) const OPERATORS: &[Operator] = &[operator("Transpose", 1, Any, import)];
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Transpose", 1, import)];
-
-fn import(node: &mut Import<'_>) -> crate::Result<Vec<ValueId>> {
+fn import(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
     let rank = node.shape(x).len();
     let order =

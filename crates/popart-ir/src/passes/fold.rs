@@ -1,15 +1,20 @@
 //! Computes constants while compiling, by running their nodes on a device of one tile. No operator is written twice.
 
-use poplar_sim::{CompileOptions, Data, Engine, EngineOptions, Graph, HalfOverflow, Program, Target};
+use poplar_sim::{CompileOptions, Data, Engine, EngineOptions, Graph, HalfOverflow, Program, Target, ensure};
 use poplin::MatMulOptions;
 use rustc_hash::FxHashSet;
 
+use crate::import::RANDOM_SEED;
 use crate::ir::{Ir, Origin, ValueId};
 use crate::lower::Lowering;
+use crate::ops::Control;
 use crate::{Array, Error, Result};
 
 /// Results up to this size are always folded. A larger view stays a view, and a larger broadcast is left to the device.
 const SMALL_ELEMENTS: usize = 1024;
+
+/// An input that decides a shape is a short list. Anything longer is data.
+pub(crate) const MAX_BOUND_ELEMENTS: usize = 1024;
 
 /// Computes `values`, which become constants. Any input that they depend on is taken from `given`, and is bound.
 pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)]) -> Result<Vec<Data>> {
@@ -30,6 +35,8 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
         .filter(|&&value| matches!(ir[value].origin, Origin::Input))
     {
         let name = &ir[input].name;
+        let is_data = ir[input].ty.len() > MAX_BOUND_ELEMENTS || name == RANDOM_SEED;
+        ensure!(!is_data, format!("input `{name}`"), "is data, so it cannot decide a shape");
         let missing = || {
             Error::invalid(
                 format!("input `{name}`"),
@@ -88,7 +95,11 @@ pub(super) fn fold_constants(ir: &mut Ir) -> Result<()> {
         let is_constant = node.inputs().iter().all(|input| {
             (ir.constant(*input).is_some() || derived.contains(input)) && !ir.wants_gradient(*input)
         });
-        if is_constant && (is_small || is_view || len(node.outputs()) <= len(node.inputs())) {
+        // A loop might never end.
+        if is_constant
+            && node.downcast::<Control>().is_none()
+            && (is_small || is_view || len(node.outputs()) <= len(node.inputs()))
+        {
             derived.extend(node.outputs().iter().copied());
             foldable.extend(node.outputs().iter().copied().filter(|_| is_small || !is_view));
         }

@@ -1,24 +1,30 @@
-//! Runs a model's f32 tensors as f16, except for the statistics and epsilons of norms.
+//! Runs a model's f32 tensors as f16, except for the statistics and epsilons of norms, and infinite masks.
 
 use std::sync::Arc;
 
-use poplar_sim::DType;
 use poplar_sim::half::f16;
+use poplar_sim::{DType, Data};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Ir, NodeId, Origin, ValueId};
-use crate::ops::{Cast, Elementwise, Reduce};
+use crate::ir::{Emit, Ir, NodeId, Origin, Output, Provenance, ValueId};
+use crate::ops::{Cast, Elementwise, Reduce, Softmax};
 use crate::{Array, Result};
 
 /// Converts the sources, casts wherever the two precisions meet, and infers every type again.
 pub(super) fn halve(ir: &mut Ir) -> Result<()> {
     let schedule = ir.schedule();
-    let wide = wide_nodes(ir, &schedule);
+    let mut wide = wide_nodes(ir, &schedule);
+    wide.extend(infinite_masks(ir, &schedule));
+    wide.extend(schedule.iter().filter(|&&node| ir[node].provenance.keeps_precision));
+    ir.edit_bodies(halve_body)?;
     let singles: FxHashSet<_> =
         ir.value_ids().filter(|&value| ir[value].ty.dtype == DType::F32 && ir.is_used(value)).collect();
     // Each value in the precision that it does not have itself.
     let mut twins = FxHashMap::default();
     for source in ir.value_ids().filter(|value| singles.contains(value)) {
+        if ir.is_assigned(source) {
+            continue;
+        }
         if let Some(values) = ir.constant(source).filter(|_| !ir.wants_gradient(source)).cloned() {
             twins.insert(source, ir.add_constant(&ir[source].name.clone(), values));
         }
@@ -50,6 +56,46 @@ pub(super) fn halve(ir: &mut Ir) -> Result<()> {
         ir[node].outputs().to_vec().into_iter().zip(types).for_each(|(output, ty)| ir[output].ty = ty);
     }
     Ok(())
+}
+
+/// A body's results must have the types in which its next iteration, or the other branch, expects them.
+fn halve_body(body: &mut Ir) -> Result<()> {
+    halve(body)?;
+    for position in 0..body.outputs.len() {
+        let Output { name, value, .. } = body.outputs[position].clone();
+        if body[value].ty.dtype == DType::F32 {
+            body.outputs[position].value =
+                (&mut *body, Provenance { name, ..Provenance::default() }).cast(value, DType::F16)?;
+        }
+    }
+    Ok(())
+}
+
+/// The nodes from an infinite constant to the softmax that it masks. Half arithmetic would make NaN of it.
+fn infinite_masks(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<NodeId> {
+    let passes_on = |id: NodeId| {
+        ir[id].op.expr(ir[id].inputs().len()).is_some() || ir[id].op.is_view(&ir.input_types(id))
+    };
+    // Going back from each softmax first spares a look at the weights.
+    let (mut leading, mut scores) = (Vec::new(), FxHashSet::default());
+    for &id in schedule.iter().rev() {
+        if ir[id].downcast::<Softmax>().is_some() || (passes_on(id) && scores.contains(&ir[id].outputs()[0]))
+        {
+            scores.extend(ir[id].inputs().iter().filter(|&&input| ir[input].ty.dtype == DType::F32));
+            leading.push(id);
+        }
+    }
+    let is_infinite = |values: &Data| {
+        let stored = values.as_splat().unwrap_or_else(|| values.clone());
+        stored.to_vec::<f32>().is_ok_and(|values| values.iter().any(|value| value.is_infinite()))
+    };
+    scores.retain(|&value| ir.constant(value).is_some_and(is_infinite));
+    let is_reached = |&id: &NodeId| {
+        let is_reached = ir[id].inputs().iter().any(|input| scores.contains(input));
+        scores.extend((is_reached && passes_on(id)).then(|| ir[id].outputs()[0]));
+        is_reached
+    };
+    leading.into_iter().rev().filter(is_reached).collect()
 }
 
 /// The nodes of norms that no pattern has recognised: a sum of squares or an added epsilon, and what follows from

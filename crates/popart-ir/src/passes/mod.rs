@@ -9,7 +9,7 @@ use std::fmt;
 use std::io::Write;
 use std::str::FromStr;
 
-pub(crate) use fold::evaluate;
+pub(crate) use fold::{MAX_BOUND_ELEMENTS, evaluate};
 
 use crate::error::unknown;
 use crate::import::import;
@@ -24,7 +24,7 @@ pub enum Pass {
     Import,
     /// Prunes, and computes what depends only on constants.
     Fold,
-    /// Simplifies, then applies the patterns that recognise spelt-out operators.
+    /// Simplifies, then applies the patterns that recognise spelt-out operators, and folds again.
     Recognize,
     /// Turns f32 into f16, if that is asked for.
     Half,
@@ -53,14 +53,20 @@ impl Pass {
 
     fn run(self, ir: &mut Ir, options: &SessionOptions) -> Result<()> {
         let patterns = &options.patterns;
+        if matches!(self, Self::Fold | Self::Recognize | Self::Simplify | Self::Fuse) {
+            ir.edit_bodies(|body| self.run(body, options).and_then(|()| body.verify(&self.to_string())))?;
+        }
         match (self, &options.training) {
             (Self::Fold, _) => {
                 patterns.prune(ir);
                 fold::fold_constants(ir)
             }
-            (Self::Recognize, _) => [Stage::Simplify, Stage::Recognize]
-                .into_iter()
-                .try_for_each(|stage| patterns.apply(ir, stage)),
+            (Self::Recognize, _) => {
+                [Stage::Simplify, Stage::Recognize]
+                    .into_iter()
+                    .try_for_each(|stage| patterns.apply(ir, stage))?;
+                fold::fold_constants(ir)
+            }
             (Self::Half, _) if options.half => halve::halve(ir),
             (Self::Autodiff, Some(training)) => {
                 autodiff::differentiate(ir, training.optimizer.loss_scaling)?;

@@ -21,7 +21,7 @@ pub(super) fn add(
         defaults = vec![name];
         ir.outputs.push(Output::new(name, loss, Sink::Loss));
         for weight in ir.value_ids() {
-            if let Origin::Weight(_) = ir[weight].origin {
+            if matches!(ir[weight].origin, Origin::Weight(_)) && !ir.is_assigned(weight) {
                 let update = Output::new(&ir[weight].name, weight, Sink::Update(weight));
                 ir.outputs.push(Output { wants_gradient: true, ..update });
             }

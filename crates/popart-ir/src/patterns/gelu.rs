@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use super::template::{Any, Number, Template, either, op};
 use super::{Miss, Pattern, Rewrite, Stage};
 use crate::ir::{Ir, NodeId};
-use crate::ops::Elementwise;
+use crate::ops::Fused;
 
 pub(super) const PATTERN: Pattern = Pattern { name: "Gelu", stage: Stage::Recognize, rewrite };
 
@@ -26,5 +26,5 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
     if ir[found["x"]].ty != ir[ir[node].outputs()[0]].ty {
         return Err(Miss::Declined("a constant adds dimensions to the result".into()));
     }
-    Ok(Rewrite::replace(Elementwise::Gelu, vec![found["x"]], found.nodes))
+    Ok(Rewrite::replace(Fused::named("Gelu", popops::arg(0).gelu()), vec![found["x"]], found.nodes))
 }

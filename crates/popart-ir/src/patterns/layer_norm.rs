@@ -2,10 +2,12 @@
 
 use std::sync::LazyLock;
 
+use popnn::Norm;
+
 use super::template::{Any, Match, Number, Template, either, op};
 use super::{Miss, Pattern, Rewrite, Stage};
 use crate::ir::{Ir, NodeId};
-use crate::ops::{LayerNorm, Reduce};
+use crate::ops::{Normalize, Reduce, broadcasts_to};
 
 pub(super) const PATTERN: Pattern = Pattern { name: "LayerNorm", stage: Stage::Recognize, rewrite };
 
@@ -29,13 +31,17 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
         .ok_or_else(|| Miss::Declined("epsilon is not one constant".into()))? as f32;
     let affine: Vec<_> = found.get("scale").into_iter().chain(found.get("bias")).collect();
     // If these are something else, such as a residual, the match is tried again at the node before.
-    if !affine.iter().all(|&value| LayerNorm::accepts(&x.shape[axis..], &ir[value].ty.shape))
+    if !affine.iter().all(|&value| broadcasts_to(&ir[value].ty.shape, &x.shape[axis..]))
         || *x != ir[ir[node].outputs()[0]].ty
     {
         return Err(Miss::NoMatch);
     }
     found.require_self_contained(ir)?;
-    Ok(Rewrite::replace(LayerNorm { axis, epsilon }, [vec![found["x"]], affine].concat(), found.nodes))
+    Ok(Rewrite::replace(
+        Normalize { kind: "LayerNorm", norm: Norm::layer(axis).epsilon(epsilon) },
+        [vec![found["x"]], affine].concat(),
+        found.nodes,
+    ))
 }
 
 fn first_axis(ir: &Ir, found: &Match) -> Option<usize> {

@@ -1,5 +1,6 @@
 //! Rewrites that keep what a model means. A pattern only describes its edit, and this module makes it.
 
+mod batch_norm;
 mod fuse;
 mod gelu;
 mod identities;
@@ -20,6 +21,7 @@ use crate::ops::Op;
 const PATTERNS: &[Pattern] = &[
     layer_norm::PATTERN,
     gelu::PATTERN,
+    batch_norm::PATTERN,
     identities::PRE_UNI_REPL,
     identities::POST_N_REPL,
     identities::OP_TO_IDENTITY,
@@ -52,10 +54,14 @@ struct Pattern {
     rewrite: fn(&Ir, NodeId) -> Result<Rewrite, Miss>,
 }
 
+type Edit = Box<dyn FnOnce(&mut Ir) -> Result<()>>;
+
 /// What the matched node becomes. Nodes that nothing uses afterwards are removed.
 enum Rewrite {
     /// Another operation, which also does the work of the `absorbed` nodes.
     Replace { op: Arc<dyn Op>, inputs: Vec<ValueId>, absorbed: Vec<NodeId> },
+    /// Whatever `edit` makes of it and of one other node, for a change that needs new nodes.
+    Edit { partner: NodeId, edit: Edit },
     /// Nothing: its input stands in for its output, and may take that one's name.
     Bypass { takes_name: bool },
     /// The last output of another node, whose operation is replaced by one that gives both results.
@@ -72,7 +78,7 @@ impl Rewrite {
         match self {
             Self::Replace { absorbed, .. } => absorbed,
             Self::Bypass { .. } => &[],
-            Self::MergeInto { host, .. } => std::slice::from_ref(host),
+            Self::MergeInto { host, .. } | Self::Edit { partner: host, .. } => std::slice::from_ref(host),
         }
     }
 
@@ -80,6 +86,7 @@ impl Rewrite {
         let old = ir[node].outputs()[0];
         let (new, takes_name) = match self {
             Self::Replace { op, inputs, .. } => return ir.replace_node(node, op, &inputs),
+            Self::Edit { edit, .. } => return edit(ir),
             Self::Bypass { takes_name } => (ir[node].inputs()[0], takes_name),
             Self::MergeInto { host, op, inputs } => {
                 ir.replace_node(host, op, &inputs)?;

@@ -66,7 +66,7 @@ impl Compiled {
         }
         lowering.lower(&schedule, &mut programs.batch)?;
 
-        let mut updates = Vec::new();
+        let (mut updates, mut assignments) = (Vec::new(), Vec::new());
         for (number, output) in ir.outputs.iter().enumerate() {
             let tensor = lowering.tensor(output.value)?;
             match output.sink {
@@ -87,9 +87,14 @@ impl Compiled {
                         ipu: ir.home(weight),
                     });
                 }
+                Sink::Assign(statistic) => {
+                    assignments.push(Program::copy(&tensor, &lowering.tensor(statistic)?))
+                }
                 Sink::Loss | Sink::Keep => {}
             }
         }
+        Cx::new(&graph.scoped("running statistics"), &mut programs.batch)
+            .push(Program::sequence(assignments));
         let mut state = Vec::new();
         for (name, weight) in lowering.weights() {
             update::keep(&graph, name, weight)?;

@@ -11,9 +11,10 @@ use compile::{Compiled, anchor_stream, streamed_inputs};
 pub use data_flow::{AnchorKind, DataFlow};
 use indexmap::IndexMap;
 pub use options::{SessionOptions, VirtualGraphMode};
-use poplar_sim::{Data, Engine, Profile, ensure};
+use poplar_sim::{Data, Engine, Profile, ensure, scramble};
 pub use training::TrainingSession;
 
+use crate::import::RANDOM_SEED;
 use crate::ir::Sink;
 use crate::{Array, Ir, Model, Result};
 
@@ -30,7 +31,7 @@ pub struct Session {
     has_run: bool,
     /// Weights and optimizer state that are not on the device now, and that differ from their first values.
     parked: IndexMap<String, Data>,
-    /// The runs so far, on which stochastic rounding depends.
+    /// The runs so far, on which random numbers and stochastic rounding depend.
     runs: u64,
 }
 
@@ -85,12 +86,13 @@ impl Session {
 
     /// Computes the anchors, which by default are the model's outputs, in the model's own types.
     pub fn run(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
-        let (count, runs) = (self.options.data_flow.batches_per_step, self.runs);
+        let (count, runs, seed) =
+            (self.options.data_flow.batches_per_step, self.runs, self.options.engine.current_seed());
         let batches =
             inputs::batches(&inputs::in_declared_types(&self.model, self.options.labels(), inputs)?, count)?;
         let (Compiled { ir, .. }, engine) = self.loaded(&batches[0])?;
         let mut items = Vec::new();
-        for batch in (0..count).map(|number| &batches[number % batches.len()]) {
+        for (number, batch) in (0..count).map(|number| (number as u64, &batches[number % batches.len()])) {
             for (name, _) in &ir.bound_inputs {
                 ensure!(
                     inputs::find(batch, name)? == inputs::find(&batches[0], name)?,
@@ -99,7 +101,10 @@ impl Session {
                 );
             }
             for input in streamed_inputs(ir).map(|value| &ir[value]) {
-                let values = inputs::find(batch, &input.name)?.to_device(input.ty.dtype);
+                let values = match &*input.name {
+                    RANDOM_SEED => Ok(Data::scalar(scramble(seed) ^ (runs * count as u64 + number))),
+                    name => inputs::find(batch, name)?.to_device(input.ty.dtype),
+                };
                 items.push((
                     &input.name,
                     values.map_err(|error| error.within(format!("input `{}`", input.name)))?,

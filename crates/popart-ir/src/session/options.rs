@@ -49,7 +49,7 @@ impl SessionOptions {
         Self { engine, ..self }
     }
 
-    /// The partials and memory proportion of every matrix product.
+    /// The partials and memory proportion of every matrix product and convolution.
     pub fn matmul(self, matmul: MatMulOptions) -> Self {
         Self { matmul, ..self }
     }

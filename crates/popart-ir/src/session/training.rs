@@ -8,6 +8,7 @@ use poplar_sim::{DType, Data, Profile, ensure};
 
 use super::checkpoint::Checkpoint;
 use crate::error::unknown;
+use crate::training::running_statistics;
 use crate::training::update::{BIASES, LEARNING_RATE, MOMENTS};
 use crate::{Array, Error, Model, Optimizer, Result, Session, SessionOptions, Training, write_whole};
 
@@ -85,7 +86,7 @@ impl TrainingSession {
         self.set_state(LEARNING_RATE, Data::scalar(learning_rate))
     }
 
-    /// Each weight that is trained, in its initializer's type.
+    /// Each weight that is trained and each running statistic, in its initializer's type.
     pub fn read_weights(&self) -> Result<Vec<(String, Array)>> {
         let state = self.session.state()?;
         let read = |name: &String| {
@@ -187,7 +188,13 @@ impl TrainingSession {
             .get(name)
             .filter(|_| self.weights.iter().any(|weight| weight == name))?;
         Some((
-            if self.session.options.half { DType::F16 } else { initial.element_type().on_device() },
+            if self.session.options.half
+                && running_statistics(self.model()).all(|statistic| statistic != name)
+            {
+                DType::F16
+            } else {
+                initial.element_type().on_device()
+            },
             initial.shape(),
         ))
     }

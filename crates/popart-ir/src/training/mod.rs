@@ -10,10 +10,11 @@ use poplar_sim::ensure;
 use rustc_hash::FxHashSet;
 
 use crate::error::unknown;
-use crate::{GRADIENT_PREFIX, Model, Result};
+use crate::{GRADIENT_PREFIX, Model, Result, ops};
 
 /// The operators through whose first input a parameter may reach the operator that it is for.
-const CONDUITS: [&str; 7] = ["Cast", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"];
+const CONDUITS: [&str; 8] =
+    ["Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"];
 
 /// A loss, an optimizer, and the initializers to leave alone.
 #[derive(Clone, Debug)]
@@ -35,7 +36,7 @@ impl Training {
         self
     }
 
-    /// The names of the initializers that are trained.
+    /// The names of the initializers that training changes: weights, and running statistics.
     pub(crate) fn weights<'a>(&self, model: &'a Model) -> Result<Vec<&'a str>> {
         self.optimizer.validate()?;
         let (contents, initializers) = (&model.0, &model.0.initializers);
@@ -55,15 +56,29 @@ impl Training {
             );
         }
         let mut fixed: FxHashSet<&str> = self.frozen.iter().map(String::as_str).collect();
-        for &(position, operator) in contents.nodes.iter().rev() {
-            let node = &contents.graph.node[position];
+        for node in contents.nodes.iter().rev() {
             let is_conduit = CONDUITS.contains(&&*node.op_type)
                 && node.output.iter().any(|output| fixed.contains(&**output));
+            let parameters = ops::find(node).map_or(&[][..], |operator| operator.parameters);
             let is_parameter =
-                |position: &usize| (is_conduit && *position == 0) || operator.parameters.contains(position);
+                |position: &usize| (is_conduit && *position == 0) || parameters.contains(position);
             fixed.extend((0..node.input.len()).filter(is_parameter).map(|position| &*node.input[position]));
+        }
+        for statistic in
+            running_statistics(model).filter(|statistic| !self.frozen.iter().any(|name| name == statistic))
+        {
+            fixed.remove(statistic);
         }
         let floats = initializers.iter().filter(|(_, array)| array.element_type().on_device().is_float());
         Ok(floats.map(|(name, _)| &**name).filter(|name| !fixed.contains(name)).collect())
     }
+}
+
+/// The tensors that nodes replace while training, rather than the optimizer.
+pub(crate) fn running_statistics(model: &Model) -> impl Iterator<Item = &str> {
+    model.0.nodes.iter().flat_map(|node| {
+        let positions =
+            ops::find(node).map_or(&[][..], |operator| (operator.updates)(node, node.opset(model.0.opset)));
+        positions.iter().filter_map(|&position| Some(&**node.input.get(position)?))
+    })
 }

@@ -51,6 +51,12 @@ impl EngineOptions {
         Self { seed, ..self }
     }
 
+    /// The seed that was set, for random numbers that a program draws from a tensor.
+    #[doc(hidden)]
+    pub fn current_seed(&self) -> u64 {
+        self.seed
+    }
+
     /// What half-precision overflow gives.
     pub fn half_overflow(self, half_overflow: HalfOverflow) -> Self {
         Self { half_overflow, ..self }

@@ -3,15 +3,15 @@
 use fearless_simd::Level;
 use poplar_sim::half::f16;
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use popops::support::{Floats, Scratch, load_integers, store_integers};
+use popops::support::{Floats, Scratch, store_integers, widened};
 
-use super::kernel::{Matrix, multiply};
+use crate::product::kernel::{Matrix, multiply};
 
 /// Each AMP unit holds this many bytes of weights, so that is how many inputs one pass takes (inferred).
 const AMP_WEIGHT_BYTES: usize = 32;
 
 #[derive(Clone, Copy)]
-pub(super) struct Multiply {
+pub(crate) struct Multiply {
     pub dtype: DType,
     pub partials: DType,
     /// Whether it adds to the partials instead of setting them.
@@ -19,15 +19,27 @@ pub(super) struct Multiply {
 }
 
 impl Multiply {
+    pub(crate) const VERTEX_CYCLES: u64 = 90;
+
+    /// How many terms the AMP unit sums before it rounds half partials.
+    pub(crate) fn inputs_per_pass(&self) -> usize {
+        AMP_WEIGHT_BYTES / self.dtype.size()
+    }
+
     /// The inputs and outputs of the block of weights that the AMP unit holds at once.
-    pub(super) fn weight_block(&self, target: &Target) -> (usize, usize) {
+    pub(crate) fn weight_block(&self, target: &Target) -> (usize, usize) {
         let units = if self.dtype == self.partials { target.amp_units } else { target.amp_units_mixed };
-        (AMP_WEIGHT_BYTES / self.dtype.size(), units as usize)
+        (self.inputs_per_pass(), units as usize)
     }
 
     /// The cycles of a `[groups, m, k, n]` block by the faster method. All constants are the vendor's estimates.
-    pub(super) fn cycles(&self, target: &Target, [groups, m, k, n]: [usize; 4]) -> u64 {
-        const VERTEX_CYCLES: u64 = 90;
+    pub(crate) fn cycles(&self, target: &Target, block: [usize; 4]) -> u64 {
+        self.cycles_in_runs(target, block, block[1])
+    }
+
+    /// As [`cycles`](Self::cycles), where only every `run` rows are evenly spaced in memory.
+    pub(crate) fn cycles_in_runs(&self, target: &Target, [groups, m, k, n]: [usize; 4], run: usize) -> u64 {
+        const SLOTS_PER_RUN: u64 = 16;
         const GROUP_CYCLES: u64 = 13;
         const INPUT_BLOCK_CYCLES: u64 = 32;
         const WEIGHT_BLOCK_CYCLES: u64 = 25;
@@ -35,17 +47,18 @@ impl Multiply {
         const SLOTS_PER_INTEGER_PRODUCT: u64 = 4;
         if !self.dtype.is_float() {
             let slots = SLOTS_PER_INTEGER_PRODUCT * k as u64 + SLOTS_PER_DOT_PRODUCT;
-            return target.worker_cycles(groups * m * n, slots).saturating_add(VERTEX_CYCLES);
+            return target.worker_cycles(groups * m * n, slots).saturating_add(Self::VERTEX_CYCLES);
         }
         let vectors = k.div_ceil(target.vector_width(self.dtype)) as u64;
         let dot_products = target.worker_cycles(groups * m * n, vectors + SLOTS_PER_DOT_PRODUCT);
 
         let (inputs, outputs) = self.weight_block(target);
         let (slots_per_row, fixed_slots) = if self.dtype == DType::F16 { (4, 19) } else { (8, 22) };
+        let further_runs = (m.div_ceil(run.max(1)) as u64).div_ceil(target.workers).saturating_sub(1);
         let weight_load = (outputs * AMP_WEIGHT_BYTES) as u64 / target.vector_bytes;
         let per_block = weight_load
             + WEIGHT_BLOCK_CYCLES
-            + fixed_slots * target.workers
+            + (fixed_slots + further_runs * SLOTS_PER_RUN) * target.workers
             + target.worker_cycles(m, slots_per_row);
         let (input_blocks, output_blocks) = (k.div_ceil(inputs) as u64, n.div_ceil(outputs) as u64);
         let per_input_block = per_block.saturating_mul(output_blocks).saturating_add(INPUT_BLOCK_CYCLES);
@@ -56,7 +69,7 @@ impl Multiply {
             0
         };
         let per_group = per_input_block.saturating_mul(input_blocks).saturating_add(clearing + GROUP_CYCLES);
-        per_group.saturating_mul(groups as u64).min(dot_products).saturating_add(VERTEX_CYCLES)
+        per_group.saturating_mul(groups as u64).min(dot_products).saturating_add(Self::VERTEX_CYCLES)
     }
 
     fn floats(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
@@ -69,7 +82,7 @@ impl Multiply {
             return Ok(());
         }
         // The AMP unit sums one pass of inputs in f32, and half partials are rounded between passes.
-        let (inputs, mut sums) = (AMP_WEIGHT_BYTES / self.dtype.size(), Scratch::new(m * n));
+        let (inputs, mut sums) = (self.inputs_per_pass(), Scratch::new(m * n));
         for ((lhs, rhs), out) in groups.zip(vertex.output::<f16>(2)?.chunks_exact_mut(m * n)) {
             for (pass, rhs) in rhs.chunks(inputs * n).enumerate() {
                 let continues = self.accumulates || pass > 0;
@@ -85,11 +98,8 @@ impl Multiply {
 
     fn integers(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let out = vertex.output::<u8>(2)?;
-        let [lhs, rhs, mut sums] = [vertex.input::<u8>(0)?, vertex.input(1)?, out].map(|bytes| {
-            let mut values = Scratch::new(bytes.len() / self.dtype.size());
-            load_integers(self.dtype, bytes, &mut values);
-            values
-        });
+        let [lhs, rhs, mut sums] =
+            [vertex.input::<u8>(0)?, vertex.input(1)?, out].map(|bytes| widened(self.dtype, bytes));
         for (at, sum) in sums.iter_mut().enumerate() {
             let (row, column) =
                 (&lhs[at / n * k..][..k], rhs[at / (m * n) * k * n + at % n..].iter().step_by(n));

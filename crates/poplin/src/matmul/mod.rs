@@ -2,9 +2,9 @@
 
 mod build;
 mod codelet;
-mod kernel;
 mod plan;
 
+pub(crate) use codelet::Multiply;
 pub use plan::MatMulPlan;
 use poplar_sim::{Cx, DType, Error, Result, Target, Tensor};
 
@@ -45,11 +45,12 @@ impl MatMulParams {
     }
 }
 
-/// How a product may be carried out.
+/// How a matrix product or a convolution may be carried out.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[doc(alias = "ConvOptions")]
 pub struct MatMulOptions {
-    partials: DType,
-    memory_proportion: f64,
+    pub(crate) partials: DType,
+    pub(crate) memory_proportion: f64,
 }
 
 impl Default for MatMulOptions {

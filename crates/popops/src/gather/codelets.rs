@@ -1,9 +1,11 @@
 //! The two vertices of a gather.
 
+use std::ops::Range;
+
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
 
-use crate::support::integers::exact;
-use crate::support::{Scratch, load_integers};
+use crate::support::integers::{exact, wrap_index};
+use crate::support::widened;
 
 /// Copies the rows that indices name from a block of the table, and writes zeros for rows outside the block.
 #[derive(Clone, Copy)]
@@ -12,6 +14,8 @@ pub(super) struct Lookup {
     pub index_type: DType,
     /// In the whole table.
     pub entries: usize,
+    /// Whether each element has its own index.
+    pub per_element: bool,
 }
 
 /// The block is `[outer, entries, inner]`.
@@ -30,25 +34,42 @@ pub(super) fn lookup_cycles(target: &Target, dtype: DType, rows: usize, inner: u
 }
 
 impl Lookup {
-    /// The entry that each index names, counted from the block's first.
-    pub(super) fn entries_in_block(
+    /// How many elements one index stands for.
+    pub(super) fn row_width(&self, params: LookupParams) -> usize {
+        if self.per_element { 1 } else { params.inner }
+    }
+
+    /// Calls `visit(row, entry)` for each index that names an entry of this block of `len` elements. `row` is the
+    /// index's elements among `[outer, lookups, inner]`, and `entry` is where their counterparts in the block begin.
+    #[inline]
+    pub(super) fn for_each_match(
         &self,
         index_bytes: &[u8],
         params: LookupParams,
-    ) -> Result<Scratch<i64>, Fault> {
-        let mut indices = Scratch::new(index_bytes.len() / self.index_type.size());
-        load_integers(self.index_type, index_bytes, &mut indices);
-        let entries = self.entries as i64;
+        len: usize,
+        mut visit: impl FnMut(Range<usize>, usize),
+    ) -> Result<(), Fault> {
+        let LookupParams { first_entry, entries, inner } = params;
+        let (mut indices, outers) = (widened(self.index_type, index_bytes), len / (entries * inner));
         for index in indices.iter_mut() {
-            let given = exact(self.index_type, *index);
-            if !(i128::from(-entries)..entries.into()).contains(&given) {
-                return Err(Fault::new(format!(
-                    "index {given} is out of range for an axis of size {entries}"
-                )));
-            }
-            *index += if *index < 0 { entries } else { 0 } - params.first_entry as i64;
+            *index =
+                wrap_index(exact(self.index_type, *index), self.entries as i128)? as i64 - first_entry as i64;
         }
-        Ok(indices)
+        let per_outer = if self.per_element { indices.len() / outers } else { indices.len() };
+        for outer in 0..outers {
+            let own = &indices[if self.per_element { outer * per_outer } else { 0 }..][..per_outer];
+            for (number, &entry) in
+                own.iter().enumerate().filter(|(_, entry)| (0..entries as i64).contains(entry))
+            {
+                let (at, entry) = (outer * per_outer + number, (outer * entries + entry as usize) * inner);
+                if self.per_element {
+                    visit(at..at + 1, entry + at % inner)
+                } else {
+                    visit(at * inner..(at + 1) * inner, entry)
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -65,26 +86,16 @@ impl Codelet for Lookup {
 
     fn compute(&self, params: LookupParams, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let (table, out) = (vertex.input::<u8>(0)?, vertex.output::<u8>(2)?);
-        let indices = self.entries_in_block(vertex.input(1)?, params)?;
-        let row = params.inner * self.dtype.size();
+        let size = self.dtype.size();
         out.fill(0);
-        for (table, out) in table.chunks(params.entries * row).zip(out.chunks_mut(indices.len() * row)) {
-            for (lookup, &entry) in
-                indices.iter().enumerate().filter(|(_, entry)| (0..params.entries as i64).contains(entry))
-            {
-                out[lookup * row..][..row].copy_from_slice(&table[entry as usize * row..][..row]);
-            }
-        }
-        Ok(())
+        self.for_each_match(vertex.input(1)?, params, table.len() / size, |row, entry| {
+            out[row.start * size..row.end * size].copy_from_slice(&table[entry * size..][..row.len() * size]);
+        })
     }
 
     fn estimate(&self, params: LookupParams, sizes: &VertexSizes<'_>) -> Cost {
-        Cost::cycles(lookup_cycles(
-            sizes.target(),
-            self.dtype,
-            sizes.elements(2) / params.inner,
-            params.inner,
-        ))
+        let width = self.row_width(params);
+        Cost::cycles(lookup_cycles(sizes.target(), self.dtype, sizes.elements(2) / width, width))
     }
 }
 

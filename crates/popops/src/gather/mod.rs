@@ -7,11 +7,16 @@ mod codelets;
 mod plan;
 mod update;
 
+use std::ops::Range;
+
 use codelets::{Lookup, LookupParams, Merge};
 pub use plan::GatherPlan;
 use poplar_sim::{Block, Cx, Graph, Grid, Part, Result, Tensor, Vertices, ensure};
 
+pub use update::{ScatterOp, scatter, scatter_elements};
+
 use crate::reduce::combine_partials;
+use crate::support::{innermost_axis, moved};
 
 /// The slices of `table` along `axis` that `indices` name. The shape of `indices` takes the place of that axis.
 ///
@@ -19,7 +24,21 @@ use crate::reduce::combine_partials;
 /// use a [`GatherPlan`].
 #[doc(alias = "multiSlice")]
 pub fn gather(cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Tensor> {
+    let (innermost, last) = (innermost_axis(table), table.rank().saturating_sub(1));
+    if innermost < axis && axis <= last {
+        // An image that is stored pixel by pixel travels in whole pixels.
+        let table = moved(table, innermost, last)?;
+        let rows = GatherPlan::new(cx, table.dtype(), table.shape(), axis - 1, indices.len())?
+            .build(cx, &table, indices)?;
+        return moved(&rows, rows.rank() - 1, innermost);
+    }
     GatherPlan::new(cx, table.dtype(), table.shape(), axis, indices.len())?.build(cx, table, indices)
+}
+
+/// As [`gather`], but each element of the result has its own index. `indices` has the shape of `table` in every
+/// dimension but `axis`.
+pub fn gather_elements(cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Tensor> {
+    GatherPlan::for_elements(cx, table, indices, axis)?.build(cx, table, indices)
 }
 
 impl GatherPlan {
@@ -37,46 +56,79 @@ impl GatherPlan {
 
     /// Adds the lookup. A table in another layout works too, and pays for the exchange.
     pub fn build(&self, cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
-        let as_planned =
-            (table.dtype(), table.shape(), indices.len()) == (self.dtype, &self.shape, self.lookups);
-        ensure!(as_planned, "gather", "the plan is not for {table:?} and {indices:?}");
-        ensure!(indices.dtype().is_integer(), "gather", "indices must be integers, not {}", indices.dtype());
-        let shape = self.result_shape(indices);
+        ensure!(
+            (table.dtype(), table.shape()) == (self.dtype, &self.shape),
+            "gather",
+            "the plan is not for {table:?}"
+        );
+        let shape = self.result_shape(indices)?;
         if shape.contains(&0) {
             return cx.add_variable(self.dtype, &shape, "out");
         }
-        ensure!(!table.is_empty(), "gather", "axis {} of {table:?} has nothing to look up", self.axis);
-        let (table, indices) = (table.reshape(&self.table_shape())?, indices.flatten());
-        let passes = (0..self.lookups).step_by(self.lookups_per_pass).map(|start| {
-            self.pass(cx, &table, &indices.slice(0, start..self.lookups.min(start + self.lookups_per_pass))?)
+        let (table, starts) =
+            (table.reshape(&self.table_shape())?, (0..self.lookups).step_by(self.lookups_per_pass));
+        let passes = starts.map(|start| {
+            self.pass(cx, &table, indices, start..self.lookups.min(start + self.lookups_per_pass))
         });
         Tensor::concat(&passes.collect::<Result<Vec<_>>>()?, 1)?.reshape(&shape)
     }
 
-    fn result_shape(&self, indices: &Tensor) -> Vec<usize> {
-        [&self.shape[..self.axis], indices.shape(), &self.shape[self.axis + 1..]].concat()
+    /// The shape of what `indices` name, if they are what was planned for.
+    fn result_shape(&self, indices: &Tensor) -> Result<Vec<usize>> {
+        ensure!(
+            indices.len() == self.index_shape().iter().product::<usize>(),
+            "gather",
+            "the plan is not for {indices:?}"
+        );
+        ensure!(indices.dtype().is_integer(), "gather", "indices must be integers, not {}", indices.dtype());
+        let named = if self.per_element { &[self.lookups] } else { indices.shape() };
+        let shape = [&self.shape[..self.axis], named, &self.shape[self.axis + 1..]].concat();
+        ensure!(
+            self.shape[self.axis] > 0 || shape.contains(&0),
+            "gather",
+            "axis {} of {}{:?} has nothing to look up",
+            self.axis,
+            self.dtype,
+            self.shape
+        );
+        Ok(shape)
     }
 
-    fn pass(&self, cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor) -> Result<Tensor> {
+    fn lookup(&self, indices: &Tensor) -> Lookup {
+        Lookup {
+            dtype: self.dtype,
+            index_type: indices.dtype(),
+            entries: self.shape[self.axis],
+            per_element: self.per_element,
+        }
+    }
+
+    /// The indices of a box of `[outer, lookups, inner]`.
+    fn index_part(&self, rows: &[Range<usize>; 3]) -> Part {
+        if self.per_element { Part::block(&self.index_shape(), rows) } else { Part::range(rows[1].clone()) }
+    }
+
+    fn pass(&self, cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor, share: Range<usize>) -> Result<Tensor> {
         let ([outer, entries, inner], [outer_block, entry_block, lookup_block, inner_block]) =
             (self.table_shape(), self.split.block);
         let (shape, block, entry_blocks) =
-            ([outer, indices.len(), inner], [outer_block, lookup_block, inner_block], self.counts()[1]);
+            ([outer, share.len(), inner], [outer_block, lookup_block, inner_block], self.counts()[1]);
         let grid = Grid::new(&[&[entry_blocks], &shape[..]].concat(), &[&[1], &block[..]].concat())?;
         let tile_of = |block: &Block| self.tile([1, 0, 2, 3].map(|axis| block.position()[axis]));
         let partials = cx.add_blocked_variable(self.dtype, &grid, "partials", |block| [tile_of(block)])?;
 
-        let codelet = Lookup { dtype: self.dtype, index_type: indices.dtype(), entries };
-        let mut vertices = Vertices::new(codelet, [table, indices, &partials]);
+        let mut vertices = Vertices::new(self.lookup(indices), [table, indices, &partials]);
         for block in grid.blocks() {
             let [first_entry, outer, lookups, inner] = [0, 1, 2, 3].map(|axis| block.ranges()[axis].clone());
             let held = first_entry.start * entry_block..entries.min(first_entry.end * entry_block);
             let params = LookupParams { first_entry: held.start, entries: held.len(), inner: inner.len() };
-            let parts = [
-                &Part::block(table.shape(), &[outer, held, inner]),
-                &Part::range(lookups),
-                &grid.part(&block),
-            ];
+            let own_indices = self.index_part(&[
+                outer.clone(),
+                share.start + lookups.start..share.start + lookups.end,
+                inner.clone(),
+            ]);
+            let parts =
+                [&Part::block(table.shape(), &[outer, held, inner]), &own_indices, &grid.part(&block)];
             vertices.add(tile_of(&block), parts, params);
         }
         cx.execute("lookup", vertices)?;

@@ -1,6 +1,6 @@
 //! Chooses how a gather is split over tiles and over time.
 
-use poplar_sim::{DType, Graph, Result, Target, element_count, ensure};
+use poplar_sim::{DType, Graph, Result, Target, Tensor, element_count, ensure};
 
 use super::codelets::{lookup_cycles, merge_cycles};
 use crate::support::{block_sizes, first_tile};
@@ -18,6 +18,7 @@ pub struct GatherPlan {
     pub(super) shape: Vec<usize>,
     pub(super) axis: usize,
     pub(super) lookups: usize,
+    pub(super) per_element: bool,
     pub(super) lookups_per_pass: usize,
     pub(super) split: Split,
     tiles: usize,
@@ -34,6 +35,24 @@ pub(super) struct Split {
 impl GatherPlan {
     /// Plans `lookups` indices into `axis` of a table of this type and shape.
     pub fn new(graph: &Graph, dtype: DType, shape: &[usize], axis: usize, lookups: usize) -> Result<Self> {
+        Self::with_indices(graph, dtype, shape, axis, lookups, false)
+    }
+
+    pub(super) fn for_elements(graph: &Graph, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Self> {
+        let agree = |other: usize| other == axis || table.shape()[other] == indices.shape()[other];
+        let fits = axis < table.rank() && table.rank() == indices.rank() && (0..table.rank()).all(agree);
+        ensure!(fits, "gather", "{indices:?} cannot index axis {axis} of {table:?} element by element");
+        Self::with_indices(graph, table.dtype(), table.shape(), axis, indices.shape()[axis], true)
+    }
+
+    pub(super) fn with_indices(
+        graph: &Graph,
+        dtype: DType,
+        shape: &[usize],
+        axis: usize,
+        lookups: usize,
+        per_element: bool,
+    ) -> Result<Self> {
         ensure!(axis < shape.len(), "gather", "{dtype}{shape:?} has no axis {axis}");
         element_count(shape)?;
         element_count(&[&shape[..axis], &[lookups], &shape[axis + 1..]].concat())?;
@@ -43,17 +62,18 @@ impl GatherPlan {
             shape: shape.to_vec(),
             axis,
             lookups,
+            per_element,
             lookups_per_pass: 1,
             split: Split::default(),
             tiles,
         };
         let [outer, entries, inner] = plan.table_shape().map(|size| size.max(1));
         let (lookups_per_pass, split) =
-            graph.cached_plan(&("gather", dtype, outer, entries, inner, lookups), || {
+            graph.cached_plan(&("gather", dtype, outer, entries, inner, lookups, per_element), || {
                 let budget = (target.tile_bytes as f64 * MEMORY_PROPORTION) as usize;
                 let in_passes = |passes: usize| {
                     let share = lookups.div_ceil(passes).max(1);
-                    (share, search(target, tiles, dtype, [outer, entries, share, inner], budget))
+                    (share, search(target, tiles, dtype, [outer, entries, share, inner], per_element, budget))
                 };
                 let mut plans = (0..=MAX_PASSES.ilog2()).map(|doublings| in_passes(1 << doublings));
                 plans.find(|(_, split)| split.temporary_bytes <= budget).unwrap_or_else(|| in_passes(1))
@@ -74,6 +94,12 @@ impl GatherPlan {
         ]
     }
 
+    /// The indices, as something that broadcasts to `[outer, lookups, inner]`.
+    pub(super) fn index_shape(&self) -> [usize; 3] {
+        let [outer, _, inner] = self.table_shape();
+        if self.per_element { [outer, self.lookups, inner] } else { [1, self.lookups, 1] }
+    }
+
     /// The number of blocks along `[outer, entries, lookups, inner]`.
     pub(super) fn counts(&self) -> [usize; 4] {
         let [outer, entries, inner] = self.table_shape();
@@ -88,7 +114,14 @@ impl GatherPlan {
     }
 }
 
-fn search(target: &Target, tiles: usize, dtype: DType, sizes: [usize; 4], budget: usize) -> Split {
+fn search(
+    target: &Target,
+    tiles: usize,
+    dtype: DType,
+    sizes: [usize; 4],
+    per_element: bool,
+    budget: usize,
+) -> Split {
     let [outer, entries, lookups, inner] = sizes;
     // A table stays on its tiles for the whole run, so a large one must be spread evenly even if that is slower.
     let even_share = (outer * entries * inner).div_ceil(tiles);
@@ -103,7 +136,7 @@ fn search(target: &Target, tiles: usize, dtype: DType, sizes: [usize; 4], budget
                 for lookup_block in block_sizes(lookups, 1, left / entry_blocks) {
                     let block = [outer_block, entry_block, lookup_block, inner_block];
                     let lookup_blocks = lookups.div_ceil(lookup_block);
-                    let split = price(target, dtype, block, entry_blocks, lookup_blocks > 1);
+                    let split = price(target, dtype, block, entry_blocks, lookup_blocks > 1, per_element);
                     let share = (outer_block * entry_block * inner_block).div_ceil(lookup_blocks);
                     let rank = (split.temporary_bytes.max(budget), share.max(fair_share), split.cycles);
                     if best.is_none_or(|(best, _)| rank < best) {
@@ -122,12 +155,17 @@ fn price(
     block: [usize; 4],
     entry_blocks: usize,
     table_is_multicast: bool,
+    per_element: bool,
 ) -> Split {
     let [outer, entries, lookups, inner] = block;
+    let (indices, rows, width) = if per_element {
+        (outer * lookups * inner, outer * lookups * inner, 1)
+    } else {
+        (lookups, outer * lookups, inner)
+    };
     let received =
-        lookups * INDEX_BYTES + if table_is_multicast { outer * entries * inner * dtype.size() } else { 0 };
-    let mut cycles =
-        target.step_cycles(received as u64, lookup_cycles(target, dtype, outer * lookups, inner));
+        indices * INDEX_BYTES + if table_is_multicast { outer * entries * inner * dtype.size() } else { 0 };
+    let mut cycles = target.step_cycles(received as u64, lookup_cycles(target, dtype, rows, width));
     let (results, mut buffers) = (outer * lookups * inner, received);
     if entry_blocks > 1 {
         let merged = results.div_ceil(entry_blocks).next_multiple_of(target.vector_width(dtype)).min(results);

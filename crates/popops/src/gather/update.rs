@@ -1,120 +1,297 @@
-//! The reverse of a gather: adding slices into a table of zeros, on the tiles that the gather reads them from.
+//! The reverse of a gather: writing slices into a table, on the tiles that the gather reads them from.
 
-use poplar_sim::half::f16;
 use poplar_sim::{
-    Block, Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Result, Tensor, Vertex, VertexSizes, Vertices,
-    ensure,
+    Block, Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Program, Result, Tensor, Vertex, VertexSizes,
+    Vertices, ensure,
 };
 
 use super::GatherPlan;
 use super::codelets::{Lookup, LookupParams, lookup_cycles};
-use crate::support::{Floats, Scratch, sum_partials, write_floats};
+use crate::reduce::reduce_partials;
+use crate::support::{Number, fill_cycles};
+use crate::{ReduceOp, arg, iota, map, map_in_place};
+
+/// What a scatter does to the entry that an index names.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ScatterOp {
+    /// Overwrites it. Of equal indices, the last wins.
+    Replace,
+    /// Combines it with every slice that names it. A mean is refused.
+    Reduce(ReduceOp),
+}
+
+/// A copy of `table` in which `slices`, shaped as [`gather`](super::gather) would give them, are put at `indices`.
+#[doc(alias = "multiUpdate")]
+pub fn scatter(
+    cx: &mut Cx<'_>,
+    table: &Tensor,
+    indices: &Tensor,
+    axis: usize,
+    slices: &Tensor,
+    op: ScatterOp,
+) -> Result<Tensor> {
+    GatherPlan::new(cx, table.dtype(), table.shape(), axis, indices.len())?
+        .updated(cx, table, slices, indices, op)
+}
+
+/// As [`scatter`], with an index for each element as in [`gather_elements`](super::gather_elements).
+pub fn scatter_elements(
+    cx: &mut Cx<'_>,
+    table: &Tensor,
+    indices: &Tensor,
+    axis: usize,
+    elements: &Tensor,
+    op: ScatterOp,
+) -> Result<Tensor> {
+    GatherPlan::for_elements(cx, table, indices, axis)?.updated(cx, table, elements, indices, op)
+}
 
 impl GatherPlan {
     /// A table in the plan's layout, in which each entry is the sum of the `slices` whose index names it. `slices`
-    /// holds floats in the shape that [`build`](Self::build) returns, so this is the gradient of a gather.
+    /// has the shape that [`build`](Self::build) returns, so this is the gradient of a gather.
     #[doc(alias = "multiUpdateAdd")]
     pub fn scatter_sum(&self, cx: &mut Cx<'_>, slices: &Tensor, indices: &Tensor) -> Result<Tensor> {
-        let as_planned = (slices.dtype(), slices.shape(), indices.len())
-            == (self.dtype, &self.result_shape(indices), self.lookups);
-        ensure!(
-            as_planned && self.dtype.is_float() && indices.dtype().is_integer(),
-            "scatter_sum",
-            "cannot take {slices:?} and {indices:?}"
-        );
-        let ([outer, entries, inner], [outer_block, entry_block, lookup_block, inner_block]) =
-            (self.table_shape(), self.split.block);
-        if slices.is_empty() || entries == 0 {
+        self.check_slices(slices, indices, ScatterOp::Reduce(ReduceOp::Sum))?;
+        if slices.is_empty() {
             let table = self.create_table(cx, "out")?;
             return crate::zero(cx, &table).map(|()| table);
         }
-        let copies = self.counts()[2];
-        let grid = Grid::new(&[copies, outer, entries, inner], &[1, outer_block, entry_block, inner_block])?;
-        let tile_of = |block: &Block| self.tile([1, 2, 0, 3].map(|axis| block.position()[axis]));
-        let partials = cx.add_blocked_variable(self.dtype, &grid, "partials", |block| [tile_of(block)])?;
+        self.reduced(cx, slices, indices, ReduceOp::Sum)
+    }
 
+    /// Puts `slices` at `indices` in `table`, which is best created by the plan.
+    #[doc(alias = "multiUpdate")]
+    pub fn update(
+        &self,
+        cx: &mut Cx<'_>,
+        table: &Tensor,
+        slices: &Tensor,
+        indices: &Tensor,
+        op: ScatterOp,
+    ) -> Result<()> {
+        self.check_slices(slices, indices, op)?;
+        ensure!(
+            (table.dtype(), table.shape()) == (self.dtype, &self.shape),
+            "scatter",
+            "the plan is not for {table:?}"
+        );
+        if slices.is_empty() {
+            return Ok(());
+        }
+        if self.counts()[2] == 1 {
+            return self.add_updates(cx, table, slices, indices, op, false);
+        }
+        // Several tiles share each block's indices, so their results must be combined.
+        let ScatterOp::Reduce(op) = op else { return self.replace_by_last(cx, table, slices, indices) };
+        let reduced = self.reduced(cx, slices, indices, op)?;
+        map_in_place(cx, &op.of(arg(0), arg(1)), &[table, &reduced])
+    }
+
+    fn updated(
+        &self,
+        cx: &mut Cx<'_>,
+        table: &Tensor,
+        slices: &Tensor,
+        indices: &Tensor,
+        op: ScatterOp,
+    ) -> Result<Tensor> {
+        let out = self.create_table(cx, "out")?;
+        cx.push(Program::copy(table, &out));
+        self.update(cx, &out, slices, indices, op).map(|()| out)
+    }
+
+    fn check_slices(&self, slices: &Tensor, indices: &Tensor, op: ScatterOp) -> Result<()> {
+        let as_planned = (slices.dtype(), slices.shape()) == (self.dtype, &self.result_shape(indices)?);
+        ensure!(
+            as_planned,
+            "scatter",
+            "cannot put {slices:?} into {}{:?} by {indices:?}",
+            self.dtype,
+            self.shape
+        );
+        let is_defined = match op {
+            ScatterOp::Reduce(ReduceOp::Mean) => false,
+            ScatterOp::Reduce(ReduceOp::Sum | ReduceOp::Product) => self.dtype != DType::Bool,
+            _ => true,
+        };
+        ensure!(is_defined, "scatter", "cannot {op:?} {}", self.dtype);
+        Ok(())
+    }
+
+    /// What the slices alone reduce to. An entry that no index names has the identity.
+    fn reduced(&self, cx: &mut Cx<'_>, slices: &Tensor, indices: &Tensor, op: ReduceOp) -> Result<Tensor> {
+        let partials = cx.add_blocked_variable(self.dtype, &self.copies()?, "partials", |block| {
+            [self.tile_of_copy(block)]
+        })?;
+        self.add_updates(cx, &partials, slices, indices, ScatterOp::Reduce(op), true)?;
+        if self.counts()[2] == 1 {
+            return partials.reshape(&self.shape);
+        }
+        let table = self.create_table(cx, "out")?;
+        reduce_partials(cx, op, &partials, &table).map(|()| table)
+    }
+
+    /// Finds the last index that names each entry, and has the entry fetch that slice.
+    fn replace_by_last(
+        &self,
+        cx: &mut Cx<'_>,
+        table: &Tensor,
+        slices: &Tensor,
+        indices: &Tensor,
+    ) -> Result<()> {
+        let ([outer, entries, inner], by_index) = (self.table_shape(), self.index_shape());
+        let (by_entry, by_slice) = ([by_index[0], entries, by_index[2]], [outer, self.lookups, inner]);
+        let plan = |cx: &Cx<'_>, dtype, shape: &[usize], lookups| {
+            Self::with_indices(cx, dtype, shape, 1, lookups, self.per_element)
+        };
+        let as_indices = |tensor: &Tensor, shape| {
+            if self.per_element { tensor.reshape(shape) } else { Ok(tensor.flatten()) }
+        };
+
+        let positions =
+            iota(cx, DType::I64, self.lookups)?.reshape(&[self.lookups, 1])?.broadcast_to(&by_index)?;
+        let last = plan(cx, DType::I64, &by_entry, self.lookups)?.reduced(
+            cx,
+            &positions,
+            &as_indices(indices, &by_index)?,
+            ReduceOp::Max,
+        )?;
+        let sources = as_indices(&map(cx, &arg(0).max(0), &[&last])?, &by_entry)?;
+        let fetched =
+            plan(cx, self.dtype, &by_slice, entries)?.build(cx, &slices.reshape(&by_slice)?, &sources)?;
+        map_in_place(
+            cx,
+            &arg(1).less(0).select(arg(0), arg(2)),
+            &[&table.reshape(fetched.shape())?, &last, &fetched],
+        )
+    }
+
+    /// The table once for each share of the indices.
+    fn copies(&self) -> Result<Grid> {
+        let ([outer, entries, inner], [outer_block, entry_block, _, inner_block]) =
+            (self.table_shape(), self.split.block);
+        Grid::new(&[self.counts()[2], outer, entries, inner], &[1, outer_block, entry_block, inner_block])
+    }
+
+    fn tile_of_copy(&self, block: &Block) -> usize {
+        self.tile([1, 2, 0, 3].map(|axis| block.position()[axis]))
+    }
+
+    fn add_updates(
+        &self,
+        cx: &mut Cx<'_>,
+        copies: &Tensor,
+        slices: &Tensor,
+        indices: &Tensor,
+        op: ScatterOp,
+        clears: bool,
+    ) -> Result<()> {
+        let ([outer, _, inner], lookup_block, grid) =
+            (self.table_shape(), self.split.block[2], self.copies()?);
         for first in (0..self.lookups).step_by(self.lookups_per_pass) {
             let end = self.lookups.min(first + self.lookups_per_pass);
-            let codelet = Accumulate {
-                lookup: Lookup { dtype: self.dtype, index_type: indices.dtype(), entries },
-                continues: first > 0,
-            };
-            let mut vertices = Vertices::new(codelet, [slices, indices, &partials]);
+            let codelet = Update { lookup: self.lookup(indices), op, clears: clears && first == 0 };
+            let mut vertices = Vertices::new(codelet, [slices, indices, copies]);
             for block in grid.blocks() {
                 let [copy, outers, held, inners] = [0, 1, 2, 3].map(|axis| block.ranges()[axis].clone());
-                let lookups = first + copy.start * lookup_block..end.min(first + copy.end * lookup_block);
                 let params =
                     LookupParams { first_entry: held.start, entries: held.len(), inner: inners.len() };
-                if !lookups.is_empty() {
-                    let rows = Part::block(&[outer, self.lookups, inner], &[outers, lookups.clone(), inners]);
-                    vertices.add(tile_of(&block), [&rows, &Part::range(lookups), &grid.part(&block)], params);
+                let rows = [
+                    outers,
+                    first + copy.start * lookup_block..end.min(first + copy.end * lookup_block),
+                    inners,
+                ];
+                if !rows[1].is_empty() {
+                    let parts = [
+                        &Part::block(&[outer, self.lookups, inner], &rows),
+                        &self.index_part(&rows),
+                        &grid.part(&block),
+                    ];
+                    vertices.add(self.tile_of_copy(&block), parts, params);
                 }
             }
             cx.execute("scatter", vertices)?;
         }
-        if copies == 1 {
-            return partials.reshape(&self.shape);
-        }
-        let table = self.create_table(cx, "out")?;
-        sum_partials(cx, &partials, &table).map(|()| table)
+        Ok(())
     }
 }
 
-struct Accumulate {
+struct Update {
     lookup: Lookup,
-    /// Whether the block holds the sums of an earlier pass.
-    continues: bool,
+    op: ScatterOp,
+    /// Whether the block starts from the identity rather than from what it holds.
+    clears: bool,
 }
 
-impl Codelet for Accumulate {
+impl Update {
+    fn reduce<T: Number>(
+        &self,
+        op: ReduceOp,
+        params: LookupParams,
+        indices: &[u8],
+        rows: &[T],
+        table: &mut [T],
+    ) -> Result<(), Fault> {
+        if self.clears {
+            table.fill(T::identity(op, self.lookup.dtype));
+        }
+        self.lookup.for_each_match(indices, params, table.len(), |row, entry| {
+            table[entry..]
+                .iter_mut()
+                .zip(&rows[row])
+                .for_each(|(total, &term)| *total = total.combine(op, term));
+        })
+    }
+
+    fn reduce_widened<T: Number>(
+        &self,
+        op: ReduceOp,
+        params: LookupParams,
+        vertex: &mut Vertex<'_>,
+    ) -> Result<(), Fault> {
+        let (dtype, bytes) = (self.lookup.dtype, vertex.output::<u8>(2)?);
+        let mut table = T::load(dtype, bytes);
+        self.reduce(op, params, vertex.input(1)?, &T::load(dtype, vertex.input(0)?), &mut table)?;
+        T::store(dtype, &table, bytes, vertex.half());
+        Ok(())
+    }
+}
+
+impl Codelet for Update {
     type Params = LookupParams;
 
     fn fields(&self) -> Vec<Field> {
         let (Lookup { dtype, index_type, .. }, table) =
-            (self.lookup, if self.continues { Field::in_out } else { Field::output });
+            (self.lookup, if self.clears { Field::output } else { Field::in_out });
         vec![Field::input("rows", dtype), Field::input("indices", index_type), table("table", dtype)]
     }
 
     fn compute(&self, params: LookupParams, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (rows, entries) = (
-            Floats::read(vertex, 0, self.lookup.dtype)?,
-            self.lookup.entries_in_block(vertex.input(1)?, params)?,
-        );
-        let add_rows = |table: &mut [f32]| {
-            if !self.continues {
-                table.fill(0.0);
+        match (self.op, self.lookup.dtype) {
+            (ScatterOp::Reduce(op), DType::F32) => {
+                self.reduce::<f32>(op, params, vertex.input(1)?, vertex.input(0)?, vertex.output(2)?)
             }
-            for (table, rows) in
-                table.chunks_mut(params.entries * params.inner).zip(rows.chunks(entries.len() * params.inner))
-            {
-                for (&entry, row) in entries
-                    .iter()
-                    .zip(rows.chunks(params.inner))
-                    .filter(|(entry, _)| (0..params.entries as i64).contains(entry))
-                {
-                    table[entry as usize * params.inner..]
-                        .iter_mut()
-                        .zip(row)
-                        .for_each(|(sum, term)| *sum += term);
-                }
+            (ScatterOp::Reduce(op), DType::F16) => self.reduce_widened::<f32>(op, params, vertex),
+            (ScatterOp::Reduce(op), _) => self.reduce_widened::<i128>(op, params, vertex),
+            (ScatterOp::Replace, dtype) => {
+                let (rows, table, size) = (vertex.input::<u8>(0)?, vertex.output::<u8>(2)?, dtype.size());
+                self.lookup.for_each_match(vertex.input(1)?, params, table.len() / size, |row, entry| {
+                    table[entry * size..][..row.len() * size]
+                        .copy_from_slice(&rows[row.start * size..row.end * size]);
+                })
             }
-        };
-        if !self.continues || self.lookup.dtype == DType::F32 {
-            return write_floats(vertex, 2, self.lookup.dtype, add_rows);
         }
-        let table = vertex.output::<f16>(2)?;
-        let mut sums = Scratch::new(table.len());
-        vertex.half().widen(table, &mut sums);
-        add_rows(&mut sums);
-        vertex.half().narrow(&sums, table);
-        Ok(())
     }
 
-    /// A lookup for each row, after a fill.
+    /// A lookup for each row, after any fill.
     fn estimate(&self, params: LookupParams, sizes: &VertexSizes<'_>) -> Cost {
-        let (target, dtype) = (sizes.target(), self.lookup.dtype);
-        let clearing =
-            if self.continues { 0 } else { crate::support::fill_cycles(target, dtype, sizes.elements(2)) };
-        Cost::cycles(clearing + lookup_cycles(target, dtype, sizes.elements(0) / params.inner, params.inner))
+        let (target, dtype, width) = (sizes.target(), self.lookup.dtype, self.lookup.row_width(params));
+        let clearing = if self.clears { fill_cycles(target, dtype, sizes.elements(2)) } else { 0 };
+        Cost::cycles(clearing + lookup_cycles(target, dtype, sizes.elements(0) / width, width))
+    }
+
+    fn name(&self) -> String {
+        format!("Update<{:?}, {}>", self.op, self.lookup.dtype)
     }
 }

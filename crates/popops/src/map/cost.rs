@@ -55,17 +55,20 @@ impl Work {
     fn add(&mut self, op: Op, operand: DType, result: DType) {
         let (float, half) = match op {
             Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Equal | Op::Less | Op::Select => (1, 1),
-            Op::Max | Op::Min => (1, 2),
+            Op::LessEqual | Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not | Op::Shl | Op::Shr => (1, 1),
+            Op::Max | Op::Min | Op::Index | Op::Position => (1, 2),
+            Op::Rem => (14, 28),
+            Op::Function(function) => function.slots(),
             Op::Div => (8, 19),
             Op::Sqrt => (9, 22),
             Op::Exp => (5, 3),
-            Op::Log | Op::Tanh => (11, 3),
+            Op::Tanh => (11, 3),
             Op::Sigmoid => (11, 5),
             Op::GeluTanh => (9, 4),
             Op::Erf => (81, 51),
             Op::Gelu => (85, 55),
             Op::Pow => (622, 1298),
-            Op::Cast(_) => (0, 0),
+            Op::Cast(_) | Op::CastLike => (0, 0),
         };
         self.flops_per_element += u64::from(result.is_float() && !matches!(op, Op::Cast(_) | Op::Select));
         match (op, operand) {
@@ -73,7 +76,7 @@ impl Work {
             (Op::Cast(_), _) => self.per_half_vector += 1,
             (_, DType::F32) => self.per_float_vector += float,
             (_, DType::F16) => self.per_half_vector += half,
-            (Op::Div | Op::Pow, _) => self.per_element += 275,
+            (Op::Div | Op::Rem | Op::Pow, _) => self.per_element += 275,
             _ => self.per_element += 5,
         }
     }

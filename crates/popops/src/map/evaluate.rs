@@ -8,7 +8,7 @@ use poplar_sim::{DType, Fault, HalfUnit};
 
 use super::expr::Op;
 use super::typed::{Instruction, Source};
-use crate::support::integers::{exact, wrap};
+use crate::support::integers::{exact, wrap, wrap_index};
 use crate::support::{Scratch, load_integers, math, store_integers};
 
 /// Elements per register: enough to hide the cost of an instruction, while all registers stay in the cache.
@@ -116,15 +116,13 @@ fn apply(
             (0..len).for_each(|at| floats_mut(out)[at] = floats(if a.1[at] == 0 { c.1 } else { b.1 })[at])
         }
         Op::Select => (0..len).for_each(|at| out[at] = if a.1[at] == 0 { c.1[at] } else { b.1[at] }),
-        Op::Equal | Op::Less => {
-            let wanted =
-                Some(if op == Op::Less { std::cmp::Ordering::Less } else { std::cmp::Ordering::Equal });
-            let order = |at: usize| match a.0 {
-                DType::F32 | DType::F16 => floats(a.1)[at].partial_cmp(&floats(b.1)[at]),
-                _ => exact(a.0, a.1[at]).partial_cmp(&exact(b.0, b.1[at])),
-            };
-            (0..len).for_each(|at| out[at] = (order(at) == wanted).into());
-        }
+        Op::Equal => compare(a, b, &mut out[..len], |a, b| a == b, |a, b| a == b),
+        Op::Less => compare(a, b, &mut out[..len], |a, b| a < b, |a, b| a < b),
+        Op::LessEqual => compare(a, b, &mut out[..len], |a, b| a <= b, |a, b| a <= b),
+        Op::BitAnd => (0..len).for_each(|at| out[at] = a.1[at] & b.1[at]),
+        Op::BitOr => (0..len).for_each(|at| out[at] = a.1[at] | b.1[at]),
+        Op::BitXor => (0..len).for_each(|at| out[at] = a.1[at] ^ b.1[at]),
+        Op::Not if dtype == DType::Bool => (0..len).for_each(|at| out[at] = a.1[at] ^ 1),
         Op::Cast(_) => cast(a, dtype, len, out, half),
         _ if !dtype.is_float() => {
             (0..len).try_for_each(|at| integer_op(op, a, b, at).map(|value| out[at] = wrap(dtype, value)))?
@@ -132,7 +130,11 @@ fn apply(
         _ => {
             let out = floats_mut(out);
             match op {
-                Op::Log => (0..len).for_each(|at| out[at] = libm::logf(floats(a.1)[at])),
+                Op::Function(function) => {
+                    let function = function.on_host();
+                    (0..len).for_each(|at| out[at] = function(floats(a.1)[at]));
+                }
+                Op::Rem => (0..len).for_each(|at| out[at] = libm::fmodf(floats(a.1)[at], floats(b.1)[at])),
                 Op::Pow => (0..len).for_each(|at| out[at] = libm::pow(as_f64(a, at), as_f64(b, at)) as f32),
                 // Lanes past `len` hold leftovers, and their results are never used.
                 _ => {
@@ -145,6 +147,22 @@ fn apply(
         }
     }
     Ok(())
+}
+
+#[inline(always)]
+fn compare(
+    a: Input<'_>,
+    b: Input<'_>,
+    out: &mut [i64],
+    of_floats: impl Fn(f32, f32) -> bool,
+    of_integers: impl Fn(i128, i128) -> bool,
+) {
+    if a.0.is_float() {
+        (out.iter_mut().zip(floats(a.1)).zip(floats(b.1)))
+            .for_each(|((out, &a), &b)| *out = of_floats(a, b).into());
+    } else {
+        (0..out.len()).for_each(|at| out[at] = of_integers(exact(a.0, a.1[at]), exact(b.0, b.1[at])).into());
+    }
 }
 
 /// Half arithmetic gives NaN for an infinite operand, whatever the operation.
@@ -192,7 +210,7 @@ fn vector_op<S: Simd>(simd: S, op: Op, a: &[f32], b: &[f32], out: &mut [f32]) {
         Op::Div => each!(|a, b| a / b),
         Op::Max => each!(|a, b| (a.simd_gt(b) | a.is_nan()).select(a, b)),
         Op::Min => each!(|a, b| (a.simd_lt(b) | a.is_nan()).select(a, b)),
-        Op::Log | Op::Pow | Op::Equal | Op::Less | Op::Select | Op::Cast(_) => {
+        _ => {
             unreachable!("{op} has no vector form")
         }
     }
@@ -216,6 +234,12 @@ fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Faul
         Op::Sub => a - b,
         Op::Mul => a.wrapping_mul(b),
         Op::Div => a.checked_div(b).ok_or_else(by_zero)?,
+        Op::Rem => a.checked_rem(b).ok_or_else(by_zero)?,
+        Op::Not => !a,
+        Op::Shl => a << if (0..64).contains(&b) { b } else { 64 },
+        Op::Shr => a >> if (0..64).contains(&b) { b } else { 64 },
+        Op::Position if a < 0 => return Err(Fault::new(format!("position {a} is negative"))),
+        Op::Index | Op::Position => wrap_index(a, b)?,
         Op::Max => a.max(b),
         Op::Min => a.min(b),
         Op::Pow if b < 0 && a.abs() != 1 => 0_i128.checked_div(a).ok_or_else(by_zero)?,

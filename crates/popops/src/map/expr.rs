@@ -8,6 +8,7 @@ use poplar_sim::half::f16;
 use poplar_sim::{DType, Data, Result, ensure};
 use rustc_hash::FxHashMap;
 
+use super::functions::Function;
 use super::typed::Typed;
 use crate::support::integers::exact;
 use crate::support::load_integers;
@@ -15,7 +16,8 @@ use crate::support::load_integers;
 /// An element-wise expression, built from [`arg`], numbers, operators and methods.
 ///
 /// The operands of an operation must have one type, which a plain number takes on. Integers wrap, and divide
-/// towards zero. A half-precision result is rounded after every operation, as on the hardware.
+/// towards zero, so `%` has the sign of the dividend. `&`, `|`, `^` and `!` take bools or integers, and a shift by the
+/// type's width or more leaves none of the bits. A half-precision result is rounded after every operation, as on the hardware.
 #[derive(Clone)]
 pub struct Expr(pub(super) Arc<Term>);
 
@@ -38,7 +40,7 @@ pub(super) enum Op {
     Abs,
     Sqrt,
     Exp,
-    Log,
+    Function(Function),
     Erf,
     Tanh,
     Sigmoid,
@@ -53,6 +55,18 @@ pub(super) enum Op {
     Min,
     Equal,
     Less,
+    LessEqual,
+    Rem,
+    BitAnd,
+    BitOr,
+    BitXor,
+    Not,
+    Shl,
+    Shr,
+    Index,
+    Position,
+    /// Becomes a `Cast` once types are known.
+    CastLike,
     Select,
     Cast(DType),
 }
@@ -79,8 +93,6 @@ impl Expr {
         sqrt() => Sqrt;
         /// `e` to the power of a float.
         exp() => Exp;
-        /// The natural logarithm of a float.
-        log() => Log;
         /// The error function of a float.
         erf() => Erf;
         /// The hyperbolic tangent of a float.
@@ -101,8 +113,30 @@ impl Expr {
         equal(other) => Equal;
         /// Whether this is less than `other`.
         less(other) => Less;
+        /// Whether this is at most `other`.
+        less_equal(other) => LessEqual;
+        /// This in the type of `other`, whose values are not used.
+        cast_like(other) => CastLike;
+        /// This integer as a position along an axis of `size`. A negative one counts from the end, and one that is
+        /// out of range is a fault.
+        index_into(size) => Index;
+        /// As [`index_into`](Self::index_into), but a negative integer is a fault too.
+        position_in(size) => Position;
         /// `then` where this bool is true, and `otherwise` elsewhere.
         select(then, otherwise) => Select;
+    }
+
+    /// -1, 0 or 1. NaN stays NaN.
+    pub fn sign(self) -> Self {
+        // Without the number -1, which unsigned types lack.
+        let one_if = |condition: Self| condition.cast_like(self.clone());
+        let sign = one_if(Self::from(0).less(self.clone())) - one_if(self.clone().less(0));
+        self.clone().is_nan().select(self, sign)
+    }
+
+    /// Whether this is NaN.
+    pub fn is_nan(self) -> Self {
+        !self.clone().equal(self)
     }
 
     /// This in another type.
@@ -139,6 +173,15 @@ impl Expr {
         used.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
+    /// This with the arguments that it uses numbered from 0, and their former positions.
+    pub fn without_unused_arguments(&self) -> (Self, Vec<usize>) {
+        let used = self.arguments();
+        let positions = 0..used.last().map_or(0, |last| last + 1);
+        let renumbered: Vec<_> =
+            positions.map(|position| arg(used.partition_point(|&other| other < position))).collect();
+        (self.substitute(&renumbered), used)
+    }
+
     /// The number of operations in it. One that is used twice counts once.
     pub fn operations(&self) -> usize {
         self.terms().into_iter().filter(|term| matches!(term, Term::Apply(..))).count()
@@ -173,7 +216,15 @@ impl Expr {
         }
     }
 
-    fn apply(op: Op, operands: impl IntoIterator<Item = Self>) -> Self {
+    pub(super) fn as_number(&self) -> Option<f64> {
+        match *self.0 {
+            Term::Number(Number::Float(value), _) => Some(value),
+            Term::Number(Number::Integer(value), _) => Some(value as f64),
+            _ => None,
+        }
+    }
+
+    pub(super) fn apply(op: Op, operands: impl IntoIterator<Item = Self>) -> Self {
         Self(Arc::new(Term::Apply(op, operands.into_iter().collect())))
     }
 
@@ -201,6 +252,9 @@ impl fmt::Display for Op {
         match self {
             Self::Cast(dtype) => write!(f, "{dtype}"),
             Self::GeluTanh => f.write_str("gelu_tanh"),
+            Self::LessEqual => f.write_str("less_equal"),
+            Self::CastLike => f.write_str("cast_like"),
+            Self::Function(function) => f.write_str(&format!("{function:?}").to_lowercase()),
             _ => f.write_str(&format!("{self:?}").to_lowercase()),
         }
     }
@@ -232,6 +286,14 @@ impl std::ops::Neg for Expr {
     }
 }
 
+impl std::ops::Not for Expr {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        Self::apply(Op::Not, [self])
+    }
+}
+
 macro_rules! operators {
     ($($op:ident $method:ident),*) => {$(
         impl<T: Into<Expr>> std::ops::$op<T> for Expr {
@@ -252,4 +314,4 @@ macro_rules! operators {
     )*};
 }
 
-operators!(Add add, Sub sub, Mul mul, Div div);
+operators!(Add add, Sub sub, Mul mul, Div div, Rem rem, BitAnd bitand, BitOr bitor, BitXor bitxor, Shl shl, Shr shr);

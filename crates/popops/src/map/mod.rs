@@ -2,8 +2,10 @@
 
 mod codelet;
 mod cost;
+mod derivative;
 mod evaluate;
 mod expr;
+mod functions;
 mod typed;
 
 use codelet::{Form, Map};
@@ -93,6 +95,12 @@ pub fn map_in_place(cx: &mut Cx<'_>, expr: &Expr, args: &[&Tensor]) -> Result<()
 /// A copy of `tensor` in another type. Floats are cut towards zero to make integers, and integers wrap.
 pub fn cast(cx: &mut Cx<'_>, tensor: &Tensor, dtype: DType) -> Result<Tensor> {
     map(cx, &arg(0).cast(dtype), &[tensor])
+}
+
+/// Adds `scale` times `addend`, which is broadcast, to `tensor`.
+#[doc(alias = "scaledAddTo")]
+pub fn scaled_add(cx: &mut Cx<'_>, tensor: &Tensor, addend: &Tensor, scale: f64) -> Result<()> {
+    map_in_place(cx, &(arg(0) + arg(1) * scale), &[tensor, addend])
 }
 
 /// The argument whose mapping the result should have.

@@ -66,7 +66,9 @@ impl Builder {
             Term::Arg(position) => self.typed.args.get(*position).copied(),
             Term::Number(_, dtype) => *dtype,
             Term::Apply(Op::Cast(dtype), _) => Some(*dtype),
-            Term::Apply(Op::Equal | Op::Less, _) => Some(DType::Bool),
+            Term::Apply(Op::Equal | Op::Less | Op::LessEqual, _) => Some(DType::Bool),
+            Term::Apply(Op::CastLike, operands) => self.own_type(&operands[1]),
+            Term::Apply(Op::Index | Op::Position, _) => Some(DType::I64),
             Term::Apply(op, operands) => self.common_type(&operands[usize::from(*op == Op::Select)..]),
         };
         self.own_types.insert(Arc::as_ptr(&expr.0), dtype);
@@ -106,10 +108,13 @@ impl Builder {
     }
 
     fn apply(&mut self, op: Op, operands: &[Expr], wanted: Option<DType>) -> Result<usize> {
+        if op == Op::CastLike {
+            let dtype = wanted.ok_or_else(|| Error::invalid(op, "needs an operand that has a type"))?;
+            return self.apply(Op::Cast(dtype), &operands[..1], wanted);
+        }
         // A general power is a hundred times slower than the squares and cubes that models mostly ask for.
-        if let (Op::Pow, Term::Number(exponent, _)) = (op, &*operands[operands.len() - 1].0)
-            && let Some(factors) =
-                [2, 3].into_iter().find(|&factors| as_float(*exponent) == f64::from(factors))
+        if op == Op::Pow
+            && let Some(factors) = (1..=3).find(|&factors| operands[1].as_number() == Some(factors.into()))
         {
             let base = self.emit(&operands[0], wanted)?;
             let dtype = self.typed.instructions[base].dtype;
@@ -117,7 +122,7 @@ impl Builder {
             return Ok((1..factors)
                 .fold(base, |product, _| self.push(dtype, Source::Apply(Op::Mul, [product, base, base]))));
         }
-        let beside = if matches!(op, Op::Equal | Op::Less | Op::Cast(_)) {
+        let beside = if matches!(op, Op::Equal | Op::Less | Op::LessEqual | Op::Cast(_)) {
             self.common_type(operands)
         } else {
             wanted
@@ -134,15 +139,24 @@ impl Builder {
             Op::Cast(dtype) if dtype == first => return Ok(registers[0]),
             Op::Cast(dtype) => (true, dtype),
             Op::Select => (first == DType::Bool && second == third, second),
-            Op::Equal | Op::Less => (first == second, DType::Bool),
+            Op::Equal | Op::Less | Op::LessEqual => (first == second, DType::Bool),
+            Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not => (!first.is_float() && first == second, first),
+            Op::Shl | Op::Shr => (first.is_integer() && first == second, first),
+            Op::Index | Op::Position => (first.is_integer() && second.is_integer(), DType::I64),
+            Op::CastLike => unreachable!("it has become a cast"),
             Op::Max | Op::Min => (first == second, first),
             Op::Pow => (is_number && second != DType::Bool, first),
-            Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Div => {
+            Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Div | Op::Rem => {
                 (is_number && first == second, first)
             }
-            Op::Sqrt | Op::Exp | Op::Log | Op::Erf | Op::Tanh | Op::Sigmoid | Op::Gelu | Op::GeluTanh => {
-                (first.is_float(), first)
-            }
+            Op::Sqrt
+            | Op::Exp
+            | Op::Function(_)
+            | Op::Erf
+            | Op::Tanh
+            | Op::Sigmoid
+            | Op::Gelu
+            | Op::GeluTanh => (first.is_float(), first),
         };
         if !is_valid {
             let types: Vec<_> =

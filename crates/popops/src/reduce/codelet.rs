@@ -3,13 +3,10 @@
 use std::ops::Range;
 
 use fearless_simd::{Level, dispatch};
-use poplar_sim::half::f16;
-use poplar_sim::half::slice::HalfFloatSliceExt;
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Repeats, Target, Vertex, VertexSizes};
 
 use super::ReduceOp;
-use crate::support::integers::{exact, limits};
-use crate::support::{Floats, Scratch, fold_lanes, load_integers, store_integers, write_floats};
+use crate::support::{Floats, Number, Scratch, fold_lanes, store_integers, write_floats};
 
 /// How the terms of a block lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -148,16 +145,15 @@ impl Reduce {
 
     #[inline(always)]
     fn floats(&self, walk: Walk<'_>, terms: &[f32], results: &mut [f32]) {
-        match self.op {
-            ReduceOp::Sum | ReduceOp::Mean => fold(walk, terms, results, 0.0, |a, b| a + b),
-            ReduceOp::Product => fold(walk, terms, results, 1.0, |a, b| a * b),
-            ReduceOp::Max => {
-                fold(walk, terms, results, f32::NEG_INFINITY, |a, b| if a > b || a.is_nan() { a } else { b })
-            }
-            ReduceOp::Min => {
-                fold(walk, terms, results, f32::INFINITY, |a, b| if a < b || a.is_nan() { a } else { b })
-            }
+        // One loop for each operation, so that it vectorises.
+        macro_rules! by_op {
+            ($($op:ident)*) => {
+                match self.op {
+                    $(ReduceOp::$op => fold(walk, terms, results, f32::identity(self.op, self.from), |a, b| a.combine(ReduceOp::$op, b)),)*
+                }
+            };
         }
+        by_op!(Sum Mean Product Max Min);
         if let Some(divisor) = self.divisor {
             results.iter_mut().for_each(|result| *result /= divisor as f32);
         }
@@ -165,19 +161,11 @@ impl Reduce {
 
     fn integers(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let (from, to) = (vertex.input::<u8>(0)?, vertex.output::<u8>(1)?);
-        let mut terms = Scratch::new(from.len() / self.from.size());
-        load_integers(self.from, from, &mut terms);
-        let (identity, combine): (i128, fn(i128, i128) -> i128) = match self.op {
-            ReduceOp::Sum | ReduceOp::Mean => (0, i128::wrapping_add),
-            ReduceOp::Product => (1, i128::wrapping_mul),
-            ReduceOp::Max => (limits(self.from).0, i128::max),
-            ReduceOp::Min => (limits(self.from).1, i128::min),
-        };
-        let mut results = vec![identity; to.len() / self.to.size()];
+        let terms = i128::load(self.from, from);
+        let mut results = vec![i128::identity(self.op, self.from); to.len() / self.to.size()];
         walk.for_each_run(terms.len(), results.len(), |run, first, step| {
             for (number, &term) in terms[run].iter().enumerate() {
-                results[first + number * step] =
-                    combine(results[first + number * step], exact(self.from, term));
+                results[first + number * step] = results[first + number * step].combine(self.op, term);
             }
         });
         let divided = results
@@ -195,23 +183,10 @@ impl Reduce {
 
     /// Comparisons, unlike half arithmetic, accept and give infinities.
     fn compare_halves(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let terms = if self.from == DType::F16 {
-            vertex.input::<f16>(0)?.to_f32_vec()
-        } else {
-            vertex.input(0)?.to_vec()
-        };
-        if self.to == DType::F32 {
-            return vertex.output(1).map(|results| self.floats(walk, &terms, results));
-        }
-        let halves = vertex.output::<f16>(1)?;
-        let mut results = Scratch::new(halves.len());
+        let (terms, bytes) = (f32::load(self.from, vertex.input(0)?), vertex.output::<u8>(1)?);
+        let mut results = Scratch::new(bytes.len() / self.to.size());
         self.floats(walk, &terms, &mut results);
-        vertex.half().narrow(&results, halves);
-        halves
-            .iter_mut()
-            .zip(&*results)
-            .filter(|(_, result)| result.is_infinite())
-            .for_each(|(half, &result)| *half = f16::from_f32(result));
+        f32::store(self.to, &results, bytes, vertex.half());
         Ok(())
     }
 }

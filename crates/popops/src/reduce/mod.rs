@@ -6,7 +6,8 @@ mod local;
 use codelet::{Order, Reduce};
 use poplar_sim::{Codelet, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
 
-use crate::support::{block_sizes, first_tile};
+use crate::Expr;
+use crate::support::{block_sizes, first_tile, innermost_axis, moved};
 
 /// How elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,6 +23,18 @@ pub enum ReduceOp {
     Max,
     /// The least, or NaN if there is one.
     Min,
+}
+
+impl ReduceOp {
+    /// One step of the reduction. That of a mean is a sum.
+    pub(crate) fn of(self, a: Expr, b: Expr) -> Expr {
+        match self {
+            Self::Sum | Self::Mean => a + b,
+            Self::Product => a * b,
+            Self::Max => a.max(b),
+            Self::Min => a.min(b),
+        }
+    }
 }
 
 /// Reduces `tensor` over `axes`, which are dropped. Floats accumulate in f32, and integers in 64 bits.
@@ -43,10 +56,38 @@ pub fn reduce_as(
     let is_defined = from.is_float() == dtype.is_float()
         && (dtype != DType::Bool || (from == dtype && matches!(op, ReduceOp::Max | ReduceOp::Min)));
     ensure!(is_defined, "reduce", "cannot take the {op:?} of {from} as {dtype}");
+    // Terms are taken the way that memory runs, so that they travel in long messages.
+    let innermost = innermost_axis(tensor);
+    if shape.iter().skip(innermost + 1).any(|&size| size > 1) {
+        let last = shape.len() - 1;
+        let renumber =
+            |&axis: &usize| if axis == innermost { last } else { axis - usize::from(axis > innermost) };
+        let result = reduce_in_order(
+            cx,
+            &moved(tensor, innermost, last)?,
+            &axes.iter().map(renumber).collect::<Vec<_>>(),
+            op,
+            dtype,
+        )?;
+        let position = kept.iter().position(|&axis| axis == innermost);
+        return position.map_or(Ok(result.clone()), |position| moved(&result, kept.len() - 1, position));
+    }
+    reduce_in_order(cx, tensor, axes, op, dtype)
+}
+
+/// As [`reduce_as`], for checked arguments and a tensor whose last long axis is innermost in memory.
+fn reduce_in_order(
+    cx: &mut Cx<'_>,
+    tensor: &Tensor,
+    axes: &[usize],
+    op: ReduceOp,
+    dtype: DType,
+) -> Result<Tensor> {
+    let (shape, from) = (tensor.shape(), tensor.dtype());
+    let (reduced, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
     let kept_shape: Vec<_> = kept.iter().map(|&axis| shape[axis]).collect();
     let (results, terms) = (kept_shape.iter().product(), reduced.iter().map(|&axis| shape[axis]).product());
 
-    // Terms are taken the way that memory probably runs, so that they travel in long messages.
     let innermost_is_reduced =
         shape.iter().rposition(|&size| size > 1).is_some_and(|axis| axes.contains(&axis));
     let (order, mut table) = if innermost_is_reduced {
@@ -140,16 +181,21 @@ pub(crate) fn combine_partials<C: Codelet<Params = ()>>(
     cx.execute("reduce", vertices)
 }
 
-fn summing(from: DType, to: DType) -> Reduce {
-    Reduce { op: ReduceOp::Sum, order: Order::TermsOuter, from, to, divisor: None }
+fn stacked(op: ReduceOp, from: DType, to: DType) -> Reduce {
+    Reduce { op, order: Order::TermsOuter, from, to, divisor: None }
+}
+
+/// Reduces `partials`, which stacks tensors of the shape of `out`, on the tiles of `out`.
+pub(crate) fn reduce_partials(cx: &mut Cx<'_>, op: ReduceOp, partials: &Tensor, out: &Tensor) -> Result<()> {
+    combine_partials(cx, stacked(op, partials.dtype(), out.dtype()), partials, out)
 }
 
 /// Sums `partials`, which stacks tensors of the shape of `out`, on the tiles of `out`.
 pub fn sum_partials(cx: &mut Cx<'_>, partials: &Tensor, out: &Tensor) -> Result<()> {
-    combine_partials(cx, summing(partials.dtype(), out.dtype()), partials, out)
+    reduce_partials(cx, ReduceOp::Sum, partials, out)
 }
 
 /// The cycles of a vertex of [`sum_partials`] that makes `len` sums of `count` partials.
 pub fn sum_partials_cycles(target: &Target, dtype: DType, count: usize, len: usize) -> u64 {
-    summing(dtype, dtype).cycles(target, count, len)
+    stacked(ReduceOp::Sum, dtype, dtype).cycles(target, count, len)
 }

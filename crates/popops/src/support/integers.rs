@@ -1,7 +1,9 @@
 //! Lets a codelet be written once, in i64, for bools and all integer types. A u64 keeps its bits.
 #![expect(clippy::unnecessary_cast, reason = "the same casts serve every type, i64 among them")]
 
-use poplar_sim::DType;
+use poplar_sim::{DType, Fault};
+
+use super::Scratch;
 
 /// Evaluates `$body` with `$T` naming the integer type that stores `$dtype`.
 macro_rules! with_integer {
@@ -59,4 +61,20 @@ pub(crate) fn limits(dtype: DType) -> (i128, i128) {
         DType::U64 => (0, u64::MAX.into()),
         _ => with_integer!(dtype, T => (T::MIN.into(), T::MAX.into())),
     }
+}
+
+/// An index as a position along an axis of `size`. A negative one counts from the end.
+#[inline]
+pub(crate) fn wrap_index(index: i128, size: i128) -> Result<i128, Fault> {
+    if !(-size..size).contains(&index) {
+        return Err(Fault::new(format!("index {index} is out of range for an axis of size {size}")));
+    }
+    Ok(if index < 0 { index + size } else { index })
+}
+
+/// A whole field, widened.
+pub fn widened(dtype: DType, bytes: &[u8]) -> Scratch<i64> {
+    let mut values = Scratch::new(bytes.len() / dtype.size());
+    load_integers(dtype, bytes, &mut values);
+    values
 }

@@ -2,17 +2,21 @@
 
 mod floats;
 pub(crate) mod integers;
+mod layout;
 pub mod math;
+mod numbers;
 mod scratch;
 mod splits;
 
 pub use floats::{Floats, fold_lanes, sum, write_floats};
-pub use integers::{load_integers, store_integers};
+pub use integers::{load_integers, store_integers, widened};
+pub use layout::{innermost_axis, moved};
+pub use numbers::Number;
 pub use scratch::Scratch;
 pub use splits::{block_sizes, first_tile};
 
-pub use crate::dynamic::{counted_loop, dynamic_slice, dynamic_slice_cycles, dynamic_update};
 pub use crate::fill::fill_cycles;
+pub use crate::loops::{Sequence, choose_slice, choose_slice_cycles, counted_loop, update_chosen};
 pub use crate::map::map_reusing;
 pub use crate::rearrange::{transpose, transpose_cycles};
 pub use crate::reduce::{sum_partials, sum_partials_cycles};

@@ -11,23 +11,64 @@ const LANES: usize = 8;
 /// Six rows of two vectors fill twelve of AVX2's sixteen registers.
 const ROWS: usize = 6;
 
+/// A left operand, wherever its elements lie.
+pub(crate) trait Rows: Copy {
+    /// Where the first `k` elements of a row lie within it.
+    fn steps(&self, k: usize) -> impl Iterator<Item = usize>;
+
+    /// A row, cut to the length that `k` steps need. Equal lengths leave one bounds check for each step.
+    fn row(&self, row: usize, k: usize) -> &[f32];
+}
+
 /// Rows that begin `stride` elements apart.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix<'a> {
+pub(crate) struct Matrix<'a> {
     values: &'a [f32],
     stride: usize,
 }
 
 impl<'a> Matrix<'a> {
-    pub(super) fn new(values: &'a [f32], stride: usize) -> Self {
+    pub(crate) fn new(values: &'a [f32], stride: usize) -> Self {
         Self { values, stride }
     }
 }
 
+impl Rows for Matrix<'_> {
+    #[inline(always)]
+    fn steps(&self, k: usize) -> impl Iterator<Item = usize> {
+        0..k
+    }
+
+    #[inline(always)]
+    fn row(&self, row: usize, k: usize) -> &[f32] {
+        &self.values[row * self.stride..][..k]
+    }
+}
+
+/// A matrix whose element at `(r, k)` is `values[rows[r] + steps[k]]`. The last row begins furthest in.
+#[derive(Clone, Copy)]
+pub(crate) struct Indirect<'a> {
+    pub values: &'a [f32],
+    pub rows: &'a [usize],
+    pub steps: &'a [usize],
+}
+
+impl Rows for Indirect<'_> {
+    #[inline(always)]
+    fn steps(&self, _: usize) -> impl Iterator<Item = usize> {
+        self.steps.iter().copied()
+    }
+
+    #[inline(always)]
+    fn row(&self, row: usize, _: usize) -> &[f32] {
+        &self.values[self.rows[row]..][..self.values.len() - self.rows[self.rows.len() - 1]]
+    }
+}
+
 /// `out = lhs × rhs`, or `out += lhs × rhs`. Both `rhs` and `out` are dense, with `n` columns.
-pub(super) fn multiply(
+pub(crate) fn multiply(
     level: Level,
-    lhs: Matrix<'_>,
+    lhs: impl Rows,
     rhs: &[f32],
     out: &mut [f32],
     n: usize,
@@ -57,7 +98,7 @@ pub(super) fn multiply(
 #[inline(always)]
 fn columns<S: Simd>(
     simd: S,
-    lhs: Matrix<'_>,
+    lhs: impl Rows,
     rhs: &[f32],
     out: &mut [f32],
     n: usize,
@@ -70,14 +111,7 @@ fn columns<S: Simd>(
         while row < m {
             // One or two rows alone would wait on their own results, so the last seven or eight are split evenly.
             let rows = if matches!(m - row, 7 | 8) { 4 } else { ROWS.min(m - row) };
-            let tile = Tile {
-                lhs: Matrix::new(&lhs.values[row * lhs.stride..], lhs.stride),
-                rhs,
-                k,
-                n,
-                column,
-                accumulate,
-            };
+            let tile = Tile { lhs, first_row: row, rhs, k, n, column, accumulate };
             let out = &mut out[row * n..];
             macro_rules! by_shape {
                 ($($rows:literal)*) => {
@@ -94,8 +128,9 @@ fn columns<S: Simd>(
 }
 
 /// The results that are held in registers at once.
-struct Tile<'a> {
-    lhs: Matrix<'a>,
+struct Tile<'a, L> {
+    lhs: L,
+    first_row: usize,
     rhs: &'a [f32],
     k: usize,
     n: usize,
@@ -103,22 +138,22 @@ struct Tile<'a> {
     accumulate: bool,
 }
 
-impl Tile<'_> {
+impl<L: Rows> Tile<'_, L> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
     fn run<S: Simd, const R: usize, const V: usize>(&self, simd: S, out: &mut [f32]) {
-        let &Self { lhs, rhs, k, n, column, accumulate } = self;
-        let mut rows = [&lhs.values[..k]; R];
+        let &Self { lhs, first_row, rhs, k, n, column, accumulate } = self;
+        let mut rows = [lhs.row(first_row, k); R];
         let mut sums = [[f32x8::splat(simd, 0.0); V]; R];
         for row in 0..R {
-            rows[row] = &lhs.values[row * lhs.stride..][..k];
+            rows[row] = lhs.row(first_row + row, k);
             for vector in 0..if accumulate { V } else { 0 } {
                 sums[row][vector] =
                     f32x8::from_slice(simd, &out[row * n + column + vector * LANES..][..LANES]);
             }
         }
         let mut rest = rhs;
-        for step in 0..k {
+        for step in lhs.steps(k) {
             let weights;
             (weights, rest) = rest.split_at(n);
             let weights = &weights[column..][..V * LANES];

@@ -1,61 +1,42 @@
-//! Layer normalisation. The variance is taken around the mean, in a second pass, so a large mean does no harm.
+//! Layer and RMS norm in one vertex, for rows that are short enough to be whole on a tile.
 
 use fearless_simd::{Level, dispatch};
 use poplar_sim::{
-    Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
+    Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices,
 };
 use popops::support::{Floats, sum, write_floats};
-use popops::{ReduceOp, arg};
 
 use crate::rows::RowWork;
 
-/// The result of a normalisation. The statistics are f32, with size 1 in the normalised dimensions.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Normalized {
-    /// The input, normalised, scaled and shifted.
-    pub output: Tensor,
-    /// The mean of each group of elements.
-    pub mean: Tensor,
-    /// `1 / sqrt(variance + epsilon)` of each group.
-    pub inverse_deviation: Tensor,
-}
-
-/// Normalises over the dimensions from `first_axis` on. `scale` and `bias` must broadcast to those dimensions.
-pub fn layer_norm(
+/// The result, the mean and the inverse deviation, row by row, unless the rows are better spread.
+pub(super) fn whole_rows(
     cx: &mut Cx<'_>,
     x: &Tensor,
     first_axis: usize,
-    scale: Option<&Tensor>,
-    bias: Option<&Tensor>,
+    [scale, bias]: [&Option<Tensor>; 2],
     epsilon: f32,
-) -> Result<Normalized> {
-    let dtype = x.dtype();
-    ensure!(dtype.is_float(), "layer_norm", "needs floats, not {dtype}");
-    ensure!(first_axis < x.rank(), "layer_norm", "{x:?} has no axis {first_axis}");
-    let (outer, inner) = x.shape().split_at(first_axis);
-    let stretch = |operand: &Tensor| {
-        ensure!(operand.dtype() == dtype, "layer_norm", "cannot apply {operand:?} to {x:?}");
-        operand.broadcast_to(inner)
-    };
-    let (scale, bias) = (scale.map(stretch).transpose()?, bias.map(stretch).transpose()?);
-    let per_row = [outer, &vec![1; inner.len()]].concat();
-
-    let (width, shared_rows) = (inner.iter().product(), scale.iter().chain(&bias).count());
+    is_centred: bool,
+) -> Result<Option<[Tensor; 3]>> {
+    let (dtype, (outer, inner)) = (x.dtype(), x.shape().split_at(first_axis));
+    let (width, shared_rows) = (inner.iter().product(), scale.iter().chain(bias).count());
     // A sum, a sum of squared differences, and the normalisation with a load for each of scale and bias.
-    let work =
-        RowWork { dtype, width, passes: 3, slots_per_vector: 1 + 2 + 3 + shared_rows as u64, shared_rows };
+    let work = RowWork {
+        dtype,
+        width,
+        passes: 2 + u64::from(is_centred),
+        slots_per_vector: u64::from(is_centred) + 2 + 3 + shared_rows as u64,
+        shared_rows,
+    };
     let Some(split) = work.whole_rows(cx, outer.iter().product()) else {
-        return spread(cx, x, &per_row, first_axis, [scale, bias], epsilon);
+        return Ok(None);
     };
     let output = split.create(cx, dtype, width, "out")?;
     let mean = split.create(cx, DType::F32, 1, "mean")?;
     let inverse_deviation = split.create(cx, DType::F32, 1, "inverse_deviation")?;
-    let codelet = LayerNorm { work, epsilon, has_scale: scale.is_some(), has_bias: bias.is_some() };
-    let mut vertices = Vertices::new(
-        codelet,
-        [x, &output, &mean, &inverse_deviation].into_iter().chain(&scale).chain(&bias),
-    );
+    let codelet =
+        LayerNorm { work, epsilon, is_centred, has_scale: scale.is_some(), has_bias: bias.is_some() };
+    let mut vertices =
+        Vertices::new(codelet, [x, &output, &mean, &inverse_deviation].into_iter().chain(scale).chain(bias));
     let whole_row = Part::range(0..width);
     for (tile, rows) in split.shares() {
         let (elements, rows) = (Part::range(rows.start * width..rows.end * width), Part::range(rows));
@@ -66,43 +47,13 @@ pub fn layer_norm(
         );
     }
     cx.execute("layer_norm", vertices)?;
-    Ok(Normalized {
-        output: output.reshape(x.shape())?,
-        mean: mean.reshape(&per_row)?,
-        inverse_deviation: inverse_deviation.reshape(&per_row)?,
-    })
-}
-
-fn spread(
-    cx: &mut Cx<'_>,
-    x: &Tensor,
-    per_row: &[usize],
-    first_axis: usize,
-    [scale, bias]: [Option<Tensor>; 2],
-    epsilon: f32,
-) -> Result<Normalized> {
-    let axes: Vec<_> = (first_axis..x.rank()).collect();
-    let widened = |position| arg(position).cast(DType::F32);
-    let mean = popops::reduce_as(cx, x, &axes, ReduceOp::Mean, DType::F32)?.reshape(per_row)?;
-    let squares = popops::map(cx, &(widened(0) - arg(1)).pow(2), &[x, &mean])?;
-    let variance = popops::reduce(cx, &squares, &axes, ReduceOp::Mean)?.reshape(per_row)?;
-    let inverse_deviation = popops::map(cx, &(1.0 / (arg(0) + f64::from(epsilon)).sqrt()), &[&variance])?;
-
-    let (mut expr, mut args) = ((widened(0) - arg(1)) * arg(2), vec![x, &mean, &inverse_deviation]);
-    if let Some(scale) = &scale {
-        expr = expr * widened(args.len());
-        args.push(scale);
-    }
-    if let Some(bias) = &bias {
-        expr = expr + widened(args.len());
-        args.push(bias);
-    }
-    Ok(Normalized { output: popops::map(cx, &expr.cast(x.dtype()), &args)?, mean, inverse_deviation })
+    Ok(Some([output, mean, inverse_deviation]))
 }
 
 struct LayerNorm {
     work: RowWork,
     epsilon: f32,
+    is_centred: bool,
     has_scale: bool,
     has_bias: bool,
 }
@@ -111,7 +62,7 @@ impl LayerNorm {
     /// Returns the mean and the inverse deviation.
     #[inline(always)]
     fn row(&self, row: &[f32], scale: Option<&[f32]>, bias: Option<&[f32]>, out: &mut [f32]) -> (f32, f32) {
-        let mean = sum(row, |x| x) / row.len() as f32;
+        let mean = if self.is_centred { sum(row, |x| x) / row.len() as f32 } else { 0.0 };
         let variance = sum(row, |x| (x - mean) * (x - mean)) / row.len() as f32;
         let inverse_deviation = 1.0 / (variance + self.epsilon).sqrt();
         out.iter_mut().zip(row).for_each(|(out, x)| *out = (x - mean) * inverse_deviation);
@@ -164,7 +115,7 @@ impl Codelet for LayerNorm {
     }
 
     fn name(&self) -> String {
-        format!("LayerNorm<{}>", self.work.dtype)
+        format!("{}Norm<{}>", if self.is_centred { "Layer" } else { "Rms" }, self.work.dtype)
     }
 
     fn code_bytes(&self) -> u64 {

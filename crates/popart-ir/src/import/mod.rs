@@ -1,0 +1,144 @@
+//! Turns a model's nodes into IR, for given input shapes. Each operator's own file reads its nodes through [`Import`].
+
+mod known;
+mod node;
+
+use indexmap::IndexMap;
+pub(crate) use node::{Import, axes, axis, required, sizes};
+use poplar_sim::{DType, ensure};
+use rustc_hash::FxBuildHasher;
+
+use crate::error::unknown;
+use crate::ir::{Ir, Origin, Type, ValueId};
+use crate::onnx::proto::{GraphProto, NodeProto};
+use crate::onnx::tensor;
+use crate::{Array, ElementType, Model, Result, VirtualGraphMode};
+
+/// The input from which random numbers are drawn. The session feeds it, anew for each batch.
+pub(crate) const RANDOM_SEED: &str = "randomSeed___";
+
+/// The value of each tensor of a graph.
+#[derive(Default)]
+pub(crate) struct Names(IndexMap<String, ValueId, FxBuildHasher>);
+
+impl Names {
+    /// `kind` says what the tensor was wanted as, for the error.
+    pub(crate) fn get(&self, kind: &str, name: &str) -> Result<ValueId> {
+        self.0.get(name).copied().ok_or_else(|| unknown(kind, name, self.0.keys().map(String::as_str)))
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    pub(crate) fn insert(&mut self, name: &str, value: ValueId) {
+        self.0.insert(name.into(), value);
+    }
+}
+
+/// One graph while it is imported: the model's own, or that of a loop or branch.
+struct Scope<'a> {
+    model: &'a Model,
+    given: &'a [(&'a str, Array)],
+    mode: VirtualGraphMode,
+    names: Names,
+    outer: Option<&'a Scope<'a>>,
+    /// What comes before the names of its nodes.
+    prefix: String,
+    /// That of the last node.
+    ipu: usize,
+    seed: ValueId,
+}
+
+/// Gives IR that has no outputs yet. `shapes` has the shape of each of the model's inputs, `given` is consulted if an
+/// input's value decides a shape, and `weights` names the initializers that are not constant.
+pub(crate) fn import(
+    model: &Model,
+    shapes: &[Vec<usize>],
+    given: &[(&str, Array)],
+    weights: &[&str],
+    mode: VirtualGraphMode,
+) -> Result<(Ir, Names)> {
+    let (mut ir, mut names) = (Ir::default(), Names::default());
+    for (input, shape) in model.inputs().iter().zip(shapes) {
+        let ty =
+            Type::new(input.element_type.map_or(DType::F32, |declared| on_device(&mut ir, declared)), shape);
+        names.insert(&input.name, ir.add_value(&input.name, ty, Origin::Input));
+    }
+    ensure!(!names.contains(RANDOM_SEED), format!("input `{RANDOM_SEED}`"), "has a name that is reserved");
+    let seed = ir.add_value(RANDOM_SEED, Type::new(DType::U64, &[]), Origin::Input);
+    for (name, array) in &model.0.initializers {
+        let values = array.to_device(on_device(&mut ir, array.element_type()))?;
+        let (ty, origin) = (
+            Type::new(values.dtype(), values.shape()),
+            if weights.contains(&&**name) { Origin::Weight } else { Origin::Constant },
+        );
+        names.insert(name, ir.add_value(name, ty, origin(values)));
+    }
+    let mut scope = Scope { model, given, mode, names, outer: None, prefix: String::new(), ipu: 0, seed };
+    scope.import(&mut ir, &model.0.nodes)?;
+    Ok((ir, scope.names))
+}
+
+fn on_device(ir: &mut Ir, element_type: ElementType) -> DType {
+    ir.uses_f64 |= element_type == ElementType::F64;
+    element_type.on_device()
+}
+
+impl Scope<'_> {
+    fn find(&self, name: &str) -> Option<ValueId> {
+        self.names.0.get(name).copied().or_else(|| self.outer?.find(name)).filter(|_| !name.is_empty())
+    }
+
+    fn import(&mut self, ir: &mut Ir, nodes: &[NodeProto]) -> Result<()> {
+        for proto in nodes {
+            let mut node = Import::new(ir, self, proto);
+            let results = node.read().map_err(|error| error.within(proto.place()))?;
+            self.ipu = node.provenance.ipu;
+            for (name, value) in proto.output.iter().zip(results).filter(|(name, _)| !name.is_empty()) {
+                self.names.insert(name, value);
+                ir[value].name = format!("{}{name}", self.prefix);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Import<'_> {
+    /// Adds the nodes of a loop's or branch's graph, for these inputs, and gives its outputs. `iteration`, if it is a
+    /// value on the device, makes its random numbers differ.
+    pub(crate) fn inline(
+        &mut self,
+        graph: &GraphProto,
+        inputs: &[ValueId],
+        iteration: Option<ValueId>,
+    ) -> Result<Vec<ValueId>> {
+        use crate::ir::Emit;
+        use popops::arg;
+
+        let (outer, place) = (self.scope, format!("graph `{}`", graph.name));
+        let is_initializer = |name: &String| graph.initializer.iter().any(|tensor| tensor.name == *name);
+        let declared: Vec<_> =
+            graph.input.iter().map(|input| &input.name).filter(|name| !is_initializer(name)).collect();
+        ensure!(
+            declared.len() == inputs.len(),
+            place,
+            "takes {} inputs, but is given {}",
+            declared.len(),
+            inputs.len()
+        );
+        let mut names = Names(declared.into_iter().cloned().zip(inputs.iter().copied()).collect());
+        for proto in &graph.initializer {
+            let array = tensor::decode(proto, outer.model.0.folder.as_deref())?;
+            let values = array.to_device(on_device(self.ir, array.element_type()))?;
+            names.insert(&proto.name, self.ir.add_constant(&proto.name, values));
+        }
+        let mix = arg(0) * 0x2545_F491_4F6C_DD1D_i64 + arg(1).cast(DType::U64);
+        let seed = iteration.map_or(Ok(outer.seed), |iteration| self.map(mix, &[outer.seed, iteration]))?;
+        let prefix = format!("{}/", self.provenance.name);
+        let mut scope = Scope { names, outer: Some(outer), prefix, ipu: self.provenance.ipu, seed, ..*outer };
+        scope.import(self.ir, &graph.node).map_err(|error| error.within(&place))?;
+        let find = |name: &str| scope.find(name).map_or_else(|| scope.names.get("output", name), Ok);
+        graph.output.iter().map(|output| find(&output.name)).collect()
+    }
+}

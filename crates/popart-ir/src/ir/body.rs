@@ -1,0 +1,96 @@
+//! The bodies of loops and branches, each of which is an IR of its own.
+
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use rustc_hash::FxHashMap;
+
+use super::{Ir, NodeId, Origin, Output, Sink, ValueId};
+use crate::Result;
+use crate::ops::Control;
+
+/// How far an IR had grown at some time.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    values: usize,
+    nodes: usize,
+    outputs: usize,
+}
+
+impl Ir {
+    pub(crate) fn mark(&self) -> Mark {
+        Mark { values: self.values.len(), nodes: self.nodes.len(), outputs: self.outputs.len() }
+    }
+
+    /// Removes what has been added since.
+    pub(crate) fn roll_back(&mut self, mark: Mark) {
+        for node in (mark.nodes..self.nodes.len()).rev().map(|node| NodeId(node as u32)) {
+            if self.contains(node) {
+                self.take_node(node);
+            }
+        }
+        self.nodes.truncate(mark.nodes);
+        self.values.truncate(mark.values);
+        self.outputs.truncate(mark.outputs);
+    }
+
+    /// The nodes since `mark` that give `results`, as a body. Its inputs are the `parameters` and then the older
+    /// values in `captured`, to which it adds those that it needs. Constants are copied in.
+    pub(crate) fn body(
+        &self,
+        mark: Mark,
+        parameters: &[ValueId],
+        results: &[ValueId],
+        captured: &mut IndexSet<ValueId>,
+    ) -> Result<Self> {
+        let mut nodes = self.schedule_for(results.iter().copied());
+        nodes.retain(|node| node.0 as usize >= mark.nodes);
+        let used = || nodes.iter().flat_map(|&node| self[node].inputs()).chain(results).copied();
+        captured.extend(
+            used().filter(|&value| (value.0 as usize) < mark.values && self.constant(value).is_none()),
+        );
+
+        let (mut body, mut twins) = (Self::default(), FxHashMap::default());
+        for &value in parameters.iter().chain(&*captured) {
+            twins.insert(value, body.add_value(&self[value].name, self[value].ty.clone(), Origin::Input));
+        }
+        for (value, values) in used().filter_map(|value| Some((value, self.constant(value)?))) {
+            twins.entry(value).or_insert_with(|| body.add_constant(&self[value].name, values.clone()));
+        }
+        for node in nodes.iter().map(|&node| &self[node]) {
+            let inputs: Vec<_> = node.inputs().iter().map(|input| twins[input]).collect();
+            for (&output, twin) in
+                node.outputs().iter().zip(body.add_node(&node.provenance, node.op.clone(), &inputs)?)
+            {
+                body[twin].name.clone_from(&self[output].name);
+                twins.entry(output).or_insert(twin);
+            }
+        }
+        body.outputs = results
+            .iter()
+            .map(|result| Output::new(&self[*result].name, twins[result], Sink::Keep))
+            .collect();
+        Ok(body)
+    }
+
+    /// Lets `edit` change the body of each loop and branch. It must keep the types of the body's outputs, or the
+    /// caller must infer types again.
+    pub(crate) fn edit_bodies(&mut self, mut edit: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+        for node in self.node_ids() {
+            let Some(mut control) = self[node].downcast::<Control>().cloned() else { continue };
+            for body in &mut control.bodies {
+                edit(body)?;
+                self.events.append(&mut body.events);
+            }
+            self[node].op = Arc::new(control);
+        }
+        Ok(())
+    }
+
+    /// Whether `value` depends on nothing but constants.
+    pub(crate) fn is_fixed(&self, value: ValueId) -> bool {
+        let nodes = self.schedule_for([value]);
+        let mut used = nodes.iter().flat_map(|&node| self[node].inputs()).chain([&value]);
+        used.all(|&value| matches!(self[value].origin, Origin::Constant(_) | Origin::Node(_)))
+    }
+}

@@ -1,0 +1,162 @@
+//! Replaces each call of a model's own functions by the function's nodes.
+
+use poplar_sim::ensure;
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use super::proto::{
+    AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, attribute_kind as kind, standard_opset,
+};
+use crate::{Error, Result};
+
+/// An annotation on a node that came from a function, whose opset may differ from the model's.
+pub(crate) const OPSET_ATTRIBUTE: &str = "__opset";
+/// Calls and graphs within each other.
+const MAX_DEPTH: usize = 64;
+const MAX_INLINED_NODES: usize = 1 << 20;
+
+pub(super) struct Functions {
+    by_name: FxHashMap<(String, String, String), FunctionProto>,
+}
+
+/// One call, while its function's nodes are copied.
+struct Call<'a> {
+    node: &'a NodeProto,
+    function: &'a FunctionProto,
+    /// Makes the function's own names differ from all others.
+    prefix: String,
+}
+
+impl Functions {
+    pub(super) fn of(model: &ModelProto) -> Result<Self> {
+        let decode = |bytes: &bytes::Bytes| {
+            let function =
+                FunctionProto::decode(bytes.clone()).map_err(|error| Error::invalid("a function", error))?;
+            Ok(((function.domain.clone(), function.name.clone(), function.overload.clone()), function))
+        };
+        Ok(Self { by_name: model.functions.iter().map(decode).collect::<Result<_>>()? })
+    }
+
+    pub(super) fn inline(&self, graph: &mut GraphProto) -> Result<()> {
+        if !self.by_name.is_empty() {
+            graph.node = self.expanded(std::mem::take(&mut graph.node), 0, &mut 0)?;
+        }
+        Ok(())
+    }
+
+    fn expanded(&self, nodes: Vec<NodeProto>, depth: usize, added: &mut usize) -> Result<Vec<NodeProto>> {
+        let mut expanded = Vec::new();
+        for mut node in nodes {
+            ensure!(
+                depth <= MAX_DEPTH,
+                node.place(),
+                "is within more than {MAX_DEPTH} calls; does a function call itself?"
+            );
+            let key = (node.domain.clone(), node.op_type.clone(), node.overload.clone());
+            let Some(function) = self.by_name.get(&key) else {
+                for graph in node.attribute.iter_mut().filter_map(|attribute| attribute.g.as_mut()) {
+                    graph.node = self.expanded(std::mem::take(&mut graph.node), depth + 1, added)?;
+                }
+                expanded.push(node);
+                continue;
+            };
+            *added += 1 + function.node.len();
+            ensure!(
+                *added <= MAX_INLINED_NODES,
+                "the functions",
+                "expand to more than {MAX_INLINED_NODES} nodes"
+            );
+            let call = Call { node: &node, function, prefix: format!("{}#{added}/", function.name) };
+            expanded.extend(self.expanded(call.nodes()?, depth + 1, added)?);
+        }
+        Ok(expanded)
+    }
+}
+
+impl Call<'_> {
+    fn nodes(&self) -> Result<Vec<NodeProto>> {
+        let Self { node, function, .. } = self;
+        let fits = node.input.len() <= function.input.len() && node.output.len() <= function.output.len();
+        ensure!(fits, node.place(), "has more inputs or outputs than its function");
+        let is_declared = |name: &String| {
+            function.attribute.contains(name)
+                || function.attribute_proto.iter().any(|default| default.name == *name)
+        };
+        if let Some(stray) = node
+            .attribute
+            .iter()
+            .find(|attribute| !attribute.name.starts_with("__") && !is_declared(&attribute.name))
+        {
+            return Err(Error::invalid(
+                node.place(),
+                format!("attribute `{}` is not one of its function's", stray.name),
+            ));
+        }
+        // An output may be one of the inputs, or be given twice, so each gets a node of its own.
+        let results = function.output.iter().zip(&node.output).filter(|(_, outer)| !outer.is_empty()).map(
+            |(inner, outer)| NodeProto {
+                input: vec![self.rename(inner)],
+                output: vec![outer.clone()],
+                name: node.label(),
+                op_type: "Identity".into(),
+                attribute: self.annotations().collect(),
+                ..NodeProto::default()
+            },
+        );
+        Ok(function.node.iter().map(|inner| self.copy(inner)).chain(results).collect())
+    }
+
+    /// An input that the call leaves out becomes an empty name.
+    fn rename(&self, name: &str) -> String {
+        match self.function.input.iter().position(|input| input == name) {
+            Some(position) => self.node.input.get(position).cloned().unwrap_or_default(),
+            None if name.is_empty() => String::new(),
+            None => format!("{}{name}", self.prefix),
+        }
+    }
+
+    /// The function's opset, and the call's annotations.
+    fn annotations(&self) -> impl Iterator<Item = AttributeProto> {
+        let opset = standard_opset(&self.function.opset_import);
+        let opset = opset.map(|opset| AttributeProto {
+            name: OPSET_ATTRIBUTE.into(),
+            i: Some(opset),
+            kind: kind::INT,
+            ..AttributeProto::default()
+        });
+        opset
+            .into_iter()
+            .chain(self.node.attribute.iter().filter(|attribute| attribute.name.starts_with("__")).cloned())
+    }
+
+    fn copy(&self, inner: &NodeProto) -> NodeProto {
+        let rename_all = |names: &[String]| names.iter().map(|name| self.rename(name)).collect();
+        let bound = inner.attribute.iter().filter_map(|attribute| {
+            if attribute.ref_attr_name.is_empty() {
+                return Some(AttributeProto {
+                    g: attribute.g.as_ref().map(|graph| self.copy_graph(graph)),
+                    ..attribute.clone()
+                });
+            }
+            let mut given = self.node.attribute.iter().chain(&self.function.attribute_proto);
+            let value = given.find(|given| given.name == attribute.ref_attr_name)?;
+            Some(AttributeProto { name: attribute.name.clone(), ..value.clone() })
+        });
+        NodeProto {
+            input: rename_all(&inner.input),
+            output: rename_all(&inner.output),
+            name: format!("{}/{}", self.node.label(), inner.label()),
+            attribute: bound.chain(self.annotations()).collect(),
+            ..inner.clone()
+        }
+    }
+
+    fn copy_graph(&self, graph: &GraphProto) -> GraphProto {
+        let mut copy =
+            GraphProto { node: graph.node.iter().map(|node| self.copy(node)).collect(), ..graph.clone() };
+        let ends = copy.input.iter_mut().chain(&mut copy.output).map(|info| &mut info.name);
+        ends.chain(copy.initializer.iter_mut().map(|tensor| &mut tensor.name))
+            .for_each(|name| *name = self.rename(name));
+        copy
+    }
+}

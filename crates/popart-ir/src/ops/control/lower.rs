@@ -1,0 +1,107 @@
+//! The device programs of branches and loops.
+
+use std::collections::BTreeSet;
+
+use poplar_sim::{Graph, Program};
+use popops::support::{Sequence, counted_loop};
+
+use super::{Control, Flow};
+use crate::ir::{Ir, Origin};
+use crate::lower::Lowering;
+use crate::ops::prelude::*;
+
+pub(super) fn lower(
+    control: &Control,
+    cx: &mut Cx<'_>,
+    site: &Site<'_>,
+    inputs: &[Tensor],
+) -> Result<Vec<Tensor>> {
+    let (types, body) = (control.infer(&site.inputs)?, &control.bodies[0]);
+    let variables = |cx: &Cx<'_>, types: &[Type]| {
+        types.iter().map(|ty| cx.add_linear_variable(ty.dtype, &ty.shape, "out")).collect::<Result<Vec<_>>>()
+    };
+    match control.flow {
+        Flow::Branch => {
+            let results = variables(cx, &types)?;
+            let arm = |body: &Ir| {
+                let mut program = Program::new();
+                let cx = &mut Cx::new(cx, &mut program);
+                let given = call(cx, site, body, &inputs[1..])?;
+                copy_all(cx, &given, &results).map(|()| program)
+            };
+            let (then, otherwise) = (arm(body)?, arm(&control.bodies[1])?);
+            cx.push(Program::if_else(&inputs[0], then, otherwise));
+            Ok(results)
+        }
+        Flow::While { carried } => {
+            let (state, mut program) = (variables(cx, &types)?, Program::new());
+            copy_all(cx, &inputs[..carried], &state)?;
+            let inner = &mut Cx::new(cx, &mut program);
+            let next = call(inner, site, body, &[&state, &inputs[carried..]].concat())?;
+            copy_all(inner, &next, &state)?;
+            cx.push(Program::repeat_while(Program::new(), &state[0], program));
+            Ok(state)
+        }
+        Flow::Repeat { count, carried, scanned } => {
+            let state = variables(cx, &types[..carried])?;
+            copy_all(cx, &inputs[..carried], &state)?;
+            let stacks = types[carried..]
+                .iter()
+                .map(|ty| Sequence::zeros(cx, ty.dtype, &ty.shape))
+                .collect::<Result<Vec<_>>>()?;
+            let sequences = inputs[carried..][..scanned]
+                .iter()
+                .map(|all| Sequence::of(cx, all))
+                .collect::<Result<Vec<_>>>()?;
+            if count > 0 {
+                counted_loop(cx, count, |cx, index| {
+                    let items = sequences
+                        .iter()
+                        .map(|sequence| sequence.read(cx, index))
+                        .collect::<Result<Vec<_>>>()?;
+                    let args = [&[index.clone()][..], &state, &items, &inputs[carried + scanned..]].concat();
+                    let results = call(cx, site, body, &args)?;
+                    stacks
+                        .iter()
+                        .zip(&results[carried..])
+                        .try_for_each(|(stack, item)| stack.write(cx, index, item))?;
+                    copy_all(cx, &results[..carried], &state)
+                })?;
+            }
+            Ok(state.into_iter().chain(stacks.iter().map(|stack| stack.all().clone())).collect())
+        }
+    }
+}
+
+/// Adds a body's program, and gives its results.
+fn call(cx: &mut Cx<'_>, site: &Site<'_>, body: &Ir, args: &[Tensor]) -> Result<Vec<Tensor>> {
+    let (graph, mut program) = ([Graph::clone(cx)], Program::new());
+    let mut lowering = Lowering::new(body, &graph, site.matmul);
+    for (parameter, tensor) in
+        body.value_ids().filter(|&value| matches!(body[value].origin, Origin::Input)).zip(args)
+    {
+        lowering.bind(parameter, tensor.clone());
+    }
+    let mut lowering = lowering.with_planned_sources();
+    let lowered = lowering.lower(&body.schedule(), &mut program);
+    let results =
+        lowered.and_then(|()| body.outputs.iter().map(|output| lowering.tensor(output.value)).collect());
+    cx.push(program);
+    results.map_err(|error| poplar_sim::Error::invalid("body", error))
+}
+
+/// Reads every source before it writes, since an iteration may swap what it carries.
+fn copy_all(cx: &mut Cx<'_>, from: &[Tensor], to: &[Tensor]) -> Result<()> {
+    for name in to.iter().map(|tensor| tensor.dtype().to_string()).collect::<BTreeSet<_>>() {
+        let of_type = |tensors: &[Tensor]| {
+            let flat: Vec<_> = tensors
+                .iter()
+                .filter(|tensor| tensor.dtype().to_string() == name)
+                .map(Tensor::flatten)
+                .collect();
+            Tensor::concat(&flat, 0)
+        };
+        cx.push(Program::copy(&of_type(from)?, &of_type(to)?));
+    }
+    Ok(())
+}

@@ -1,0 +1,98 @@
+//! If, Loop and Scan. What can be decided while importing is written out, and the rest runs on the device.
+
+mod loops;
+mod lower;
+mod scan;
+
+use std::fmt;
+
+use indexmap::IndexSet;
+
+use super::prelude::*;
+use crate::ir::Ir;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("If", 1, Bools, branch),
+    operator("Loop", 1, Integers, loops::import),
+    operator("Scan", 8, Any, scan::import).without_gradient(),
+];
+
+fn branch(node: &mut Import<'_>) -> Values {
+    let (condition, graphs) = (node.input(0)?, [node.graph("then_branch")?, node.graph("else_branch")?]);
+    ensure!(node.ty(condition).len() == 1, "condition", "must be one bool, not {}", node.ty(condition));
+    if let Some(known) = node.fixed_int(condition)? {
+        return node.inline(graphs[usize::from(known == 0)], &[], None);
+    }
+    let (mark, mut captured) = (node.ir.mark(), IndexSet::new());
+    let bodies = graphs.map(|graph| {
+        let body = node
+            .inline(graph, &[], None)
+            .and_then(|results| node.ir.body(mark, &[], &results, &mut captured));
+        node.ir.roll_back(mark);
+        body
+    });
+    let problem = match bodies {
+        [Ok(then), Ok(otherwise)] if result_types(&then) == result_types(&otherwise) => {
+            let inputs: Vec<_> = [condition].into_iter().chain(captured).collect();
+            return node
+                .add_with_outputs(Control { flow: Flow::Branch, bodies: vec![then, otherwise] }, &inputs);
+        }
+        [Err(error), _] | [_, Err(error)] => error,
+        _ => Error::invalid(
+            "branches",
+            "give different types or shapes, so the condition must not depend on data",
+        ),
+    };
+    // The branches cannot both be compiled, so the condition decides a shape.
+    let known = node.known_ints(condition).map_err(|_| problem)?;
+    node.inline(graphs[usize::from(known[0] == 0)], &[], None)
+}
+
+fn result_types(body: &Ir) -> Vec<Type> {
+    body.outputs.iter().map(|output| body[output.value].ty.clone()).collect()
+}
+
+/// A branch or loop on the device. Its last inputs are the values from outside that its bodies use.
+#[derive(Clone)]
+pub(crate) struct Control {
+    flow: Flow,
+    pub bodies: Vec<Ir>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Flow {
+    /// Takes a condition, and runs the first body if that is true.
+    Branch,
+    /// Takes the first values of what is `carried` from one iteration to the next, and then the sequences that are
+    /// `scanned`. The body takes the iteration's number before those. Its results beyond the carried ones are stacked.
+    Repeat { count: usize, carried: usize, scanned: usize },
+    /// Takes what is `carried`, of which the first says whether to go on.
+    While { carried: usize },
+}
+
+impl fmt::Debug for Control {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.flow)?;
+        self.bodies.iter().try_for_each(|body| {
+            write!(f, " [\n    {}\n]", body.to_string().trim_end().replace('\n', "\n    "))
+        })
+    }
+}
+
+impl Op for Control {
+    fn kind(&self) -> &'static str {
+        if let Flow::Branch = self.flow { "If" } else { "Loop" }
+    }
+
+    fn infer(&self, _: &[&Type]) -> Result<Vec<Type>> {
+        let mut types = result_types(&self.bodies[0]);
+        if let Flow::Repeat { count, carried, .. } = self.flow {
+            types[carried..].iter_mut().for_each(|stacked| stacked.shape.insert(0, count));
+        }
+        Ok(types)
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        lower::lower(self, cx, site, inputs)
+    }
+}

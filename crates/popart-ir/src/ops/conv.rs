@@ -1,0 +1,170 @@
+//! Conv and ConvTranspose. Each, and each of their gradients, is one pass of the same convolution.
+
+use poplar_sim::Graph;
+use poplin::{ConvParams, ConvPass, ConvPlan, Window};
+
+use super::Elementwise;
+use super::prelude::*;
+use super::window::{Padding, Slide, list};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("Conv", 1, Floats, |node| import(node, ConvPass::Forward)),
+    operator("ConvTranspose", 1, Floats, |node| import(node, ConvPass::InputGradient)),
+];
+
+fn import(node: &mut Import<'_>, pass: ConvPass) -> Values {
+    let (x, weights, bias) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let (shape, kernel, groups) = (node.shape(x), node.shape(weights), node.count("group")?.unwrap_or(1));
+    ensure!(
+        shape.len() > 2 && shape.len() == kernel.len(),
+        "weights",
+        "of {kernel:?} do not go with an input of {shape:?}"
+    );
+    let stated = node.ints("kernel_shape")?.map(|given| sizes("kernel_shape", &given)).transpose()?;
+    ensure!(
+        stated.is_none_or(|stated| stated == kernel[2..]),
+        "attribute `kernel_shape`",
+        "is not that of the weights, {kernel:?}"
+    );
+    let slides = Slide::read(node, &kernel[2..])?;
+    let (input, windows) = if pass == ConvPass::Forward {
+        (shape.clone(), slides.iter().zip(&shape[2..]).map(|(slide, &size)| slide.over(size)).collect())
+    } else {
+        let (field, windows) = transposed_field(node, &slides, &shape[2..])?;
+        ([vec![shape[0], kernel[1].saturating_mul(groups)], field].concat(), windows)
+    };
+    let y = node.add(Conv { pass, input, output_channels: kernel[0], windows, groups }, &[x, weights])?;
+    let Some(bias) = bias else { return Ok(vec![y]) };
+    let channels = node.shape(y)[1];
+    ensure!(
+        node.shape(bias) == [channels],
+        "bias",
+        "must have the shape [{channels}], not {:?}",
+        node.shape(bias)
+    );
+    let bias = node.reshaped(bias, &[vec![channels], vec![1; slides.len()]].concat())?;
+    Ok(vec![node.add(Elementwise::Add, &[y, bias])?])
+}
+
+/// The field that a transposed convolution gives, and the windows that take that back to `field`.
+fn transposed_field(
+    node: &mut Import<'_>,
+    slides: &[Slide],
+    field: &[usize],
+) -> crate::Result<(Vec<usize>, Vec<Window>)> {
+    let (extra, asked) = (list(node, "output_padding", field.len(), 0)?, node.ints("output_shape")?);
+    let has_its_rank =
+        asked.as_ref().is_none_or(|asked| [field.len(), field.len() + 2].contains(&asked.len()));
+    ensure!(has_its_rank, "attribute `output_shape`", "must have {} sizes", field.len());
+    let along = |(axis, slide): (usize, &Slide)| {
+        let span = slide.span(field[axis]);
+        let (full, same) =
+            (span.saturating_add(extra[axis]), (field[axis] as i64).saturating_mul(slide.stride));
+        let asked = asked.as_ref().map(|asked| asked[asked.len() - field.len() + axis]);
+        let size = asked.unwrap_or(if slide.padding == Padding::Given {
+            full - slide.pads[0] - slide.pads[1]
+        } else {
+            same
+        });
+        ensure!(size >= 0, "the output", "would have the size {size} along axis {}", axis + 2);
+        let low = match slide.padding {
+            Padding::Given if asked.is_none() => slide.pads[0],
+            padding => Slide::low_share(full - size, padding != Padding::Same { extra_first: false }),
+        };
+        Ok((size as usize, slide.with_padding([low, span - low - size])))
+    };
+    slides.iter().enumerate().map(along).collect()
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Conv {
+    pass: ConvPass,
+    /// These two are the forward pass's.
+    input: Vec<usize>,
+    output_channels: usize,
+    windows: Vec<Window>,
+    groups: usize,
+}
+
+impl Conv {
+    fn params(&self, dtype: DType) -> ConvParams {
+        ConvParams::new(dtype, &self.input, self.output_channels, &self.windows).groups(self.groups)
+    }
+
+    fn plan(&self, graph: &Graph, site: &Site<'_>) -> Result<ConvPlan> {
+        ConvPlan::new(
+            graph,
+            self.params(site.inputs[0].dtype).created_operands(site.created[0], site.created[1]),
+            self.pass,
+            site.matmul,
+        )
+    }
+
+    /// The weights that would make each channel of the result larger by its factor.
+    pub(crate) fn scale_channels(
+        &self,
+        emit: &mut impl Emit,
+        weights: ValueId,
+        factors: ValueId,
+    ) -> crate::Result<ValueId> {
+        let (shape, groups) = (emit.shape(weights), self.groups);
+        let (rows, taps) = (shape[0] / groups, shape[2..].iter().product());
+        let by_channel =
+            if self.pass == ConvPass::Forward { [groups, rows, 1, 1] } else { [groups, 1, shape[1], 1] };
+        let operands =
+            [emit.reshaped(weights, &[groups, rows, shape[1], taps])?, emit.reshaped(factors, &by_channel)?];
+        let scaled = emit.add(Elementwise::Mul, &operands)?;
+        emit.reshaped(scaled, &shape)
+    }
+}
+
+impl Op for Conv {
+    fn kind(&self) -> &'static str {
+        match self.pass {
+            ConvPass::Forward => "Conv",
+            ConvPass::InputGradient => "ConvTranspose",
+            ConvPass::WeightGradient => "ConvWeightsGrad",
+        }
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let dtype = inputs[0].dtype;
+        let [first, second, result] =
+            self.params(dtype).shapes(self.pass)?.map(|shape| Type { dtype, shape });
+        ensure!(
+            [&first, &second] == inputs,
+            "operands",
+            "are {} and {}, but {} groups need {first} and {second}",
+            inputs[0],
+            inputs[1],
+            self.groups
+        );
+        Ok(vec![result])
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        g.each_input(|g, position, gradient| {
+            let (pass, operands) = match (self.pass, position) {
+                (ConvPass::Forward, 0) => (ConvPass::InputGradient, [gradient, g.input(1)]),
+                (ConvPass::Forward, _) => (ConvPass::WeightGradient, [g.input(0), gradient]),
+                (ConvPass::InputGradient, 0) => (ConvPass::Forward, [gradient, g.input(1)]),
+                (ConvPass::InputGradient, _) => (ConvPass::WeightGradient, [gradient, g.input(0)]),
+                (ConvPass::WeightGradient, _) => return Err(super::no_gradient()),
+            };
+            g.add(Self { pass, ..self.clone() }, &operands)
+        })
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![self.plan(cx, site)?.build(cx, &inputs[0], &inputs[1])?])
+    }
+
+    fn layout_priority(&self, _: usize) -> u8 {
+        1
+    }
+
+    fn create_input(&self, graph: &Graph, site: &Site<'_>, position: usize, name: &str) -> Result<Tensor> {
+        let plan = self.plan(graph, site)?;
+        if position == 0 { plan.create_first(graph, name) } else { plan.create_second(graph, name) }
+    }
+}

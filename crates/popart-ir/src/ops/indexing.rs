@@ -1,0 +1,173 @@
+//! Operators that work out indices, and then gather or scatter.
+
+use popops::ScatterOp;
+
+use super::gather::{Gather, Scatter};
+use super::prelude::*;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("GatherElements", 11, Any, |node| {
+        let (table, indices) = (node.input(0)?, node.input(1)?);
+        let axis = node.axis(0, table)?;
+        let reached = reached_by(node, table, indices, axis)?;
+        Ok(vec![node.add(Gather { axis, per_element: true }, &[reached, indices])?])
+    }),
+    operator("ScatterElements", 11, Any, scatter_elements),
+    operator("Scatter", 9, Any, scatter_elements),
+    operator("GatherND", 11, Any, gather_nd),
+    operator("ScatterND", 11, Any, scatter_nd),
+    operator("ReverseSequence", 10, Any, reverse_sequence),
+    graphcore("DynamicSlice", Any, |node| {
+        let (x, windows) = dynamic_windows(node)?;
+        Ok(vec![
+            windows.iter().try_fold(x, |x, &(axis, indices)| node.add(Gather::rows(axis), &[x, indices]))?,
+        ])
+    }),
+    graphcore("DynamicUpdate", Any, |node| dynamic_update(node, ScatterOp::Replace)),
+    graphcore("DynamicAdd", Numbers, |node| dynamic_update(node, ScatterOp::Reduce(ReduceOp::Sum))),
+];
+
+fn reduction(node: &mut Import<'_>) -> crate::Result<ScatterOp> {
+    let [add, mul, max, min] =
+        [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min].map(ScatterOp::Reduce);
+    node.choice(
+        "reduction",
+        &[("none", ScatterOp::Replace), ("add", add), ("mul", mul), ("max", max), ("min", min)],
+    )
+}
+
+/// The corner of `table` that has the shape of `indices` in every dimension but `axis`.
+fn reached_by(
+    node: &mut Import<'_>,
+    table: ValueId,
+    indices: ValueId,
+    axis: usize,
+) -> crate::Result<ValueId> {
+    let (shape, reach) = (node.shape(table), node.shape(indices));
+    let others = || (0..shape.len()).filter(|&other| other != axis);
+    ensure!(
+        shape.len() == reach.len() && others().all(|other| reach[other] <= shape[other]),
+        "indices",
+        "of {reach:?} reach beyond {shape:?}"
+    );
+    others().try_fold(table, |corner, other| node.sliced(corner, other, 0..reach[other]))
+}
+
+fn scatter_elements(node: &mut Import<'_>) -> Values {
+    let (table, indices, updates) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let (axis, op, shape) = (node.axis(0, table)?, reduction(node)?, node.shape(table));
+    let corner = reached_by(node, table, indices, axis)?;
+    let mut result = node.add(Scatter { axis, per_element: true, op }, &[corner, indices, updates])?;
+    // The rest of the table goes back around the corner, one dimension at a time.
+    for (other, &size) in shape.iter().enumerate() {
+        let done = node.shape(result);
+        if done[other] < size {
+            let cut = |rest, along: usize| {
+                node.sliced(rest, along, if along == other { done[other]..size } else { 0..done[along] })
+            };
+            let rest = (0..shape.len()).try_fold(table, cut)?;
+            result = node.joined(&[result, rest], other)?;
+        }
+    }
+    Ok(vec![result])
+}
+
+/// `table` as rows, and the row that each tuple of `indices` names. The two share their first `batch` dimensions.
+fn as_rows(
+    node: &mut Import<'_>,
+    table: ValueId,
+    indices: ValueId,
+    batch: usize,
+) -> crate::Result<[ValueId; 2]> {
+    let (shape, tuples) = (node.shape(table), node.shape(indices));
+    let (&len, outer) = tuples.split_last().unwrap_or((&usize::MAX, &[]));
+    let fits =
+        batch <= outer.len() && len.saturating_add(batch) <= shape.len() && outer[..batch] == shape[..batch];
+    ensure!(fits, "indices", "of {tuples:?} do not go with {shape:?} and {batch} batch dimensions");
+    let first = node.iota(shape[..batch].iter().product(), 0)?;
+    let mut rows = node.reshaped(first, &[&shape[..batch], &vec![1; outer.len() - batch]].concat())?;
+    for (position, &size) in shape[batch..batch + len].iter().enumerate() {
+        let index = node.picked(indices, outer.len(), position)?;
+        rows = node.map(arg(0) * size as i64 + arg(1).index_into(size as i64), &[rows, index])?;
+    }
+    let (indexed, rest) = shape.split_at(batch + len);
+    Ok([node.reshaped(table, &[&[indexed.iter().product()], rest].concat())?, node.expanded(rows, outer)?])
+}
+
+fn gather_nd(node: &mut Import<'_>) -> Values {
+    let (table, indices, batch) = (node.input(0)?, node.input(1)?, node.count("batch_dims")?.unwrap_or(0));
+    let inputs = as_rows(node, table, indices, batch)?;
+    Ok(vec![node.add(Gather::rows(0), &inputs)?])
+}
+
+fn scatter_nd(node: &mut Import<'_>) -> Values {
+    let (table, indices, updates, op) = (node.input(0)?, node.input(1)?, node.input(2)?, reduction(node)?);
+    let [rows, indices] = as_rows(node, table, indices, 0)?;
+    let result = node.add(Scatter { axis: 0, per_element: false, op }, &[rows, indices, updates])?;
+    Ok(vec![node.reshaped(result, &node.shape(table))?])
+}
+
+fn reverse_sequence(node: &mut Import<'_>) -> Values {
+    let (x, lengths) = (node.input(0)?, node.input(1)?);
+    let (time, batch) = (node.count("time_axis")?.unwrap_or(0), node.count("batch_axis")?.unwrap_or(1));
+    ensure!(
+        matches!((time, batch), (0, 1) | (1, 0)) && node.rank(x) >= 2,
+        "time_axis and batch_axis",
+        "must be the first two axes"
+    );
+    let shape = node.shape(x);
+    ensure!(
+        node.shape(lengths) == [shape[batch]],
+        "sequence_lens",
+        "must have a length for each of {} sequences",
+        shape[batch]
+    );
+    // Each step of each sequence is one row.
+    let lengths = node.reshaped(lengths, &[shape[batch], 1][..2 - batch])?;
+    let args = [node.iota(shape[time], 1 - time)?, lengths, node.iota(shape[batch], 1 - batch)?];
+    let length = arg(1).position_in(shape[time] as i64 + 1);
+    let step = arg(0).less(length.clone()).select(length - 1 - arg(0), arg(0));
+    let [outer, inner] = if time == 0 { [step, arg(2)] } else { [arg(2), step] };
+    let inputs = [
+        node.reshaped(x, &[&[shape[0] * shape[1]], &shape[2..]].concat())?,
+        node.map(outer * shape[1] as i64 + inner, &args)?,
+    ];
+    Ok(vec![node.add(Gather::rows(0), &inputs)?])
+}
+
+/// The input, and for each of the node's axes the positions of its window.
+fn dynamic_windows(node: &mut Import<'_>) -> crate::Result<(ValueId, Vec<(usize, ValueId)>)> {
+    let (x, offsets) = (node.input(0)?, node.input(1)?);
+    let (shape, sizes) = (node.shape(x), sizes("sizes", &required("sizes", node.ints("sizes")?)?)?);
+    let axes = axes(&required("axes", node.ints("axes")?)?, shape.len())?;
+    ensure!(
+        sizes.len() == axes.len() && node.ty(offsets).len() == axes.len(),
+        "axes, sizes and offsets",
+        "must be equally long"
+    );
+    // This promise only lets PopART simplify gradients.
+    node.int("noOverlap")?;
+    let offsets = node.reshaped(offsets, &[axes.len()])?;
+    let window = |(position, (axis, size)): (usize, (usize, usize))| {
+        ensure!(size <= shape[axis], "sizes", "{size} is more than axis {axis} of {shape:?} has");
+        let args = [node.picked(offsets, 0, position)?, node.iota(size, 0)?];
+        Ok((
+            axis,
+            node.map(arg(0).cast(DType::I64).position_in((shape[axis] - size + 1) as i64) + arg(1), &args)?,
+        ))
+    };
+    Ok((x, axes.into_iter().zip(sizes).enumerate().map(window).collect::<crate::Result<_>>()?))
+}
+
+fn dynamic_update(node: &mut Import<'_>, mut op: ScatterOp) -> Values {
+    let ((x, windows), mut update) = (dynamic_windows(node)?, node.input(2)?);
+    let mut levels = vec![x];
+    for &(axis, indices) in &windows {
+        levels.push(node.add(Gather::rows(axis), &[levels[levels.len() - 1], indices])?);
+    }
+    for (&(axis, indices), &level) in windows.iter().zip(&levels).rev() {
+        update = node.add(Scatter { axis, per_element: false, op }, &[level, indices, update])?;
+        op = ScatterOp::Replace;
+    }
+    Ok(vec![update])
+}

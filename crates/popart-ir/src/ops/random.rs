@@ -1,0 +1,121 @@
+//! Dropout, and the operators that draw random numbers.
+
+use std::sync::Arc;
+
+use popops::Distribution;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::Fused;
+use super::prelude::*;
+
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("Dropout", 6, Floats, dropout).with_parameters(&[1]),
+    operator("RandomUniform", 1, Any, |node| draw(node, uniform, false)).without_gradient(),
+    operator("RandomUniformLike", 1, Any, |node| draw(node, uniform, true)).without_gradient(),
+    operator("RandomNormal", 1, Any, |node| draw(node, normal, false)).without_gradient(),
+    operator("RandomNormalLike", 1, Any, |node| draw(node, normal, true)).without_gradient(),
+];
+
+fn uniform(node: &mut Import<'_>) -> crate::Result<Distribution> {
+    Ok(Distribution::Uniform {
+        low: node.float("low")?.unwrap_or(0.0),
+        high: node.float("high")?.unwrap_or(1.0),
+    })
+}
+
+fn normal(node: &mut Import<'_>) -> crate::Result<Distribution> {
+    Ok(Distribution::Normal {
+        mean: node.float("mean")?.unwrap_or(0.0),
+        deviation: node.float("scale")?.unwrap_or(1.0),
+    })
+}
+
+fn draw(
+    node: &mut Import<'_>,
+    read: fn(&mut Import<'_>) -> crate::Result<Distribution>,
+    takes_input: bool,
+) -> Values {
+    let like = if takes_input {
+        node.input(0)?
+    } else {
+        let shape = sizes("shape", &required("shape", node.ints("shape")?)?)?;
+        node.zeros(DType::F32, &shape)?
+    };
+    let (distribution, dtype) = (read(node)?, node.element_type("dtype")?.unwrap_or(node.dtype(like)));
+    let seed = node.float("seed")?.map(|seed| seed.to_bits().into());
+    Ok(vec![random(node, distribution, dtype, seed, like)?])
+}
+
+/// A node without a seed of its own differs from the others by where it stands in the model.
+fn random(
+    node: &mut Import<'_>,
+    distribution: Distribution,
+    dtype: DType,
+    seed: Option<u64>,
+    like: ValueId,
+) -> crate::Result<ValueId> {
+    let stream =
+        seed.unwrap_or_else(|| xxh3_64(format!("{}{:?}", node.name(), node.ir.next_value()).as_bytes()));
+    node.add(Random { distribution, dtype, stream }, &[node.random_seed(), like])
+}
+
+/// From opset 7 to 11 nothing in a model says that it is training, so there it changes nothing.
+fn dropout(node: &mut Import<'_>) -> Values {
+    let (x, seed) = (node.input(0)?, node.int("seed")?.map(|seed| seed as u64));
+    let ratio = match node.opset() {
+        ..12 => {
+            let (ratio, is_active) =
+                (node.float("ratio")?.unwrap_or(0.5), node.opset() < 7 && !node.flag("is_test", false)?);
+            if is_active { ratio.into() } else { 0.0 }
+        }
+        _ if node.known_number("training_mode", 2)?.unwrap_or(0.0) == 0.0 => 0.0,
+        _ => node.known_number("ratio", 1)?.unwrap_or(0.5),
+    };
+    ensure!((0.0..1.0).contains(&ratio), "ratio", "is {ratio}, but must be at least 0 and below 1");
+    let (y, is_kept) = if ratio == 0.0 {
+        (x, node.constant(Data::scalar(true).splat(&node.shape(x))?))
+    } else {
+        let is_kept = random(node, Distribution::Bernoulli((1.0 - ratio) as f32), DType::Bool, seed, x)?;
+        (
+            node.add(
+                Fused::named("Dropout", arg(1).select(arg(0) * (1.0 / (1.0 - ratio)), 0)),
+                &[x, is_kept],
+            )?,
+            is_kept,
+        )
+    };
+    Ok(vec![
+        y,
+        if node.opset() < 10 && node.has_output(1) { node.cast(is_kept, node.dtype(x))? } else { is_kept },
+    ])
+}
+
+/// Takes the seed, and a tensor whose shape and layout the result has.
+#[derive(Debug)]
+struct Random {
+    distribution: Distribution,
+    dtype: DType,
+    stream: u64,
+}
+
+impl Op for Random {
+    fn kind(&self) -> &'static str {
+        "Random"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![Type::new(self.dtype, &inputs[1].shape)])
+    }
+
+    fn passes_gradient(&self) -> bool {
+        false
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![popops::random(cx, &inputs[0], self.stream, self.distribution, self.dtype, &inputs[1])?])
+    }
+
+    fn halved(&self) -> Option<Arc<dyn Op>> {
+        (self.dtype == DType::F32).then(|| Arc::new(Self { dtype: DType::F16, ..*self }) as _)
+    }
+}

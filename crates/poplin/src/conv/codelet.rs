@@ -1,0 +1,136 @@
+//! The vertex that convolves one block, and what that costs.
+
+use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
+use popops::support::Floats;
+
+use super::kernel::Block;
+use super::{AXES, BATCH, ConvPass, GROUP, IN, OUT};
+use crate::matmul::Multiply;
+use crate::{Reach, Window};
+
+#[derive(Clone, Copy)]
+pub(super) struct Convolve {
+    pub pass: ConvPass,
+    pub windows: [Window; 3],
+    /// The arithmetic is that of a matrix product.
+    pub unit: Multiply,
+}
+
+/// The sizes of a vertex's block.
+#[derive(Clone, Copy)]
+pub(super) struct Sides {
+    /// The batch, the groups, and the input and output channels of each.
+    counts: [u32; 4],
+    pub reaches: [Reach; 3],
+}
+
+impl Sides {
+    pub(super) fn new(block: &[usize; AXES], reaches: [Reach; 3]) -> Self {
+        Self { counts: [BATCH, GROUP, IN, OUT].map(|axis| block[axis] as u32), reaches }
+    }
+
+    pub(super) fn counts(&self) -> [usize; 4] {
+        self.counts.map(|count| count as usize)
+    }
+
+    pub(super) fn field(&self, of: impl Fn(&Reach) -> u32) -> [usize; 3] {
+        self.reaches.each_ref().map(|reach| of(reach) as usize)
+    }
+}
+
+impl Convolve {
+    /// The positions at which each tap is applied.
+    fn field(&self, sides: &Sides) -> [usize; 3] {
+        let inputs = sides.field(|reach| reach.inputs);
+        match self.pass {
+            ConvPass::InputGradient => {
+                std::array::from_fn(|dimension| inputs[dimension].div_ceil(self.windows[dimension].stride))
+            }
+            ConvPass::Forward | ConvPass::WeightGradient => sides.field(|reach| reach.outputs),
+        }
+    }
+
+    /// The cycles of the faster method: a matrix product for each tap, or vectors that run across the groups.
+    pub(super) fn cycles(&self, target: &Target, sides: &Sides) -> u64 {
+        /// Reading the lists of taps and runs (the vendor's estimates, beyond those for a matrix product).
+        const WORKLIST_CYCLES: u64 = 110;
+        /// Two loads for each multiply-add, and the start and end of a sum (inferred).
+        const SLOTS_PER_TERM: u64 = 2;
+        const SLOTS_PER_SUM: u64 = 8;
+
+        let ([batch, groups, ins, outs], field, kernel) =
+            (sides.counts(), self.field(sides), sides.field(|reach| reach.taps));
+        let (pixels, taps) = (batch * field.iter().product::<usize>(), kernel.iter().product::<usize>());
+        let (width, (depth, _)) = (target.vector_width(self.unit.dtype), self.unit.weight_block(target));
+        let is_pointwise = taps == 1 && self.windows.iter().all(|window| window.stride == 1);
+        // Neighbouring taps of few channels lie side by side, so the AMP unit takes them together.
+        let whole_passes = |channels: usize| match groups == 1 && self.windows[2].dilation == 1 {
+            true => taps / kernel[2] * (kernel[2] * channels.next_multiple_of(width)).next_multiple_of(depth),
+            false => taps * channels.next_multiple_of(depth),
+        };
+        // The AMP unit sums along memory, so a gradient has to transpose one operand first.
+        let ([m, k, n], amp_k, run, transposed) = match self.pass {
+            ConvPass::Forward => ([pixels, taps * ins, outs], whole_passes(ins), field[2], 0),
+            ConvPass::InputGradient => {
+                ([pixels, taps * outs, ins], whole_passes(outs), field[2], taps * ins * outs)
+            }
+            ConvPass::WeightGradient => (
+                [taps * ins, pixels, outs],
+                pixels,
+                ins,
+                batch * sides.field(|reach| reach.inputs).iter().product::<usize>() * ins,
+            ),
+        };
+        let on_amp =
+            self.unit.cycles_in_runs(target, [groups, m, amp_k, n], if is_pointwise { m } else { run });
+        let transposing =
+            target.worker_cycles((groups * transposed).div_ceil(width * width), width as u64 + 1);
+        let across_groups =
+            target.worker_cycles(m * (groups * n).div_ceil(width), SLOTS_PER_TERM * k as u64 + SLOTS_PER_SUM);
+        on_amp
+            .saturating_add(transposing)
+            .min(across_groups.saturating_add(Multiply::VERTEX_CYCLES))
+            .saturating_add(if is_pointwise { 0 } else { WORKLIST_CYCLES })
+    }
+}
+
+impl Codelet for Convolve {
+    type Params = Sides;
+
+    fn fields(&self) -> Vec<Field> {
+        self.unit.fields()
+    }
+
+    fn compute(&self, sides: Sides, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let Multiply { dtype, partials, accumulates } = self.unit;
+        let (first, second) = (Floats::read(vertex, 0, dtype)?, Floats::read(vertex, 1, dtype)?);
+        let mut block = Block { windows: &self.windows, sides: &sides, accumulates, rounding: None };
+        if partials == DType::F32 {
+            return vertex.output(2).map(|out| block.run(self.pass, &first, &second, out));
+        }
+        let halves = vertex.output(2)?;
+        let mut sums = popops::support::Scratch::new(halves.len());
+        if accumulates {
+            vertex.half().widen(halves, &mut sums);
+        }
+        block.rounding = Some((vertex.half(), self.unit.inputs_per_pass()));
+        block.run(self.pass, &first, &second, &mut sums);
+        vertex.half().narrow(&sums, halves);
+        Ok(())
+    }
+
+    fn estimate(&self, sides: Sides, sizes: &VertexSizes<'_>) -> Cost {
+        let factors =
+            sides.counts().into_iter().chain(self.field(&sides)).chain(sides.field(|reach| reach.taps));
+        Cost::cycles(self.cycles(sizes.target(), &sides))
+            .flops(factors.fold(2, |flops, factor| flops.saturating_mul(factor as u64)))
+    }
+
+    fn name(&self) -> String {
+        format!("Convolve<{:?}, {}, {}>", self.pass, self.unit.dtype, self.unit.partials)
+    }
+
+    fn code_bytes(&self) -> u64 {
+        1536
+    }
+}

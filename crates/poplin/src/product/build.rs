@@ -1,0 +1,174 @@
+//! Lays out a planned product's tensors, and adds its passes.
+
+use poplar_sim::{Block, Cx, Graph, Grid, Program, Result, Tensor};
+use popops::support::{choose_slice, counted_loop, sum_partials, update_chosen};
+use popops::zero;
+
+use super::{Problem, RESULT, Share, Split};
+
+/// A planned product. Only its vertices differ from one kind to the next.
+pub(crate) trait Build<const A: usize> {
+    fn planned(&self) -> (&Problem<A>, &Split<A>);
+
+    /// Adds one compute set, which has a vertex for each share. `partials` stacks tensors of the result's shape.
+    fn multiply(
+        &self,
+        cx: &mut Cx<'_>,
+        operands: &[Tensor; 2],
+        partials: &Tensor,
+        shares: &[Share<A>],
+        accumulates: bool,
+    ) -> Result<()>;
+
+    fn create(&self, graph: &Graph, tensor: usize, name: &str) -> Result<Tensor> {
+        let (problem, split) = self.planned();
+        let serial_axis = problem.serial_axis(&split.pass);
+        let Some(position) = problem.axes[tensor].iter().position(|&axis| Some(axis) == serial_axis) else {
+            return self.create_for_pass(graph, tensor, &problem.sizes, name);
+        };
+        let axis = problem.axes[tensor][position];
+        let passes = (0..problem.sizes[axis]).step_by(split.pass[axis]).map(|start| {
+            let mut pass = split.pass;
+            pass[axis] = pass[axis].min(problem.sizes[axis] - start);
+            self.create_for_pass(graph, tensor, &pass, name)
+        });
+        Tensor::concat(&passes.collect::<Result<Vec<_>>>()?, position)
+    }
+
+    /// Each block is dealt over the tiles that use it.
+    fn create_for_pass(&self, graph: &Graph, tensor: usize, pass: &[usize; A], name: &str) -> Result<Tensor> {
+        let (problem, split) = self.planned();
+        let block =
+            problem.axes[tensor].iter().map(|&axis| problem.stored_block(tensor, axis, split.block[axis]));
+        let (grid, counts) =
+            (Grid::new(&problem.shape(tensor, pass), &block.collect::<Vec<_>>())?, split.counts());
+        graph.add_blocked_variable(problem.dtype, &grid, name, |block| {
+            let position = block.position().to_vec();
+            (0..problem.users(&counts, tensor))
+                .map(move |user| problem.user(&counts, tensor, &position, user))
+        })
+    }
+
+    fn product(&self, cx: &mut Cx<'_>, operands: &[Tensor; 2]) -> Result<Tensor> {
+        let (problem, split) = self.planned();
+        if problem.extents.as_flattened().contains(&0) {
+            let out = cx.add_linear_variable(problem.dtype, &problem.shape(RESULT, &problem.sizes), "out")?;
+            return zero(cx, &out).map(|()| out);
+        }
+        match problem.serial_axis(&split.pass) {
+            None => self.whole_pass(cx, operands, &split.pass),
+            Some(axis) => self.in_passes(cx, operands, axis),
+        }
+    }
+
+    fn whole_pass(&self, cx: &mut Cx<'_>, operands: &[Tensor; 2], pass: &[usize; A]) -> Result<Tensor> {
+        let partials = self.create_partials(cx, pass)?;
+        self.multiply(cx, operands, &partials, &self.shares(pass)?, false)?;
+        self.finish(cx, &partials, pass)
+    }
+
+    /// A loop over the passes of full size, then one more pass over what is left.
+    fn in_passes(&self, cx: &mut Cx<'_>, operands: &[Tensor; 2], axis: usize) -> Result<Tensor> {
+        let (problem, Split { pass, .. }) = self.planned();
+        let (size, step, mut last) = (problem.sizes[axis], pass[axis], *pass);
+        let (count, position_in) =
+            (size / step, |tensor: usize| problem.axes[tensor].iter().position(|&own| own == axis));
+        last[axis] = size % step;
+
+        let (mut current, mut rest, mut choices) =
+            (operands.clone(), operands.clone(), [Vec::new(), Vec::new()]);
+        for side in 0..2 {
+            let Some(position) = position_in(side) else { continue };
+            let slice = |range| operands[side].slice(position, range);
+            current[side] = self.create_for_pass(cx, side, pass, "slice")?;
+            rest[side] = slice(count * step..size)?;
+            let slices = (0..count).map(|number| slice(number * step..(number + 1) * step));
+            choices[side] = mapped_like(cx, slices.collect::<Result<_>>()?, &current[side])?;
+        }
+        let choose = |cx: &mut Cx<'_>, index: &Tensor| {
+            let mut sliced = choices.iter().zip(&current).filter(|(choices, _)| !choices.is_empty());
+            sliced.try_for_each(|(choices, current)| choose_slice(cx, choices, index, current))
+        };
+
+        let Some(position) = position_in(RESULT) else {
+            let partials = self.create_partials(cx, pass)?;
+            zero(cx, &partials)?;
+            counted_loop(cx, count, |cx, index| {
+                choose(cx, index)?;
+                self.multiply(cx, &current, &partials, &self.shares(pass)?, true)
+            })?;
+            if last[axis] > 0 {
+                self.multiply(cx, &rest, &partials, &self.shares(&last)?, true)?;
+            }
+            return self.finish(cx, &partials, pass);
+        };
+        let mut results =
+            (0..count).map(|_| self.create_for_pass(cx, RESULT, pass, "out")).collect::<Result<Vec<_>>>()?;
+        zero(cx, &Tensor::concat(&results, 0)?)?;
+        counted_loop(cx, count, |cx, index| {
+            choose(cx, index)?;
+            let result = self.whole_pass(cx, &current, pass)?;
+            update_chosen(cx, &results, index, &result)
+        })?;
+        if last[axis] > 0 {
+            results.push(self.whole_pass(cx, &rest, &last)?);
+        }
+        Tensor::concat(&results, position)
+    }
+
+    fn shares(&self, pass: &[usize; A]) -> Result<Vec<Share<A>>> {
+        let (problem, split) = self.planned();
+        let (order, counts) = (problem.tile_order, split.counts());
+        let grid = Grid::new(&order.map(|axis| pass[axis]), &order.map(|axis| split.block[axis]))?;
+        let share = |block: Block| {
+            let (mut position, mut ranges) = ([0; A], std::array::from_fn(|_| 0..0));
+            for (at, axis) in order.into_iter().enumerate() {
+                (position[axis], ranges[axis]) = (block.position()[at], block.ranges()[at].clone());
+            }
+            let number =
+                |(number, stride), axis: usize| (number + position[axis] * stride, stride * counts[axis]);
+            Share {
+                tile: problem.tile(&counts, &position),
+                ranges,
+                partial: problem.lacking(RESULT).fold((0, 1), number).0,
+            }
+        };
+        Ok(grid.blocks().map(share).collect())
+    }
+
+    /// A result for each block of the axes that are summed over, each part of it on the tile that computes it.
+    fn create_partials(&self, graph: &Graph, pass: &[usize; A]) -> Result<Tensor> {
+        let (problem, split) = self.planned();
+        let counts = split.counts();
+        let shape = [vec![problem.users(&counts, RESULT)], problem.shape(RESULT, pass)].concat();
+        let block: Vec<_> =
+            [1].into_iter().chain(problem.axes[RESULT].iter().map(|&axis| split.block[axis])).collect();
+        let tile_of =
+            |block: &Block| [problem.user(&counts, RESULT, &block.position()[1..], block.position()[0])];
+        graph.add_blocked_variable(problem.partials, &Grid::new(&shape, &block)?, "partials", tile_of)
+    }
+
+    fn finish(&self, cx: &mut Cx<'_>, partials: &Tensor, pass: &[usize; A]) -> Result<Tensor> {
+        if partials.shape()[0] == 1 && partials.dtype() == self.planned().0.dtype {
+            return partials.index(0);
+        }
+        let out = self.create_for_pass(cx, RESULT, pass, "out")?;
+        sum_partials(cx, partials, &out).map(|()| out)
+    }
+}
+
+/// The slices themselves if they are mapped like `model`, and otherwise copies that are.
+fn mapped_like(cx: &mut Cx<'_>, slices: Vec<Tensor>, model: &Tensor) -> Result<Vec<Tensor>> {
+    let wanted = cx.tile_mapping(model)?;
+    if slices.iter().try_fold(true, |so_far, slice| {
+        Ok::<_, poplar_sim::Error>(so_far && cx.tile_mapping(slice)? == wanted)
+    })? {
+        return Ok(slices);
+    }
+    let copies = slices
+        .iter()
+        .map(|_| cx.add_variable_like(model, model.dtype(), "rearranged"))
+        .collect::<Result<Vec<_>>>()?;
+    cx.push(Program::copy(&Tensor::concat(&slices, 0)?, &Tensor::concat(&copies, 0)?));
+    Ok(copies)
+}

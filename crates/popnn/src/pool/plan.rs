@@ -1,0 +1,130 @@
+//! Splits a pooling over tiles, and adds its vertices.
+
+use poplar_sim::{Block, Cx, DType, Graph, Grid, Part, Result, Tensor, Vertices};
+use poplin::Window;
+use popops::support::{block_sizes, first_tile, sum_partials_cycles};
+
+use super::codelet::{Fold, Pooling, Sides};
+
+/// How vertices see images: as `[batch, depth, height, width, channels]`.
+pub(super) struct Layout {
+    /// That of the result, as it is given back.
+    shape: Vec<usize>,
+    /// Images that are stored channel by channel are taken as that many more images of one channel.
+    is_planar: bool,
+}
+
+impl Layout {
+    pub(super) fn new(result: &[usize], is_planar: bool) -> Self {
+        Self { shape: result.to_vec(), is_planar }
+    }
+
+    fn outer(&self) -> [usize; 2] {
+        if self.is_planar { [self.shape[0] * self.shape[1], 1] } else { [self.shape[0], self.shape[1]] }
+    }
+
+    fn arrange(&self, images: &Tensor) -> Result<Tensor> {
+        Window::channels_last(&images.reshape(&[&self.outer(), &images.shape()[2..]].concat())?)
+    }
+
+    pub(super) fn restore(&self, result: &Tensor) -> Result<Tensor> {
+        Window::channels_second(result, 3)?.reshape(&self.shape)
+    }
+}
+
+impl Pooling {
+    /// Gives the results with a first dimension that counts the parts into which the window was cut.
+    pub(super) fn add(
+        mut self,
+        cx: &mut Cx<'_>,
+        layout: &Layout,
+        operands: &[Tensor],
+    ) -> Result<Vec<Tensor>> {
+        let operands = operands.iter().map(|operand| layout.arrange(operand)).collect::<Result<Vec<_>>>()?;
+        let ([batch, channels], [depth, height, width]) =
+            (layout.outer(), Window::three(&layout.shape[2..], 1));
+        let (sizes, seen) = ([batch, depth, height, width, channels], operands[0].shape().to_vec());
+        let (kernel_block, block) = cx.cached_plan(&(self, sizes, seen.clone()), || {
+            self.search(cx, sizes.map(|size| size.max(1)), &seen)
+        });
+        let kernel: Vec<_> = Grid::new(&self.kernel(), &kernel_block)?.blocks().collect();
+        if kernel.len() > 1 && matches!(self.fold, Fold::Sum | Fold::Mean { .. }) {
+            self.to = DType::F32;
+        }
+        let grid = Grid::new(&[&[kernel.len()], &sizes[..]].concat(), &[&[1], &block[..]].concat())?;
+        let (first, tiles) = (first_tile(&sizes, cx.tiles()), cx.tiles());
+        let home = |block: &Block| [(first + block.number()) % tiles];
+        let types = [self.to]
+            .into_iter()
+            .chain((self.fold == Fold::Locate && !self.is_backward).then_some(DType::I32));
+        let results = types
+            .map(|dtype| cx.add_blocked_variable(dtype, &grid, "out", home))
+            .collect::<Result<Vec<_>>>()?;
+
+        let mut vertices = Vertices::new(self, operands.iter().chain(&results));
+        for block in grid.blocks() {
+            let (own, taps) = (&block.ranges()[1..], kernel[block.position()[0]].ranges());
+            let (mut window, mut firsts) = (own.to_vec(), [[0; 3]; 2]);
+            let reaches = std::array::from_fn(|dimension| {
+                let (slider, axis, taps) = (&self.windows[dimension], dimension + 1, &taps[dimension]);
+                window[axis] = if self.is_backward { Window::outputs_of } else { Window::inputs_of }(
+                    slider, &own[axis], taps, seen[axis],
+                );
+                let [inputs, outputs] =
+                    if self.is_backward { [&own[axis], &window[axis]] } else { [&window[axis], &own[axis]] };
+                (firsts[0][dimension], firsts[1][dimension]) = (inputs.start as u32, outputs.start as u32);
+                slider.reach(inputs, outputs, taps)
+            });
+            let (read, written) = (Part::block(&seen, &window), grid.part(&block));
+            let parts = operands.iter().map(|_| &read).chain(results.iter().map(|_| &written));
+            vertices.add(
+                home(&block)[0],
+                parts,
+                Sides { batch: own[0].len() as u32, channels: own[4].len() as u32, reaches, firsts },
+            );
+        }
+        cx.execute("pool", vertices).map(|()| results)
+    }
+
+    fn kernel(&self) -> [usize; 3] {
+        self.windows.map(|window| window.settings().0[0])
+    }
+
+    /// The blocks of the kernel and of the result that take the fewest cycles.
+    fn search(&self, graph: &Graph, sizes: [usize; 5], seen: &[usize]) -> ([usize; 3], [usize; 5]) {
+        let (target, mut best) = (graph.target(), (u64::MAX, self.kernel(), sizes));
+        let grains = [1, 1, 1, 1, 4 * target.vector_width(self.from)];
+        for kernel in Window::kernel_blocks(&self.windows, if self.is_backward { 1 } else { graph.tiles() }) {
+            let parts: usize =
+                self.kernel().iter().zip(kernel).map(|(size, block)| size.div_ceil(block)).product();
+            let mut pending = vec![(0, sizes, graph.tiles() / parts)];
+            while let Some((axis, mut block, tiles)) = pending.pop() {
+                if axis < sizes.len() {
+                    for size in block_sizes(sizes[axis], grains[axis], tiles) {
+                        block[axis] = size;
+                        pending.push((axis + 1, block, tiles / sizes[axis].div_ceil(size)));
+                    }
+                    continue;
+                }
+                let span = if self.is_backward { Window::output_span } else { Window::input_span };
+                let window = [0, 1, 2].map(|dimension| {
+                    span(&self.windows[dimension], block[dimension + 1], kernel[dimension])
+                        .min(seen[dimension + 1])
+                });
+                let (results, received) =
+                    (block.iter().product::<usize>(), block[0] * block[4] * window.iter().product::<usize>());
+                let computing =
+                    self.cycles(target, [block[0], block[4]], [block[1], block[2], block[3]], kernel);
+                let mut cycles = target.step_cycles((received * self.from.size()) as u64, computing);
+                if parts > 1 {
+                    cycles += 2 * target.step_cycles(
+                        4 * results.max(parts) as u64,
+                        sum_partials_cycles(target, DType::F32, parts, results.div_ceil(parts)),
+                    );
+                }
+                best = best.min((cycles, kernel, block));
+            }
+        }
+        (best.1, best.2)
+    }
+}
