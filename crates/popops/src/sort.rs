@@ -11,7 +11,7 @@ use poplar_sim::{
 };
 
 use crate::cast;
-use crate::support::{Number, first_tile, moved};
+use crate::support::{Number, first_tile};
 
 /// Shorter blocks would not repay the steps that merge them.
 const MIN_BLOCK: usize = 128;
@@ -49,7 +49,7 @@ pub fn top_k(cx: &mut Cx<'_>, x: &Tensor, axis: usize, k: usize, order: SortOrde
         "top_k",
         "cannot take {k} along axis {axis} of {x:?}"
     );
-    let (len, last) = (x.shape()[axis], moved(x, axis, x.rank())?);
+    let (len, last) = (x.shape()[axis], x.move_axis(axis, x.rank() - 1)?);
     let shape = [&last.shape()[..x.rank() - 1], &[k]].concat();
     let [values, indices] = if shape.contains(&0) {
         [cx.add_variable(x.dtype(), &shape, "values")?, cx.add_variable(DType::I64, &shape, "indices")?]
@@ -57,7 +57,7 @@ pub fn top_k(cx: &mut Cx<'_>, x: &Tensor, axis: usize, k: usize, order: SortOrde
         let [values, indices] = first_of_rows(cx, &[last.reshape(&[x.len() / len, len])?], k, order)?;
         [values.slice(1, 0..k)?, cast(cx, &indices.slice(1, 0..k)?, DType::I64)?]
     };
-    let restore = |tensor: Tensor| moved(&tensor.reshape(&shape)?, x.rank() - 1, axis);
+    let restore = |tensor: Tensor| tensor.reshape(&shape)?.move_axis(x.rank() - 1, axis);
     Ok(Sorted { values: restore(values)?, indices: restore(indices)? })
 }
 

@@ -1,7 +1,9 @@
-//! Recognises GELU as exporters spell it out: `0.5 x (1 + erf(x / √2))`, with its products in any order.
+//! Recognises GELU as exporters spell it out: `0.5 x (1 + gate)`, with its products in any order.
 
-use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 use std::sync::LazyLock;
+
+use popops::arg;
 
 use super::template::{Any, Number, Template, either, op};
 use super::{Miss, Pattern, Rewrite, Stage};
@@ -13,7 +15,10 @@ pub(super) const PATTERN: Pattern = Pattern { name: "Gelu", stage: Stage::Recogn
 static TEMPLATE: LazyLock<Template> = LazyLock::new(|| {
     let (x, half) = (&Any("x"), &Number(0.5));
     let scaled = either([op("Div", [x, &Number(SQRT_2)]), op("Mul", [x, &Number(FRAC_1_SQRT_2)])]);
-    let gate = &op("Add", [&op("Erf", [&scaled]), &Number(1.0)]);
+    let cube = either([op("Pow", [x, &Number(3.0)]), op("Mul", [&op("Mul", [x, x]), x])]);
+    let cubic = op("Add", [x, &op("Mul", [&cube, &Number(0.044_715)])]);
+    let by_tanh = op("Tanh", [&op("Mul", [&cubic, &Number(FRAC_2_SQRT_PI * FRAC_1_SQRT_2)])]).named("tanh");
+    let gate = &op("Add", [&either([op("Erf", [&scaled]), by_tanh]), &Number(1.0)]);
     either(
         [(x, gate, half), (x, half, gate), (gate, half, x)]
             .map(|(a, b, c)| op("Mul", [&op("Mul", [a, b]), c])),
@@ -26,5 +31,10 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
     if ir[found["x"]].ty != ir[ir[node].outputs()[0]].ty {
         return Err(Miss::Declined("a constant adds dimensions to the result".into()));
     }
-    Ok(Rewrite::replace(Fused::named("Gelu", popops::arg(0).gelu()), vec![found["x"]], found.nodes))
+    let gelu = if found.get("tanh").is_some() {
+        Fused::named("GeluTanh", arg(0).gelu_tanh())
+    } else {
+        Fused::named("Gelu", arg(0).gelu())
+    };
+    Ok(Rewrite::replace(gelu, vec![found["x"]], found.nodes))
 }

@@ -131,10 +131,16 @@ impl Variables {
             });
             return Tensor::new(dtype, like.shape(), node);
         }
-        let len = like.len() as i64;
-        let mut runs = Runs::uniform(len, None);
-        self.locate(like).for_each(|(tile, _, piece)| runs.set(&piece.swapped(), tile));
-        self.add(Variable { name, dtype, len, constant: None, mapping: Mapping::new(runs) }, like.shape())
+        let plain = like.in_memory_order(|like| {
+            let len = like.len() as i64;
+            let mut runs = Runs::uniform(len, None);
+            self.locate(like).for_each(|(tile, _, piece)| runs.set(&piece.swapped(), tile));
+            Ok(self.add(
+                Variable { name, dtype, len, constant: None, mapping: Mapping::new(runs) },
+                like.shape(),
+            ))
+        });
+        plain.expect("the axes exist")
     }
 
     /// The variables of a tensor that has each of their elements exactly once.

@@ -124,6 +124,36 @@ impl Tensor {
         Ok(self.strided(0, &shape, order.iter().map(|&axis| strides[axis])))
     }
 
+    /// The dimension `from` moved to position `to`, with the others in their order.
+    #[doc(alias = "dimRoll")]
+    pub fn move_axis(&self, from: usize, to: usize) -> Result<Self> {
+        self.size_of("move_axis", from.max(to))?;
+        let mut order: Vec<_> = (0..self.rank()).filter(|&axis| axis != from).collect();
+        order.insert(to, from);
+        self.dim_shuffle(&order)
+    }
+
+    /// The axis along which the first elements are neighbours in memory. If there is none, it is the last that is
+    /// longer than 1, or else 0.
+    #[doc(hidden)]
+    pub fn innermost_axis(&self) -> usize {
+        let mut long =
+            (0..self.rank()).rev().filter(|&axis| self.shape[axis] > 1 && !self.is_empty()).peekable();
+        let (last, strides) = (long.peek().copied().unwrap_or(0), row_major_strides(&self.shape));
+        long.find(|&axis| self.strided(0, &[2], [strides[axis]]).is_contiguous()).unwrap_or(last)
+    }
+
+    /// What `create` makes of this tensor with its [innermost axis](Self::innermost_axis) last, in this shape again.
+    /// A new variable that is made so is stored in the same order.
+    #[doc(hidden)]
+    pub fn in_memory_order(&self, create: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        let innermost = self.innermost_axis();
+        if self.shape.iter().skip(innermost + 1).all(|&size| size == 1) {
+            return create(self);
+        }
+        create(&self.move_axis(innermost, self.rank() - 1)?)?.move_axis(self.rank() - 1, innermost)
+    }
+
     /// The whole of `axis` repeated `count` times.
     pub fn broadcast(&self, axis: usize, count: usize) -> Result<Self> {
         let size = self.size_of("broadcast", axis)?;

@@ -1,7 +1,7 @@
 //! Turns a convolution's tensors into the order in which they are stored, and adds its vertices.
 
 use poplar_sim::{Cx, Graph, Part, Result, Tensor, Vertices, ensure};
-use popops::support::{innermost_axis, transpose};
+use popops::support::transpose;
 
 use super::codelet::Sides;
 use super::{AXES, ConvPlan, FIELD, GROUP, KERNEL, Role};
@@ -42,7 +42,7 @@ impl ConvPlan {
         let (block, shape) = (role.axes().map(|axis| self.split.block[axis]), given.shape().to_vec());
         let is_worth_it = block[4] * block[5] > 1
             && 4 * block.iter().product::<usize>() as u64 > cx.target().tile_bytes / CODE_FRACTION;
-        if is_worth_it && !given.is_empty() && innermost_axis(&given) > channels {
+        if is_worth_it && !given.is_empty() && given.innermost_axis() > channels {
             let sides =
                 [shape[..channels].iter().product(), shape[channels], shape[channels + 1..].iter().product()];
             given = transpose(cx, &given.reshape(&sides)?)?.dim_shuffle(&[0, 2, 1])?.reshape(&shape)?;

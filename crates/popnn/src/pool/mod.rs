@@ -7,7 +7,6 @@ use codelet::{Fold, Pooling};
 use plan::Layout;
 use poplar_sim::{Cx, DType, Result, Tensor, ensure};
 use poplin::Window;
-use popops::support::innermost_axis;
 use popops::{ReduceOp, arg, cast, map, reduce, reduce_as};
 
 /// What a window's elements become. Padding is not among them.
@@ -156,7 +155,7 @@ impl Pool {
     fn forward(&self, cx: &mut Cx<'_>, x: &Tensor, fold: Fold) -> Result<Vec<Tensor>> {
         let (shape, dtype) = (self.shape(x.dtype(), x.shape())?, x.dtype());
         let floats = if dtype.is_float() { x.clone() } else { cast(cx, x, DType::F32)? };
-        let layout = Layout::new(&shape, innermost_axis(x) > 1);
+        let layout = Layout::new(&shape, x.innermost_axis() > 1);
         let partials = self.codelet(x, fold, floats.dtype(), false).add(cx, &layout, &[floats])?;
         let mut results = if partials[0].shape()[0] == 1 {
             partials.iter().map(|partials| partials.index(0)).collect::<Result<_>>()?
@@ -179,7 +178,7 @@ impl Pool {
     }
 
     fn backward(&self, cx: &mut Cx<'_>, x: &Tensor, operands: &[Tensor], fold: Fold) -> Result<Tensor> {
-        let layout = Layout::new(x.shape(), innermost_axis(x) > 1);
+        let layout = Layout::new(x.shape(), x.innermost_axis() > 1);
         layout.restore(
             &self.codelet(x, fold, operands[0].dtype(), true).add(cx, &layout, operands)?[0].index(0)?,
         )

@@ -9,7 +9,7 @@ pub use cell::Cell;
 use cell::{Action, Step};
 use poplar_sim::{Cx, DType, Program, Result, Tensor, ensure};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
-use popops::support::{Sequence, counted_loop, innermost_axis, transpose};
+use popops::support::{Sequence, counted_loop, transpose};
 use popops::{Expr, arg, map};
 
 /// One direction of a recurrent layer. For the other, give it reversed views.
@@ -133,7 +133,7 @@ impl Factor {
         let (rows, columns) = (given.shape()[0], given.shape()[1]);
         let params = MatMulParams::new(given.dtype(), batch, rows, columns).created_operands(false, true);
         let (plan, mut source) = (MatMulPlan::new(cx, params, options)?, given.reshape(&[1, rows, columns])?);
-        if columns > 1 && innermost_axis(given) == 0 {
+        if columns > 1 && given.innermost_axis() == 0 {
             source = transpose(cx, &source.dim_shuffle(&[0, 2, 1])?)?;
         }
         let matrix = plan.create_rhs(cx, "recurrence")?;

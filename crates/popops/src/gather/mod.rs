@@ -16,7 +16,6 @@ use poplar_sim::{Block, Cx, Graph, Grid, Part, Result, Tensor, Vertices, ensure}
 pub use update::{ScatterOp, scatter, scatter_elements};
 
 use crate::reduce::combine_partials;
-use crate::support::{innermost_axis, moved};
 
 /// The slices of `table` along `axis` that `indices` name. The shape of `indices` takes the place of that axis.
 ///
@@ -24,13 +23,13 @@ use crate::support::{innermost_axis, moved};
 /// use a [`GatherPlan`].
 #[doc(alias = "multiSlice")]
 pub fn gather(cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Tensor> {
-    let (innermost, last) = (innermost_axis(table), table.rank().saturating_sub(1));
+    let (innermost, last) = (table.innermost_axis(), table.rank().saturating_sub(1));
     if innermost < axis && axis <= last {
         // An image that is stored pixel by pixel travels in whole pixels.
-        let table = moved(table, innermost, last)?;
+        let table = table.move_axis(innermost, last)?;
         let rows = GatherPlan::new(cx, table.dtype(), table.shape(), axis - 1, indices.len())?
             .build(cx, &table, indices)?;
-        return moved(&rows, rows.rank() - 1, innermost);
+        return rows.move_axis(rows.rank() - 1, innermost);
     }
     GatherPlan::new(cx, table.dtype(), table.shape(), axis, indices.len())?.build(cx, table, indices)
 }

@@ -63,7 +63,13 @@ pub fn map_reusing(
             }
             cx.add_variable_like(&model, typed.dtype(), "out")?
         }
-        None => cx.add_linear_variable(typed.dtype(), &shape, "out")?,
+        None => {
+            let linear = |shape: &[usize]| cx.add_linear_variable(typed.dtype(), shape, "out");
+            match args.iter().find(|arg| arg.shape() == shape) {
+                Some(full) => full.in_memory_order(|ordered| linear(ordered.shape()))?,
+                None => linear(&shape)?,
+            }
+        }
     };
     add_vertices(cx, typed, args, &out, false)?;
     Ok(out)

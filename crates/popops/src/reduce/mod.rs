@@ -7,7 +7,7 @@ use codelet::{Order, Reduce};
 use poplar_sim::{Codelet, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
 
 use crate::Expr;
-use crate::support::{block_sizes, first_tile, innermost_axis, moved};
+use crate::support::{block_sizes, first_tile};
 
 /// How elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,20 +57,20 @@ pub fn reduce_as(
         && (dtype != DType::Bool || (from == dtype && matches!(op, ReduceOp::Max | ReduceOp::Min)));
     ensure!(is_defined, "reduce", "cannot take the {op:?} of {from} as {dtype}");
     // Terms are taken the way that memory runs, so that they travel in long messages.
-    let innermost = innermost_axis(tensor);
+    let innermost = tensor.innermost_axis();
     if shape.iter().skip(innermost + 1).any(|&size| size > 1) {
         let last = shape.len() - 1;
         let renumber =
             |&axis: &usize| if axis == innermost { last } else { axis - usize::from(axis > innermost) };
         let result = reduce_in_order(
             cx,
-            &moved(tensor, innermost, last)?,
+            &tensor.move_axis(innermost, last)?,
             &axes.iter().map(renumber).collect::<Vec<_>>(),
             op,
             dtype,
         )?;
         let position = kept.iter().position(|&axis| axis == innermost);
-        return position.map_or(Ok(result.clone()), |position| moved(&result, kept.len() - 1, position));
+        return position.map_or(Ok(result.clone()), |position| result.move_axis(kept.len() - 1, position));
     }
     reduce_in_order(cx, tensor, axes, op, dtype)
 }

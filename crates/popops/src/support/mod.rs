@@ -2,7 +2,6 @@
 
 mod floats;
 pub(crate) mod integers;
-mod layout;
 pub mod math;
 mod numbers;
 mod scratch;
@@ -10,7 +9,6 @@ mod splits;
 
 pub use floats::{Floats, fold_lanes, sum, write_floats};
 pub use integers::{load_integers, store_integers, widened};
-pub use layout::{innermost_axis, moved};
 pub use numbers::Number;
 pub use scratch::Scratch;
 pub use splits::{block_sizes, first_tile};
