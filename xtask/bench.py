@@ -15,6 +15,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from numpy.typing import NDArray
 from peak_memory import peak_memory
+from resnet import write_resnet18
 
 Arrays = dict[str, NDArray[Any]]
 RUNS_PER_ROUND = 7
@@ -40,6 +41,12 @@ def minilm(batch: int) -> Workload:
     ids = np.random.default_rng(0).integers(1000, 30000, (batch, 128))
     inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
     return Workload(f"MiniLM {batch}x128", model, inputs)
+
+
+def resnet18(folder: Path) -> Workload:
+    path = folder / "resnet18.onnx"
+    write_resnet18(path)
+    return Workload("ResNet-18", path, {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)})
 
 
 def square_matmul(side: int, folder: Path) -> Workload:
@@ -96,7 +103,7 @@ def main() -> None:
     print(f"onnxruntime {onnxruntime.__version__}, {threads} threads on {os.cpu_count()} cores, median of {rounds} rounds")
     row = "{:<16}{:>10}{:>14}{:>8}{:>18}{:>8}{:>14}"
     print(row.format("workload", "popsim", "onnxruntime", "ratio", "load + compile", "ratio", "peak memory"))
-    for workload in [minilm(1), minilm(8), square_matmul(2048, folder)]:
+    for workload in [minilm(1), minilm(8), resnet18(folder), square_matmul(2048, folder)]:
         print(row.format(*compare(workload, threads, rounds, popsim, folder)), flush=True)
 
 

@@ -2,6 +2,7 @@
 #![allow(clippy::print_stdout)]
 
 mod conformance;
+mod operators;
 mod python;
 mod shell;
 
@@ -16,9 +17,11 @@ use shell::{cargo, run};
 enum Chore {
     /// Check formatting, lints and documentation, and run the tests
     Ci,
+    /// Write the table in docs/operators.md from the registry
+    Operators,
     /// Lint and type-check the Python that the benchmark uses
     LintPython,
-    /// Run ONNX cases on both executors; only a refusal of unsupported operators is excused
+    /// Run ONNX cases on both executors
     Conformance {
         /// Folders of cases
         #[arg(required = true)]
@@ -50,10 +53,12 @@ fn main() -> Result<()> {
             ]))?;
             run(cargo().args(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
             run(cargo().args(["test", "--workspace"]))?;
+            operators::run(false)?;
             ["first_graph", "own_codelet", "build_and_train", "causal_attention"]
                 .into_iter()
                 .try_for_each(|example| run(cargo().args(["run", "--quiet", "--example", example])))
         }
+        Chore::Operators => operators::run(true),
         Chore::LintPython => {
             let python = python::environment("lint", &["ruff==0.17.8", "mypy==2.5.0", "numpy==2.4.6"])?;
             run(python().args(["-m", "ruff", "check", "--no-cache", "xtask"]))?;

@@ -41,6 +41,8 @@ enum Command {
     Ir(ir::Args),
     /// Run cases in the ONNX backend-test layout, or folders of them
     Check(check::Args),
+    /// List the ONNX operators that are supported
+    Operators,
     /// List the targets, or print one as TOML to edit
     Targets(targets::Args),
 }
@@ -78,6 +80,7 @@ fn main() -> ExitCode {
         Command::Sparse(args) => sparse::run(&args),
         Command::Ir(args) => ir::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Operators => console::print(popart_ir::operator_table().trim_end()),
         Command::Targets(args) => targets::run(&args),
     };
     result.map_or_else(

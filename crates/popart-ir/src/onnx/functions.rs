@@ -160,3 +160,106 @@ impl Call<'_> {
         copy
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use poplar_sim::DType;
+    use poplar_sim::ndarray::array;
+
+    use super::*;
+    use crate::onnx::proto::OperatorSetId;
+    use crate::{Builder, Model, Session, SessionOptions};
+
+    fn node(op_type: &str, input: &[&str], output: &str, attribute: Vec<AttributeProto>) -> NodeProto {
+        let domain = if op_type.starts_with("own_") { "local" } else { "" };
+        let input = input.iter().map(|&name| name.into()).collect();
+        NodeProto {
+            op_type: op_type.into(),
+            domain: domain.into(),
+            input,
+            output: vec![output.into()],
+            attribute,
+            ..NodeProto::default()
+        }
+    }
+
+    fn slope(name: &str, value: f32, reference: &str) -> Vec<AttributeProto> {
+        vec![AttributeProto {
+            name: name.into(),
+            f: Some(value),
+            kind: kind::FLOAT,
+            ref_attr_name: reference.into(),
+            ..AttributeProto::default()
+        }]
+    }
+
+    /// A model of opset 13 whose graph has these nodes from `x` to `y`, and whose functions are of opset 11.
+    fn model(nodes: Vec<NodeProto>, functions: Vec<(&str, Vec<NodeProto>)>) -> Result<Model> {
+        let mut builder = Builder::new(13);
+        let x = builder.input("x", DType::F32, &[1.into(), 1.into(), 2.into()]);
+        builder.output(&x);
+        let mut proto = ModelProto::decode(&*builder.model()?.to_bytes()).unwrap();
+        let graph = proto.graph.as_mut().unwrap();
+        (graph.node, graph.output[0].name, graph.output[0].value_type) = (nodes, "y".into(), None);
+        let function = |(name, node): (&str, _)| FunctionProto {
+            name: name.into(),
+            domain: "local".into(),
+            input: vec!["x".into(), "bound".into()],
+            output: vec!["y".into()],
+            attribute_proto: slope("slope", 0.5, ""),
+            opset_import: vec![OperatorSetId { domain: String::new(), version: 11 }],
+            node,
+            ..FunctionProto::default()
+        };
+        proto.functions = functions.into_iter().map(|parts| function(parts).encode_to_vec().into()).collect();
+        Model::from_bytes(Model::from_bytes(proto.encode_to_vec())?.to_bytes())
+    }
+
+    #[test]
+    fn calls_bind_attributes_leave_inputs_out_and_keep_their_own_opset() {
+        let inner = vec![
+            node("LeakyRelu", &["x"], "t", slope("alpha", 0.0, "slope")),
+            node("Clip", &["t", "bound"], "y", vec![]),
+        ];
+        let axes = AttributeProto {
+            name: "axes".into(),
+            ints: vec![0],
+            kind: kind::INTS,
+            ..AttributeProto::default()
+        };
+        let outer = vec![
+            node("own_inner", &["x"], "t", slope("slope", 0.0, "slope")),
+            node("Squeeze", &["t"], "y", vec![axes]),
+        ];
+        let calls = vec![
+            node("own_outer", &["x"], "t", slope("slope", 0.25, "")),
+            node("own_inner", &["t"], "y", vec![]),
+        ];
+        let mut session = Session::new(
+            model(calls, vec![("own_inner", inner), ("own_outer", outer)]).unwrap(),
+            SessionOptions::default(),
+        )
+        .unwrap();
+        assert_eq!(
+            session.run(&[("x", array![[[-8.0_f32, 3.0]]].into())]).unwrap()[0].1,
+            array![[-1.0_f32, 3.0]].into()
+        );
+    }
+
+    #[test]
+    fn recursion_and_unsupported_operators_within_a_function_are_refused() {
+        let call = || vec![node("own_f", &["x"], "y", vec![])];
+        assert!(
+            model(call(), vec![("own_f", call())])
+                .unwrap_err()
+                .to_string()
+                .contains("does a function call itself?")
+        );
+        assert!(
+            model(call(), vec![("own_f", vec![node("Det", &["x"], "y", vec![])])])
+                .unwrap_err()
+                .to_string()
+                .ends_with("operators: Det")
+        );
+    }
+}

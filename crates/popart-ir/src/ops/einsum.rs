@@ -1,4 +1,4 @@
-//! Einsum, as diagonals, sums and matrix products, taken from left to right.
+//! Einsum, as diagonals, sums and matrix products.
 
 use indexmap::IndexMap;
 
@@ -90,7 +90,14 @@ fn import(node: &mut Import<'_>) -> Values {
         terms.into_iter().map(|term| term.distinct(node, &size_of)).collect::<crate::Result<Vec<_>>>()?;
     let mut result = terms.remove(0);
     while !terms.is_empty() {
-        let next = terms.remove(0);
+        // The term that adds the fewest elements goes next, so that no needless outer product is made.
+        let growth = |term: &Term| {
+            let added: Vec<_> =
+                term.labels.iter().copied().filter(|label| !result.labels.contains(label)).collect();
+            size_of(&added).into_iter().product::<usize>()
+        };
+        let next =
+            terms.remove((0..terms.len()).min_by_key(|&position| growth(&terms[position])).unwrap_or(0));
         let later: Vec<_> = terms.iter().flat_map(|term| &term.labels).chain(&wanted).copied().collect();
         result = result.times(node, next, &later, &size_of)?;
     }

@@ -28,8 +28,10 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn reduction(node: &mut Import<'_>) -> crate::Result<ScatterOp> {
-    let [add, mul, max, min] =
-        [ReduceOp::Sum, ReduceOp::Product, ReduceOp::Max, ReduceOp::Min].map(ScatterOp::Reduce);
+    let is_logical = node.input(0).map(|table| node.dtype(table) == DType::Bool)?;
+    let [sum, product] =
+        if is_logical { [ReduceOp::Max, ReduceOp::Min] } else { [ReduceOp::Sum, ReduceOp::Product] };
+    let [add, mul, max, min] = [sum, product, ReduceOp::Max, ReduceOp::Min].map(ScatterOp::Reduce);
     node.choice(
         "reduction",
         &[("none", ScatterOp::Replace), ("add", add), ("mul", mul), ("max", max), ("min", min)],

@@ -73,12 +73,16 @@ fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
     let picked = node.add(nll(Reduction::None), &[by_row, labels])?;
     let (row_weights, unweighted) =
         (node.map(-arg(0), &[picked])?, node.add(nll(Reduction::None), &[logarithms, labels])?);
-    let mut loss = node.add(Elementwise::Mul, &[unweighted, row_weights])?;
-    loss = reduced(node, loss, if reduction == Reduction::Mean { Reduction::Sum } else { reduction })?;
-    if reduction == Reduction::Mean {
-        let total_weight = reduced(node, row_weights, Reduction::Sum)?;
-        loss = node.add(Elementwise::Div, &[loss, total_weight])?;
-    }
+    // The sums of many rows may be far beyond half precision when their ratio is not.
+    let loss = node.in_f32(unweighted, |node, unweighted| {
+        let row_weights = node.cast(row_weights, DType::F32)?;
+        let weighted = node.add(Elementwise::Mul, &[unweighted, row_weights])?;
+        if reduction != Reduction::Mean {
+            return reduced(node, weighted, reduction);
+        }
+        let totals = [reduced(node, weighted, Reduction::Sum)?, reduced(node, row_weights, Reduction::Sum)?];
+        node.add(Elementwise::Div, &totals)
+    })?;
     Ok([vec![loss], results].concat())
 }
 

@@ -11,6 +11,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("ArgMin", 1, Numbers, |node| position(node, false)).without_gradient(),
     operator("Hardmax", 1, Floats, |node| {
         super::softmax::by_rows(node, |node, rows, axis| {
+            if node.ty(rows).len() == 0 {
+                return Ok(rows);
+            }
             let winners = node.add(Position { axis, is_max: true }, &[rows])?;
             let is_winner = node.add(OneHot { depth: node.shape(rows)[axis], axis }, &[winners])?;
             node.cast(is_winner, node.dtype(rows))

@@ -2,8 +2,8 @@
 
 use popops::broadcast_shape;
 
-use super::Fused;
 use super::prelude::*;
+use super::{Elementwise, Fused};
 
 pub(super) const OPERATORS: &[Operator] = &[
     operator("Sum", 1, Numbers, |node| {
@@ -12,8 +12,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     operator("Mean", 1, Floats, |node| {
         let inputs = node.all_inputs()?;
-        let total = node.add(Sum, &inputs)?;
-        Ok(vec![node.map(arg(0) / inputs.len() as f64, &[total])?])
+        // Dividing first keeps the sum within half precision.
+        let shares =
+            inputs.iter().map(|&input| node.add(Elementwise::Scale(1.0 / inputs.len() as f32), &[input]));
+        let shares = shares.collect::<crate::Result<Vec<_>>>()?;
+        Ok(vec![node.add(Sum, &shares)?])
     }),
     operator("Max", 1, Numbers, |node| pairwise(node, Fused::named("Max", arg(0).max(arg(1))))),
     operator("Min", 1, Numbers, |node| pairwise(node, Fused::named("Min", arg(0).min(arg(1))))),

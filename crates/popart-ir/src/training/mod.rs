@@ -10,7 +10,7 @@ use poplar_sim::ensure;
 use rustc_hash::FxHashSet;
 
 use crate::error::unknown;
-use crate::{GRADIENT_PREFIX, Model, Result, ops};
+use crate::{Array, GRADIENT_PREFIX, Model, Result, ops};
 
 /// The operators through whose first input a parameter may reach the operator that it is for.
 const CONDUITS: [&str; 8] =
@@ -64,6 +64,12 @@ impl Training {
                 |position: &usize| (is_conduit && *position == 0) || parameters.contains(position);
             fixed.extend((0..node.input.len()).filter(is_parameter).map(|position| &*node.input[position]));
         }
+        fixed.extend(
+            initializers
+                .iter()
+                .filter(|(name, array)| is_exported_literal(model, name, array))
+                .map(|(name, _)| &**name),
+        );
         for statistic in
             running_statistics(model).filter(|statistic| !self.frozen.iter().any(|name| name == statistic))
         {
@@ -81,4 +87,13 @@ pub(crate) fn running_statistics(model: &Model) -> impl Iterator<Item = &str> {
             ops::find(node).map_or(&[][..], |operator| (operator.updates)(node, node.opset(model.0.opset)));
         positions.iter().filter_map(|&position| Some(&**node.input.get(position)?))
     })
+}
+
+/// PyTorch stores the numbers in a model's code as initializers, under names of its own making. A parameter keeps the
+/// name of its attribute.
+fn is_exported_literal(model: &Model, name: &str, values: &Array) -> bool {
+    let is_made_up =
+        name.strip_prefix("val_").is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_digit()))
+            || (name.contains("_default") && !name.contains('.'));
+    model.0.header.producer_name == "pytorch" && values.shape().is_empty() && is_made_up
 }

@@ -9,7 +9,7 @@ use crate::{assert_close, eval, ints, model_of, named, options, run_with};
 
 /// Checks the gradients, by every input, of a random weighted sum of what `body` gives.
 #[track_caller]
-fn check_with(opset: i64, inputs: &[ArrayD<f32>], body: impl Fn(&mut Builder) -> String) {
+pub(crate) fn check_with(opset: i64, inputs: &[ArrayD<f32>], body: impl Fn(&mut Builder) -> String) {
     const STEP: f32 = 1.0 / 256.0;
     let arrays = |inputs: &[ArrayD<f32>]| inputs.iter().cloned().map(Array::from).collect::<Vec<_>>();
     let weights = random(99, eval(opset, &arrays(inputs), &body).unwrap().shape());
@@ -61,7 +61,7 @@ fn check_with(opset: i64, inputs: &[ArrayD<f32>], body: impl Fn(&mut Builder) ->
 
 /// Inputs that keep away from 0, where some functions have a corner.
 #[track_caller]
-fn check(shapes: &[&[usize]], body: impl Fn(&mut Builder) -> String) {
+pub(crate) fn check(shapes: &[&[usize]], body: impl Fn(&mut Builder) -> String) {
     check_with(
         20,
         &shapes
@@ -73,7 +73,7 @@ fn check(shapes: &[&[usize]], body: impl Fn(&mut Builder) -> String) {
     );
 }
 
-fn positive(seed: u64, shape: &[usize]) -> ArrayD<f32> {
+pub(crate) fn positive(seed: u64, shape: &[usize]) -> ArrayD<f32> {
     random(seed, shape) / 2.0 + 1.0
 }
 

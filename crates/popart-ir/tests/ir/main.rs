@@ -1,7 +1,10 @@
 //! Tests of models through the public interface.
 
+mod control;
+mod expansions;
 mod files;
 mod gradients;
+mod layer_gradients;
 mod operators;
 mod patterns;
 mod session;

@@ -59,7 +59,7 @@ fn layer_norm_is_recognised_with_its_scale_and_bias() {
 %0 = input : f32[3, 8]  # a
 %1 = constant : f32[8]  # scale
 %2 = constant : f32[8]  # bias
-%3, %4, %5 = LayerNorm { axis: 1, epsilon: 0.25 } %0, %1, %2 : f32[3, 8], f32[3, 1], f32[3, 1]  # norm
+%3, %4, %5 = Norm { kind: Layer(1), epsilon: 0.25 } %0, %1, %2 : f32[3, 8], f32[3, 1], f32[3, 1]  # norm
 output %3  # norm:0
 ";
     assert_eq!(ir.to_string(), expected);

@@ -140,7 +140,6 @@ struct Tile<'a, L> {
 
 impl<L: Rows> Tile<'_, L> {
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant bounds are what keeps the sums in registers")]
     fn run<S: Simd, const R: usize, const V: usize>(&self, simd: S, out: &mut [f32]) {
         let &Self { lhs, first_row, rhs, k, n, column, accumulate } = self;
         let mut rows = [lhs.row(first_row, k); R];

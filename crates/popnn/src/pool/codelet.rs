@@ -136,19 +136,19 @@ impl Pooling {
         Ok(())
     }
 
-    /// The cycles of a vertex that makes `[batch, channels]` results at each place of a `field`. It takes two slots
-    /// for a vector under a tap, twice that with positions, and a few more for each pixel (inferred).
+    /// The cycles of a vertex that makes `[batch, channels]` results at each place of a `field`, from a `window`. It
+    /// takes two slots for a vector under a tap, twice that with positions, and a few more for each pixel (inferred).
     pub(super) fn cycles(
         &self,
         target: &Target,
         [batch, channels]: [usize; 2],
-        field: [usize; 3],
-        kernel: [usize; 3],
+        [field, window, kernel]: [[usize; 3]; 3],
     ) -> u64 {
         let stride =
             |dimension: usize| if self.is_backward { self.windows[dimension].settings().0[1] } else { 1 };
-        let taps: u64 =
-            (0..3).map(|dimension| kernel[dimension].div_ceil(stride(dimension)) as u64).product();
+        let taps: u64 = (0..3)
+            .map(|dimension| kernel[dimension].div_ceil(stride(dimension)).min(window[dimension]) as u64)
+            .product();
         let vectors =
             batch * field.iter().product::<usize>() * channels.div_ceil(target.vector_width(self.from));
         185 + target.worker_cycles(vectors, taps * if self.fold == Fold::Locate { 4 } else { 2 } + 6)
@@ -191,8 +191,9 @@ impl Codelet for Pooling {
     }
 
     fn estimate(&self, sides: Sides, sizes: &VertexSizes<'_>) -> Cost {
-        let field =
-            sides.reaches.map(|reach| if self.is_backward { reach.inputs } else { reach.outputs } as usize);
+        let [field, window] = [self.is_backward, !self.is_backward].map(|is_input| {
+            sides.reaches.map(|reach| if is_input { reach.inputs } else { reach.outputs } as usize)
+        });
         let (outer, kernel) =
             ([sides.batch as usize, sides.channels as usize], sides.reaches.map(|reach| reach.taps as usize));
         let terms = if self.is_backward {
@@ -200,7 +201,7 @@ impl Codelet for Pooling {
         } else {
             sizes.elements(1) * kernel.iter().product::<usize>()
         };
-        Cost::cycles(self.cycles(sizes.target(), outer, field, kernel)).flops(terms as u64)
+        Cost::cycles(self.cycles(sizes.target(), outer, [field, window, kernel])).flops(terms as u64)
     }
 
     fn name(&self) -> String {

@@ -113,8 +113,11 @@ impl Pooling {
                 });
                 let (results, received) =
                     (block.iter().product::<usize>(), block[0] * block[4] * window.iter().product::<usize>());
-                let computing =
-                    self.cycles(target, [block[0], block[4]], [block[1], block[2], block[3]], kernel);
+                let computing = self.cycles(
+                    target,
+                    [block[0], block[4]],
+                    [[block[1], block[2], block[3]], window, kernel],
+                );
                 let mut cycles = target.step_cycles((received * self.from.size()) as u64, computing);
                 if parts > 1 {
                     cycles += 2 * target.step_cycles(

@@ -7,9 +7,10 @@ use poplar_sim::{
 
 use super::GatherPlan;
 use super::codelets::{Lookup, LookupParams, lookup_cycles};
+use crate::iota::positions;
 use crate::reduce::reduce_partials;
 use crate::support::{Number, fill_cycles};
-use crate::{ReduceOp, arg, iota, map, map_in_place};
+use crate::{ReduceOp, arg, map, map_in_place};
 
 /// What a scatter does to the entry that an index names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,9 +150,8 @@ impl GatherPlan {
             if self.per_element { tensor.reshape(shape) } else { Ok(tensor.flatten()) }
         };
 
-        let positions =
-            iota(cx, DType::I64, self.lookups)?.reshape(&[self.lookups, 1])?.broadcast_to(&by_index)?;
-        let last = plan(cx, DType::I64, &by_entry, self.lookups)?.reduced(
+        let positions = positions(cx, &by_index, 1)?.broadcast_to(&by_index)?;
+        let last = plan(cx, positions.dtype(), &by_entry, self.lookups)?.reduced(
             cx,
             &positions,
             &as_indices(indices, &by_index)?,

@@ -1,8 +1,11 @@
 //! Each operation against a plain host loop, on both executors.
 
+mod along_axis;
+mod functions;
 mod gather;
 mod map;
 mod pad;
+mod random;
 mod reduce;
 mod regroup;
 

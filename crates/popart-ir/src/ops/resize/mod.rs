@@ -62,8 +62,11 @@ fn resize(node: &mut Import<'_>) -> Values {
         .map_or_else(|| Ok((0..shape.len()).collect()), |named| axes(&named, shape.len()))?;
     let scales = node.known_input("scales", 2)?.filter(|scales| !scales.is_empty());
     let asked = node.ints_or_input("sizes", 3, 11)?.filter(|asked| !asked.is_empty());
-    let common: [(_, Option<fn(f64, f64) -> f64>); 3] =
-        [("stretch", None), ("not_larger", Some(f64::min)), ("not_smaller", Some(f64::max))];
+    let common = [
+        ("stretch", None),
+        ("not_larger", Some(f64::min as fn(f64, f64) -> f64)),
+        ("not_smaller", Some(f64::max)),
+    ];
     let common = node.choice("keep_aspect_ratio_policy", &common)?;
 
     let inputs = named.iter().map(|&axis| shape[axis]);

@@ -101,7 +101,7 @@ impl Sampler {
             (Coordinates::Symmetric, outputs) => {
                 centred + axis.inputs as f64 / 2.0 * (1.0 - outputs as f64 / stretched)
             }
-            (Coordinates::Corners, _) => y * last / (stretched - 1.0),
+            (Coordinates::Corners, outputs) => y * last / (outputs - 1) as f64,
             (Coordinates::Asymmetric, _) => y / scale,
             (Coordinates::Centres, _) => centred + 0.5,
             (Coordinates::Crop, outputs) => {

@@ -1,11 +1,11 @@
-//! Each operation against its definition in f64.
+//! Softmax, losses and non-linearities.
 
 use poplar_sim::half::f16;
 use poplar_sim::ndarray::{ArrayD, Axis, array};
 use poplar_sim::{Data, EngineOptions, HalfOverflow};
-use popnn::{Nll, NonLinearity, Reduction, layer_norm, non_linearity, softmax};
+use popnn::{Nll, NonLinearity, Norm, Reduction, non_linearity, softmax};
 use popops::arg;
-use test_device::{Device, TILE_COUNTS, assert_close, error_of, floats, halves, random};
+use test_device::{Device, TILE_COUNTS, assert_close, floats, halves, random};
 
 /// Short rows that stay whole, long ones that are spread, and empty ones.
 const SHAPES: [[usize; 3]; 7] =
@@ -77,56 +77,23 @@ fn a_long_row_is_spread_over_the_tiles() {
     let mut device = Device::new(1472);
     let x = device.input(Data::scalar(0.0_f32).splat(&[1, 400_000]).unwrap());
     let probabilities = softmax(&mut device.cx(), &x, 1).unwrap();
-    layer_norm(&mut device.cx(), &probabilities, 1, None, None, 1e-5).unwrap();
+    Norm::layer(1).apply(&mut device.cx(), &probabilities, None, None).unwrap();
     assert!(device.graph.compile(&[device.program]).unwrap().profile().memory.max_tile_bytes < 30_000);
 }
 
 #[test]
-fn layer_norm_matches_its_definition() {
-    for (number, shape) in SHAPES.into_iter().enumerate() {
-        for (mut device, convert, tolerance) in settings() {
-            let (first_axis, has_scale, has_bias) = (1 + number % 2, number % 3 != 1, number != 2);
-            let (values, scale, bias) =
-                (random(6, &shape), random(7, &shape[first_axis..]), random(8, &shape[2..]));
-            let [x, scale_tensor, bias_tensor] =
-                [&values, &scale, &bias].map(|values| device.scattered_input(convert(values)));
-            let (scale_tensor, bias_tensor) =
-                (has_scale.then_some(&scale_tensor), has_bias.then_some(&bias_tensor));
-            let result =
-                layer_norm(&mut device.cx(), &x, first_axis, scale_tensor, bias_tensor, 1e-3).unwrap();
-
-            let width: usize = shape[first_axis..].iter().product();
-            let mean_of = |values: ArrayD<f64>| {
-                (first_axis..3).fold(values, |sum, axis| sum.sum_axis(Axis(axis)).insert_axis(Axis(axis)))
-                    / width as f64
-            };
-            let mean = mean_of(values.mapv(f64::from));
-            let centred = values.mapv(f64::from) - &mean;
-            let inverse_deviation =
-                mean_of(&centred * &centred).mapv(|variance| 1.0 / (variance + 1e-3).sqrt());
-            let scale = scale.mapv(|scale| if has_scale { scale.into() } else { 1.0 });
-            let expected = centred * &inverse_deviation * scale
-                + bias.mapv(|bias| if has_bias { bias.into() } else { 0.0 });
-            let run = device.run(&[&result.output, &result.mean, &result.inverse_deviation]);
-            assert_close(&run.outputs[0], &expected, tolerance);
-            assert_close(&run.outputs[1], &mean, 1e-5);
-            assert_close(&run.outputs[2], &inverse_deviation, 1e-5);
-        }
-    }
-}
-
-#[test]
-fn layer_norm_survives_a_mean_far_above_the_spread() {
-    let mut device = Device::new(4);
-    let (x, integers) = (device.input(array![[9999.0_f32, 10_001.0], [5000.0, 5000.0]]), device.input([1]));
-    assert!(error_of(layer_norm(&mut device.cx(), &integers, 0, None, None, 0.0)).contains("needs floats"));
-    let out = layer_norm(&mut device.cx(), &x, 1, None, None, 1e-12).unwrap().output;
-    assert_eq!(device.eval(&out), array![[-1.0_f32, 1.0], [0.0, 0.0]].into());
-}
-
-#[test]
 fn non_linearities_match_their_definitions_and_saturate() {
-    let definitions: [(NonLinearity, Definition); 6] = [
+    let definitions: [(NonLinearity, Definition); 16] = [
+        (NonLinearity::LeakyRelu(0.25), |x| x.max(x / 4.0)),
+        (NonLinearity::ThresholdedRelu(1.0), |x| if x > 1.0 { x } else { 0.0 }),
+        (NonLinearity::Celu(2.0), |x| x.max(0.0) + 2.0 * (x.min(0.0) / 2.0).exp_m1()),
+        (NonLinearity::Selu(1.5, 2.0), |x| 2.0 * x.max(0.0) + 3.0 * x.min(0.0).exp_m1()),
+        (NonLinearity::HardSigmoid(0.25, 0.5), |x| (x / 4.0 + 0.5).clamp(0.0, 1.0)),
+        (NonLinearity::HardSwish, |x| x * (x / 6.0 + 0.5).clamp(0.0, 1.0)),
+        (NonLinearity::Softplus, |x| if x > 50.0 { x } else { x.exp().ln_1p() }),
+        (NonLinearity::Softsign, |x| x / (1.0 + x.abs())),
+        (NonLinearity::Mish, |x| x * x.exp().ln_1p().tanh()),
+        (NonLinearity::ScaledTanh(2.0, 0.5), |x| 2.0 * (x / 2.0).tanh()),
         (NonLinearity::Relu, |x| x.max(0.0)),
         (NonLinearity::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
         (NonLinearity::Tanh, f64::tanh),
