@@ -183,7 +183,7 @@ pub(crate) fn integers(data: &Data) -> Option<Vec<i128>> {
     .find_map(|widened| widened(data))
 }
 
-fn from_integers(values: &[i128], dtype: DType) -> Result<Data> {
+pub(crate) fn from_integers(values: &[i128], dtype: DType) -> Result<Data> {
     fn narrowed<T: Element>(values: &[i128], narrow: impl Fn(i128) -> Option<T>) -> Result<Data> {
         let narrow = |&value: &i128| {
             narrow(value).ok_or_else(|| {

@@ -6,7 +6,7 @@ use poplar_sim::{Data, ensure};
 use popops::ReduceOp;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Emit, Ir, Node, Provenance, Sink, Type, ValueId};
+use crate::ir::{Emit, Ir, Node, Output, Provenance, Sink, Type, ValueId};
 use crate::ops::Sum;
 use crate::{Array, Error, Result};
 
@@ -55,6 +55,7 @@ pub(crate) fn differentiate(ir: &mut Ir, loss_scaling: f32) -> Result<()> {
         if output_gradients.iter().any(Option::is_some) {
             let provenance = Provenance {
                 name: format!("{GRADIENT_PREFIX}{}", node.provenance.name),
+                is_backward: true,
                 ..node.provenance.clone()
             };
             let backward = &mut Backward { ir, provenance, node: &node, wants, output_gradients };
@@ -99,7 +100,12 @@ impl Sums {
     fn total(&mut self, ir: &mut Ir, value: ValueId) -> Result<Option<ValueId>> {
         if let Some(terms) = self.terms.remove(&value) {
             let name = format!("{GRADIENT_PREFIX}{}", ir[value].name);
-            let provenance = Provenance { name: name.clone(), ipu: ir.home(value), ..Provenance::default() };
+            let provenance = Provenance {
+                name: name.clone(),
+                ipu: ir.home(value),
+                is_backward: true,
+                ..Provenance::default()
+            };
             let total = ir.add_node(&provenance, Arc::new(Sum), &terms)?[0];
             ir[total].name = name;
             self.totals.insert(value, total);
@@ -188,5 +194,14 @@ impl Backward<'_> {
         let summed = self.reduced(value, ReduceOp::Sum, &axes)?;
         let reshaped = self.reshaped(summed, &to.shape)?;
         self.cast(reshaped, to.dtype)
+    }
+}
+
+/// Lets each term of a weight's gradient be added up by itself, where and when it arises.
+pub(crate) fn separate_terms(ir: &mut Ir) {
+    for output in std::mem::take(&mut ir.outputs) {
+        let sum = ir.producer(output.value).filter(|_| matches!(output.sink, Sink::Update(_)));
+        let terms = sum.map_or(vec![output.value], |sum| ir[sum].inputs().to_vec());
+        ir.outputs.extend(terms.into_iter().map(|value| Output { value, ..output.clone() }));
     }
 }

@@ -50,5 +50,7 @@ pub use ops::operator_table;
 pub use passes::Pass;
 pub use patterns::{PatternEvent, PatternLevel, Patterns};
 pub use poplar_sim::{half, ndarray};
-pub use session::{AnchorKind, DataFlow, Session, SessionOptions, TrainingSession, VirtualGraphMode};
+pub use session::{
+    AnchorKind, Attempt, DataFlow, Fit, Session, SessionOptions, Setting, TrainingSession, VirtualGraphMode,
+};
 pub use training::{Loss, Optimizer, Training};

@@ -34,6 +34,7 @@ mod engine;
 mod error;
 mod fingerprint;
 mod graph;
+mod links;
 mod mapping;
 mod profile;
 mod program;
@@ -52,8 +53,10 @@ pub use engine::{Engine, EngineOptions, ExecutorKind};
 pub use error::{Error, Result};
 pub use graph::{ComputeSet, Graph, Stream, TileMapping};
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
-pub use profile::{Cycles, LiveItem, Memory, OpProfile, Profile, StepProfile, TileMemory};
-pub use program::{Function, Program};
+pub use profile::{
+    Cycles, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile, TileMemory,
+};
+pub use program::{Function, Program, Stage};
 pub use rounding::{HalfOverflow, HalfUnit, Rounding, scramble};
 pub use target::Target;
 pub use vertex::Vertex;

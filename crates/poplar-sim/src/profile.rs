@@ -35,14 +35,48 @@ pub struct Profile {
     pub flops: u64,
     /// The memory of every tile.
     pub memory: Memory,
-    /// The cycles of each IPU, until its own last step ends.
-    pub ipus: Vec<Cycles>,
+    /// Each IPU.
+    pub ipus: Vec<IpuProfile>,
+    /// Each named stage of a pipeline, on each IPU that runs it.
+    pub stages: Vec<StageProfile>,
     /// The steps summed by outermost name scope, in order of first use.
     pub ops: Vec<OpProfile>,
     /// Every step that runs, in order of first use.
     pub steps: Vec<StepProfile>,
     /// What had to be assumed, such as how often a loop runs.
     pub notes: Vec<String>,
+}
+
+/// The time and memory of one IPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct IpuProfile {
+    /// Until its own last step ends.
+    pub cycles: Cycles,
+    /// The cycles in which it runs steps.
+    pub busy: u64,
+    /// The rest of the whole run, in which it waits for other IPUs.
+    pub waiting: u64,
+    /// The number of its fullest tile, among all tiles.
+    pub fullest_tile: usize,
+    /// What that tile needs.
+    pub memory: TileMemory,
+}
+
+/// The time and memory of one stage of a pipeline.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct StageProfile {
+    /// The stage's name.
+    pub name: String,
+    /// Where it runs.
+    pub ipu: usize,
+    /// The cycles of its steps.
+    pub busy: u64,
+    /// The rest of the whole run.
+    pub waiting: u64,
+    /// The most that a tile of its IPU needs while it runs.
+    pub max_tile_bytes: u64,
 }
 
 /// Cycles by kind.
@@ -214,6 +248,13 @@ impl Memory {
             self.tiles.len(),
             tile_bytes.saturating_mul(self.tiles.len() as u64),
         );
+        if let Some(&TileMemory { total, variables, temporaries, .. }) = self.tiles.get(*fullest_tile) {
+            let code = total.saturating_sub(variables).saturating_sub(temporaries);
+            let _ = write!(
+                text,
+                "\n  tile {fullest_tile} has {variables} B always live, {temporaries} B of temporaries, and {code} B of code, state and stacks"
+            );
+        }
         if !self.largest.is_empty() {
             let when = self.peak_step.as_ref().map(|step| format!(" during {step}")).unwrap_or_default();
             let _ = write!(text, "\n  largest on tile {fullest_tile}{when}:");

@@ -1,5 +1,6 @@
 //! What runs when.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::graph::Label;
@@ -24,8 +25,29 @@ impl Function {
     }
 }
 
+/// A part of a [pipeline](Program::pipeline).
+#[derive(Clone, Debug)]
+pub struct Stage {
+    pub(crate) name: Option<String>,
+    pub(crate) rounds: Range<u64>,
+    pub(crate) body: Program,
+}
+
+impl Stage {
+    /// A part that runs `body` once in each of these rounds.
+    pub fn new(rounds: Range<u64>, body: Program) -> Self {
+        Self { name: None, rounds, body }
+    }
+
+    /// Gives it a row in profiles, which it shares with the stages of the same name on its IPU.
+    pub fn named(self, name: &str) -> Self {
+        Self { name: Some(name.into()), ..self }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub(crate) enum Statement {
+    Pipeline(Vec<Stage>),
     Execute(ComputeSet),
     Copy { from: Tensor, to: Tensor },
     FromHost { stream: Stream, to: Tensor },
@@ -77,6 +99,12 @@ impl Program {
     /// Runs `body` `count` times.
     pub fn repeat(count: u64, body: Self) -> Self {
         Self::of(Statement::Repeat { count, body })
+    }
+
+    /// A loop in each round of which those stages run, in this order, whose rounds include it. Stages on different IPUs
+    /// overlap, so staggered rounds make a pipeline fill, flow and drain.
+    pub fn pipeline(stages: impl IntoIterator<Item = Stage>) -> Self {
+        Self::of(Statement::Pipeline(stages.into_iter().collect()))
     }
 
     /// Runs `prepare`, then stops if the one integer or bool in `condition` is 0, else runs `body` and begins again.

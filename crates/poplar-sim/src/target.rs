@@ -46,10 +46,16 @@ pub struct Target {
     pub copy_call_cycles: u64,
     /// The rate of a copy within a tile (stated).
     pub copy_bytes_per_cycle: f64,
-    /// The time of one small message between two IPUs (measured on ipu1).
+    /// IPUs that share a card (stated).
+    pub ipus_per_card: usize,
+    /// The time of one small message between two neighbouring IPUs (measured on ipu1).
     pub link_latency_ns: f64,
-    /// What an IPU can send to others, and at the same time receive (measured on ipu1, else stated).
+    /// What each further link on its way adds to that (measured on ipu1).
+    pub link_hop_ns: f64,
+    /// The rate, in each direction, between an IPU and its neighbour on the next card (measured on ipu1, else stated).
     pub link_gigabytes_per_second: f64,
+    /// The same between the IPUs of one card (measured on ipu1, else inferred to be twice that too).
+    pub card_gigabytes_per_second: f64,
     /// The time of one small transfer to or from the host (measured on ipu1).
     pub host_latency_ns: f64,
     /// The rate between the host and one IPU (measured on ipu1, else stated).
@@ -89,8 +95,11 @@ impl Target {
             exchange_bytes_per_cycle: 4.0,
             copy_call_cycles: 206,
             copy_bytes_per_cycle: 8.0,
+            ipus_per_card: 2,
             link_latency_ns: 633.0,
+            link_hop_ns: 160.0,
             link_gigabytes_per_second: 31.25,
+            card_gigabytes_per_second: 62.5,
             host_latency_ns: 8800.0,
             host_gigabytes_per_second: 12.5,
             stack_bytes: 3168,
@@ -107,13 +116,14 @@ impl Target {
                 tile_bytes: 262_144,
                 clock_mhz: 1600.0,
                 amp_units: 8,
-                link_gigabytes_per_second: 55.0,
+                link_gigabytes_per_second: 27.7,
+                card_gigabytes_per_second: 55.0,
                 host_gigabytes_per_second: 5.9,
                 ..ipu2
             }),
             "ipu2" => Ok(ipu2),
             "bow" => Ok(Self { clock_mhz: 1850.0, ..ipu2 }),
-            "ipu21" => Ok(Self { clock_mhz: 1500.0, link_gigabytes_per_second: 62.5, ..ipu2 }),
+            "ipu21" => Ok(Self { clock_mhz: 1500.0, ipus_per_card: 1, ..ipu2 }),
             _ => Err(Error::invalid(
                 format!("target `{name}`"),
                 format!("is not built in; choose one of {}", Self::BUILT_IN.join(", ")),
@@ -182,6 +192,9 @@ impl Target {
             ("exchange_bytes_per_cycle", self.exchange_bytes_per_cycle, 0.01, 1e9),
             ("copy_call_cycles", self.copy_call_cycles as f64, 0.0, 1e9),
             ("copy_bytes_per_cycle", self.copy_bytes_per_cycle, 0.01, 1e9),
+            ("ipus_per_card", self.ipus_per_card as f64, 1.0, MAX_IPUS as f64),
+            ("link_hop_ns", self.link_hop_ns, 0.0, 1e9),
+            ("card_gigabytes_per_second", self.card_gigabytes_per_second, 0.001, 1e9),
             ("link_latency_ns", self.link_latency_ns, 0.0, 1e9),
             ("link_gigabytes_per_second", self.link_gigabytes_per_second, 0.001, 1e9),
             ("host_latency_ns", self.host_latency_ns, 0.0, 1e9),
@@ -236,20 +249,18 @@ impl Target {
         self.launch_cycles + self.copy_call_cycles + streaming + runs
     }
 
-    pub(crate) fn link_cycles(&self, ipu_bytes: u64, tile_bytes: u64) -> u64 {
-        self.off_chip_cycles(self.link_latency_ns, self.link_gigabytes_per_second, ipu_bytes, tile_bytes)
-    }
-
     pub(crate) fn host_cycles(&self, ipu_bytes: u64, tile_bytes: u64) -> u64 {
-        self.off_chip_cycles(self.host_latency_ns, self.host_gigabytes_per_second, ipu_bytes, tile_bytes)
+        self.off_chip_cycles(
+            self.host_latency_ns,
+            ipu_bytes as f64 / self.host_gigabytes_per_second,
+            tile_bytes,
+        )
     }
 
-    /// Either the chip's connection or its busiest tile is the limit.
-    fn off_chip_cycles(&self, latency_ns: f64, bytes_per_ns: f64, ipu_bytes: u64, tile_bytes: u64) -> u64 {
+    /// Either the busiest connection or the busiest tile is the limit.
+    pub(crate) fn off_chip_cycles(&self, latency_ns: f64, streaming_ns: f64, tile_bytes: u64) -> u64 {
         let cycles = |ns: f64| (ns * self.clock_mhz / 1000.0).ceil() as u64;
-        cycles(ipu_bytes as f64 / bytes_per_ns)
-            .max(self.streaming_cycles(tile_bytes))
-            .saturating_add(cycles(latency_ns))
+        cycles(streaming_ns).max(self.streaming_cycles(tile_bytes)).saturating_add(cycles(latency_ns))
     }
 
     pub(crate) fn ipu_of(&self, tile: u32) -> usize {

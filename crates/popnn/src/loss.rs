@@ -55,6 +55,16 @@ impl Nll {
         Self { log_probabilities, ..self }
     }
 
+    /// How the losses of the rows are combined.
+    pub fn reduction(&self) -> Reduction {
+        self.reduction
+    }
+
+    /// The label of the rows that are ignored.
+    pub fn ignored(&self) -> Option<i64> {
+        self.ignore_index
+    }
+
     /// Whether the input holds logarithms.
     pub fn takes_logarithms(&self) -> bool {
         self.log_probabilities

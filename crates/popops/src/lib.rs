@@ -21,6 +21,7 @@
 //! ```
 
 mod arg_reduce;
+mod collectives;
 mod cumulative;
 mod dynamic;
 mod fill;
@@ -33,10 +34,12 @@ mod random;
 mod rearrange;
 mod reduce;
 mod sort;
+mod stash;
 #[doc(hidden)]
 pub mod support;
 
 pub use arg_reduce::{arg_max, arg_min};
+pub use collectives::{all_gather, all_reduce, reduce_scatter};
 pub use cumulative::cumulative;
 pub use dynamic::{dynamic_slice, dynamic_update};
 pub use fill::{fill, zero};

@@ -22,7 +22,8 @@ pub enum Distribution {
 }
 
 /// Random numbers of `dtype` with the shape of `like`, on its tiles. `seed` is one u64 on the device, and calls that
-/// share it give independent numbers if their `stream` differs.
+/// share it give independent numbers if their `stream` differs. A second u64 `n` asks for the `n`th such tensor of a
+/// longer one, so that the parts of a batch draw what the whole would.
 #[doc(alias = "uniform", alias = "normal", alias = "bernoulli")]
 pub fn random(
     cx: &mut Cx<'_>,
@@ -33,9 +34,9 @@ pub fn random(
     like: &Tensor,
 ) -> Result<Tensor> {
     ensure!(
-        seed.dtype() == DType::U64 && seed.len() == 1,
+        seed.dtype() == DType::U64 && matches!(seed.len(), 1 | 2),
         "random",
-        "the seed must be one u64, not {seed:?}"
+        "the seed must be one or two u64, not {seed:?}"
     );
     let is_valid = match distribution {
         Distribution::Uniform { low, high } => {
@@ -53,10 +54,12 @@ pub fn random(
         cx.add_variable_like(like, dtype, "random")?
     };
     let (tiles, parts): (Vec<_>, Vec<_>) = cx.tile_parts(&out)?.into_iter().unzip();
-    let mut vertices =
-        Vertices::new(Random { distribution, dtype, stream, parts: parts.clone() }, [seed, &out]);
+    let mut vertices = Vertices::new(
+        Random { distribution, dtype, stream, len: out.len() as u64, parts: parts.clone() },
+        [seed, &out],
+    );
     for (number, (tile, part)) in (0..).zip(tiles.into_iter().zip(&parts)) {
-        vertices.add(tile, [&Part::range(0..1), part], number);
+        vertices.add(tile, [&Part::range(0..seed.len()), part], number);
     }
     cx.execute("random", vertices).map(|()| out)
 }
@@ -83,6 +86,7 @@ struct Random {
     distribution: Distribution,
     dtype: DType,
     stream: u64,
+    len: u64,
     parts: Vec<Part>,
 }
 
@@ -118,12 +122,15 @@ impl Codelet for Random {
     }
 
     fn compute(&self, part: u32, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (key, part) =
-            (split_mix(split_mix(vertex.input(0)?[0], 0), self.stream), &self.parts[part as usize]);
+        let (seed, part) = (vertex.input::<u64>(0)?, &self.parts[part as usize]);
+        let (key, first) = (
+            split_mix(split_mix(seed[0], 0), self.stream),
+            seed.get(1).map_or(0, |before| before.wrapping_mul(self.len)),
+        );
         let mut values = vec![0.0; part.len()];
         for (position, indices) in part.runs() {
             for (value, index) in values[position..].iter_mut().zip(indices) {
-                *value = self.distribution.sample(split_mix(key, index as u64));
+                *value = self.distribution.sample(split_mix(key, first.wrapping_add(index as u64)));
             }
         }
         if self.dtype.is_float() {

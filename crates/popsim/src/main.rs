@@ -3,6 +3,7 @@
 mod commands;
 mod console;
 mod files;
+mod fit;
 mod flags;
 mod random;
 mod report;

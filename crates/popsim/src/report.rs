@@ -43,6 +43,10 @@ impl<'a> Report<'a> {
         Ok(Self { flags, wall: Wall::default(), extra: serde_json::Map::new(), lines: Vec::new() })
     }
 
+    pub(crate) fn is_json(&self) -> bool {
+        self.flags.json
+    }
+
     /// Times a compilation. If the model does not fit, its profile is still written before the error is returned.
     pub(crate) fn compile<T>(&mut self, compile: impl FnOnce() -> popart_ir::Result<T>) -> Result<T> {
         let result = timed(&mut self.wall.compile_s, compile);
@@ -92,6 +96,9 @@ impl<'a> Report<'a> {
                 "total_bytes": memory.total_bytes,
                 "fullest_tile": memory.fullest_tile,
             },
+            "link_bytes": profile.link_bytes,
+            "ipus": profile.ipus,
+            "stages": profile.stages,
             "wall": self.wall,
         });
         self.extra.iter().for_each(|(key, value)| object[key] = value.clone());

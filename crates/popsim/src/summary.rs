@@ -59,6 +59,8 @@ pub(crate) fn table<const N: usize>(
 
 pub(crate) fn text(profile: &Profile, ir: Option<&Ir>, wall: &Wall, lines: &[String]) -> String {
     let mut sections = vec![verdict(profile), cycles(profile), memory(profile)];
+    sections.extend((profile.ipus.len() > 1).then(|| ipus(profile)));
+    sections.extend((!profile.stages.is_empty()).then(|| stages(profile)));
     sections.extend(nodes(profile, ir));
     sections.extend((!lines.is_empty()).then(|| lines.join("\n")));
     let mut host = format!(
@@ -148,6 +150,33 @@ fn memory(profile: &Profile) -> String {
     table(["Memory", &format!("fullest tile ({})", memory.fullest_tile), "all tiles"], 1, rows)
 }
 
+fn ipus(profile: &Profile) -> String {
+    let rows = profile.ipus.iter().enumerate().map(|(number, ipu)| {
+        let memory = ipu.memory;
+        [
+            format!("  IPU {number}"),
+            grouped(ipu.busy),
+            percent(ipu.waiting, profile.cycles.total),
+            size(memory.total),
+            size(memory.variables),
+            size(memory.temporaries),
+        ]
+    });
+    table(["Each IPU", "busy cycles", "waiting", "fullest tile", "always live", "temporaries"], 1, rows)
+}
+
+fn stages(profile: &Profile) -> String {
+    let rows = profile.stages.iter().map(|stage| {
+        [
+            format!("  {} on IPU {}", stage.name, stage.ipu),
+            grouped(stage.busy),
+            percent(stage.waiting, profile.cycles.total),
+            size(stage.max_tile_bytes),
+        ]
+    });
+    table(["Each pipeline stage", "busy cycles", "waiting", "fullest tile"], 1, rows)
+}
+
 fn nodes(profile: &Profile, ir: Option<&Ir>) -> Option<String> {
     // One ONNX node may have become several, of which the views cost nothing.
     let kinds: HashMap<_, _> = ir
@@ -208,7 +237,7 @@ pub(crate) fn remedies(profile: &Profile) -> String {
     let memory = &profile.memory;
     let fullest = memory.tiles[memory.fullest_tile];
     let tiles_needed = memory.total_bytes.div_ceil(memory.tile_bytes);
-    let mut remedies = Vec::new();
+    let mut remedies = vec!["--fit, which searches for settings that fit".to_owned()];
     let is_of_a_product = |name: &str| name.ends_with("/multiply") || name.ends_with("/partials");
     if memory
         .largest
@@ -220,13 +249,13 @@ pub(crate) fn remedies(profile: &Profile) -> String {
     if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes
         || fullest.temporaries > fullest.variables
     {
-        remedies.push("a smaller batch, or smaller inputs".to_owned());
+        remedies.push("--accumulate N or a smaller batch, or when training, --recompute".to_owned());
     }
     remedies.push("--half, which halves every f32 tensor".to_owned());
     remedies.push(if tiles_needed > memory.tiles.len() as u64 {
-        format!("more --tiles: it needs about {}", grouped(tiles_needed))
+        format!("more --ipus or --tiles: it needs about {} tiles", grouped(tiles_needed))
     } else {
-        "more --tiles".to_owned()
+        "more --ipus or --tiles".to_owned()
     });
     remedies.push("--allow-out-of-memory, to run it all the same".to_owned());
     format!("  try:\n    {}", remedies.join("\n    "))

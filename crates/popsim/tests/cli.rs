@@ -362,3 +362,31 @@ fn sparse_layers_verify_and_are_compared_with_the_dense_one() {
     huge("0").assert_refused(2, "--density must be above 0");
     folder.popsim("sparse --pattern w.mtx --block 3").assert_refused(2, "cannot be cut into blocks");
 }
+
+#[test]
+fn fit_prints_a_command_that_fits_or_says_what_is_in_the_way() {
+    let folder = Folder::new();
+    let line = "profile model.onnx --tiles 2 --batch-size 262144 --loss mse --json";
+    folder.popsim(line).assert_refused(3, "--fit");
+    let outcome = folder.popsim(&format!("{line} --accumulate=1 --fit"));
+    let found = outcome.json(0);
+    let command = found["fit"]["command"].as_str().unwrap();
+    assert!(outcome.err.contains("tried --accumulate") && outcome.err.contains(command), "{}", outcome.err);
+    assert_eq!(folder.popsim(command.strip_prefix("popsim ").unwrap()).json(0)["cycles"], found["cycles"]);
+
+    folder.write("tiny.toml", folder.popsim("targets ipu2").out.replace("638976", "1024"));
+    let hopeless =
+        folder.popsim("profile model.onnx --tiles 2 --batch-size 1 --target tiny.toml --fit --json");
+    hopeless.assert_refused(3, "No settings fit");
+    assert_eq!(hopeless.json(3)["fit"]["found"], false);
+}
+
+#[test]
+fn replicas_get_their_own_ipus_and_the_summary_lists_ipus_and_stages() {
+    let folder = Folder::new();
+    let line = "profile model.onnx --tiles 2 --batch-size 8 --loss mse --replicas 2";
+    assert_eq!(folder.popsim(&format!("{line} --json")).json(0)["ipus"].as_array().unwrap().len(), 2);
+    let text = folder.popsim(&format!("{line} --ipus 4 --pipeline --accumulate 4 --recompute")).out;
+    assert!(text.contains("IPU 3") && text.contains("stage 1 on IPU 3"), "{text}");
+    folder.popsim(&format!("{line} --accumulate 3")).assert_refused(2, "do not divide the batch of 8");
+}

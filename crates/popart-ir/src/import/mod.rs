@@ -14,7 +14,8 @@ use crate::onnx::proto::{GraphProto, NodeProto};
 use crate::onnx::tensor;
 use crate::{Array, ElementType, Model, Result, VirtualGraphMode};
 
-/// The input from which random numbers are drawn. The session feeds it, anew for each batch.
+/// The input from which random numbers are drawn. The session feeds it a seed for each batch, and the number
+/// of the part of that batch.
 pub(crate) const RANDOM_SEED: &str = "randomSeed___";
 
 /// The value of each tensor of a graph.
@@ -66,7 +67,7 @@ pub(crate) fn import(
         names.insert(&input.name, ir.add_value(&input.name, ty, Origin::Input));
     }
     ensure!(!names.contains(RANDOM_SEED), format!("input `{RANDOM_SEED}`"), "has a name that is reserved");
-    let seed = ir.add_value(RANDOM_SEED, Type::new(DType::U64, &[]), Origin::Input);
+    let seed = ir.add_value(RANDOM_SEED, Type::new(DType::U64, &[2]), Origin::Input);
     for (name, array) in &model.0.initializers {
         let values = array.to_device(on_device(&mut ir, array.element_type()))?;
         let (ty, origin) = (
@@ -105,8 +106,8 @@ impl Scope<'_> {
 }
 
 impl Import<'_> {
-    /// Adds the nodes of a loop's or branch's graph, for these inputs, and gives its outputs. `iteration`, if it is a
-    /// value on the device, makes its random numbers differ.
+    /// Adds the nodes of a loop's or branch's graph, for these inputs, and gives its outputs. `iteration` makes
+    /// its random numbers differ.
     pub(crate) fn inline(
         &mut self,
         graph: &GraphProto,

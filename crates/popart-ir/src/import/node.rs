@@ -9,6 +9,8 @@ use crate::onnx::tensor;
 use crate::ops::{self, Identity};
 use crate::{ElementType, Error, Result, VirtualGraphMode};
 
+const MAX_STAGES: usize = 1024;
+
 /// One ONNX node while it is imported. Any attribute or input that its operator does not ask for is an error.
 pub(crate) struct Import<'a> {
     pub ir: &'a mut Ir,
@@ -110,11 +112,26 @@ impl<'a> Import<'a> {
 
     /// Takes in those of PopART's annotations that have an effect here.
     fn read_annotations(&mut self, mode: VirtualGraphMode) -> Result<()> {
-        if let Some(ipu) = self.int("__ipu_number")?.filter(|_| mode == VirtualGraphMode::Manual) {
-            self.provenance.ipu = ipu
-                .try_into()
-                .map_err(|_| Error::invalid("attribute `__ipu_number`", format!("is {ipu}")))?;
+        if let Some(ipu) = self.count(self.scope.model.0.placement)?.filter(|_| mode != VirtualGraphMode::Off)
+        {
+            self.provenance.ipu = ipu;
         }
+        self.provenance.stage = self.count("__pipeline_stage")?.filter(|_| mode != VirtualGraphMode::Off);
+        ensure!(
+            self.provenance.stage.is_none_or(|stage| stage < MAX_STAGES),
+            "attribute `__pipeline_stage`",
+            "must be below {MAX_STAGES}"
+        );
+        self.provenance.recomputes = match self.int("__recompute_output_in_backward_pass")? {
+            None | Some(0 | 3) => None,
+            Some(choice @ (1 | 2)) => Some(choice == 2),
+            Some(other) => {
+                return Err(Error::invalid(
+                    "attribute `__recompute_output_in_backward_pass`",
+                    format!("is {other}, not 0 to 3"),
+                ));
+            }
+        };
         self.provenance.excluded_patterns = self.strings("__exclude_patterns")?.unwrap_or_default();
         self.provenance.memory_proportion = self.float("__available_memory")?;
         self.provenance.partials =

@@ -3,7 +3,9 @@
 mod body;
 mod dot;
 mod emit;
+mod output;
 mod print;
+mod provenance;
 mod verify;
 
 use std::any::Any;
@@ -12,11 +14,14 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 pub(crate) use emit::Emit;
+pub(crate) use output::{Combine, Output, Sink};
 use poplar_sim::{DType, Data, element_count};
+pub(crate) use provenance::{Phase, Provenance};
 use rustc_hash::FxHashSet;
 
 use crate::ops::{IpuCopy, Op};
-use crate::{AnchorKind, Array, ElementType, PatternEvent, Result};
+use crate::session::Parts;
+use crate::{Array, Model, PatternEvent, Result, SessionOptions};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ValueId(u32);
@@ -53,6 +58,8 @@ pub(crate) enum Origin {
     Constant(Data),
     /// Starts with these values, and is updated by the optimizer.
     Weight(Data),
+    /// A sum over the whole batch, which is found before its parts are worked on.
+    Total,
     Node(NodeId),
 }
 
@@ -63,19 +70,6 @@ pub(crate) struct Value {
     pub origin: Origin,
     /// One entry for each use.
     consumers: Vec<NodeId>,
-}
-
-/// What a node keeps of the ONNX node that it came from. One of those may become several of these.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Provenance {
-    pub name: String,
-    pub ipu: usize,
-    pub excluded_patterns: Vec<String>,
-    /// These two override the session's options for a matrix product or convolution.
-    pub memory_proportion: Option<f32>,
-    pub partials: Option<DType>,
-    /// Whether it stays in f32 when the model runs in half precision.
-    pub keeps_precision: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -104,49 +98,6 @@ impl Node {
     }
 }
 
-/// What becomes of an [`Output`].
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Sink {
-    /// The host gets it, converted to this type.
-    Anchor(AnchorKind, ElementType),
-    /// It is the gradient by which the optimizer updates this weight.
-    Update(ValueId),
-    /// It replaces this running statistic.
-    Assign(ValueId),
-    /// Autodiff starts from it.
-    Loss,
-    /// It is a result of a body, or else nothing needs it but pruning is switched off.
-    Keep,
-}
-
-impl Sink {
-    fn verb(self) -> &'static str {
-        match self {
-            Self::Anchor(..) => "output",
-            Self::Update(_) => "update",
-            Self::Assign(_) => "assign",
-            Self::Loss => "loss",
-            Self::Keep => "keep",
-        }
-    }
-}
-
-/// A value that a run must produce.
-#[derive(Clone, Debug)]
-pub(crate) struct Output {
-    pub name: String,
-    pub value: ValueId,
-    pub sink: Sink,
-    /// Until autodiff has run, `value` may be the tensor whose gradient is meant.
-    pub wants_gradient: bool,
-}
-
-impl Output {
-    pub(crate) fn new(name: &str, value: ValueId, sink: Sink) -> Self {
-        Self { name: name.into(), value, sink, wants_gradient: false }
-    }
-}
-
 /// A model as the compiler sees it, with every shape fixed. It prints as text, one operation a line.
 #[derive(Clone, Debug, Default)]
 pub struct Ir {
@@ -158,6 +109,9 @@ pub struct Ir {
     pub(crate) bound_inputs: Vec<(String, Data)>,
     pub(crate) events: Vec<PatternEvent>,
     pub(crate) uses_f64: bool,
+    /// How a batch is cut. The IR is that of one part.
+    pub(crate) parts: Parts,
+    pub(crate) last_forward_stage: usize,
 }
 
 impl Index<ValueId> for Ir {
@@ -246,6 +200,16 @@ impl Ir {
         }
         self.put_node(id, Node { op, ..node });
         self.remove_unused(old_inputs);
+        Ok(())
+    }
+
+    /// Gives a node other inputs of the same types. What that leaves unused stays.
+    pub(crate) fn set_inputs(&mut self, id: NodeId, inputs: &[ValueId]) -> Result<()> {
+        if self[id].inputs != inputs {
+            self.infer(&*self[id].op, inputs)?;
+            let node = self.take_node(id);
+            self.put_node(id, Node { inputs: inputs.to_vec(), ..node });
+        }
         Ok(())
     }
 
@@ -351,6 +315,33 @@ impl Ir {
                 .min()
         };
         self.producer(value).or_else(first_user).map_or(0, |node| self[node].provenance.ipu)
+    }
+
+    /// The values that depend on the inputs.
+    pub(crate) fn varying(&self) -> FxHashSet<ValueId> {
+        let mut varying: FxHashSet<_> =
+            self.value_ids().filter(|&value| matches!(self[value].origin, Origin::Input)).collect();
+        for node in self.schedule().into_iter().map(|node| &self[node]) {
+            if node.inputs.iter().any(|input| varying.contains(input)) {
+                varying.extend(&node.outputs);
+            }
+        }
+        varying
+    }
+
+    /// The shape, for a whole batch, of labels that are not among the model's inputs.
+    pub(crate) fn added_labels(&self, model: &Model, options: &SessionOptions) -> Option<Vec<usize>> {
+        let name =
+            options.labels().filter(|labels| model.inputs().iter().all(|input| input.name != *labels))?;
+        let mut shape = self
+            .values
+            .iter()
+            .find(|value| matches!(value.origin, Origin::Input) && value.name == name)?
+            .ty
+            .shape
+            .clone();
+        shape.iter_mut().take(1).for_each(|rows| *rows *= self.parts.count);
+        Some(shape)
     }
 
     fn is_sharded(&self) -> bool {

@@ -21,6 +21,7 @@ impl Ir {
                 format!("constant {}", values.as_splat().ok_or(fmt::Error)?)
             }
             Origin::Constant(_) if is_new => "constant".into(),
+            Origin::Total if is_new => "total".into(),
             Origin::Weight(_) if is_new => "weight".into(),
             _ => return Ok(number),
         };
@@ -40,6 +41,8 @@ impl fmt::Display for Ir {
             };
             let (inputs, outputs) = (list(&node.inputs)?, list(&node.outputs)?);
             let ipu = if is_sharded { format!(" on IPU {}", node.provenance.ipu) } else { String::new() };
+            let stage = node.provenance.phase.stage().filter(|_| self.last_forward_stage > 0);
+            let ipu = stage.map_or(ipu.clone(), |stage| format!("{ipu} in stage {stage}"));
             let types: Vec<_> = node.outputs.iter().map(|&output| self[output].ty.to_string()).collect();
             writeln!(
                 f,

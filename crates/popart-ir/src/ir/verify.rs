@@ -20,7 +20,7 @@ impl Ir {
             .chain(self.outputs.iter().map(|output| &output.value));
         for &value in used {
             let is_defined = match &self[value].origin {
-                Origin::Input => true,
+                Origin::Input | Origin::Total => true,
                 Origin::Constant(values) | Origin::Weight(values) => {
                     Type::new(values.dtype(), values.shape()) == self[value].ty
                 }

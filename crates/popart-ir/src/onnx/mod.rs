@@ -1,5 +1,6 @@
 //! The ONNX file format.
 
+mod fills;
 mod functions;
 mod model;
 mod order;

@@ -117,6 +117,8 @@ pub(crate) struct Contents {
     pub graph: GraphProto,
     pub folder: Option<PathBuf>,
     pub opset: i64,
+    /// The annotation that names a node's IPU.
+    pub placement: &'static str,
     /// The graph's nodes with functions written out, in an order in which they can run.
     pub nodes: Vec<NodeProto>,
     pub initializers: IndexMap<String, Array>,
@@ -161,18 +163,14 @@ impl Model {
         crate::write_whole(path, |file| file.write_all(&bytes))
     }
 
-    /// How many IPUs the nodes' `__ipu_number` annotations need, or 0 if there are none.
+    /// How many IPUs the nodes' `__ipu_number` annotations need, or 0 if there are none. Without those, each
+    /// `__pipeline_stage` is an IPU.
     pub fn annotated_ipus(&self) -> usize {
-        let annotations = self
-            .0
-            .nodes
-            .iter()
-            .flat_map(|node| &node.attribute)
-            .filter(|attribute| attribute.name == "__ipu_number");
+        let annotations = self.0.nodes.iter().filter_map(|node| node.find_attribute(self.0.placement));
         annotations
             .filter_map(|annotation| usize::try_from(annotation.i()).ok())
             .max()
-            .map_or(0, |last| last + 1)
+            .map_or(0, |last| last.saturating_add(1))
     }
 
     pub(crate) fn with_initializers(&self, replacements: Vec<(String, Array)>) -> Self {
@@ -243,6 +241,11 @@ impl Model {
             graph,
             folder: folder.map(Path::to_owned),
             opset,
+            placement: if nodes.iter().any(|node| node.find_attribute("__ipu_number").is_some()) {
+                "__ipu_number"
+            } else {
+                "__pipeline_stage"
+            },
             nodes,
             initializers,
             inputs,

@@ -155,6 +155,11 @@ impl Op for Conv {
         })
     }
 
+    fn multiply_adds(&self, inputs: &[&Type], result: &Type) -> f64 {
+        let outputs = if self.pass == ConvPass::Forward { result } else { inputs[0] };
+        outputs.len() as f64 * inputs[1].shape[1..].iter().product::<usize>() as f64
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![self.plan(cx, site)?.build(cx, &inputs[0], &inputs[1])?])
     }

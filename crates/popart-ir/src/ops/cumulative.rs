@@ -53,6 +53,10 @@ impl Op for Cumulative {
         })
     }
 
+    fn works_along(&self) -> Option<usize> {
+        Some(self.axis)
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let in_order =
             |tensor: &Tensor| if self.reverse { tensor.reverse(self.axis) } else { Ok(tensor.clone()) };

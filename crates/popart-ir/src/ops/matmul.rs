@@ -141,6 +141,10 @@ impl Op for MatMul {
         })
     }
 
+    fn multiply_adds(&self, inputs: &[&Type], result: &Type) -> f64 {
+        result.len() as f64 * inputs[0].shape[inputs[0].shape.len() - 1] as f64
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let [lhs, rhs, out] = Grouped::all(&site.inputs);
         Ok(vec![out.restore(&plan(cx, site)?.build(

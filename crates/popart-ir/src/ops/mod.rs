@@ -141,6 +141,16 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         false
     }
 
+    /// The axis along which elements affect each other, if there is one and the result has it too.
+    fn works_along(&self) -> Option<usize> {
+        None
+    }
+
+    /// About how many multiply-adds it has, if it is a product.
+    fn multiply_adds(&self, _inputs: &[&Type], _result: &Type) -> f64 {
+        0.0
+    }
+
     /// The expression, if it is element-wise and so can be fused with its neighbours.
     fn expr(&self, _inputs: usize) -> Option<Expr> {
         None

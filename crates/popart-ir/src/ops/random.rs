@@ -46,7 +46,7 @@ fn draw(
     Ok(vec![random(node, distribution, dtype, seed, like)?])
 }
 
-/// A node without a seed of its own differs from the others by where it stands in the model.
+/// A node without a seed of its own differs from the others by its name and those of its outputs.
 fn random(
     node: &mut Import<'_>,
     distribution: Distribution,
@@ -55,7 +55,7 @@ fn random(
     like: ValueId,
 ) -> crate::Result<ValueId> {
     let stream =
-        seed.unwrap_or_else(|| xxh3_64(format!("{}{:?}", node.name(), node.ir.next_value()).as_bytes()));
+        seed.unwrap_or_else(|| xxh3_64(format!("{}{:?}", node.name(), node.proto().output).as_bytes()));
     node.add(Random { distribution, dtype, stream }, &[node.random_seed(), like])
 }
 

@@ -110,6 +110,10 @@ impl Op for TopK {
         })
     }
 
+    fn works_along(&self) -> Option<usize> {
+        Some(self.axis)
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let sorted = popops::top_k(cx, &inputs[0], self.axis, self.k, self.order)?;
         Ok(vec![sorted.values, sorted.indices])

@@ -236,6 +236,14 @@ impl Op for Recurrence {
         g.each_input(|_, position, _| Ok(gradients[position]))
     }
 
+    fn works_along(&self) -> Option<usize> {
+        Some(0)
+    }
+
+    fn multiply_adds(&self, inputs: &[&Type], result: &Type) -> f64 {
+        result.len() as f64 * inputs[1].shape[1] as f64
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
         let (results, given) = tensors.split_at(if self.is_gradient { 2 * self.states } else { 0 });
         let (mut inputs, mut rest) = (

@@ -49,6 +49,10 @@ impl Op for Softmax {
         })
     }
 
+    fn works_along(&self) -> Option<usize> {
+        Some(self.axis)
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![if self.log { popnn::log_softmax } else { popnn::softmax }(cx, &inputs[0], self.axis)?])
     }

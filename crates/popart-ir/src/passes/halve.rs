@@ -22,7 +22,7 @@ pub(super) fn halve(ir: &mut Ir) -> Result<()> {
     // Each value in the precision that it does not have itself.
     let mut twins = FxHashMap::default();
     for source in ir.value_ids().filter(|value| singles.contains(value)) {
-        if ir.is_assigned(source) {
+        if ir.is_assigned(source) || matches!(ir[source].origin, Origin::Total) {
             continue;
         }
         if let Some(values) = ir.constant(source).filter(|_| !ir.wants_gradient(source)).cloned() {

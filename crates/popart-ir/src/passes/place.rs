@@ -5,11 +5,12 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
-use crate::ir::{Ir, Provenance, ValueId};
+use crate::ir::{Ir, Origin, Phase, Provenance, ValueId};
 use crate::ops::IpuCopy;
 
-/// A value is copied to each IPU once. A constant is not copied while running: each IPU gets its own.
-pub(super) fn insert_copies(ir: &mut Ir) -> Result<()> {
+/// A value is copied to each IPU once. A constant is not copied while running: each IPU gets its own. So it
+/// does of an input, in a pipeline.
+pub(super) fn insert_copies(ir: &mut Ir, is_pipelined: bool) -> Result<()> {
     let schedule = ir.schedule();
     let homes: FxHashMap<ValueId, usize> =
         ir.value_ids().filter(|&value| ir.is_used(value)).map(|value| (value, ir.home(value))).collect();
@@ -21,10 +22,21 @@ pub(super) fn insert_copies(ir: &mut Ir) -> Result<()> {
             *input = match (copies.get(&(source, ipu)), ir.constant(source)) {
                 (Some(&copy), _) => copy,
                 (None, Some(values)) => ir.add_constant(&name, values.clone()),
+                (None, None) if is_pipelined && matches!(ir[source].origin, Origin::Input) => {
+                    ir.add_value(&name, ir[source].ty.clone(), Origin::Input)
+                }
                 (None, None) => {
+                    let of_source = if matches!(ir[source].origin, Origin::Input) {
+                        Phase::default()
+                    } else {
+                        Phase::Setup
+                    };
+                    let phase =
+                        ir.producer(source).map_or(of_source, |producer| ir[producer].provenance.phase);
                     let provenance = Provenance {
                         name: format!("copy {name} to IPU {ipu}"),
                         ipu,
+                        phase,
                         ..Provenance::default()
                     };
                     ir.add_node(&provenance, Arc::new(IpuCopy { from: homes[&source] }), &[source])?[0]

@@ -249,11 +249,15 @@ impl Pattern {
         Ok(None)
     }
 
-    /// Declines if `other` excludes this pattern, or is not on the IPU of `node`.
+    /// Declines if `other` excludes this pattern, or is not on the IPU and in the stage of `node`.
     fn require_mergeable(&self, ir: &Ir, node: NodeId, other: NodeId) -> Result<(), Miss> {
-        let (here, other) = (ir[node].provenance.ipu, &ir[other].provenance);
+        let (own, other) = (&ir[node].provenance, &ir[other].provenance);
+        let here = own.ipu;
         if other.excluded_patterns.iter().any(|excluded| excluded == self.name) {
             return Err(Miss::Declined(format!("`{}` excludes this pattern", other.name)));
+        }
+        if other.phase != own.phase {
+            return Err(Miss::Declined(format!("`{}` is in another stage", other.name)));
         }
         if other.ipu == here {
             Ok(())

@@ -1,172 +1,175 @@
-//! Builds the device's program around the lowered IR: streams, anchors, the optimizer and the loop over batches.
+//! Builds the device's program: for each batch, the replicas' passes, the sum of their gradients, and the optimizer.
 
-use poplar_sim::{CompileOptions, Cx, DType, Data, Executable, Graph, Program, Tensor, ensure};
-use popops::arg;
+use std::collections::BTreeMap;
 
+use poplar_sim::{CompileOptions, Cx, Data, Engine, Executable, Graph, Program, Tensor, ensure};
+use popops::{ReduceOp, all_reduce, arg, map_in_place};
+
+use super::anchors::Anchors;
 use super::inputs;
-use crate::ir::{Origin, Sink, ValueId};
-use crate::lower::Lowering;
+use super::replica::{Feed, Replica};
+use crate::ir::ValueId;
 use crate::training::update::{self, Update};
-use crate::{AnchorKind, Array, Ir, Model, Result, SessionOptions};
+use crate::{Array, Ir, Model, Result, SessionOptions};
+
+/// Small gradients are reduced together until they have this many bytes, since each step of a ring has its latency.
+const BUCKET_BYTES: usize = 1 << 18;
 
 pub(super) struct Compiled {
     pub ir: Ir,
     pub executable: Executable,
+    pub feeds: Vec<Feed>,
     /// The names of the weights and the optimizer's state on the device.
     pub state: Vec<String>,
-}
-
-/// The inputs that reach the device: all but those that nothing uses or that only decide shapes.
-pub(super) fn streamed_inputs(ir: &Ir) -> impl Iterator<Item = ValueId> {
-    ir.value_ids().filter(|&value| matches!(ir[value].origin, Origin::Input) && ir.is_used(value))
-}
-
-/// An anchor may have the name of an input, or of another anchor.
-pub(super) fn anchor_stream(number: usize, name: &str) -> String {
-    format!("{name} (anchor {number})")
-}
-
-/// What runs before the first batch, for each batch, and after the last.
-#[derive(Default)]
-struct Programs {
-    before: Program,
-    batch: Program,
-    after: Program,
+    /// Those of the model's inputs and then of any other labels, for a whole batch.
+    shapes: Vec<Vec<usize>>,
+    replicas: usize,
 }
 
 impl Compiled {
     pub(super) fn new(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
-        let (ir, target, batches) =
-            (Ir::prepare(model, options, batch)?, &options.target, options.data_flow.batches_per_step);
-        let schedule = ir.schedule();
-        for node in schedule.iter().map(|&node| &ir[node]) {
-            let ipu = node.provenance.ipu;
+        options.check_ipus()?;
+        let (ir, target, per_replica) =
+            (Ir::prepare(model, options, batch)?, &options.target, options.ipus_per_replica());
+        for node in ir.schedule().into_iter().map(|node| &ir[node]) {
+            let (ipu, owner) =
+                (node.provenance.ipu, if options.replicas > 1 { "each replica's" } else { "the target's" });
             ensure!(
-                ipu < target.ipus,
+                ipu < per_replica,
                 node.place(),
-                "is placed on IPU {ipu}, but the target's IPUs are numbered below {}",
-                target.ipus
-            );
-        }
-        if target.ipus > 1 && model.annotated_ipus() == 0 {
-            tracing::warn!(
-                "the model places no node on an IPU, so it runs on the first of the {}",
-                target.ipus
+                "is placed on IPU {ipu}, but {owner} IPUs are numbered below {per_replica}"
             );
         }
         let graph = Graph::new(target.clone())?;
         let ipus = (0..target.ipus)
             .map(|ipu| graph.virtual_graph(ipu * target.tiles_per_ipu..(ipu + 1) * target.tiles_per_ipu));
         let ipus = ipus.collect::<Result<Vec<_>, _>>()?;
-        let (mut lowering, mut programs) =
-            (Lowering::new(&ir, &ipus, options.matmul).with_planned_sources(), Programs::default());
-        for value in streamed_inputs(&ir) {
-            let stream = graph.add_input_stream(&ir[value].name, ir[value].ty.dtype, &ir[value].ty.shape)?;
-            programs.batch.push(Program::copy_from_host(stream, &lowering.tensor(value)?));
-        }
-        lowering.lower(&schedule, &mut programs.batch)?;
+        let mut replicas: Vec<_> = ipus
+            .chunks(per_replica)
+            .enumerate()
+            .map(|(number, ipus)| Replica::new(&ir, options, number, ipus))
+            .collect();
 
-        let (mut updates, mut assignments) = (Vec::new(), Vec::new());
-        for (number, output) in ir.outputs.iter().enumerate() {
-            let tensor = lowering.tensor(output.value)?;
-            match output.sink {
-                Sink::Anchor(kind, _) => {
-                    let kind = if batches == 1 { AnchorKind::All } else { kind };
-                    programs.add_anchor(
-                        &ipus[ir.home(output.value)],
-                        &anchor_stream(number, &output.name),
-                        kind,
-                        &tensor,
-                    )?;
-                }
-                Sink::Update(weight) => {
-                    updates.push(Update {
-                        name: &output.name,
-                        weight: lowering.tensor(weight)?,
-                        gradient: tensor,
-                        ipu: ir.home(weight),
-                    });
-                }
-                Sink::Assign(statistic) => {
-                    assignments.push(Program::copy(&tensor, &lowering.tensor(statistic)?))
-                }
-                Sink::Loss | Sink::Keep => {}
-            }
+        let (mut anchors, mut program) = (Anchors::new(options), Program::new());
+        let totals = replicas
+            .iter_mut()
+            .map(|replica| replica.add_totals(&mut program))
+            .collect::<Result<Vec<_>>>()?;
+        for position in 0..totals[0].len() {
+            let terms: Vec<_> = totals.iter().map(|totals| totals[position].clone()).collect();
+            all_reduce(&mut Cx::new(&graph.scoped("batch totals"), &mut program), &terms, ReduceOp::Sum)?;
         }
-        Cx::new(&graph.scoped("running statistics"), &mut programs.batch)
-            .push(Program::sequence(assignments));
+        for replica in &mut replicas {
+            program.push(replica.passes(&mut anchors)?);
+        }
+        let updates = replicas
+            .iter_mut()
+            .map(|replica| updates(&ir, replica, &mut program))
+            .collect::<Result<Vec<_>>>()?;
+        sum_over_replicas(&mut Cx::new(&graph.scoped("all-reduce"), &mut program), &updates)?;
+
         let mut state = Vec::new();
-        for (name, weight) in lowering.weights() {
-            update::keep(&graph, name, weight)?;
-            state.push(name.to_owned());
-        }
-        if let Some(training) = &options.training {
-            if updates.is_empty() && !state.is_empty() {
-                tracing::warn!("no gradient reaches any weight, so training changes nothing");
+        for (number, (replica, updates)) in replicas.iter().zip(&updates).enumerate() {
+            state.clear();
+            for (name, weight) in replica.lowering.weights() {
+                update::keep(&graph, name, number, weight)?;
+                state.push(name.to_owned());
             }
-            state.extend(update::lower(&training.optimizer, &updates, &ipus, &mut programs.batch)?);
+            if let Some(training) = &options.training {
+                if updates.is_empty() && !state.is_empty() {
+                    tracing::warn!("no gradient reaches any weight, so training changes nothing");
+                }
+                state.extend(update::lower(
+                    &training.optimizer,
+                    updates,
+                    replica.ipus,
+                    number,
+                    &mut program,
+                )?);
+            }
         }
+        let feeds = replicas.into_iter().flat_map(|replica| replica.feeds).collect();
         let program = Program::sequence([
-            programs.before,
-            Program::repeat(batches as u64, programs.batch),
-            programs.after,
+            anchors.before,
+            Program::repeat(options.data_flow.batches_per_step as u64, program),
+            anchors.after,
         ]);
         let executable = graph.compile_with(
             &[program],
             CompileOptions::default().allow_out_of_memory(options.allow_out_of_memory),
         )?;
-        Ok(Self { ir, executable, state })
+        let mut shapes = options.input_shapes(model, batch)?;
+        shapes.extend(ir.added_labels(model, options));
+        Ok(Self { ir, executable, feeds, state, shapes, replicas: options.replicas })
     }
 
     /// Whether this program is right for a batch, whose model inputs have these `shapes`.
-    pub(super) fn serves(&self, shapes: &[Vec<usize>], batch: &[(&str, Array)]) -> bool {
-        let ir = &self.ir;
-        // The model's inputs come first, and any labels after them.
-        let inputs = ir.value_ids().filter(|&value| matches!(ir[value].origin, Origin::Input));
-        let has_its_shape = |(position, value): (usize, ValueId)| {
-            let given = shapes
-                .get(position)
-                .map(|shape| &**shape)
-                .or_else(|| inputs::find(batch, &ir[value].name).ok().map(Array::shape));
-            given.is_none_or(|shape| shape == ir[value].ty.shape)
-        };
+    pub(super) fn serves(
+        &self,
+        shapes: &[Vec<usize>],
+        labels: Option<&str>,
+        batch: &[(&str, Array)],
+    ) -> bool {
+        let given_labels = labels.and_then(|labels| inputs::find(batch, labels).ok());
+        let labels_fit = self
+            .shapes
+            .get(shapes.len())
+            .zip(given_labels)
+            .is_none_or(|(shape, given)| given.shape() == shape);
         let is_unchanged = |(name, bound): &(String, Data)| {
             inputs::find(batch, name)
                 .and_then(|array| array.to_device(bound.dtype()))
                 .is_ok_and(|values| values == *bound)
         };
-        inputs.enumerate().all(has_its_shape) && ir.bound_inputs.iter().all(is_unchanged)
+        self.shapes.starts_with(shapes) && labels_fit && self.ir.bound_inputs.iter().all(is_unchanged)
+    }
+
+    /// Sets a part of the state in every replica.
+    pub(super) fn write(&self, engine: &mut Engine, name: &str, values: &Data) -> Result<()> {
+        Ok((0..self.replicas)
+            .try_for_each(|replica| engine.write(&update::host_name(name, replica), values.clone()))?)
     }
 }
 
-impl Programs {
-    fn add_anchor(&mut self, graph: &Graph, name: &str, kind: AnchorKind, tensor: &Tensor) -> Result<()> {
-        let (stream, graph) =
-            (graph.add_output_stream(name, tensor.dtype(), tensor.shape())?, &graph.scoped("anchors"));
-        let (before, cx) = (&mut Cx::new(graph, &mut self.before), &mut Cx::new(graph, &mut self.batch));
-        match kind {
-            AnchorKind::All | AnchorKind::EveryN(1) => self.batch.push(Program::copy_to_host(tensor, stream)),
-            AnchorKind::Final | AnchorKind::Sum => {
-                let kept = graph.add_variable_like(tensor, tensor.dtype(), name)?;
-                if kind == AnchorKind::Sum {
-                    popops::zero(before, &kept)?;
-                    popops::map_in_place(cx, &(arg(0) + arg(1)), &[&kept, tensor])?;
-                } else {
-                    cx.push(Program::copy(tensor, &kept));
-                }
-                self.after.push(Program::copy_to_host(&kept, stream));
-            }
-            AnchorKind::EveryN(period) => {
-                let count = graph.add_linear_variable(DType::U32, &[], "count")?;
-                popops::zero(before, &count)?;
-                popops::map_in_place(
-                    cx,
-                    &(arg(0) + 1).equal(period as i64).select(0, arg(0) + 1),
-                    &[&count],
-                )?;
-                cx.push(Program::if_else(&count, Program::new(), Program::copy_to_host(tensor, stream)));
-            }
+/// Each weight's whole gradient in one replica. A weight that several IPUs use has a sum on each.
+fn updates<'a>(ir: &'a Ir, replica: &mut Replica<'_>, program: &mut Program) -> Result<Vec<Update<'a>>> {
+    let mut gradients = std::mem::take(&mut replica.gradients);
+    gradients.sort_keys();
+    let of_weight = |(weight, mut sums): (ValueId, BTreeMap<usize, Tensor>)| {
+        let (name, ipu) = (&*ir[weight].name, ir.home(weight));
+        let (at, gradient) = sums
+            .remove_entry(&ipu)
+            .or_else(|| sums.pop_first())
+            .expect("a weight is listed for its gradient");
+        let cx = &mut Cx::new(&replica.ipus[at].scoped(&format!("update {name}")), program);
+        sums.values().try_for_each(|other| map_in_place(cx, &(arg(0) + arg(1)), &[&gradient, other]))?;
+        Ok(Update { name, weight: replica.lowering.tensor(weight)?, gradient, ipu })
+    };
+    gradients.into_iter().map(of_weight).collect()
+}
+
+fn sum_over_replicas(cx: &mut Cx<'_>, replicas: &[Vec<Update<'_>>]) -> Result<()> {
+    let (first, mut start, mut bytes) = (&replicas[0], 0, 0);
+    for (position, update) in first.iter().enumerate().filter(|_| replicas.len() > 1) {
+        let dtype = update.gradient.dtype();
+        bytes += update.gradient.len() * dtype.size();
+        if bytes >= BUCKET_BYTES
+            || first
+                .get(position + 1)
+                .is_none_or(|next| (next.ipu, next.gradient.dtype()) != (update.ipu, dtype))
+        {
+            let bucket = |updates: &Vec<Update<'_>>| {
+                Tensor::concat(
+                    &updates[start..=position]
+                        .iter()
+                        .map(|update| update.gradient.flatten())
+                        .collect::<Vec<_>>(),
+                    0,
+                )
+            };
+            all_reduce(cx, &replicas.iter().map(bucket).collect::<Result<Vec<_>, _>>()?, ReduceOp::Sum)?;
+            (start, bytes) = (position + 1, 0);
         }
-        Ok(())
     }
+    Ok(())
 }

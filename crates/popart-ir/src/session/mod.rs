@@ -1,14 +1,21 @@
 //! Compiles a model for the shapes that it is given, and runs it.
 
+mod anchors;
+mod batch;
 mod checkpoint;
 mod compile;
 mod data_flow;
+mod fit;
 mod inputs;
 mod options;
+mod replica;
 mod training;
 
-use compile::{Compiled, anchor_stream, streamed_inputs};
+use anchors::Anchors;
+pub(crate) use batch::Parts;
+use compile::Compiled;
 pub use data_flow::{AnchorKind, DataFlow};
+pub use fit::{Attempt, Fit, Setting};
 use indexmap::IndexMap;
 pub use options::{SessionOptions, VirtualGraphMode};
 use poplar_sim::{Data, Engine, Profile, ensure, scramble};
@@ -38,8 +45,7 @@ pub struct Session {
 impl Session {
     /// A session that has not compiled yet.
     pub fn new(model: Model, options: SessionOptions) -> Result<Self> {
-        options.target.validate()?;
-        options.data_flow.validate()?;
+        options.validate()?;
         Ok(Self {
             model,
             options,
@@ -86,13 +92,13 @@ impl Session {
 
     /// Computes the anchors, which by default are the model's outputs, in the model's own types.
     pub fn run(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
-        let (count, runs, seed) =
-            (self.options.data_flow.batches_per_step, self.runs, self.options.engine.current_seed());
+        let (options, runs) = (&self.options.clone(), self.runs);
+        let count = options.data_flow.batches_per_step;
         let batches =
-            inputs::batches(&inputs::in_declared_types(&self.model, self.options.labels(), inputs)?, count)?;
-        let (Compiled { ir, .. }, engine) = self.loaded(&batches[0])?;
+            inputs::batches(&inputs::in_declared_types(&self.model, options.labels(), inputs)?, count)?;
+        let (Compiled { ir, feeds, .. }, engine) = self.loaded(&batches[0])?;
         let mut items = Vec::new();
-        for (number, batch) in (0..count).map(|number| (number as u64, &batches[number % batches.len()])) {
+        for (number, batch) in (0..count).map(|number| (number, &batches[number % batches.len()])) {
             for (name, _) in &ir.bound_inputs {
                 ensure!(
                     inputs::find(batch, name)? == inputs::find(&batches[0], name)?,
@@ -100,18 +106,23 @@ impl Session {
                     "decides a shape, so it must be the same in every batch"
                 );
             }
-            for input in streamed_inputs(ir).map(|value| &ir[value]) {
-                let values = match &*input.name {
-                    RANDOM_SEED => Ok(Data::scalar(scramble(seed) ^ (runs * count as u64 + number))),
-                    name => inputs::find(batch, name)?.to_device(input.ty.dtype),
-                };
-                items.push((
-                    &input.name,
-                    values.map_err(|error| error.within(format!("input `{}`", input.name)))?,
-                ));
+            let seed = scramble(options.engine.current_seed()) ^ (runs * count as u64 + number as u64);
+            for part in 0..ir.parts.count {
+                let arrays = ir.parts.part(batch, part)?;
+                for feed in feeds.iter().filter(|feed| feed.replica == part / options.accumulation) {
+                    let input = &ir[feed.input];
+                    let values = match &*input.name {
+                        RANDOM_SEED => Ok([seed, part as u64].into()),
+                        name => inputs::find(&arrays, name)?.to_device(input.ty.dtype),
+                    };
+                    items.push((
+                        &feed.stream,
+                        values.map_err(|error| error.within(format!("input `{}`", input.name)))?,
+                    ));
+                }
             }
         }
-        items.into_iter().try_for_each(|(name, values)| engine.feed(name, values))?;
+        items.into_iter().try_for_each(|(stream, values)| engine.feed(stream, values))?;
         engine.reseed(runs);
         let (had_overflowed, result) = (engine.first_overflow().is_some(), engine.run(0));
         if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed) {
@@ -123,12 +134,7 @@ impl Session {
         let mut anchors = Vec::new();
         for (number, output) in ir.outputs.iter().enumerate().filter(|_| result.is_ok()) {
             let Sink::Anchor(kind, element_type) = output.sink else { continue };
-            let mut items = engine.drain(&anchor_stream(number, &output.name))?;
-            let values = if count > 1 && matches!(kind, AnchorKind::All | AnchorKind::EveryN(_)) {
-                inputs::stack(&items)?
-            } else {
-                items.remove(0)
-            };
+            let values = Anchors::collect(engine, options, number, output, kind)?;
             anchors.push((output.name.clone(), Array::from(values).convert(element_type)?));
         }
         self.has_run = result.is_ok();
@@ -139,7 +145,11 @@ impl Session {
 
     fn compiled(&mut self, batch: &[(&str, Array)]) -> Result<&Compiled> {
         let shapes = self.options.input_shapes(&self.model, batch)?;
-        if !self.compiled.as_ref().is_some_and(|compiled| compiled.serves(&shapes, batch)) {
+        if !self
+            .compiled
+            .as_ref()
+            .is_some_and(|compiled| compiled.serves(&shapes, self.options.labels(), batch))
+        {
             self.unload()?;
             self.compiled = None;
         }
@@ -156,7 +166,7 @@ impl Session {
         if self.engine.is_none() {
             let mut engine = Engine::with_options(compiled.executable.clone(), self.options.engine)?;
             for (name, values) in self.parked.iter().filter(|(name, _)| compiled.state.contains(name)) {
-                engine.write(name, values.clone())?;
+                compiled.write(&mut engine, name, values)?;
             }
             self.parked.retain(|name, _| !compiled.state.contains(name));
             self.engine = Some(engine);
@@ -182,10 +192,14 @@ impl Session {
         Ok(state)
     }
 
-    /// The engine, if it holds this part of the state.
-    fn holder_of(&mut self, name: &str) -> Option<&mut Engine> {
-        self.engine
-            .as_mut()
-            .filter(|_| self.compiled.iter().flat_map(|compiled| &compiled.state).any(|held| held == name))
+    /// Sets a part of the state, on the device if it is there now.
+    fn set_state(&mut self, name: &str, values: Data) -> Result<()> {
+        match (&self.compiled, &mut self.engine) {
+            (Some(compiled), Some(engine)) if compiled.state.iter().any(|held| held == name) => {
+                compiled.write(engine, name, &values)?
+            }
+            _ => drop(self.parked.insert(name.into(), values)),
+        }
+        Ok(())
     }
 }

@@ -16,12 +16,15 @@ pub enum VirtualGraphMode {
     /// Everything is on the first IPU, whatever the model says.
     Off,
     /// By each node's `__ipu_number`. A node without one follows its first computed input, or else the node before it.
-    #[default]
     Manual,
+    /// As `Manual` if the model has annotations. Otherwise it is cut into a stretch for each IPU, balanced by memory
+    /// and cycles.
+    #[default]
+    Auto,
 }
 
 /// Options of a [`Session`](crate::Session).
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct SessionOptions {
     pub(crate) target: Target,
     pub(crate) engine: EngineOptions,
@@ -33,9 +36,37 @@ pub struct SessionOptions {
     pub(crate) training: Option<Training>,
     pub(crate) virtual_graph_mode: VirtualGraphMode,
     pub(crate) dot_dumps: Vec<(Pass, PathBuf)>,
+    pub(crate) replicas: usize,
+    pub(crate) accumulation: usize,
+    pub(crate) pipeline: bool,
+    pub(crate) recompute: bool,
     batch_size: Option<usize>,
     dims: BTreeMap<String, usize>,
     shapes: BTreeMap<String, Vec<usize>>,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self {
+            target: Target::default(),
+            engine: EngineOptions::default(),
+            matmul: MatMulOptions::default(),
+            patterns: Patterns::default(),
+            half: false,
+            allow_out_of_memory: false,
+            data_flow: DataFlow::default(),
+            training: None,
+            virtual_graph_mode: VirtualGraphMode::default(),
+            dot_dumps: Vec::new(),
+            replicas: 1,
+            accumulation: 1,
+            pipeline: false,
+            recompute: false,
+            batch_size: None,
+            dims: BTreeMap::new(),
+            shapes: BTreeMap::new(),
+        }
+    }
 }
 
 impl SessionOptions {
@@ -85,7 +116,73 @@ impl SessionOptions {
         Self { virtual_graph_mode, ..self }
     }
 
-    /// Writes the IR after `pass` to a file such as `4-autodiff.dot` in `folder`.
+    /// Runs this many copies of the model, each on an equal share of the target's IPUs and of every batch. Their
+    /// gradients are summed over the links.
+    #[doc(alias = "replicatedGraphCount")]
+    pub fn replicas(self, replicas: usize) -> Self {
+        Self { replicas, ..self }
+    }
+
+    /// Has each replica work on its share of a batch in this many micro-batches, and add up their gradients. Inputs and
+    /// anchors are still those of the whole batch.
+    #[doc(alias = "accumulationFactor")]
+    pub fn accumulate(self, accumulation: usize) -> Self {
+        Self { accumulation, ..self }
+    }
+
+    /// Lets a replica's IPUs work on different micro-batches at the same time.
+    #[doc(alias = "enablePipelining")]
+    pub fn pipeline(self, pipeline: bool) -> Self {
+        Self { pipeline, ..self }
+    }
+
+    /// Keeps only a few forward results for the backward pass, which computes the others again. Annotations win.
+    #[doc(alias = "autoRecomputation")]
+    pub fn recompute(self, recompute: bool) -> Self {
+        Self { recompute, ..self }
+    }
+
+    /// The parts that a batch is cut into.
+    pub(crate) fn parts(&self) -> usize {
+        self.replicas.saturating_mul(self.accumulation)
+    }
+
+    pub(crate) fn is_looped(&self) -> bool {
+        self.accumulation > 1 || self.pipeline
+    }
+
+    pub(crate) fn ipus_per_replica(&self) -> usize {
+        (self.target.ipus / self.replicas).max(1)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        for (name, count) in [("replicas", self.replicas), ("micro-batches", self.accumulation)] {
+            ensure!((1..1 << 31).contains(&count), name, "must be at least 1 and below 2^31, not {count}");
+        }
+        self.target.validate()?;
+        self.data_flow.validate()
+    }
+
+    /// Checks what the options need of the target.
+    pub(crate) fn check_ipus(&self) -> Result<()> {
+        let (ipus, replicas) = (self.target.ipus, self.replicas);
+        ensure!(
+            ipus.is_multiple_of(replicas),
+            format!("{replicas} replicas"),
+            "cannot have equal shares of {ipus} IPUs"
+        );
+        ensure!(
+            !self.pipeline || ipus > replicas,
+            "a pipeline",
+            "needs at least two IPUs for each replica, but has one"
+        );
+        if self.pipeline && self.accumulation == 1 {
+            tracing::warn!("a pipeline of one micro-batch overlaps nothing; accumulate over several");
+        }
+        Ok(())
+    }
+
+    /// Writes the IR after `pass` to a file such as `5-autodiff.dot` in `folder`.
     #[doc(alias = "dotChecks")]
     pub fn dump_dot(mut self, pass: Pass, folder: impl Into<PathBuf>) -> Self {
         self.dot_dumps.push((pass, folder.into()));
@@ -116,7 +213,7 @@ impl SessionOptions {
 
     /// The shape of each of the model's inputs, from these options and from whichever arrays are `given`.
     pub fn input_shapes(&self, model: &Model, given: &[(&str, Array)]) -> Result<Vec<Vec<usize>>> {
-        let inputs = model.inputs();
+        let inputs = &self.for_whole_batch(model, given);
         let dim_names = || {
             inputs
                 .iter()
@@ -166,6 +263,23 @@ impl SessionOptions {
             Ok(shape)
         };
         inputs.iter().zip(shapes).map(complete).collect()
+    }
+
+    /// The model's inputs. If it fixes their first dimension at the size of one part, that is widened to the batch's.
+    fn for_whole_batch(&self, model: &Model, given: &[(&str, Array)]) -> Vec<ValueInfo> {
+        let mut inputs = model.inputs().to_vec();
+        for ValueInfo { name, dims, .. } in &mut inputs {
+            let shape = given
+                .iter()
+                .find(|(given, _)| given == name)
+                .map(|(_, array)| array.shape())
+                .or(self.shapes.get(name).map(Vec::as_slice));
+            let batch = shape.and_then(|shape| shape.first().copied()).or(self.batch_size);
+            if let Some(Dim::Fixed(size)) = dims.iter_mut().flatten().next() {
+                *size = batch.filter(|&batch| batch == size.saturating_mul(self.parts())).unwrap_or(*size);
+            }
+        }
+        inputs
     }
 }
 

@@ -50,6 +50,7 @@ impl Deref for TrainingSession {
 impl TrainingSession {
     /// A session that has not compiled yet.
     pub fn new(model: Model, training: Training, options: SessionOptions) -> Result<Self> {
+        let model = model.with_fills_as_weights()?;
         let (weights, optimizer) =
             (training.weights(&model)?.into_iter().map(String::from).collect(), training.optimizer.clone());
         Ok(Self { session: Session::new(model, options.training(training))?, optimizer, weights })
@@ -83,7 +84,7 @@ impl TrainingSession {
             "is compiled into ConstSGD; use SGD to change it"
         );
         Optimizer::sgd(learning_rate).validate()?;
-        self.set_state(LEARNING_RATE, Data::scalar(learning_rate))
+        self.session.set_state(LEARNING_RATE, Data::scalar(learning_rate))
     }
 
     /// Each weight that is trained and each running statistic, in its initializer's type.
@@ -119,7 +120,7 @@ impl TrainingSession {
             array.to_device(dtype)
         };
         let converted = weights.iter().map(convert).collect::<Result<Vec<_>>>()?;
-        weights.iter().zip(converted).try_for_each(|((name, _), values)| self.set_state(name, values))
+        weights.iter().zip(converted).try_for_each(|((name, _), values)| self.session.set_state(name, values))
     }
 
     /// The model that was given, with the weights as they are now.
@@ -197,13 +198,5 @@ impl TrainingSession {
             },
             initial.shape(),
         ))
-    }
-
-    fn set_state(&mut self, name: &str, values: Data) -> Result<()> {
-        match self.session.holder_of(name) {
-            Some(engine) => engine.write(name, values)?,
-            None => drop(self.session.parked.insert(name.into(), values)),
-        }
-        Ok(())
     }
 }

@@ -13,8 +13,9 @@ pub(crate) const LEARNING_RATE: &str = "learningRate___";
 pub(crate) const BIASES: [&str; 2] = ["Bias1___", "Bias2___"];
 /// What comes before a weight's name in the names of its state.
 pub(crate) const MOMENTS: [&str; 2] = ["Accl1___", "Accl2___"];
-pub(crate) const RESERVED: [&str; 6] =
-    [LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], "Loss___"];
+const REPLICA: &str = "___replica";
+pub(crate) const RESERVED: [&str; 7] =
+    [LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], "Loss___", REPLICA];
 
 pub(crate) struct Update<'a> {
     pub name: &'a str,
@@ -65,10 +66,15 @@ fn sum_of_squares(cx: &mut Cx<'_>, tensor: &Tensor, scale: f64) -> Result<Tensor
     popops::reduce(cx, &squares.flatten(), &[0], ReduceOp::Sum)
 }
 
+/// The name by which the host reaches a replica's copy of some state.
+pub(crate) fn host_name(name: &str, replica: usize) -> String {
+    if replica == 0 { name.into() } else { format!("{name}{REPLICA}{replica}") }
+}
+
 /// Makes `tensor` last from step to step, and lets the host save and restore it.
-pub(crate) fn keep(graph: &Graph, name: &str, tensor: &Tensor) -> Result<()> {
-    graph.create_host_read(name, tensor)?;
-    graph.create_host_write(name, tensor)
+pub(crate) fn keep(graph: &Graph, name: &str, replica: usize, tensor: &Tensor) -> Result<()> {
+    graph.create_host_read(&host_name(name, replica), tensor)?;
+    graph.create_host_write(&host_name(name, replica), tensor)
 }
 
 /// Appends one step to `program`, and returns the names of the optimizer's state. `ipus` has a graph for each IPU.
@@ -76,10 +82,11 @@ pub(crate) fn lower(
     optimizer: &Optimizer,
     updates: &[Update<'_>],
     ipus: &[Graph],
+    replica: usize,
     program: &mut Program,
 ) -> Result<Vec<String>> {
     let Some(first) = updates.first() else { return Ok(Vec::new()) };
-    let mut builder = Builder { optimizer, state: Vec::new() };
+    let mut builder = Builder { optimizer, replica, state: Vec::new() };
     let shared = builder.factors(updates, ipus, first.ipu, program)?;
     // Each IPU gets its own copy, so that IPUs meet once and not for every weight.
     let mut by_ipu = BTreeMap::from([(first.ipu, shared.clone())]);
@@ -99,13 +106,14 @@ pub(crate) fn lower(
 
 struct Builder<'a> {
     optimizer: &'a Optimizer,
+    replica: usize,
     state: Vec<String>,
 }
 
 impl Builder<'_> {
     fn add_state(&mut self, graph: &Graph, name: String, tensor: Tensor, value: Data) -> Result<Tensor> {
         graph.set_initial_value(&tensor, value.splat(tensor.shape())?)?;
-        keep(graph, &name, &tensor)?;
+        keep(graph, &name, self.replica, &tensor)?;
         self.state.push(name);
         Ok(tensor)
     }

@@ -7,6 +7,7 @@ mod gradients;
 mod layer_gradients;
 mod operators;
 mod patterns;
+mod scaling;
 mod session;
 mod softmax_grad_direct;
 mod training;

@@ -84,7 +84,9 @@ fn only_an_anchor_on_the_probabilities_gradient_blocks_them() {
 fn all_four_give_the_same_values_and_fusing_saves_cycles() {
     let inputs =
         [("input", array![[0.0_f32, 3.0_f32.ln()], [1.0, 1.0]].into()), ("labels", arr1(&[1, 0]).into())];
-    let on_three_ipus = |options: SessionOptions| options.target(Target::ipu2().with_ipus(3));
+    let on_three_ipus = |options: SessionOptions| {
+        options.target(Target::ipu2().with_ipus(3)).virtual_graph_mode(VirtualGraphMode::Manual)
+    };
     let profile = |apart, options| {
         let (model, options) = (model(apart), on_three_ipus(options));
         let results = run_with(&model, options.clone(), &inputs).unwrap();
@@ -101,7 +103,7 @@ fn all_four_give_the_same_values_and_fusing_saves_cycles() {
     let unfused = profile(false, options(false, &[]).patterns(Patterns::new(PatternLevel::Minimal)));
     let totals = [&fused, &direct, &unfused, &apart].map(|profile| profile.cycles.total);
     assert!(totals.is_sorted_by(|a, b| a < b), "{totals:?}");
-    assert_eq!((apart.link_bytes, apart.ipus[0].total, &apart), (32, 0, &apart_too));
+    assert_eq!((apart.link_bytes, apart.ipus[0].cycles.total, &apart), (32, 0, &apart_too));
     assert!(apart.cycles.link > 0 && fused.cycles.link == 0);
 
     let too_few = Session::new(model(true), options(true, &[])).unwrap().compile(&[]).cloned();

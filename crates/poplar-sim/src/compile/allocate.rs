@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
@@ -96,6 +97,8 @@ pub(crate) struct Allocation {
     tiles: Vec<Tile>,
     pub memory: Memory,
     pub tiles_used: usize,
+    /// The most that a tile needs during each named stage, by IPU and stage.
+    pub stage_bytes: BTreeMap<(usize, usize), u64>,
 }
 
 impl Allocation {
@@ -135,6 +138,27 @@ impl Allocation {
             need.total = data_start(need).saturating_add(packing.end);
         }
 
+        let mut stage_bytes = BTreeMap::new();
+        for ((ipu, stage), times) in stage_times(schedule) {
+            let in_use = |tile: usize| {
+                let is_live = |request: &Request<'_>| {
+                    request.lifetime.spans().iter().any(|span| {
+                        times.iter().any(|own| own.start() <= span.end() && span.start() <= own.end())
+                    })
+                };
+                let ends = wanted[tile]
+                    .1
+                    .iter()
+                    .zip(&packings[tile].offsets)
+                    .filter(|(request, _)| is_live(request));
+                let end = ends
+                    .map(|(request, offset)| offset.saturating_add(request.bytes))
+                    .fold(packings[tile].always_live, u64::max);
+                data_start(&needs[tile]).saturating_add(end)
+            };
+            let tiles = ipu * target.tiles_per_ipu..(ipu + 1) * target.tiles_per_ipu;
+            stage_bytes.insert((ipu, stage), tiles.into_par_iter().map(in_use).max().unwrap_or(0));
+        }
         let fullest_tile = (0..needs.len()).min_by_key(|&tile| Reverse(needs[tile].total)).unwrap_or(0);
         let (peak_step, items) = peak(&wanted[fullest_tile].0, &wanted[fullest_tile].1, variables, schedule);
         let largest = largest(items, &needs[fullest_tile]);
@@ -152,7 +176,7 @@ impl Allocation {
             largest,
             tiles: needs,
         };
-        Self { tiles, memory, tiles_used }
+        Self { tiles, memory, tiles_used, stage_bytes }
     }
 
     /// The address of a variable's share, unless nothing ever touches it.
@@ -168,6 +192,22 @@ impl Allocation {
         let tile = &self.tiles[tile as usize];
         tile.owners.binary_search(&owner).ok().map(|position| tile.addresses[position] as usize)
     }
+}
+
+/// The stretches of the timeline that each named stage has, by IPU and stage.
+fn stage_times(schedule: &Schedule) -> BTreeMap<(usize, usize), Vec<RangeInclusive<u32>>> {
+    let mut all = BTreeMap::<_, Vec<RangeInclusive<u32>>>::new();
+    for (time, step) in
+        (0..).zip(&schedule.timeline).filter_map(|(time, step)| Some((time, &schedule.steps[(*step)?])))
+    {
+        let Some(stage) = step.stage else { continue };
+        for &ipu in step.phases().into_iter().flat_map(|phase| phase.cycles.keys()) {
+            let times = all.entry((ipu, stage)).or_default();
+            let start = times.pop_if(|last| last.end() + 1 >= time).map_or(time, |last| *last.start());
+            times.push(start..=time);
+        }
+    }
+    all
 }
 
 fn fixed_bytes(need: &TileMemory) -> u64 {

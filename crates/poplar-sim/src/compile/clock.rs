@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::Compiled;
 use super::cost::Phase;
-use super::schedule::{Flow, Visit};
+use super::schedule::{Flow, Visit, stretches};
 use super::step::Step;
 
 /// The time on each IPU. `None` is infinitely early, and only occurs while a loop is summarised.
@@ -86,6 +86,15 @@ impl Path {
             Flow::Step(step) => return visit(step),
             Flow::Sequence(flows) => (1, flows.iter().map(|flow| Self::choose(flow, steps, notes)).collect()),
             Flow::Repeat { count, body, .. } => (*count, vec![Self::choose(body, steps, notes)]),
+            Flow::Pipeline { stages, .. } => {
+                let stretch = |(count, running): (u64, Vec<&Flow>)| {
+                    Self::repeated(
+                        count,
+                        running.into_iter().map(|flow| Self::choose(flow, steps, notes)).collect(),
+                    )
+                };
+                (1, stretches(stages).into_iter().map(stretch).collect())
+            }
             Flow::While { prepare, test, body, expected, .. } => {
                 let iterations =
                     if *expected == 1 { "one iteration".into() } else { format!("{expected} iterations") };

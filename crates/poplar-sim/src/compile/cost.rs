@@ -128,17 +128,24 @@ impl PhaseBuilder<'_> {
         traffic.link_bytes = traffic.link_bytes.saturating_add(self.link_bytes);
 
         let mut phase = Phase { meetings: meetings(self.links.keys().copied()), cycles: BTreeMap::new() };
-        let link_cycles_of = |ipu: &usize| {
-            let sum = |end: fn(&(usize, usize)) -> usize| -> u64 {
-                self.links.iter().filter(|(link, _)| end(link) == *ipu).map(|(_, bytes)| bytes).sum()
-            };
-            let busiest_tile =
-                by_ipu[ipu].iter().map(|load| load.off_chip_sent.max(load.off_chip_received)).max();
-            target.link_cycles(sum(|link| link.0).max(sum(|link| link.1)), busiest_tile.unwrap_or(0))
+        let link_cycles = |meeting: &Vec<usize>| {
+            let messages = self.links.iter().filter(|((from, _), _)| meeting.contains(from));
+            let tiles = meeting
+                .iter()
+                .flat_map(|ipu| &by_ipu[ipu])
+                .map(|load| load.off_chip_sent.max(load.off_chip_received));
+            target.link_cycles(
+                messages.map(|(&(from, to), &bytes)| (from, to, bytes)),
+                tiles.max().unwrap_or(0),
+            )
         };
+        let by_meeting: Vec<_> = phase.meetings.iter().map(link_cycles).collect();
         for (&ipu, loads) in &by_ipu {
-            let meeting = phase.meetings.iter().find(|meeting| meeting.contains(&ipu));
-            let link = meeting.and_then(|meeting| meeting.iter().map(link_cycles_of).max());
+            let link = phase
+                .meetings
+                .iter()
+                .position(|meeting| meeting.contains(&ipu))
+                .map(|meeting| by_meeting[meeting]);
             let (copying, exchange) = on_chip_cycles(target, loads);
             let sync = if link.is_some() || exchange.is_some() { target.sync_cycles } else { 0 };
             phase.cycles.insert(ipu, Cycles::new(copying, exchange.unwrap_or(0), sync, link.unwrap_or(0), 0));

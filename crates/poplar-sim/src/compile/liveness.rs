@@ -139,6 +139,15 @@ impl Walk<'_> {
                 self.flow(body, births);
                 self.loops.pop();
             }
+            Flow::Pipeline { stages, times } => {
+                // A stage can count only on what was written before the loop, or by one that runs in the same rounds.
+                let mut by_rounds = FxHashMap::default();
+                self.loops.push(times.clone());
+                for (rounds, body) in stages {
+                    self.flow(body, by_rounds.entry(rounds).or_insert_with(|| births.clone()));
+                }
+                self.loops.pop();
+            }
             Flow::While { prepare, test, body, times, .. } => {
                 self.loops.push(times.clone());
                 self.flow(prepare, births);

@@ -24,7 +24,7 @@ pub(crate) use cost::compute_cycles;
 pub(crate) use liveness::{Lifetime, Liveness};
 pub(crate) use operands::Operand;
 pub(crate) use placement::{Address, Place};
-pub(crate) use schedule::{Flow, Schedule, Visit};
+pub(crate) use schedule::{Flow, Schedule, Visit, stretches};
 pub(crate) use step::{Action, Step};
 pub(crate) use transfers::{Direction, Transfer, for_each_transfer};
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
 use super::cost::compute_cycles;
@@ -12,7 +13,7 @@ use crate::fingerprint::Fingerprint;
 use crate::graph::{Host, Label, Variables};
 use crate::program::Statement;
 use crate::vertices::Group;
-use crate::{ComputeSet, Error, Program, Result, Stream, Target, Tensor, ensure};
+use crate::{ComputeSet, Error, Program, Result, Stage, Stream, Target, Tensor, ensure};
 
 /// A step at one of its call sites.
 #[derive(Clone, Copy)]
@@ -30,6 +31,11 @@ pub(crate) enum Flow {
     Repeat {
         count: u64,
         body: Box<Flow>,
+        times: Range<u32>,
+    },
+    /// Each stage runs in its rounds, of which it has at least one.
+    Pipeline {
+        stages: Vec<(Range<u64>, Flow)>,
         times: Range<u32>,
     },
     While {
@@ -51,6 +57,7 @@ pub(crate) struct Schedule {
     pub programs: Vec<Flow>,
     /// The step at each time. Leaving a loop has a time but no step.
     pub timeline: Vec<Option<usize>>,
+    pub stage_names: IndexSet<String>,
 }
 
 impl Schedule {
@@ -61,14 +68,24 @@ impl Schedule {
         sets: &[(Label, Vec<Arc<Group>>)],
         programs: &[Program],
     ) -> Result<Self> {
-        let (plans, executed, functions) = Default::default();
-        let mut builder =
-            Builder { target, variables, host, sets, steps: Vec::new(), plans, executed, functions };
+        let (plans, executed, functions, stage_names) = Default::default();
+        let mut builder = Builder {
+            target,
+            variables,
+            host,
+            sets,
+            steps: Vec::new(),
+            plans,
+            executed,
+            functions,
+            stage_names,
+            stage: None,
+        };
         let programs = programs.iter().map(|program| builder.program(program, &Label::default()));
         let mut programs = programs.collect::<Result<Vec<_>>>()?;
         let mut timeline = Vec::new();
         programs.iter_mut().for_each(|program| program.assign_times(&mut timeline));
-        Ok(Self { steps: builder.steps, programs, timeline })
+        Ok(Self { steps: builder.steps, programs, timeline, stage_names: builder.stage_names })
     }
 
     pub(crate) fn program(&self, number: usize) -> Result<&Flow> {
@@ -77,6 +94,16 @@ impl Schedule {
             || Error::invalid(format!("program {number}"), format!("does not exist: {count} were compiled"));
         self.programs.get(number).ok_or_else(missing)
     }
+}
+
+/// A pipeline's rounds, as stretches in which the same stages run: how many rounds, and those stages.
+pub(crate) fn stretches(stages: &[(Range<u64>, Flow)]) -> Vec<(u64, Vec<&Flow>)> {
+    let bounds: BTreeSet<u64> = stages.iter().flat_map(|(rounds, _)| [rounds.start, rounds.end]).collect();
+    let running = |round: &u64| {
+        stages.iter().filter(|(rounds, _)| rounds.contains(round)).map(|(_, body)| body).collect()
+    };
+    let all = bounds.iter().zip(bounds.iter().skip(1)).map(|(start, end)| (end - start, running(start)));
+    all.filter(|(_, running): &(_, Vec<_>)| !running.is_empty()).collect()
 }
 
 impl Flow {
@@ -90,6 +117,9 @@ impl Flow {
             Self::Step(visit) => assign(visit, timeline),
             Self::Sequence(flows) => flows.iter_mut().for_each(|flow| flow.assign_times(timeline)),
             Self::Repeat { body, .. } => body.assign_times(timeline),
+            Self::Pipeline { stages, .. } => {
+                stages.iter_mut().for_each(|(_, body)| body.assign_times(timeline))
+            }
             Self::While { prepare, test, body, .. } => {
                 prepare.assign_times(timeline);
                 assign(test, timeline);
@@ -100,7 +130,7 @@ impl Flow {
                 arms.iter_mut().for_each(|(_, arm)| arm.assign_times(timeline));
             }
         }
-        if let Self::Repeat { times, .. } | Self::While { times, .. } = self {
+        if let Self::Repeat { times, .. } | Self::Pipeline { times, .. } | Self::While { times, .. } = self {
             *times = start..timeline.len() as u32;
             timeline.push(None);
         }
@@ -113,6 +143,9 @@ impl Flow {
             }
             Self::Sequence(flows) => flows.iter().for_each(|flow| flow.collect_ipus(steps, ipus)),
             Self::Repeat { body, .. } => body.collect_ipus(steps, ipus),
+            Self::Pipeline { stages, .. } => {
+                stages.iter().for_each(|(_, body)| body.collect_ipus(steps, ipus))
+            }
             // A test reaches every IPU of what it controls.
             Self::While { test, .. } | Self::Switch { test, .. } => {
                 Self::Step(*test).collect_ipus(steps, ipus);
@@ -133,6 +166,9 @@ struct Builder<'a> {
     plans: FxHashMap<Fingerprint, Arc<Plan>>,
     executed: FxHashMap<ComputeSet, Visit>,
     functions: FxHashMap<*const Program, Flow>,
+    stage_names: IndexSet<String>,
+    /// The named stage that is being scheduled.
+    stage: Option<usize>,
 }
 
 impl Builder<'_> {
@@ -147,6 +183,7 @@ impl Builder<'_> {
         let (label, action) = match statement {
             Statement::Execute(set) => return self.execute(*set).map(Flow::Step),
             Statement::Copy { from, to } => return self.copy(from, to, scope.child("copy")),
+            Statement::Pipeline(stages) => return self.pipeline(stages, scope),
             Statement::Repeat { count: 0, .. } => return Ok(Flow::Sequence(Vec::new())),
             Statement::Repeat { count, body } => {
                 return Ok(Flow::Repeat {
@@ -196,6 +233,16 @@ impl Builder<'_> {
             }
         };
         self.step(label, action).map(Flow::Step)
+    }
+
+    fn pipeline(&mut self, stages: &[Stage], scope: &Label) -> Result<Flow> {
+        let (outer, mut flows) = (self.stage, Vec::new());
+        for Stage { name, rounds, body } in stages.iter().filter(|stage| !stage.rounds.is_empty()) {
+            self.stage = name.as_ref().map(|name| self.stage_names.insert_full(name.clone()).0).or(outer);
+            flows.push((rounds.clone(), self.program(body, scope)?));
+        }
+        self.stage = outer;
+        Ok(Flow::Pipeline { stages: flows, times: 0..0 })
     }
 
     fn execute(&mut self, set: ComputeSet) -> Result<Visit> {
@@ -284,7 +331,7 @@ impl Builder<'_> {
             self.plans.insert(signature, Arc::new(Plan::new(self.plans.len(), &label, &action, view)?));
         }
         let (plan, work) = (self.plans[&signature].clone(), compute_cycles(self.target, &action, &[]));
-        self.steps.push(Step { label, action, vars, plan, work });
+        self.steps.push(Step { label, action, vars, plan, work, stage: self.stage });
         Ok(Visit { step: self.steps.len() - 1, time: 0 })
     }
 }

@@ -52,6 +52,8 @@ pub(crate) struct Step {
     pub vars: StepVars,
     pub plan: Arc<Plan>,
     pub work: Work,
+    /// The named stage of a pipeline that it belongs to.
+    pub stage: Option<usize>,
 }
 
 /// What follows from a step's views, mappings and tiles alone.

@@ -7,12 +7,13 @@ use indexmap::IndexMap;
 
 use super::{Action, Compiled, Tally};
 use crate::profile::FORMAT;
-use crate::{Cycles, OpProfile, Profile, StepProfile};
+use crate::{Cycles, IpuProfile, OpProfile, Profile, StageProfile, StepProfile};
 
 impl Compiled {
     pub(crate) fn profile(&self, tally: &Tally) -> Profile {
         let mut ipus = vec![Cycles::default(); self.target.ipus];
         let (mut steps, mut ops) = (Vec::new(), IndexMap::<&str, OpProfile>::new());
+        let mut stages = BTreeMap::<_, u64>::new();
         let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops] = [0; 4];
         for (number, (step, &runs)) in self.schedule.steps.iter().zip(&tally.runs).enumerate() {
             if runs == 0 || matches!(step.action, Action::WriteUndef(_)) {
@@ -25,6 +26,10 @@ impl Compiled {
             for (&ipu, cycles) in &mut by_ipu {
                 *cycles += Cycles::computing(tally.added.get(&(number, ipu)).copied().unwrap_or(0));
                 ipus[ipu] += *cycles;
+                if let Some(stage) = step.stage {
+                    let busy = stages.entry((ipu, stage)).or_default();
+                    *busy = busy.saturating_add(cycles.total);
+                }
             }
             let traffic = &step.plan.traffic;
             let row = StepProfile {
@@ -56,6 +61,7 @@ impl Compiled {
             }
             steps.push(row);
         }
+        let busy: Vec<_> = ipus.iter().map(|cycles| cycles.total).collect();
         for (busy, clock) in ipus.iter_mut().zip(&tally.clocks) {
             *busy += Cycles::new(0, 0, clock.unwrap_or(0).saturating_sub(busy.total), 0, 0);
         }
@@ -63,7 +69,28 @@ impl Compiled {
             ipus.iter().copied().min_by_key(|cycles| Reverse(cycles.total)).unwrap_or_default();
         let host = ipus.iter().map(|cycles| cycles.host).max().unwrap_or(0);
         let memory = self.allocation.memory.clone();
+        let waiting = |busy: u64| last_to_finish.total.saturating_sub(busy);
+        let of_ipu = |(ipu, (cycles, busy)): (usize, (Cycles, u64))| {
+            let tiles = ipu * self.target.tiles_per_ipu..(ipu + 1) * self.target.tiles_per_ipu;
+            let fullest_tile = tiles.min_by_key(|&tile| Reverse(memory.tiles[tile].total)).unwrap_or(0);
+            IpuProfile {
+                cycles,
+                busy,
+                waiting: waiting(busy),
+                fullest_tile,
+                memory: memory.tiles[fullest_tile],
+            }
+        };
+        let ipus = ipus.into_iter().zip(busy).enumerate().map(of_ipu).collect();
+        let of_stage = |((ipu, stage), busy): ((usize, usize), u64)| StageProfile {
+            name: self.schedule.stage_names[stage].clone(),
+            ipu,
+            busy,
+            waiting: waiting(busy),
+            max_tile_bytes: self.allocation.stage_bytes.get(&(ipu, stage)).copied().unwrap_or(0),
+        };
         Profile {
+            stages: stages.into_iter().map(of_stage).collect(),
             format: FORMAT,
             target: self.target.clone(),
             fits: memory.max_tile_bytes <= memory.tile_bytes,

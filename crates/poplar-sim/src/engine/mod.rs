@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use launch::{Findings, Launch};
 
-use crate::compile::{Action, Compiled, Flow, Tally, Visit, compute_cycles};
+use crate::compile::{Action, Compiled, Flow, Tally, Visit, compute_cycles, stretches};
 use crate::rounding::scramble;
 use crate::{DType, Data, Error, Executable, HalfOverflow, Profile, Result, Rounding, Tensor, ensure};
 
@@ -230,6 +230,12 @@ impl Engine {
             Flow::Sequence(flows) => flows.iter().try_for_each(|flow| self.flow(compiled, flow))?,
             Flow::Repeat { count, body, times } => {
                 (0..*count).try_for_each(|_| self.flow(compiled, body))?;
+                self.executor.retire(times.end);
+            }
+            Flow::Pipeline { stages, times } => {
+                for (count, running) in stretches(stages) {
+                    (0..count).flat_map(|_| &running).try_for_each(|stage| self.flow(compiled, stage))?;
+                }
                 self.executor.retire(times.end);
             }
             Flow::While { prepare, test, body, times, .. } => {

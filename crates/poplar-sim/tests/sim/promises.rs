@@ -2,7 +2,7 @@
 
 use poplar_sim::{
     CompileOptions, DType, Data, Engine, EngineOptions, Error, ExecutorKind, Function, Graph, Part, Profile,
-    Program, Target, Tensor, Vertices,
+    Program, Stage, Target, Tensor, Vertices,
 };
 use test_device::{Device, error_of};
 
@@ -98,7 +98,49 @@ fn p3_ipus_overlap_and_meet_only_at_transfers() {
     assert_eq!((met.cycles.compute, met.cycles.sync, met.link_bytes), (1700, 4000 + 90, 4));
     assert_eq!(met.cycles.total, 5000 + 90 + met.cycles.link + 700);
     assert!(met.cycles.link > 800);
-    assert_eq!(met.ipus[2].total, 3000);
+    assert_eq!(met.ipus[2].cycles.total, 3000);
+}
+
+#[test]
+fn p3_a_message_pays_for_each_hop_and_for_its_slowest_link() {
+    let graph = graph(8, 64);
+    let nanoseconds = |to_ipu: usize, len: usize| {
+        let [from, to] = [0, to_ipu].map(|ipu| {
+            graph
+                .virtual_graph(ipu * 64..(ipu + 1) * 64)
+                .unwrap()
+                .add_linear_variable(DType::I32, &[len], "data")
+                .unwrap()
+        });
+        profile(&graph, [Program::copy(&from, &to)]).cycles.link as f64 / graph.target().clock_mhz * 1e3
+    };
+    let target = graph.target();
+    assert!((nanoseconds(7, 1) - nanoseconds(1, 1) - 3.0 * target.link_hop_ns).abs() < 2.0);
+    for (ipu, rate) in [(1, target.card_gigabytes_per_second), (2, target.link_gigabytes_per_second)] {
+        assert!((4e6 / (nanoseconds(ipu, 1_000_000) - target.link_latency_ns) / rate - 1.0).abs() < 0.01);
+    }
+}
+
+#[test]
+fn p3_a_pipeline_fills_flows_and_drains() {
+    let mut device = Device::on(Target::ipu2().with_ipus(2).with_tiles_per_ipu(1));
+    let (a, b) = (device.input_on(0, [1]), device.input_on(1, [2]));
+    let graph = &device.graph;
+    let (send, stages) = (Program::copy(&a, &b), [spin(graph, 0, 50_000), spin(graph, 1, 50_000)]);
+    let transfer = profile(graph, [send.clone()]).cycles.total;
+    let [first, second] = stages;
+    device.program = Program::pipeline([
+        Stage::new(1..11, second).named("second"),
+        Stage::new(0..10, first).named("first"),
+        Stage::new(0..10, send),
+    ]);
+    let predicted = profile(graph, [device.program.clone()]);
+    assert_eq!(predicted.cycles.total, 11 * 50_000 + 10 * transfer);
+    assert_eq!(
+        predicted.stages.iter().map(|stage| (&*stage.name, stage.busy)).collect::<Vec<_>>(),
+        [("first", 500_000), ("second", 500_000)]
+    );
+    assert_eq!(device.run(&[]).profile, predicted);
 }
 
 #[test]

@@ -72,6 +72,12 @@ impl MatMulOptions {
     pub fn memory_proportion(self, memory_proportion: f64) -> Self {
         Self { memory_proportion, ..self }
     }
+
+    /// The partials and the memory proportion.
+    #[doc(hidden)]
+    pub fn settings(self) -> (DType, f64) {
+        (self.partials, self.memory_proportion)
+    }
 }
 
 /// The product of two matrices, or of two equally long stacks of them.

@@ -18,3 +18,4 @@ pub use crate::loops::{Sequence, choose_slice, choose_slice_cycles, counted_loop
 pub use crate::map::map_reusing;
 pub use crate::rearrange::{transpose, transpose_cycles};
 pub use crate::reduce::{sum_partials, sum_partials_cycles};
+pub use crate::stash::Stash;

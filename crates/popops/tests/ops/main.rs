@@ -1,6 +1,7 @@
 //! Each operation against a plain host loop, on both executors.
 
 mod along_axis;
+mod collectives;
 mod functions;
 mod gather;
 mod map;

@@ -130,7 +130,7 @@ fn check_case(case: &Path, args: &Args, device: &Device) -> Result<()> {
     let tolerance =
         Tolerance { rtol: args.rtol.unwrap_or(stated.rtol), atol: args.atol.unwrap_or(stated.atol) };
     let model = Model::load(case.join("model.onnx"))?;
-    let options = device.options_for(&model);
+    let options = device.options_for(&model, 1);
     let (mut session, data_sets) = (Session::new(model.clone(), options.clone())?, data_sets(case)?);
     ensure!(!data_sets.is_empty(), "there is no test_data_set_N folder");
     for data_set in data_sets {

@@ -34,7 +34,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     );
     let [training_set, held_out] = [false, true].map(digits);
     let model = timed(&mut report.wall.load_s, || classifier(first_weights(args.device.seed)?))?;
-    let options = device.options_for(&model);
+    let options = device.options_for(&model, 1);
 
     let mut session =
         TrainingSession::new(model, Training::new("loss:0", Optimizer::adam(0.01)), options.clone())?;

@@ -4,15 +4,16 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use popart_ir::{Ir, Model, Pass, SessionOptions};
+use poplar_sim::Target;
 
-use crate::flags::{InputFlags, PatternFlags, ShapeFlags, TrainingFlags};
+use crate::flags::{InputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags};
 use crate::{console, files, summary};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// An ONNX file
     model: PathBuf,
-    /// Stop after import, fold, recognize, half, autodiff, simplify, fuse or place
+    /// Stop after import, fold, recognize, half, shard, autodiff, simplify, recompute, fuse or place
     #[arg(long, value_name = "PASS", default_value = "place")]
     after: Pass,
     /// Print a Graphviz graph instead of text
@@ -21,6 +22,11 @@ pub(crate) struct Args {
     /// Run f32 tensors as f16
     #[arg(long)]
     half: bool,
+    /// IPUs in all, to shard a model without annotations over [default: one for each replica]
+    #[arg(long, value_name = "N")]
+    ipus: Option<usize>,
+    #[command(flatten)]
+    scaling: ScalingFlags,
     #[command(flatten)]
     inputs: InputFlags,
     #[command(flatten)]
@@ -32,7 +38,13 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let options = SessionOptions::default().half(args.half).patterns(args.patterns.patterns()?);
+    let target = Target::default().with_ipus(args.ipus.unwrap_or(args.scaling.replicas));
+    let options = args
+        .scaling
+        .apply(SessionOptions::default())
+        .target(target)
+        .half(args.half)
+        .patterns(args.patterns.patterns()?);
     let (options, model) = (args.training.apply(args.shapes.bind(options)?)?, Model::load(&args.model)?);
     let ir = Ir::prepare_until(&model, &options, &files::borrowed(&args.inputs.read(&model)?), args.after)?;
     if args.dot {

@@ -7,7 +7,8 @@ use popart_ir::{Array, Model, Session, SessionOptions};
 use poplar_sim::HalfOverflow;
 
 use crate::files::{self, borrowed};
-use crate::flags::{DeviceFlags, InputFlags, OutputFlags, ShapeFlags, TrainingFlags};
+use crate::fit::FitFlag;
+use crate::flags::{DeviceFlags, InputFlags, OutputFlags, ScalingFlags, ShapeFlags, TrainingFlags};
 use crate::report::{Report, timed};
 use crate::{console, random};
 
@@ -23,6 +24,10 @@ struct CommonArgs {
     inputs: InputFlags,
     #[command(flatten)]
     shapes: ShapeFlags,
+    #[command(flatten)]
+    scaling: ScalingFlags,
+    #[command(flatten)]
+    fit: FitFlag,
     #[command(flatten)]
     device: DeviceFlags,
     #[command(flatten)]
@@ -56,7 +61,8 @@ impl CommonArgs {
     fn open(&self) -> Result<(Report<'_>, Model, SessionOptions)> {
         let (device, mut report) = (self.device.open(HalfOverflow::Saturate)?, Report::new(&self.output)?);
         let model = timed(&mut report.wall.load_s, || Model::load(&self.model))?;
-        let options = self.shapes.bind(device.options_for(&model))?;
+        let options =
+            self.shapes.bind(self.scaling.apply(device.options_for(&model, self.scaling.replicas)))?;
         Ok((report, model, options))
     }
 }
@@ -64,7 +70,9 @@ impl CommonArgs {
 pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
     let (mut report, model, options) = args.common.open()?;
     let inputs = args.common.inputs.read(&model)?;
-    let mut session = Session::new(model, args.training.apply(options)?)?;
+    let options =
+        args.common.fit.apply(&model, args.training.apply(options)?, &borrowed(&inputs), &mut report)?;
+    let mut session = Session::new(model, options)?;
     report.compile(|| session.compile(&borrowed(&inputs)).map(drop))?;
     report.finish(&session)
 }
@@ -89,8 +97,9 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         Ok(())
     };
 
-    let mut session = Session::new(model.clone(), options.clone())?;
     add_random_inputs(&mut inputs, EARLY_RANDOM_ELEMENTS)?;
+    let fitted = args.common.fit.apply(&model, options.clone(), &borrowed(&inputs), &mut report)?;
+    let mut session = Session::new(model.clone(), fitted)?;
     report.compile(|| session.load(&borrowed(&inputs)))?;
     add_random_inputs(&mut inputs, usize::MAX)?;
     if let Some(input) = model.inputs().iter().find(|input| lacks(&inputs, &input.name)) {

@@ -7,7 +7,8 @@ use anyhow::{Context, Result, bail, ensure};
 use popart_ir::{Array, Model, TrainingSession};
 use poplar_sim::HalfOverflow;
 
-use crate::flags::{DeviceFlags, OutputFlags, ShapeFlags, TrainingFlags};
+use crate::fit::FitFlag;
+use crate::flags::{DeviceFlags, OutputFlags, ScalingFlags, ShapeFlags, TrainingFlags};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, train};
 use crate::{Failed, console, files};
@@ -45,6 +46,10 @@ pub(crate) struct Args {
     #[command(flatten)]
     shapes: ShapeFlags,
     #[command(flatten)]
+    scaling: ScalingFlags,
+    #[command(flatten)]
+    fit: FitFlag,
+    #[command(flatten)]
     device: DeviceFlags,
     #[command(flatten)]
     output: OutputFlags,
@@ -64,8 +69,10 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let by_epochs = args.epochs.map(|epochs| epochs.saturating_mul(batches.per_epoch()));
     let steps = args.steps.into_iter().chain(by_epochs).min().unwrap_or(batches.per_epoch());
 
-    let options = args.shapes.bind(device.options_for(&model))?;
-    let mut session = TrainingSession::new(model, args.training.training(loss), options)?;
+    let options = args.shapes.bind(args.scaling.apply(device.options_for(&model, args.scaling.replicas)))?;
+    let training = args.training.training(loss);
+    let options = args.fit.apply(&model, options.training(training.clone()), &batches.at(0)?, &mut report)?;
+    let mut session = TrainingSession::new(model, training, options)?;
     ensure!(
         !session.read_weights()?.is_empty(),
         "there is nothing to train: the model has no float initializer that is not frozen"

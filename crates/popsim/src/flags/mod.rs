@@ -1,6 +1,7 @@
 //! Flags that several commands share.
 
 mod inputs;
+mod scaling;
 mod training;
 
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ pub(crate) use inputs::InputFlags;
 use popart_ir::{Model, SessionOptions};
 use poplar_sim::{CompileOptions, DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target};
 use poplin::MatMulOptions;
+pub(crate) use scaling::ScalingFlags;
 pub(crate) use training::{PatternFlags, TrainingFlags};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -39,7 +41,7 @@ pub(crate) struct DeviceFlags {
     /// A built-in target, or a file that `popsim targets NAME` wrote
     #[arg(long, value_name = "NAME|FILE.toml", default_value = "ipu2")]
     target: String,
-    /// The number of IPUs [default: as many as the target has or the model's annotations name]
+    /// IPUs in all; a model without annotations is sharded over them [default: as many as the target has, or as the model's annotations and --replicas need]
     #[arg(long, value_name = "N")]
     ipus: Option<usize>,
     /// Tiles on each IPU [default: all that the target has]
@@ -92,9 +94,9 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    pub(crate) fn options_for(&self, model: &Model) -> SessionOptions {
-        let ipus =
-            if self.ipus_are_fixed { self.target.ipus } else { self.target.ipus.max(model.annotated_ipus()) };
+    pub(crate) fn options_for(&self, model: &Model, replicas: usize) -> SessionOptions {
+        let needed = model.annotated_ipus().max(1).saturating_mul(replicas);
+        let ipus = if self.ipus_are_fixed { self.target.ipus } else { self.target.ipus.max(needed) };
         self.options.clone().target(self.target.clone().with_ipus(ipus))
     }
 }

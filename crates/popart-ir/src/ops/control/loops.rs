@@ -182,7 +182,7 @@ impl Loop<'_> {
         let iterate = |node: &mut Import<'_>, number: i64, state: &[ValueId]| {
             let iteration = node.constant(Data::scalar(number));
             let inputs = [&self.counters(node, iteration)?, state].concat();
-            node.inline(self.graph, &inputs, None)
+            node.inline(self.graph, &inputs, Some(iteration))
         };
         while goes_on && count < limit {
             ensure!(

@@ -1,0 +1,305 @@
+//! Sharding, replicas, accumulation, pipelining and recomputation: the same numbers as on one IPU, at the expected costs.
+
+use popart_ir::ndarray::{Array1, Array2, arr0};
+use popart_ir::{
+    Array, Builder, Loss, Model, Optimizer, Session, SessionOptions, Setting, Training, TrainingSession,
+};
+use poplar_sim::{DType, EngineOptions, ExecutorKind, Profile, Target};
+use test_device::{error_of, random};
+
+use crate::{assert_close, ints, run_with};
+
+const WIDTH: usize = 12;
+const BATCH: usize = 16;
+
+fn on(ipus: usize) -> SessionOptions {
+    SessionOptions::default().target(Target::ipu2().with_ipus(ipus).with_tiles_per_ipu(5))
+}
+
+fn remedies() -> [SessionOptions; 10] {
+    [
+        on(3),
+        on(1).accumulate(4),
+        on(1).recompute(true),
+        on(2).replicas(2),
+        on(4).replicas(4).accumulate(2),
+        on(2).pipeline(true),
+        on(4).pipeline(true).accumulate(2),
+        on(4).pipeline(true).accumulate(16),
+        on(3).accumulate(2).recompute(true),
+        on(6).replicas(2).pipeline(true).accumulate(8).recompute(true),
+    ]
+}
+
+fn layers(builder: &mut Builder, mut x: String, count: usize, width: usize) -> String {
+    for layer in 0..count {
+        let w = builder.initializer(&format!("w{layer}"), random(layer as u64, &[width, width]) * 0.5);
+        let product = builder.op("MatMul", [x, w]).add();
+        x = builder.op("Tanh", [product]).add();
+    }
+    x
+}
+
+fn plain_model(count: usize, width: usize) -> Model {
+    let mut builder = Builder::new(17);
+    let x = builder.input("x", DType::F32, &["batch".into(), width.into()]);
+    let y = layers(&mut builder, x, count, width);
+    builder.output(&y);
+    builder.model().unwrap()
+}
+
+/// Its first and last layers share a weight, and a skip connection passes all the others. `loss` adds the last nodes.
+fn tied_model(loss: impl FnOnce(&mut Builder, String, String) -> String) -> Model {
+    let mut builder = Builder::new(17);
+    let [ids, labels] = ["ids", "labels"].map(|name| builder.input(name, DType::I64, &["batch".into()]));
+    let table = builder.initializer("table", random(9, &[7, WIDTH]));
+    let embedded = builder.op("Gather", [&table, &ids]).add();
+    let hidden = layers(&mut builder, embedded.clone(), 4, WIDTH);
+    let sum = builder.op("Add", [hidden, embedded]).add();
+    let scale = builder.initializer("scale", random(8, &[WIDTH]) + 1.5);
+    let normed = builder.op("LayerNormalization", [sum, scale]).add();
+    let transposed = builder.op("Transpose", [table]).add();
+    let logits = builder.op("MatMul", [normed, transposed]).name("logits").add();
+    let loss = loss(&mut builder, logits, labels);
+    let loss = builder.op("Identity", [loss]).name("loss").add();
+    builder.output(&loss);
+    builder.model().unwrap()
+}
+
+fn tokens(step: usize) -> Vec<(&'static str, Array)> {
+    let list = |factor: usize| {
+        Array1::from_iter((0..BATCH).map(|row| ((row * row * factor + row / 3 + step) % 7) as i64))
+    };
+    vec![("ids", list(3).into()), ("labels", list(5).into())]
+}
+
+fn rows(step: usize) -> Vec<(&'static str, Array)> {
+    vec![
+        ("x", random(step as u64 + 50, &[BATCH, WIDTH]).into()),
+        ("target", random(step as u64 + 60, &[BATCH, WIDTH]).into()),
+    ]
+}
+
+fn mse() -> Loss {
+    Loss::MeanSquaredError("target".into())
+}
+
+/// The losses of three steps, and then the weights.
+fn train(
+    model: &Model,
+    training: &Training,
+    options: SessionOptions,
+    batch: fn(usize) -> Vec<(&'static str, Array)>,
+) -> Vec<Array> {
+    let mut session = TrainingSession::new(model.clone(), training.clone(), options).unwrap();
+    let mut results: Vec<_> = (0..3).map(|step| session.step(&batch(step)).unwrap().remove(0).1).collect();
+    results.extend(session.read_weights().unwrap().into_iter().map(|(_, weight)| weight));
+    results
+}
+
+#[track_caller]
+fn assert_remedies_agree(model: &Model, training: &Training, batch: fn(usize) -> Vec<(&'static str, Array)>) {
+    let expected = train(model, training, on(1), batch);
+    for (number, options) in remedies().into_iter().enumerate() {
+        println!("remedy {number}");
+        let [fast, strict] = [ExecutorKind::Fast, ExecutorKind::Strict].map(|executor| {
+            train(model, training, options.clone().engine(EngineOptions::default().executor(executor)), batch)
+        });
+        assert_eq!(fast, strict);
+        fast.iter()
+            .zip(&expected)
+            .for_each(|(actual, expected)| assert_close(actual, &expected.to_f64(), 1e-4));
+    }
+}
+
+#[test]
+fn every_remedy_trains_as_one_ipu_does() {
+    for optimizer in
+        [Optimizer::sgd(0.3).momentum(0.9), Optimizer::lamb(0.02).clip_norm(0.1).loss_scaling(8.0)]
+    {
+        assert_remedies_agree(&plain_model(4, WIDTH), &Training::new(mse(), optimizer), rows);
+    }
+}
+
+#[test]
+fn losses_that_sum_average_or_ignore_rows_keep_their_meaning() {
+    for (reduction, ignored) in [("sum", -100), ("mean", -100), ("mean", 2)] {
+        let model = tied_model(|builder, logits, labels| {
+            builder
+                .op("SoftmaxCrossEntropyLoss", [logits, labels])
+                .attribute("reduction", reduction)
+                .attribute("ignore_index", ignored as i64)
+                .add()
+        });
+        assert_remedies_agree(&model, &Training::new("loss", Optimizer::sgd(0.02)), tokens);
+    }
+}
+
+#[test]
+fn a_penalty_on_weights_counts_once_and_a_masked_mean_divides_by_the_whole_mask() {
+    let model = tied_model(|builder, logits, labels| {
+        let mask = builder.op("Cast", [&labels]).attribute("to", 1_i64).add();
+        let each =
+            builder.op("SoftmaxCrossEntropyLoss", [logits, labels]).attribute("reduction", "none").add();
+        let masked = builder.op("Mul", [&each, &mask]).add();
+        let [sum, count] =
+            [masked, mask].map(|terms| builder.op("ReduceSum", [terms]).attribute("keepdims", 0_i64).add());
+        let mean = builder.op("Div", [sum, count]).add();
+        let penalty = builder.op("ReduceSumSquare", ["w1"]).attribute("keepdims", 0_i64).add();
+        builder.op("Add", [mean, penalty]).add()
+    });
+    assert_remedies_agree(&model, &Training::new("loss", Optimizer::sgd(0.02)), tokens);
+}
+
+#[test]
+fn every_remedy_infers_as_one_ipu_does() {
+    let (model, inputs) = (plain_model(4, WIDTH), &rows(0)[..1]);
+    let expected = run_with(&model, on(1), inputs).unwrap().remove(0).to_f64();
+    for options in remedies() {
+        assert_close(&run_with(&model, options, inputs).unwrap()[0], &expected, 1e-5);
+    }
+}
+
+#[test]
+fn recomputed_and_pipelined_dropout_keeps_the_mask_of_the_forward_pass() {
+    let mut builder = Builder::new(17);
+    let x = builder.input("x", DType::F32, &["batch".into(), WIDTH.into()]);
+    let w = builder.initializer("first", random(7, &[WIDTH, WIDTH]));
+    let product = builder.op("MatMul", [x, w]).add();
+    let settings = [builder.initializer("ratio", arr0(0.5_f32)), builder.initializer("trains", arr0(true))];
+    let dropped = builder.op("Dropout", [&product, &settings[0], &settings[1]]).add();
+    let y = layers(&mut builder, dropped, 5, WIDTH);
+    builder.output(&y);
+    let (model, training) = (builder.model().unwrap(), Training::new(mse(), Optimizer::sgd(0.3)));
+    let expected = train(&model, &training, on(1).accumulate(4), rows);
+    for options in [on(1).recompute(true), on(3).pipeline(true), on(3).pipeline(true).recompute(true)] {
+        let actual = train(&model, &training, options.accumulate(4), rows);
+        actual
+            .iter()
+            .zip(&expected)
+            .for_each(|(actual, expected)| assert_close(actual, &expected.to_f64(), 1e-4));
+    }
+}
+
+fn training_step(options: SessionOptions, batch: usize) -> SessionOptions {
+    options.training(Training::new(mse(), Optimizer::sgd(0.1))).batch_size(batch)
+}
+
+fn profile(model: &Model, options: SessionOptions) -> Profile {
+    Session::new(model.clone(), options.allow_out_of_memory(true)).unwrap().compile(&[]).unwrap().clone()
+}
+
+#[test]
+fn recomputation_lowers_the_peak_and_adds_cycles() {
+    let [kept, redone] = [false, true]
+        .map(|recompute| profile(&plain_model(16, 32), training_step(on(1), 1024).recompute(recompute)));
+    assert!(redone.memory.max_tile_bytes < kept.memory.max_tile_bytes * 3 / 4);
+    assert!(redone.cycles.total > kept.cycles.total && redone.cycles.total < kept.cycles.total * 3 / 2);
+}
+
+#[test]
+fn a_pipeline_of_four_even_stages_is_over_two_and_a_half_times_as_fast_and_pays_for_its_stashes() {
+    let [apart, pipelined] = [false, true].map(|pipeline| {
+        profile(&plain_model(8, 128), training_step(on(4), 512).accumulate(16).pipeline(pipeline))
+    });
+    assert!(apart.cycles.total * 2 > pipelined.cycles.total * 5, "{:?} {:?}", apart.cycles, pipelined.cycles);
+    assert!(pipelined.ipus[0].memory.total > apart.ipus[0].memory.total);
+    assert_eq!(pipelined.stages.iter().map(|stage| stage.ipu).collect::<Vec<_>>(), [0, 1, 2, 3]);
+    assert!(
+        pipelined
+            .stages
+            .iter()
+            .all(|stage| stage.busy > stage.waiting && stage.busy + stage.waiting == pipelined.cycles.total)
+    );
+}
+
+#[test]
+fn sharding_evens_memory_and_annotations_win() {
+    let sharded = profile(&plain_model(8, 256), on(4).batch_size(2));
+    let variables: Vec<_> = sharded.ipus.iter().map(|ipu| ipu.memory.variables).collect();
+    assert!(variables.iter().max().unwrap() * 4 < variables.iter().min().unwrap() * 5, "{variables:?}");
+    assert_eq!(sharded.link_bytes, 3 * 2 * 256 * 4);
+
+    let mut builder = Builder::new(17);
+    let x = builder.input("x", DType::F32, &[2.into(), WIDTH.into()]);
+    let y = builder.on_ipu(2, |builder| layers(builder, x, 8, WIDTH));
+    builder.output(&y);
+    let placed = profile(&builder.model().unwrap(), on(4));
+    assert_eq!(placed.ipus.iter().map(|ipu| ipu.busy > 0).collect::<Vec<_>>(), [false, false, true, false]);
+}
+
+#[test]
+fn settings_that_contradict_each_other_are_refused() {
+    let refusal = |model: &Model, options: SessionOptions| {
+        error_of(Session::new(model.clone(), options).and_then(|mut session| session.compile(&[]).map(drop)))
+    };
+    for (options, cause) in [
+        (on(2).replicas(2).accumulate(4), "do not divide the batch of 12"),
+        (on(3).replicas(2), "cannot have equal shares of 3 IPUs"),
+        (on(2).replicas(2).pipeline(true), "at least two IPUs for each replica"),
+        (on(1).accumulate(0), "at least 1"),
+    ] {
+        assert!(refusal(&plain_model(2, WIDTH), options.batch_size(12)).contains(cause), "{cause}");
+    }
+    let mut builder = Builder::new(17);
+    let x = builder.input("x", DType::F32, &["batch".into(), 3.into()]);
+    let y = builder
+        .op("Softmax", [x])
+        .attribute("axis", 0_i64)
+        .attribute("__pipeline_stage", 2_i64)
+        .name("across")
+        .add();
+    builder.output(&y);
+    let model = builder.model().unwrap();
+    assert!(refusal(&model, on(2).pipeline(true).batch_size(4)).contains("is placed on IPU 2"));
+    assert!(refusal(&model, on(3).accumulate(2).batch_size(4)).contains("does more with several examples"));
+}
+
+#[test]
+fn weights_that_stand_as_fills_are_trained() {
+    let mut builder = Builder::new(17);
+    let x = builder.input("x", DType::F32, &["batch".into(), WIDTH.into()]);
+    let shape = ints(&mut builder, "shape", &[WIDTH as i64; 2]);
+    let w = builder.op("ConstantOfShape", [shape]).add();
+    let y = builder.op("MatMul", [x, w]).add();
+    builder.output(&y);
+    let mut session =
+        TrainingSession::new(builder.model().unwrap(), Training::new(mse(), Optimizer::sgd(1.0)), on(1))
+            .unwrap();
+    session.step(&rows(0)).unwrap();
+    let [x, target]: [Array2<f64>; 2] =
+        [0, 1].map(|input| rows(0)[input].1.to_f64().into_dimensionality().unwrap());
+    assert_close(
+        &session.read_weights().unwrap()[0].1,
+        &(x.t().dot(&target) * 2.0 / target.len() as f64).into_dyn(),
+        1e-5,
+    );
+}
+
+#[test]
+fn fit_changes_no_more_than_it_must_and_what_it_finds_fits() {
+    let fit = |model: &Model, options: SessionOptions| {
+        let mut attempts = 0;
+        let fit = options.fit(model, &[], |_| attempts += 1).unwrap();
+        let check = profile(model, fit.options.clone());
+        assert_eq!((check.fits, check.cycles.total), (fit.best.fits, fit.best.cycles));
+        (fit, attempts)
+    };
+    let (roomy, attempts) = fit(&plain_model(2, 32), training_step(on(1), 8));
+    assert_eq!((roomy.best.changes, attempts), (vec![], 1));
+
+    let (activations, _) = fit(&plain_model(8, 64), training_step(on(1), 8192));
+    assert!(
+        activations.best.fits
+            && activations.best.changes.iter().all(|change| !matches!(change, Setting::Ipus(_)))
+    );
+    assert!(activations.without.iter().all(|(_, other)| {
+        other.as_ref().is_some_and(|other| !other.fits || other.cycles >= activations.best.cycles)
+    }));
+
+    let (weights, _) = fit(&plain_model(16, 256), on(1).batch_size(1));
+    assert_eq!((weights.best.fits, weights.best.changes), (true, vec![Setting::Ipus(2)]));
+
+    let (hopeless, _) = fit(&plain_model(1, 1024), on(1).batch_size(1));
+    assert!(!hopeless.best.fits && hopeless.limits[0].contains("one node cannot span several"));
+}
