@@ -89,12 +89,21 @@ impl<C: Codelet> Vertices<C> {
             ensure!(inside, &name, "a part of field `{}` reaches past the end of {tensor:?}", field.name);
         }
         let tiles = self.tiles.iter().map(|&tile| graph.physical_tile(tile)).collect::<Result<Vec<_>>>()?;
-        let fingerprint = fingerprint(&(&tiles, &self.bounds, &self.slots, &parts));
+        let span = tiles.iter().copied().min().zip(tiles.iter().copied().max());
+        let distances: Vec<_> = tiles.iter().map(|tile| tile - span.map_or(0, |(first, _)| first)).collect();
+        let fingerprint = fingerprint(&(distances, &self.bounds, &self.slots, &parts));
         Ok(Group {
             name,
             fields,
             tensors: self.tensors,
-            table: Arc::new(Table { tiles, bounds: self.bounds, slots: self.slots, parts, fingerprint }),
+            table: Arc::new(Table {
+                tiles,
+                bounds: self.bounds,
+                slots: self.slots,
+                parts,
+                span,
+                fingerprint,
+            }),
             code_bytes: self.codelet.code_bytes(),
             params_bytes: size_of::<C::Params>() as u64,
             code: Box::new((self.codelet, self.params)),
@@ -126,6 +135,9 @@ pub(crate) struct Table {
     /// The part that each slot holds.
     pub slots: Vec<u32>,
     pub parts: Vec<Part>,
+    /// The lowest and the highest tile.
+    pub span: Option<(u32, u32)>,
+    /// Equal for tables that differ only in the tile at which they begin.
     pub fingerprint: Fingerprint,
 }
 

@@ -186,6 +186,8 @@ fn nodes(profile: &Profile, ir: Option<&Ir>) -> Option<String> {
         .collect();
     let mut ops: Vec<_> = profile.ops.iter().filter(|op| op.cycles.total > 0).collect();
     ops.sort_by_key(|op| Reverse(op.cycles.total));
+    // IPUs work at the same time, so their nodes take more cycles together than the run does.
+    let all = ops.iter().map(|op| op.cycles.total).fold(0, u64::saturating_add);
     let (listed, others) = ops.split_at(ops.len().min(NODES_LISTED));
     let rows = listed.iter().map(|op| {
         let (length, name) = (op.name.chars().count(), op.name.replace('\n', " "));
@@ -199,7 +201,7 @@ fn nodes(profile: &Profile, ir: Option<&Ir>) -> Option<String> {
             format!("  {name}"),
             kind.into(),
             grouped(cycles),
-            percent(cycles, profile.cycles.total),
+            percent(cycles, all),
             size(op.exchange_bytes),
             grouped(op.tiles as u64),
         ]
@@ -211,7 +213,7 @@ fn nodes(profile: &Profile, ir: Option<&Ir>) -> Option<String> {
             format!("  {} more", others.len()),
             String::new(),
             grouped(cycles),
-            percent(cycles, profile.cycles.total),
+            percent(cycles, all),
             size(bytes),
             String::new(),
         ]

@@ -22,22 +22,25 @@ pub(super) fn recompute(ir: &mut Ir, options: &SessionOptions) -> Result<()> {
             },
         )
     };
-    let mut wanted: FxHashSet<_> = backward
-        .iter()
-        .flat_map(|&node| ir[node].inputs())
-        .copied()
-        .filter(|&value| is_redone(ir, value))
-        .collect();
-    for &node in forward.iter().rev() {
-        if ir[node].outputs().iter().any(|output| wanted.contains(output)) {
-            wanted.extend(ir[node].inputs().iter().filter(|&&input| is_redone(ir, input)));
+    // What came from another stage is kept where it arrived.
+    let can_wait_for = |ir: &Ir, user: NodeId, value: ValueId| {
+        let place =
+            |node: NodeId| (ir[node].provenance.ipu, ir[node].provenance.stage.filter(|_| options.pipeline));
+        is_redone(ir, value) && ir.producer(value).map(place) == Some(place(user))
+    };
+    let (mut wanted, mut copies) = (FxHashSet::default(), FxHashMap::default());
+    for &node in backward.iter().chain(forward.iter().rev()) {
+        if ir[node].provenance.is_backward || ir[node].outputs().iter().any(|output| wanted.contains(output))
+        {
+            wanted.extend(ir[node].inputs().iter().copied().filter(|&input| can_wait_for(ir, node, input)));
         }
     }
-    // The copies are the newest nodes, so the schedule puts each just before its first use.
-    let mut copies = FxHashMap::default();
-    let redirected = |inputs: &[ValueId], copies: &FxHashMap<_, _>| {
-        inputs.iter().map(|input| *copies.get(input).unwrap_or(input)).collect::<Vec<_>>()
+    let redirected = |ir: &Ir, node: NodeId, copies: &FxHashMap<_, _>| {
+        let redirect =
+            |input: &ValueId| *copies.get(input).filter(|_| can_wait_for(ir, node, *input)).unwrap_or(input);
+        ir[node].inputs().iter().map(redirect).collect::<Vec<_>>()
     };
+    // The copies are the newest nodes, so the schedule puts each just before its first use.
     for &id in &forward {
         let node = ir[id].clone();
         if node.outputs().iter().any(|output| wanted.contains(output)) {
@@ -49,7 +52,7 @@ pub(super) fn recompute(ir: &mut Ir, options: &SessionOptions) -> Result<()> {
             for (&original, copy) in node.outputs().iter().zip(ir.add_node(
                 &provenance,
                 node.op.clone(),
-                &redirected(node.inputs(), &copies),
+                &redirected(ir, id, &copies),
             )?) {
                 ir[copy].name = format!("{}__re", ir[original].name);
                 copies.extend(wanted.contains(&original).then_some((original, copy)));
@@ -57,7 +60,7 @@ pub(super) fn recompute(ir: &mut Ir, options: &SessionOptions) -> Result<()> {
         }
     }
     for node in backward {
-        ir.set_inputs(node, &redirected(ir[node].inputs(), &copies))?;
+        ir.set_inputs(node, &redirected(ir, node, &copies))?;
     }
     ir.prune();
     Ok(())

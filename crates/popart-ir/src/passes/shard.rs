@@ -4,7 +4,7 @@
 use poplar_sim::Target;
 use rustc_hash::FxHashSet;
 
-use super::cuts::{bytes, candidates, running_sums};
+use super::cuts::{Cut, bytes, candidates, running_sums};
 use crate::SessionOptions;
 use crate::ir::{Ir, NodeId, Origin, ValueId};
 
@@ -68,7 +68,17 @@ fn new_weights(ir: &Ir, node: NodeId, options: &SessionOptions, seen: &mut FxHas
 fn best_ends(ir: &Ir, row: &[NodeId], options: &SessionOptions) -> Vec<usize> {
     let (target, cuts, mut seen) = (&options.target, candidates(ir, row), FxHashSet::default());
     let cycles = running_sums(row.iter().map(|&node| cycles(ir, node, target)));
-    let weights = running_sums(row.iter().map(|&node| new_weights(ir, node, options, &mut seen)));
+    let by_node: Vec<_> = row.iter().map(|&node| new_weights(ir, node, options, &mut seen)).collect();
+    let weights = running_sums(by_node.iter().copied());
+    // A gradient is briefly there twice, as it is added up or comes from another replica.
+    let passing = |pair: &[Cut]| {
+        options.training.as_ref().map_or(0.0, |_| {
+            by_node[pair[0].position..pair[1].position]
+                .iter()
+                .fold(0.0, |most, bytes| f64::max(most, bytes / 3.0))
+        })
+    };
+    let passing: Vec<_> = cuts.windows(2).map(passing).collect();
     // The backward pass needs about every other result, or with recomputation only a few.
     let kept_share = options.training.as_ref().map_or(0.0, |_| if options.recompute { 0.05 } else { 0.5 });
     let is_stored = |node: NodeId| !ir[node].op.is_view(&ir.input_types(node));
@@ -95,15 +105,20 @@ fn best_ends(ir: &Ir, row: &[NodeId], options: &SessionOptions) -> Vec<usize> {
         (0..cuts.len()).map(|cut| (if cut == 0 { 0.0 } else { f64::INFINITY }, Vec::new())).collect();
     for ipu in 0..ipus {
         let ending_at = |last: usize| {
-            let end = cuts[last].position;
+            let (end, mut largest) = (cuts[last].position, 0.0);
             let with_start = |first: usize| {
                 let start = cuts[first].position;
-                let memory = weights[end] - weights[start] + (kept[end] - kept[start]) * in_flight(ipu);
+                largest = passing[first].max(largest);
+                let memory =
+                    largest + weights[end] - weights[start] + (kept[end] - kept[start]) * in_flight(ipu);
                 let loads = [memory / even_memory, (cycles[end] - cycles[start]) / tolerated_cycles];
                 (best[first].0 + loads.iter().map(|load| load.powi(STEEPNESS)).sum::<f64>(), first)
             };
-            let (cost, first) =
-                (0..last).map(with_start).min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f64::INFINITY, 0));
+            let (cost, first) = (0..last)
+                .rev()
+                .map(with_start)
+                .min_by(|a, b| a.0.total_cmp(&b.0))
+                .unwrap_or((f64::INFINITY, 0));
             let crossing =
                 target.link_cycles([(ipu, ipu + 1, cuts[last].bytes as u64)], 0) as f64 / even_cycles;
             (cost + crossing, [&best[first].1[..], &[end]].concat())

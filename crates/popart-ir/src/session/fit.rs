@@ -304,7 +304,8 @@ impl Search<'_> {
 
     /// Bisects for the fewest that still fit.
     fn use_fewer_micro_batches(&mut self, changes: &[Setting], counts: &[usize]) {
-        counts[..counts.len() - 1]
+        // The attempts are recorded as they are made.
+        let _ = counts[..counts.len() - 1]
             .partition_point(|&count| self.fitting(changes, &[Setting::Accumulate(count)]).is_none());
     }
 

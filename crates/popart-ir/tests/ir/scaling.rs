@@ -131,7 +131,7 @@ fn losses_that_sum_average_or_ignore_rows_keep_their_meaning() {
                 .attribute("ignore_index", ignored as i64)
                 .add()
         });
-        assert_remedies_agree(&model, &Training::new("loss", Optimizer::sgd(0.02)), tokens);
+        assert_remedies_agree(&model, &Training::new("loss:0", Optimizer::sgd(0.02)), tokens);
     }
 }
 
@@ -148,7 +148,7 @@ fn a_penalty_on_weights_counts_once_and_a_masked_mean_divides_by_the_whole_mask(
         let penalty = builder.op("ReduceSumSquare", ["w1"]).attribute("keepdims", 0_i64).add();
         builder.op("Add", [mean, penalty]).add()
     });
-    assert_remedies_agree(&model, &Training::new("loss", Optimizer::sgd(0.02)), tokens);
+    assert_remedies_agree(&model, &Training::new("loss:0", Optimizer::sgd(0.02)), tokens);
 }
 
 #[test]
@@ -211,6 +211,19 @@ fn a_pipeline_of_four_even_stages_is_over_two_and_a_half_times_as_fast_and_pays_
             .iter()
             .all(|stage| stage.busy > stage.waiting && stage.busy + stage.waiting == pipelined.cycles.total)
     );
+}
+
+#[test]
+fn recomputation_stays_within_each_stage() {
+    let model =
+        tied_model(|builder, logits, labels| builder.op("SoftmaxCrossEntropyLoss", [logits, labels]).add());
+    let options = on(3)
+        .training(Training::new("loss:0", Optimizer::sgd(0.1)))
+        .batch_size(8)
+        .accumulate(8)
+        .pipeline(true);
+    let stages = profile(&model, options.recompute(true)).stages;
+    assert!(stages.iter().all(|stage| stage.name == format!("stage {}", stage.ipu)), "{stages:?}");
 }
 
 #[test]

@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::liveness::{Lifetime, Liveness};
+use super::pack::{Packing, Request, pack};
 use super::placement::ALIGNMENT;
 use super::schedule::Schedule;
 use crate::graph::Variables;
@@ -18,67 +19,8 @@ const CALL_BYTES: u64 = 8;
 /// How many of the fullest tile's items a profile lists.
 const LARGEST_LISTED: usize = 10;
 
-/// Something that needs `bytes` during its lifetime.
-#[derive(Clone, Copy)]
-pub(crate) struct Request<'a> {
-    pub bytes: u64,
-    pub lifetime: &'a Lifetime,
-}
-
-pub(crate) struct Packing {
-    pub offsets: Vec<u64>,
-    /// What is always live comes first, and ends here.
-    pub always_live: u64,
-    pub end: u64,
-}
-
-/// Places requests so that two share bytes only if they are never live together: largest first, each as low as it fits.
-pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
-    let size =
-        |request: usize| requests[request].bytes.checked_next_multiple_of(alignment).unwrap_or(u64::MAX);
-    let mut packing = Packing { offsets: vec![0; requests.len()], always_live: 0, end: 0 };
-    let (mut order, mut spans) = (Vec::new(), Vec::new());
-    for (number, request) in requests.iter().enumerate() {
-        if let Lifetime::Always = request.lifetime {
-            packing.offsets[number] = packing.always_live;
-            packing.always_live = packing.always_live.saturating_add(size(number));
-        } else if !request.lifetime.spans().is_empty() {
-            order.push(number);
-            spans.extend(request.lifetime.spans().iter().map(|span| (*span.start(), *span.end(), number)));
-        }
-    }
-    let priority = |request: usize| (Reverse(requests[request].bytes), request);
-    order.sort_unstable_by_key(|&request| priority(request));
-    spans.sort_unstable();
-
-    let mut placed_before: Vec<Vec<u32>> = vec![Vec::new(); requests.len()];
-    let mut live: Vec<(u32, usize)> = Vec::new();
-    for (start, end, request) in spans {
-        live.retain(|&(other_end, _)| other_end >= start);
-        for &(_, other) in &live {
-            let (first, second) =
-                if priority(other) < priority(request) { (other, request) } else { (request, other) };
-            placed_before[second].push(first as u32);
-        }
-        live.push((end, request));
-    }
-
-    packing.end = packing.always_live;
-    for request in order {
-        let neighbours = &mut placed_before[request];
-        neighbours.sort_unstable_by_key(|&other| packing.offsets[other as usize]);
-        let mut offset = packing.always_live;
-        for other in neighbours.iter().map(|&other| other as usize) {
-            if offset.saturating_add(size(request)) <= packing.offsets[other] {
-                break;
-            }
-            offset = offset.max(packing.offsets[other].saturating_add(size(other)));
-        }
-        packing.offsets[request] = offset;
-        packing.end = packing.end.max(offset.saturating_add(size(request)));
-    }
-    packing
-}
+/// Tiles are laid out this many at a time, so that the host never lists all that a large machine holds.
+const TILES_AT_ONCE: u32 = 32;
 
 /// What has an address on a tile, in the order in which a tile lists them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -87,14 +29,79 @@ enum Owner {
     Buffers { step: u32 },
 }
 
-#[derive(Default)]
-struct Tile {
-    owners: Vec<Owner>,
-    addresses: Vec<u64>,
+/// What must be laid out.
+#[derive(Clone, Copy)]
+pub(super) struct Contents<'a> {
+    pub target: &'a Target,
+    pub variables: &'a Variables,
+    pub schedule: &'a Schedule,
+    pub liveness: &'a Liveness,
+}
+
+impl<'a> Contents<'a> {
+    fn on(self, tiles: Range<u32>) -> Vec<(Vec<Owner>, Vec<Request<'a>>)> {
+        let mut wanted: Vec<(Vec<_>, Vec<_>)> = vec![Default::default(); tiles.len()];
+        let mut want = |tile: u32, owner, bytes, lifetime| {
+            let (owners, requests) = &mut wanted[(tile - tiles.start) as usize];
+            owners.push(owner);
+            requests.push(Request { bytes, lifetime });
+        };
+        for (number, variable) in self.variables.list.iter().enumerate() {
+            let shares = &variable.layout().shares;
+            let first = shares.partition_point(|share| share.tile < tiles.start);
+            for (share, position) in
+                shares[first..].iter().take_while(|share| share.tile < tiles.end).zip(first..)
+            {
+                let lifetime = self.liveness.of_share(number, position);
+                if matches!(lifetime, Lifetime::Always) || !lifetime.spans().is_empty() {
+                    want(share.tile, Owner::Variable(number as u32), variable.bytes(share.len), lifetime);
+                }
+            }
+        }
+        for (number, step) in self.schedule.steps.iter().enumerate() {
+            let buffers = &step.plan.placement.buffer_bytes;
+            let first = buffers.partition_point(|&(tile, _)| step.tile(tile) < tiles.start);
+            for &(tile, bytes) in
+                buffers[first..].iter().take_while(|&&(tile, _)| step.tile(tile) < tiles.end)
+            {
+                want(
+                    step.tile(tile),
+                    Owner::Buffers { step: number as u32 },
+                    bytes,
+                    &self.liveness.buffers[number],
+                );
+            }
+        }
+        wanted
+    }
+
+    /// Packs each tile, and keeps only what `summarise` makes of that.
+    fn lay_out<T: Send>(
+        self,
+        summarise: impl Fn(u32, Vec<Owner>, &[Request<'_>], &Packing) -> T + Sync,
+    ) -> Vec<T> {
+        let count = self.target.tiles() as u32;
+        let lay_out = |first: u32| {
+            let (mut last, mut summaries) = ((Vec::new(), pack(&[], ALIGNMENT)), Vec::new());
+            for ((owners, requests), tile) in
+                self.on(first..count.min(first + TILES_AT_ONCE)).into_iter().zip(first..)
+            {
+                let is_alike = |(a, b): (&Request<'_>, &Request<'_>)| {
+                    a.bytes == b.bytes && std::ptr::eq(a.lifetime, b.lifetime)
+                };
+                if requests.len() != last.0.len() || !requests.iter().zip(&last.0).all(is_alike) {
+                    let packing = pack(&requests, ALIGNMENT);
+                    last = (requests, packing);
+                }
+                summaries.push(summarise(tile, owners, &last.0, &last.1));
+            }
+            summaries
+        };
+        (0..count).into_par_iter().step_by(TILES_AT_ONCE as usize).flat_map_iter(lay_out).collect()
+    }
 }
 
 pub(crate) struct Allocation {
-    tiles: Vec<Tile>,
     pub memory: Memory,
     pub tiles_used: usize,
     /// The most that a tile needs during each named stage, by IPU and stage.
@@ -102,95 +109,79 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
-    pub(super) fn new(
-        target: &Target,
-        variables: &Variables,
-        schedule: &Schedule,
-        liveness: &Liveness,
-    ) -> Self {
-        let mut wanted: Vec<(Vec<Owner>, Vec<Request<'_>>)> = vec![Default::default(); target.tiles()];
-        let mut want = |tile: u32, owner, bytes, lifetime| {
-            wanted[tile as usize].0.push(owner);
-            wanted[tile as usize].1.push(Request { bytes, lifetime });
-        };
-        for (number, variable) in variables.list.iter().enumerate() {
-            for (position, share) in variable.layout().shares.iter().enumerate() {
-                let lifetime = liveness.of_share(number, position);
-                if matches!(lifetime, Lifetime::Always) || !lifetime.spans().is_empty() {
-                    want(share.tile, Owner::Variable(number as u32), variable.bytes(share.len), lifetime);
-                }
-            }
-        }
-        for (number, step) in schedule.steps.iter().enumerate() {
-            for (&tile, &bytes) in &step.plan.placement.buffer_bytes {
-                want(tile, Owner::Buffers { step: number as u32 }, bytes, &liveness.buffers[number]);
-            }
-        }
-
-        let packings: Vec<Packing> =
-            wanted.par_iter().with_min_len(16).map(|(_, requests)| pack(requests, ALIGNMENT)).collect();
-        let mut needs = code_and_state(target, schedule);
-        let tiles_used =
-            needs.iter().zip(&packings).filter(|(need, packing)| need.vertex_state + packing.end > 0).count();
-        for (need, packing) in needs.iter_mut().zip(&packings) {
-            need.code = need.code.saturating_add(data_start(need) - fixed_bytes(need));
-            (need.variables, need.temporaries) = (packing.always_live, packing.end - packing.always_live);
-            need.total = data_start(need).saturating_add(packing.end);
-        }
-
-        let mut stage_bytes = BTreeMap::new();
-        for ((ipu, stage), times) in stage_times(schedule) {
-            let in_use = |tile: usize| {
-                let is_live = |request: &Request<'_>| {
-                    request.lifetime.spans().iter().any(|span| {
-                        times.iter().any(|own| own.start() <= span.end() && span.start() <= own.end())
-                    })
+    pub(super) fn new(contents: Contents<'_>) -> Self {
+        let Contents { target, variables, schedule, .. } = contents;
+        let stages = stage_times(schedule);
+        let ends = contents.lay_out(|tile, _, requests, packing| {
+            let end_during = |times: &[RangeInclusive<u32>]| {
+                let meets = |span: &RangeInclusive<u32>| {
+                    times.iter().any(|own| own.start() <= span.end() && span.start() <= own.end())
                 };
-                let ends = wanted[tile]
-                    .1
+                let live = requests
                     .iter()
-                    .zip(&packings[tile].offsets)
-                    .filter(|(request, _)| is_live(request));
-                let end = ends
-                    .map(|(request, offset)| offset.saturating_add(request.bytes))
-                    .fold(packings[tile].always_live, u64::max);
-                data_start(&needs[tile]).saturating_add(end)
+                    .zip(&packing.offsets)
+                    .filter(|(request, _)| request.lifetime.spans().iter().any(meets));
+                live.map(|(request, offset)| offset.saturating_add(request.bytes))
+                    .fold(packing.always_live, u64::max)
             };
-            let tiles = ipu * target.tiles_per_ipu..(ipu + 1) * target.tiles_per_ipu;
-            stage_bytes.insert((ipu, stage), tiles.into_par_iter().map(in_use).max().unwrap_or(0));
+            let own = stages.range((target.ipu_of(tile), 0)..(target.ipu_of(tile) + 1, 0));
+            (
+                packing.always_live,
+                packing.end,
+                own.map(|(&stage, times)| (stage, end_during(times))).collect::<Vec<_>>(),
+            )
+        });
+        let (mut needs, mut stage_bytes, mut tiles_used) =
+            (code_and_state(target, schedule), BTreeMap::<_, u64>::new(), 0);
+        for (need, (always_live, end, by_stage)) in needs.iter_mut().zip(ends) {
+            tiles_used += usize::from(need.vertex_state > 0 || end > 0);
+            need.code = need.code.saturating_add(data_start(need) - fixed_bytes(need));
+            (need.variables, need.temporaries) = (always_live, end - always_live);
+            need.total = data_start(need).saturating_add(end);
+            for (stage, end) in by_stage {
+                let most = stage_bytes.entry(stage).or_default();
+                *most = data_start(need).saturating_add(end).max(*most);
+            }
         }
         let fullest_tile = (0..needs.len()).min_by_key(|&tile| Reverse(needs[tile].total)).unwrap_or(0);
-        let (peak_step, items) = peak(&wanted[fullest_tile].0, &wanted[fullest_tile].1, variables, schedule);
-        let largest = largest(items, &needs[fullest_tile]);
-        let tiles = wanted.into_iter().zip(packings).zip(&needs).map(|(((owners, _), packing), need)| Tile {
-            owners,
-            addresses: packing.offsets.iter().map(|offset| offset.saturating_add(data_start(need))).collect(),
-        });
-        let tiles = tiles.collect();
+        let (owners, requests) = contents.on(fullest_tile as u32..fullest_tile as u32 + 1).remove(0);
+        let (peak_step, items) = peak(&owners, &requests, variables, schedule);
         let memory = Memory {
             tile_bytes: target.tile_bytes,
             max_tile_bytes: needs[fullest_tile].total,
             total_bytes: needs.iter().map(|need| need.total).fold(0, u64::saturating_add),
             fullest_tile,
             peak_step,
-            largest,
+            largest: largest(items, &needs[fullest_tile]),
             tiles: needs,
         };
-        Self { tiles, memory, tiles_used, stage_bytes }
+        Self { memory, tiles_used, stage_bytes }
+    }
+}
+
+/// Where everything is on each tile. Only the strict executor needs to know.
+pub(crate) struct Addresses(Vec<(Vec<Owner>, Vec<u64>)>);
+
+impl Addresses {
+    pub(super) fn new(contents: Contents<'_>, memory: &Memory) -> Self {
+        Self(contents.lay_out(|tile, owners, _, packing| {
+            let start = data_start(&memory.tiles[tile as usize]);
+            (owners, packing.offsets.iter().map(|offset| offset.saturating_add(start)).collect())
+        }))
     }
 
     /// The address of a variable's share, unless nothing ever touches it.
     pub(crate) fn variable(&self, tile: u32, variable: usize) -> Option<usize> {
-        self.address(tile, Owner::Variable(variable as u32))
+        self.of(tile, Owner::Variable(variable as u32))
     }
 
     pub(crate) fn buffers(&self, tile: u32, step: usize) -> Option<usize> {
-        self.address(tile, Owner::Buffers { step: step as u32 })
+        self.of(tile, Owner::Buffers { step: step as u32 })
     }
 
-    fn address(&self, tile: u32, owner: Owner) -> Option<usize> {
-        let tile = &self.tiles[tile as usize];
-        tile.owners.binary_search(&owner).ok().map(|position| tile.addresses[position] as usize)
+    fn of(&self, tile: u32, owner: Owner) -> Option<usize> {
+        let (owners, addresses) = &self.0[tile as usize];
+        owners.binary_search(&owner).ok().map(|position| addresses[position] as usize)
     }
 }
 
@@ -219,19 +210,19 @@ fn data_start(need: &TileMemory) -> u64 {
     fixed_bytes(need).checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX)
 }
 
-/// What each tile needs besides data. Steps with the same plan share its code and state, and pay only for the call.
+/// What each tile needs besides data. Steps with the same plan and tiles share its code and state, and pay only for the call.
 fn code_and_state(target: &Target, schedule: &Schedule) -> Vec<TileMemory> {
     let floor =
         TileMemory { stack: target.stack_bytes, code: target.control_code_bytes, ..TileMemory::default() };
     let mut needs = vec![floor; target.tiles()];
     let mut by_plan = BTreeMap::new();
     for step in &schedule.steps {
-        by_plan.entry(step.plan.number).or_insert((step, 0)).1 += 1;
+        by_plan.entry((step.plan.number, step.origin)).or_insert((step, 0)).1 += 1;
     }
     let mut loaded: FxHashMap<&str, Vec<bool>> = FxHashMap::default();
     for (step, calls) in by_plan.into_values() {
         for (&tile, resident) in &step.plan.traffic.resident {
-            let need = &mut needs[tile as usize];
+            let need = &mut needs[step.tile(tile) as usize];
             need.code += calls * CALL_BYTES;
             need.exchange_code = need.exchange_code.saturating_add(resident.exchange_code);
             need.vertex_state += resident.vertex_state;

@@ -27,6 +27,17 @@ pub(crate) struct Phase {
     pub cycles: BTreeMap<usize, Cycles>,
 }
 
+impl Phase {
+    /// The same on other IPUs, which begin at `to` rather than at `from`.
+    pub(super) fn moved(&self, from: usize, to: usize) -> Self {
+        let moved = |ipu: &usize| ipu - from + to;
+        Self {
+            meetings: self.meetings.iter().map(|meeting| meeting.iter().map(moved).collect()).collect(),
+            cycles: self.cycles.iter().map(|(ipu, &cycles)| (moved(ipu), cycles)).collect(),
+        }
+    }
+}
+
 /// What a plan keeps on a tile for the whole run.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Resident {

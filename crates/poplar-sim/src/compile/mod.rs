@@ -1,6 +1,6 @@
 //! The compiler: a row of passes from a graph and its programs to an [`Executable`].
 //!
-//! `schedule` turns programs into steps, and has each distinct step planned: `operands` resolves its views,
+//! `schedule` turns programs into steps, and `planner` plans each distinct one: `operands` resolves its views,
 //! `placement` finds what must move, `verify` checks its writes, and `cost` folds its `transfers` into cycles.
 //! Then `liveness` and `allocate` lay out each tile, and `clock` and `summary` add up a profile.
 
@@ -9,23 +9,26 @@ mod clock;
 mod cost;
 mod liveness;
 mod operands;
+mod pack;
 mod placement;
+mod planner;
 mod schedule;
 mod step;
 mod summary;
 mod transfers;
 mod verify;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-pub(crate) use allocate::{Allocation, Request, pack};
+use allocate::{Addresses, Allocation, Contents};
 pub(crate) use clock::Tally;
 pub(crate) use cost::compute_cycles;
 pub(crate) use liveness::{Lifetime, Liveness};
 pub(crate) use operands::Operand;
+pub(crate) use pack::{Request, pack};
 pub(crate) use placement::{Address, Place};
 pub(crate) use schedule::{Flow, Schedule, Visit, stretches};
-pub(crate) use step::{Action, Step};
+pub(crate) use step::{Action, Plan, Step};
 pub(crate) use transfers::{Direction, Transfer, for_each_transfer};
 
 use crate::graph::{Host, Variables};
@@ -59,6 +62,16 @@ pub(crate) struct Compiled {
     pub schedule: Schedule,
     pub liveness: Liveness,
     pub allocation: Allocation,
+    addresses: OnceLock<Addresses>,
+}
+
+impl Compiled {
+    pub(crate) fn addresses(&self) -> &Addresses {
+        let Self { target, variables, schedule, liveness, allocation, .. } = self;
+        self.addresses.get_or_init(|| {
+            Addresses::new(Contents { target, variables, schedule, liveness }, &allocation.memory)
+        })
+    }
 }
 
 impl Graph {
@@ -78,8 +91,14 @@ impl Graph {
         verify::every_element_is_mapped(&variables)?;
         let schedule = Schedule::new(&target, &mut variables, &host, &sets, programs)?;
         let liveness = Liveness::new(&variables, &host, &schedule);
-        let allocation = Allocation::new(&target, &variables, &schedule, &liveness);
-        let compiled = Compiled { target, variables, host, schedule, liveness, allocation };
+        let allocation = Allocation::new(Contents {
+            target: &target,
+            variables: &variables,
+            schedule: &schedule,
+            liveness: &liveness,
+        });
+        let compiled =
+            Compiled { target, variables, host, schedule, liveness, allocation, addresses: OnceLock::new() };
         let profile = compiled.profile(&Tally::predict(&compiled, 0));
         tracing::debug!(steps = compiled.schedule.steps.len(), cycles = profile.cycles.total, "compiled");
         if !profile.fits && !options.allow_out_of_memory {

@@ -51,8 +51,8 @@ pub(crate) struct Placement {
     pub addresses: Vec<Address>,
     pub routes: Vec<Route>,
     pub ends: Vec<Address>,
-    /// The size of the operand buffers on each tile that has any.
-    pub buffer_bytes: FxHashMap<u32, u64>,
+    /// The size of the operand buffers on each tile that has any, in order of tiles.
+    pub buffer_bytes: Vec<(u32, u64)>,
     /// By variable and share. Empty for a variable that the step does not reach.
     pub effects: Vec<Vec<Effect>>,
 }
@@ -118,7 +118,7 @@ impl Placement {
         let mut order: Vec<usize> = (0..slots.len()).collect();
         order.sort_by_key(|&slot| (slots[slot].operand, slots[slot].tile));
 
-        let mut located = Vec::new();
+        let (mut located, mut used) = (Vec::new(), FxHashMap::default());
         for uses in order.chunk_by(|&a, &b| slots[a].operand == slots[b].operand) {
             // A written operand has a single use, so all uses have the same access.
             let (number, access) = (slots[uses[0]].operand, slots[uses[0]].access);
@@ -137,7 +137,9 @@ impl Placement {
                 for on_tile in uses.chunk_by(|&a, &b| slots[a].tile == slots[b].tile) {
                     let tile = slots[on_tile[0]].tile;
                     let in_place = home.filter(|home| home.tile == tile);
-                    let address = in_place.unwrap_or_else(|| placement.add_buffer(tile, operand.bytes()));
+                    let address = in_place.unwrap_or_else(|| {
+                        placement.add_buffer(used.entry(tile).or_default(), tile, operand.bytes())
+                    });
                     on_tile.iter().for_each(|&slot| placement.addresses[slot] = address);
                 }
             }
@@ -149,11 +151,12 @@ impl Placement {
                 });
             }
         }
+        placement.buffer_bytes.extend(used);
+        placement.buffer_bytes.sort_unstable();
         Self { effects: touches.effects(), ..placement }
     }
 
-    fn add_buffer(&mut self, tile: u32, bytes: u64) -> Address {
-        let used = self.buffer_bytes.entry(tile).or_default();
+    fn add_buffer(&mut self, used: &mut u64, tile: u32, bytes: u64) -> Address {
         let address = Address { tile, place: Place::Buffers, offset: *used };
         *used = used.saturating_add(bytes.next_multiple_of(ALIGNMENT));
         self.ends.push(address);

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
-use super::cost::compute_cycles;
-use super::step::{Action, Plan, Step, StepView};
-use crate::fingerprint::Fingerprint;
+use super::planner::Planner;
+use super::step::{Action, Step};
 use crate::graph::{Host, Label, Variables};
 use crate::program::Statement;
 use crate::vertices::Group;
@@ -68,24 +67,15 @@ impl Schedule {
         sets: &[(Label, Vec<Arc<Group>>)],
         programs: &[Program],
     ) -> Result<Self> {
-        let (plans, executed, functions, stage_names) = Default::default();
-        let mut builder = Builder {
-            target,
-            variables,
-            host,
-            sets,
-            steps: Vec::new(),
-            plans,
-            executed,
-            functions,
-            stage_names,
-            stage: None,
-        };
+        let (planner, executed, functions, stage_names) = Default::default();
+        let mut builder =
+            Builder { target, variables, host, sets, planner, executed, functions, stage_names, stage: None };
         let programs = programs.iter().map(|program| builder.program(program, &Label::default()));
         let mut programs = programs.collect::<Result<Vec<_>>>()?;
+        builder.planner.catch_up(target, builder.variables)?;
         let mut timeline = Vec::new();
         programs.iter_mut().for_each(|program| program.assign_times(&mut timeline));
-        Ok(Self { steps: builder.steps, programs, timeline, stage_names: builder.stage_names })
+        Ok(Self { steps: builder.planner.steps, programs, timeline, stage_names: builder.stage_names })
     }
 
     pub(crate) fn program(&self, number: usize) -> Result<&Flow> {
@@ -162,8 +152,7 @@ struct Builder<'a> {
     variables: &'a mut Variables,
     host: &'a Host,
     sets: &'a [(Label, Vec<Arc<Group>>)],
-    steps: Vec<Step>,
-    plans: FxHashMap<Fingerprint, Arc<Plan>>,
+    planner: Planner,
     executed: FxHashMap<ComputeSet, Visit>,
     functions: FxHashMap<*const Program, Flow>,
     stage_names: IndexSet<String>,
@@ -232,7 +221,7 @@ impl Builder<'_> {
                 (scope.child("print"), Action::Print { title: title.clone(), tensor: tensor.clone() })
             }
         };
-        self.step(label, action).map(Flow::Step)
+        Ok(Flow::Step(self.step(label, action)))
     }
 
     fn pipeline(&mut self, stages: &[Stage], scope: &Label) -> Result<Flow> {
@@ -249,7 +238,7 @@ impl Builder<'_> {
         ensure!(set.graph == self.variables.graph(), "execute", "the compute set belongs to another graph");
         if !self.executed.contains_key(&set) {
             let (label, groups) = self.sets[set.index].clone();
-            let visit = self.step(label, Action::Execute(groups))?;
+            let visit = self.step(label, Action::Execute(groups));
             self.executed.insert(set, visit);
         }
         Ok(self.executed[&set])
@@ -270,9 +259,7 @@ impl Builder<'_> {
             );
         }
         let legs = stops.windows(2).map(|leg| Action::Copy { from: leg[0].clone(), to: leg[1].clone() });
-        legs.map(|leg| self.step(label.clone(), leg).map(Flow::Step))
-            .collect::<Result<_>>()
-            .map(Flow::Sequence)
+        Ok(Flow::Sequence(legs.map(|leg| Flow::Step(self.step(label.clone(), leg))).collect()))
     }
 
     fn switch(
@@ -308,9 +295,10 @@ impl Builder<'_> {
             label,
             "needs one integer or bool, not {value:?}"
         );
+        self.planner.catch_up(self.target, self.variables)?;
         let mut ipus = BTreeSet::new();
-        controlled.into_iter().for_each(|flow| flow.collect_ipus(&self.steps, &mut ipus));
-        self.step(label, Action::Test { value: value.clone(), ipus: ipus.into_iter().collect() })
+        controlled.into_iter().for_each(|flow| flow.collect_ipus(&self.planner.steps, &mut ipus));
+        Ok(self.step(label, Action::Test { value: value.clone(), ipus: ipus.into_iter().collect() }))
     }
 
     fn check_stream(&self, stream: Stream, is_input: bool, tensor: &Tensor, scope: &Label) -> Result<Label> {
@@ -324,14 +312,7 @@ impl Builder<'_> {
         Ok(label)
     }
 
-    fn step(&mut self, label: Label, action: Action) -> Result<Visit> {
-        let (vars, signature) = action.signature(self.variables)?;
-        if !self.plans.contains_key(&signature) {
-            let view = StepView { target: self.target, variables: self.variables, vars: &vars };
-            self.plans.insert(signature, Arc::new(Plan::new(self.plans.len(), &label, &action, view)?));
-        }
-        let (plan, work) = (self.plans[&signature].clone(), compute_cycles(self.target, &action, &[]));
-        self.steps.push(Step { label, action, vars, plan, work, stage: self.stage });
-        Ok(Visit { step: self.steps.len() - 1, time: 0 })
+    fn step(&mut self, label: Label, action: Action) -> Visit {
+        Visit { step: self.planner.add(label, action, self.stage), time: 0 }
     }
 }

@@ -51,6 +51,10 @@ pub(crate) struct Step {
     pub action: Action,
     pub vars: StepVars,
     pub plan: Arc<Plan>,
+    /// The first tile of the first IPU that it uses. Its plan may have been made for other IPUs.
+    pub origin: u32,
+    /// The plan's transfers before and after the vertices, on this step's own IPUs.
+    pub transfers: [Phase; 2],
     pub work: Work,
     /// The named stage of a pipeline that it belongs to.
     pub stage: Option<usize>,
@@ -60,6 +64,8 @@ pub(crate) struct Step {
 pub(crate) struct Plan {
     /// Counts the distinct plans from 0.
     pub number: usize,
+    /// That of the step for which it was made.
+    pub origin: u32,
     pub operands: Operands,
     pub placement: Placement,
     pub traffic: Traffic,
@@ -100,13 +106,14 @@ impl Action {
         }
     }
 
-    /// The step's variables, and a signature that is equal for steps that can share a plan.
-    pub(super) fn signature(&self, variables: &Variables) -> Result<(StepVars, Fingerprint)> {
+    /// The step's variables, its origin, and a signature that is equal for steps that can share a plan.
+    pub(super) fn signature(
+        &self,
+        target: &Target,
+        variables: &Variables,
+    ) -> Result<(StepVars, u32, Fingerprint)> {
         let (mut vars, mut hasher) = (StepVars::default(), Fingerprinter::new());
         std::mem::discriminant(self).hash(&mut hasher);
-        if let Self::Test { ipus, .. } = self {
-            ipus.hash(&mut hasher);
-        }
         for group in self.groups() {
             (&group.name, &group.fields, group.params_bytes, group.table.fingerprint).hash(&mut hasher);
         }
@@ -118,23 +125,60 @@ impl Action {
             let is_splat = variable.constant.as_ref().map(|values| values.is_splat());
             (variable.dtype, is_splat, variable.layout().fingerprint).hash(&mut hasher);
         }
-        Ok((vars, hasher.digest128()))
+        let tables = self.groups().iter().map(|group| group.table.span);
+        let spans: Vec<_> =
+            tables.chain(vars.iter().map(|&id| variables[id].layout().tiles())).flatten().collect();
+        let (first, last) =
+            spans.iter().fold((u32::MAX, 0), |all, span| (all.0.min(span.0), all.1.max(span.1)));
+        let (first, last) = (target.ipu_of(first.min(last)), target.ipu_of(last));
+        let ipu = match self {
+            Self::Test { ipus, .. } => {
+                ipus.hash(&mut hasher);
+                0
+            }
+            // Links look the same only from card to card.
+            _ if first < last => first - first % target.ipus_per_card,
+            _ => first,
+        };
+        let origin = (ipu * target.tiles_per_ipu) as u32;
+        spans.iter().for_each(|(first, _)| (first - origin).hash(&mut hasher));
+        Ok((vars, origin, hasher.digest128()))
     }
 }
 
 impl Plan {
-    pub(super) fn new(number: usize, label: &Label, action: &Action, view: StepView<'_>) -> Result<Self> {
+    pub(super) fn new(
+        number: usize,
+        origin: u32,
+        label: &Label,
+        action: &Action,
+        view: StepView<'_>,
+    ) -> Result<Self> {
         let operands = Operands::new(action, view);
         verify::writes_are_exclusive(label, action, &operands, view)?;
         let placement = Placement::new(action, &operands, view);
         let traffic = Traffic::new(action, &operands, &placement, view);
-        Ok(Self { number, operands, placement, traffic })
+        Ok(Self { number, origin, operands, placement, traffic })
     }
 }
 
 impl Step {
     pub(crate) fn phases(&self) -> [&Phase; 3] {
-        [&self.plan.traffic.inbound, &self.work.phase, &self.plan.traffic.outbound]
+        [&self.transfers[0], &self.work.phase, &self.transfers[1]]
+    }
+
+    /// This step's tile for one that its plan names.
+    pub(super) fn tile(&self, planned: u32) -> u32 {
+        planned - self.plan.origin + self.origin
+    }
+
+    /// A plan that names this step's own tiles.
+    pub(crate) fn own_plan(&self, target: &Target, variables: &Variables) -> Result<Arc<Plan>> {
+        if self.origin == self.plan.origin {
+            return Ok(self.plan.clone());
+        }
+        Plan::new(self.plan.number, self.origin, &self.label, &self.action, self.view(target, variables))
+            .map(Arc::new)
     }
 
     pub(crate) fn view<'a>(&'a self, target: &'a Target, variables: &'a Variables) -> StepView<'a> {

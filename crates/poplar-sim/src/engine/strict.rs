@@ -10,7 +10,7 @@ use rayon::prelude::*;
 
 use super::launch::{Ending, Findings, Launch, Outcome, Site};
 use super::{Executor, zeroed};
-use crate::compile::{Action, Address, Compiled, Direction, Place, Transfer, for_each_transfer};
+use crate::compile::{Action, Address, Compiled, Direction, Place, Plan, Transfer, for_each_transfer};
 use crate::vertex::Slice;
 use crate::view::{Piece, VarId};
 use crate::{Data, Error, Fault, Result, Tensor};
@@ -34,6 +34,8 @@ impl Tile {
 
 pub(super) struct Strict {
     compiled: Arc<Compiled>,
+    /// By step.
+    plans: Vec<Arc<Plan>>,
     tiles: Vec<Tile>,
     /// For each time, the memory whose lifetime ends then.
     deaths: Vec<Vec<(u32, Range<usize>)>>,
@@ -48,11 +50,14 @@ impl Strict {
         let tile = |bytes: usize| Ok(Tile { words: zeroed(bytes.div_ceil(8))?, defined: zeroed(bytes)? });
         let tiles = memory.tiles.iter().map(|need| tile(need.total as usize)).collect::<Result<_>>()?;
         let deaths = vec![Vec::new(); compiled.schedule.timeline.len()];
-        let mut strict = Self { compiled: compiled.clone(), tiles, deaths, bytes_moved: 0 };
+        let plans =
+            compiled.schedule.steps.iter().map(|step| step.own_plan(&compiled.target, &compiled.variables));
+        let plans = plans.collect::<Result<_>>()?;
+        let mut strict = Self { compiled: compiled.clone(), plans, tiles, deaths, bytes_moved: 0 };
 
         for (number, variable) in compiled.variables.list.iter().enumerate() {
             for (position, share) in variable.layout().shares.iter().enumerate() {
-                let Some(start) = compiled.allocation.variable(share.tile, number) else { continue };
+                let Some(start) = compiled.addresses().variable(share.tile, number) else { continue };
                 for span in compiled.liveness.of_share(number, position).spans() {
                     let bytes = start..start + variable.bytes(share.len) as usize;
                     strict.deaths[*span.end() as usize].push((share.tile, bytes));
@@ -62,9 +67,9 @@ impl Strict {
                 strict.store([(compiled.variables.id(number), Piece::run(0, 0, variable.len))], values);
             }
         }
-        for (number, step) in compiled.schedule.steps.iter().enumerate() {
-            for (&tile, &bytes) in &step.plan.placement.buffer_bytes {
-                let start = compiled.allocation.buffers(tile, number).expect("buffers are allocated");
+        for (number, plan) in strict.plans.iter().enumerate() {
+            for &(tile, bytes) in &plan.placement.buffer_bytes {
+                let start = compiled.addresses().buffers(tile, number).expect("buffers are allocated");
                 for span in compiled.liveness.buffers[number].spans() {
                     strict.deaths[*span.end() as usize].push((tile, start..start + bytes as usize));
                 }
@@ -85,7 +90,7 @@ impl Strict {
 
     fn exchange(&mut self, number: usize, direction: Direction) {
         let compiled = &*self.compiled;
-        let step = &compiled.schedule.steps[number];
+        let (step, plan) = (&compiled.schedule.steps[number], &self.plans[number]);
         let (mut bytes, mut defined) = (Vec::new(), Vec::new());
         let carry_out = |Transfer { from, to, piece, size, .. }: Transfer<'_>| {
             let (sender, start) = (&self.tiles[from.tile as usize], resolve(compiled, number, from));
@@ -109,13 +114,13 @@ impl Strict {
             }
         };
         let view = step.view(&compiled.target, &compiled.variables);
-        for_each_transfer(&step.plan.operands, &step.plan.placement, view, direction, carry_out);
+        for_each_transfer(&plan.operands, &plan.placement, view, direction, carry_out);
     }
 
     fn compute(&mut self, number: usize, launch: Launch) -> Result<Findings> {
         let compiled = &*self.compiled;
-        let step = &compiled.schedule.steps[number];
-        let (operands, addresses) = (&step.plan.operands, &step.plan.placement.addresses);
+        let (step, plan) = (&compiled.schedule.steps[number], &self.plans[number]);
+        let (operands, addresses) = (&plan.operands, &plan.placement.addresses);
         let range_of = |slot: usize| match operands.distinct[operands.slots[slot].operand as usize].bytes()
             as usize
         {
@@ -192,9 +197,9 @@ fn run_vertex(
 /// The allocated address of something that a step refers to.
 fn resolve(compiled: &Compiled, step: usize, address: Address) -> usize {
     let start = match address.place {
-        Place::Buffers => compiled.allocation.buffers(address.tile, step),
+        Place::Buffers => compiled.addresses().buffers(address.tile, step),
         Place::Share { var, .. } => compiled
-            .allocation
+            .addresses()
             .variable(address.tile, compiled.schedule.steps[step].vars[var as usize].index as usize),
     };
     start.expect("what a step touches is allocated") + address.offset as usize
@@ -209,7 +214,7 @@ fn in_memory(
         let layout = compiled.variables[id].layout();
         layout.locate(piece).filter_map(move |(share, piece)| {
             let tile = layout.shares[share? as usize].tile;
-            Some((tile, compiled.allocation.variable(tile, id.index as usize)?, id, piece))
+            Some((tile, compiled.addresses().variable(tile, id.index as usize)?, id, piece))
         })
     })
 }

@@ -45,8 +45,8 @@ pub(crate) struct State {
     pub variables: Variables,
     pub compute_sets: Vec<(Label, Vec<Arc<Group>>)>,
     pub host: Host,
-    tables: FxHashMap<Fingerprint, Arc<Table>>,
-    mappings: FxHashMap<Fingerprint, Arc<Mapping>>,
+    tables: FxHashMap<(Fingerprint, Option<(u32, u32)>), Arc<Table>>,
+    mappings: FxHashMap<(Fingerprint, Option<(u32, u32)>), Arc<Mapping>>,
     plans: FxHashMap<Fingerprint, Box<dyn Any + Send>>,
 }
 
@@ -114,7 +114,8 @@ impl Graph {
         let mut group = vertices.into_group(self)?;
         let mut state = self.state();
         ensure!(set.graph == state.variables.graph(), group.name, "the compute set belongs to another graph");
-        group.table = state.tables.entry(group.table.fingerprint).or_insert(group.table).clone();
+        group.table =
+            state.tables.entry((group.table.fingerprint, group.table.span)).or_insert(group.table).clone();
         state.compute_sets[set.index].1.push(Arc::new(group));
         Ok(())
     }

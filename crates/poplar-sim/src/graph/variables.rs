@@ -213,7 +213,11 @@ impl Graph {
     pub(crate) fn add_mapped_variable(&self, dtype: DType, len: usize, runs: Runs, name: &str) -> Tensor {
         let mapping = Mapping::new(runs);
         let mut state = self.state();
-        let mapping = state.mappings.entry(mapping.layout().fingerprint).or_insert(mapping).clone();
+        let mapping = state
+            .mappings
+            .entry((mapping.layout().fingerprint, mapping.layout().tiles()))
+            .or_insert(mapping)
+            .clone();
         state.variables.add(Variable { mapping, ..self.unmapped(dtype, len, name) }, &[len])
     }
 

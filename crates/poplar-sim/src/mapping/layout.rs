@@ -1,5 +1,7 @@
 //! A finished mapping, which also fixes the order of a variable's elements on each tile.
 
+use std::hash::{Hash, Hasher};
+
 use smallvec::{SmallVec, smallvec};
 
 use super::runs::{Home, Runs};
@@ -18,6 +20,7 @@ pub(crate) struct Layout {
     /// In tile order.
     pub shares: Vec<Share>,
     pub first_unmapped: Option<i64>,
+    /// Equal for layouts that differ only in the tile at which they begin.
     pub fingerprint: Fingerprint,
 }
 
@@ -28,7 +31,7 @@ struct Table {
     columns: Vec<Column>,
 }
 
-#[derive(PartialEq, Hash)]
+#[derive(PartialEq)]
 enum Column {
     Unmapped,
     /// The column's elements, row by row, lie in a share from `offset` on.
@@ -38,6 +41,17 @@ enum Column {
         offset: i64,
     },
     Table(Box<Table>),
+}
+
+impl Hash for Column {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        std::mem::discriminant(self).hash(hasher);
+        match self {
+            Self::Unmapped => {}
+            Self::Tile { share, offset, .. } => (share, offset).hash(hasher),
+            Self::Table(inner) => inner.hash(hasher),
+        }
+    }
 }
 
 impl Table {
@@ -98,7 +112,13 @@ impl Layout {
         tiles.dedup();
         let mut shares: Vec<_> = tiles.into_iter().map(|tile| Share { tile, len: 0 }).collect();
         let first_unmapped = table.place(runs.len(), &mut shares);
-        Self { fingerprint: fingerprint(&table), table, shares, first_unmapped }
+        let distances: Vec<_> = shares.iter().map(|share| share.tile - shares[0].tile).collect();
+        Self { fingerprint: fingerprint(&(&table, distances)), table, shares, first_unmapped }
+    }
+
+    /// The first and the last tile that hold some of it.
+    pub(crate) fn tiles(&self) -> Option<(u32, u32)> {
+        Some((self.shares.first()?.tile, self.shares.last()?.tile))
     }
 
     /// Translates a normalized piece of the variable to normalized pieces of shares, or of `None` if unmapped.
