@@ -27,6 +27,12 @@ enum Chore {
         #[arg(required = true)]
         folders: Vec<PathBuf>,
     },
+    /// Compare cycles and memory with published measurements
+    Fidelity {
+        /// The folder of the measurements [default: ../shared/hardware], then --write or --only TEXT
+        #[arg(allow_hyphen_values = true)]
+        args: Vec<String>,
+    },
     /// Time the sparse planner and compiler, then popsim and onnxruntime in alternating rounds
     Bench {
         /// Host threads for both
@@ -68,6 +74,13 @@ fn main() -> Result<()> {
                 .arg("xtask"))
         }
         Chore::Conformance { folders } => conformance::run(&folders),
+        Chore::Fidelity { args } => {
+            let has_folder = args.first().is_some_and(|first| !first.starts_with('-'));
+            run(cargo()
+                .args(["run", "--quiet", "--package", "fidelity", "--"])
+                .args((!has_folder).then_some("../shared/hardware"))
+                .args(args))
+        }
         Chore::Bench { threads, rounds } => {
             let python = python::environment("bench", &["numpy", "onnx", "onnxruntime", "huggingface_hub"])?;
             run(cargo().args(["build", "--release", "--package", "popsim"]))?;

@@ -10,7 +10,7 @@ const MAX_TILES: usize = 1 << 20;
 
 /// A machine of one or more IPUs. Start from a built-in one and change what you need.
 ///
-/// Each figure is marked as *stated* by the vendor, *measured* on hardware, or *inferred* from such figures.
+/// Each figure is marked as *stated* by the vendor, *measured* on hardware, *fitted* to measurements, or *inferred* from such figures.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Target {
@@ -38,20 +38,29 @@ pub struct Target {
     pub launch_cycles: u64,
     /// A sync of all tiles of one IPU (inferred from the fastest measured exchange).
     pub sync_cycles: u64,
-    /// The time that a word takes between two typical tiles (inferred from measured random pairs).
+    /// The time that a word takes across the chip (fitted: the slowest of many random pairs, less the sync).
     pub exchange_latency_cycles: u64,
+    /// The same between the nearest tiles (measured on ipu1).
+    pub exchange_near_cycles: u64,
+    /// The rate of a multicast whose receivers are all pairs of neighbours, which share a bus, as a multiple of
+    /// `exchange_bytes_per_cycle` (measured on ipu1).
+    pub exchange_pair_speedup: f64,
     /// What a tile can send, and at the same time receive (measured).
     pub exchange_bytes_per_cycle: f64,
     /// Starting a copy within a tile (measured, less the launch).
     pub copy_call_cycles: u64,
     /// The rate of a copy within a tile (stated).
     pub copy_bytes_per_cycle: f64,
+    /// The rate at which a tile reduces a run of floats (measured on ipu1, else the vendor's estimate).
+    pub reduce_bytes_per_cycle: f64,
     /// IPUs that share a card (stated).
     pub ipus_per_card: usize,
     /// The time of one small message between two neighbouring IPUs (measured on ipu1).
     pub link_latency_ns: f64,
     /// What each further link on its way adds to that (measured on ipu1).
     pub link_hop_ns: f64,
+    /// The least that a message takes of a link (fitted to ipu1 with every tile sending one word).
+    pub link_packet_bytes: u64,
     /// The rate, in each direction, between an IPU and its neighbour on the next card (measured on ipu1, else stated).
     pub link_gigabytes_per_second: f64,
     /// The same between the IPUs of one card (measured on ipu1, else inferred to be twice that too).
@@ -91,13 +100,17 @@ impl Target {
             amp_units_mixed: 8,
             launch_cycles: 82,
             sync_cycles: 90,
-            exchange_latency_cycles: 122,
+            exchange_latency_cycles: 174,
+            exchange_near_cycles: 59,
+            exchange_pair_speedup: 2.0,
             exchange_bytes_per_cycle: 4.0,
             copy_call_cycles: 206,
             copy_bytes_per_cycle: 8.0,
+            reduce_bytes_per_cycle: 8.0,
             ipus_per_card: 2,
             link_latency_ns: 633.0,
             link_hop_ns: 160.0,
+            link_packet_bytes: 56,
             link_gigabytes_per_second: 31.25,
             card_gigabytes_per_second: 62.5,
             host_latency_ns: 8800.0,
@@ -116,6 +129,7 @@ impl Target {
                 tile_bytes: 262_144,
                 clock_mhz: 1600.0,
                 amp_units: 8,
+                reduce_bytes_per_cycle: 4.0,
                 link_gigabytes_per_second: 27.7,
                 card_gigabytes_per_second: 55.0,
                 host_gigabytes_per_second: 5.9,
@@ -190,6 +204,10 @@ impl Target {
             ("sync_cycles", self.sync_cycles as f64, 0.0, 1e9),
             ("exchange_latency_cycles", self.exchange_latency_cycles as f64, 0.0, 1e9),
             ("exchange_bytes_per_cycle", self.exchange_bytes_per_cycle, 0.01, 1e9),
+            ("exchange_near_cycles", self.exchange_near_cycles as f64, 0.0, 1e9),
+            ("exchange_pair_speedup", self.exchange_pair_speedup, 1.0, 2.0),
+            ("reduce_bytes_per_cycle", self.reduce_bytes_per_cycle, 0.01, 1e9),
+            ("link_packet_bytes", self.link_packet_bytes as f64, 0.0, 1e6),
             ("copy_call_cycles", self.copy_call_cycles as f64, 0.0, 1e9),
             ("copy_bytes_per_cycle", self.copy_bytes_per_cycle, 0.01, 1e9),
             ("ipus_per_card", self.ipus_per_card as f64, 1.0, MAX_IPUS as f64),
@@ -228,7 +246,7 @@ impl Target {
         ((items as u64).div_ceil(self.workers) * self.workers).saturating_mul(slots)
     }
 
-    /// Cycles of an exchange whose busiest tile sends or receives `bytes`, without the sync before it.
+    /// Cycles of an exchange across the chip whose busiest tile sends or receives `bytes`, without the sync before it.
     pub fn exchange_cycles(&self, bytes: u64) -> u64 {
         self.exchange_latency_cycles + self.streaming_cycles(bytes)
     }
@@ -237,6 +255,16 @@ impl Target {
     pub fn step_cycles(&self, bytes: u64, cycles: u64) -> u64 {
         let exchange = if bytes == 0 { 0 } else { self.sync_cycles + self.exchange_cycles(bytes) };
         exchange.saturating_add(self.launch_cycles).saturating_add(cycles)
+    }
+
+    /// The time of a word between tiles whose numbers differ by `distance`. So many tiles cover an area, whose side
+    /// grows with the root of that.
+    pub(crate) fn wire_cycles(&self, distance: u32) -> u64 {
+        let (near, share) = (
+            self.exchange_near_cycles.min(self.exchange_latency_cycles),
+            f64::from(distance) / (self.tiles_per_ipu - 1).max(1) as f64,
+        );
+        near + ((self.exchange_latency_cycles - near) as f64 * share.sqrt()).round() as u64
     }
 
     pub(crate) fn streaming_cycles(&self, bytes: u64) -> u64 {

@@ -8,5 +8,8 @@ pub(crate) fn summing_cost(target: &Target, dtype: DType, terms: usize, results:
     // Results are dealt over those tiles in whole vectors.
     let share = results.div_ceil(terms).next_multiple_of(target.vector_width(dtype)).min(results);
     let gathered = if terms > 1 { share * terms * DType::F32.size() } else { 0 };
-    (target.step_cycles(gathered as u64, sum_partials_cycles(target, DType::F32, terms, share)), gathered)
+    (
+        target.step_cycles(gathered as u64, sum_partials_cycles(target, [DType::F32, dtype], terms, share)),
+        gathered,
+    )
 }

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::operands::{Operands, locate};
-use super::placement::Placement;
+use super::placement::{Address, Placement};
 use super::step::{Action, StepView};
 use super::transfers::{Direction, Transfer, for_each_transfer};
 use crate::{Cycles, Target, VertexSizes};
@@ -62,6 +62,11 @@ pub(crate) struct Traffic {
 struct Load {
     sent: u64,
     received: u64,
+    /// The parts of those two that go to pairs of neighbours.
+    sent_to_pairs: u64,
+    received_in_pairs: u64,
+    /// How far its furthest sender is, in tile numbers.
+    distance: u32,
     off_chip_sent: u64,
     off_chip_received: u64,
     local: u64,
@@ -88,9 +93,21 @@ impl PhaseBuilder<'_> {
         let (bytes, messages) = (elements * size as u64, elements / run);
         let padded = messages * (run * size as u64).next_multiple_of(WORD_BYTES);
         let source_ipu = self.target.ipu_of(from.tile);
-        let mut last_ipu = None;
+        let (mut last_ipu, is_wide) = (
+            None,
+            (run * size as u64).is_multiple_of(2 * WORD_BYTES) && goes_to_pairs(self.target, from.tile, to),
+        );
+        let is_on_the_wire =
+            to.iter().any(|end| end.tile != from.tile && self.target.ipu_of(end.tile) == source_ipu);
         for end in to {
             let load = self.loads.entry(end.tile).or_default();
+            if end.tile == from.tile && is_on_the_wire {
+                // The sender is one more receiver of its own multicast.
+                load.received += padded;
+                load.received_in_pairs += if is_wide { padded } else { 0 };
+                load.resident.exchange_code += INSTRUCTION_BYTES * (1 + messages);
+                continue;
+            }
             if end.tile == from.tile {
                 let (total, runs) = if is_echo {
                     (&mut load.echoed, &mut load.echoed_runs)
@@ -104,6 +121,10 @@ impl PhaseBuilder<'_> {
             }
             let ipu = self.target.ipu_of(end.tile);
             *if ipu == source_ipu { &mut load.received } else { &mut load.off_chip_received } += padded;
+            if ipu == source_ipu {
+                load.received_in_pairs += if is_wide { padded } else { 0 };
+                load.distance = load.distance.max(end.tile.abs_diff(from.tile));
+            }
             // One instruction picks the sender, and one for each message says where it goes.
             load.resident.exchange_code += INSTRUCTION_BYTES * (1 + messages);
             self.exchange_bytes = self.exchange_bytes.saturating_add(bytes);
@@ -118,9 +139,11 @@ impl PhaseBuilder<'_> {
                 sender.resident.exchange_code += INSTRUCTION_BYTES * messages;
                 if ipu == source_ipu {
                     sender.sent += padded;
+                    sender.sent_to_pairs += if is_wide { padded } else { 0 };
                 } else {
                     sender.off_chip_sent += padded;
-                    *self.links.entry((source_ipu, ipu)).or_default() += padded;
+                    *self.links.entry((source_ipu, ipu)).or_default() +=
+                        padded.max(messages * self.target.link_packet_bytes);
                 }
             }
         }
@@ -176,12 +199,29 @@ fn on_chip_cycles(target: &Target, loads: &[&Load]) -> (u64, Option<u64>) {
             exchanges && target.streaming_cycles(padded) <= target.copy_cycles(load.local, load.local_runs);
         let (looped, copied, runs) =
             if loops_back { (padded, 0, 0) } else { (0, load.local, load.local_runs) };
-        busiest = busiest.max(load.sent.max(load.received) + looped);
+        let as_if_narrow =
+            |all: u64, wide: u64| all - wide + (wide as f64 / target.exchange_pair_speedup) as u64;
+        let (sent, received) = (
+            as_if_narrow(load.sent, load.sent_to_pairs),
+            as_if_narrow(load.received, load.received_in_pairs),
+        );
+        busiest = busiest.max(sent.max(received) + looped);
         if copied + load.echoed > 0 {
             copying = copying.max(target.copy_cycles(copied + load.echoed, runs + load.echoed_runs));
         }
     }
-    (copying, exchanges.then(|| target.exchange_cycles(busiest)))
+    let distance = loads.iter().map(|load| load.distance).max().unwrap_or(0);
+    (copying, exchanges.then(|| target.wire_cycles(distance) + target.streaming_cycles(busiest)))
+}
+
+/// Whether each receiver's neighbour on its bus takes the same data. They come in order of tiles.
+fn goes_to_pairs(target: &Target, sender: u32, receivers: &[Address]) -> bool {
+    let bus = |tile: u32| (target.ipu_of(tile), tile as usize % target.tiles_per_ipu / 2);
+    let mut buses = receivers
+        .chunk_by(|a, b| bus(a.tile) == bus(b.tile))
+        .filter(|ends| bus(ends[0].tile) != bus(sender))
+        .peekable();
+    buses.peek().is_some() && buses.all(|ends| matches!(ends, [a, b] if a.tile != b.tile))
 }
 
 /// The sets of IPUs that links join, directly or not.

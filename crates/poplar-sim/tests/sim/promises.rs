@@ -55,7 +55,7 @@ fn p2_an_operand_that_is_remote_or_scattered_costs_a_transfer_and_a_buffer() {
     assert_eq!((in_place.0, in_place.1, in_place.2.total), (0, 400, 182));
     assert_eq!((scattered.0, scattered.1, scattered.2.exchange), (0, 800, 0));
     assert!(scattered.2.compute > in_place.2.compute);
-    assert_eq!((remote.0, remote.1, remote.2.exchange, remote.2.sync), (800, 800, 2 * (122 + 100), 2 * 90));
+    assert_eq!((remote.0, remote.1, remote.2.exchange, remote.2.sync), (800, 800, 2 * (174 + 100), 2 * 90));
 }
 
 #[test]
@@ -99,6 +99,27 @@ fn p3_ipus_overlap_and_meet_only_at_transfers() {
     assert_eq!(met.cycles.total, 5000 + 90 + met.cycles.link + 700);
     assert!(met.cycles.link > 800);
     assert_eq!(met.ipus[2].cycles.total, 3000);
+}
+
+#[test]
+fn p3_near_tiles_answer_sooner_and_pairs_of_neighbours_take_a_multicast_twice_as_fast() {
+    let graph = graph(1, 1472);
+    let exchange = |receivers: &[usize], len: usize| {
+        let to: Vec<_> = receivers
+            .iter()
+            .map(|&tile| integers(&graph, tile, len, "to").reshape(&[1, len]).unwrap())
+            .collect();
+        let to = Tensor::concat(&to, 0).unwrap();
+        profile(
+            &graph,
+            [Program::copy(&integers(&graph, 0, len, "from").broadcast_to(to.shape()).unwrap(), &to)],
+        )
+        .cycles
+        .exchange
+    };
+    assert_eq!([exchange(&[1], 1), exchange(&[1471], 1)], [62 + 1, 174 + 1]);
+    assert_eq!(exchange(&[0, 1, 1470, 1471], 1000), 174 + 500);
+    assert_eq!([exchange(&[1469, 1470, 1471], 1000), exchange(&[1470, 1471], 999)], [174 + 1000, 174 + 999]);
 }
 
 #[test]
@@ -288,7 +309,7 @@ fn p6_a_profile_is_the_sum_of_its_vertices_and_transfers() {
     let cycles = profile.cycles;
     assert_eq!(
         (cycles.sync, cycles.exchange, cycles.compute),
-        (90, 122 + 1000, 82 + 321),
+        (90, 174 + 1000, 82 + 321),
         "one send serves all eight"
     );
     assert_eq!(cycles.total, profile.target.step_cycles(4000, 321));

@@ -19,7 +19,8 @@ pub(crate) struct Multiply {
 }
 
 impl Multiply {
-    pub(crate) const VERTEX_CYCLES: u64 = 90;
+    /// Starting the vertex, beyond the launch of its compute set (measured).
+    pub(crate) const VERTEX_CYCLES: u64 = 8;
 
     /// How many terms the AMP unit sums before it rounds half partials.
     pub(crate) fn inputs_per_pass(&self) -> usize {
@@ -32,7 +33,7 @@ impl Multiply {
         (self.inputs_per_pass(), units as usize)
     }
 
-    /// The cycles of a `[groups, m, k, n]` block by the faster method. All constants are the vendor's estimates.
+    /// The cycles of a `[groups, m, k, n]` block by the faster method. Its own constants are the vendor's estimates.
     pub(crate) fn cycles(&self, target: &Target, block: [usize; 4]) -> u64 {
         self.cycles_in_runs(target, block, block[1])
     }

@@ -124,6 +124,17 @@ impl<const A: usize> Problem<A> {
         self.tile_order.into_iter().rev().filter(move |axis| !self.axes[tensor].contains(axis))
     }
 
+    /// Whether the tiles that share a block of this tensor are pairs of neighbours.
+    fn is_shared_by_pairs(&self, counts: &[usize; A], tensor: usize) -> bool {
+        let innermost = self
+            .tile_order
+            .iter()
+            .rev()
+            .take_while(|&axis| counts[*axis] == 1 || !self.axes[tensor].contains(axis));
+        let neighbours: usize = innermost.map(|&axis| counts[axis]).product();
+        neighbours.is_multiple_of(2) && self.tiles.is_multiple_of(2) && self.users(counts, tensor) > 2
+    }
+
     fn tile(&self, counts: &[usize; A], position: &[usize; A]) -> usize {
         let number = self.tile_order.iter().fold(0, |number, &axis| number * counts[axis] + position[axis]);
         (first_tile(&self.sizes, self.tiles) + number) % self.tiles

@@ -109,7 +109,7 @@ impl<'a, const A: usize> Search<'a, A> {
         let choose_slice = |len| target.step_cycles(4, choose_slice_cycles(target, dtype, len));
 
         // Cycles outside the loop, and in each of its iterations. Bytes that are live throughout.
-        let (mut once, mut looped, mut held, mut received) = (0, 0, 0, 0);
+        let (mut once, mut looped, mut held, mut received, mut saved) = (0, 0, 0, 0, 0.0);
         for (side, is_created) in problem.created.into_iter().enumerate() {
             let (own, users) = (stored(side), problem.users(&counts, side));
             let share = share_of(own, users);
@@ -123,16 +123,19 @@ impl<'a, const A: usize> Search<'a, A> {
             held += if is_created { excess(side, share) } else { 0 };
             if users > 1 || needed[side] != own || !(is_created || is_sliced(side)) {
                 received += bytes(needed[side], dtype);
+                if problem.is_shared_by_pairs(&counts, side) {
+                    saved += bytes(needed[side], dtype) as f64 * (1.0 - target.exchange_pair_speedup.recip());
+                }
             }
         }
-        let multiply = target.step_cycles(received, vertex_cycles);
+        let multiply = target.step_cycles(received - saved as u64, vertex_cycles);
 
         let (results, terms) = (stored(RESULT), problem.users(&counts, RESULT));
         let share = share_of(results, terms);
         let gathered = if terms > 1 { bytes(share * terms, problem.partials) } else { 0 };
         let needs_sum = terms > 1 || problem.partials != dtype;
         let sum = if needs_sum {
-            target.step_cycles(gathered, sum_partials_cycles(target, problem.partials, terms, share))
+            target.step_cycles(gathered, sum_partials_cycles(target, [problem.partials, dtype], terms, share))
         } else {
             0
         };

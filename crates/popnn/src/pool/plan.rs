@@ -122,7 +122,7 @@ impl Pooling {
                 if parts > 1 {
                     cycles += 2 * target.step_cycles(
                         4 * results.max(parts) as u64,
-                        sum_partials_cycles(target, DType::F32, parts, results.div_ceil(parts)),
+                        sum_partials_cycles(target, [DType::F32; 2], parts, results.div_ceil(parts)),
                     );
                 }
                 best = best.min((cycles, kernel, block));

@@ -23,8 +23,25 @@ impl Work {
     /// `is_scalar` tells which arguments are loaded once rather than for each element.
     pub(super) fn new(typed: &Typed, is_scalar: impl Fn(usize) -> bool) -> Self {
         let mut work = Self::default();
-        for instruction in &typed.instructions {
+        let is_uniform = |operand: usize| match typed.instructions[operand].source {
+            Source::Arg(arg) => is_scalar(arg),
+            Source::Constant(_) => true,
+            Source::Apply(..) => false,
+        };
+        let is_added = |product: usize| {
+            // Only one of an addition's operands can be scaled for free.
+            typed.instructions.get(product + 1).is_some_and(|next| matches!(next.source, Source::Apply(Op::Add | Op::Sub, operands) if operands.contains(&product)))
+        };
+        for (position, instruction) in typed.instructions.iter().enumerate() {
             match instruction.source {
+                // Scaling by a scalar shares its instruction with the addition that follows.
+                Source::Apply(Op::Mul, [a, .., b])
+                    if instruction.dtype.is_float()
+                        && (is_uniform(a) || is_uniform(b))
+                        && is_added(position) =>
+                {
+                    work.flops_per_element += 1
+                }
                 Source::Apply(op, [.., last]) => {
                     let operand =
                         if op == Op::Pow { instruction.dtype } else { typed.instructions[last].dtype };

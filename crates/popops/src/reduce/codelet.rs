@@ -105,17 +105,26 @@ impl Reduce {
     pub(super) fn cycles(&self, target: &Target, terms: usize, results: usize) -> u64 {
         const FIXED_CYCLES: u64 = 153;
         const SLOTS_PER_RUN: u64 = 20;
+        const SLOTS_PER_STORE: u64 = 9;
+        const CAST_CYCLES: u64 = 92;
         let (width, slots) = if self.from.is_float() { (target.vector_width(self.from), 1) } else { (1, 2) };
-        let work = if self.order == Order::TermsOuter && results > 1 {
-            // Accumulators take two vectors at once.
-            let (pairs, slots_for) = (results.div_ceil(2 * width), |terms: u64| 2 * slots * terms + 9);
+        let work = if terms == 1 {
+            // It is only a cast.
+            CAST_CYCLES + target.worker_cycles(results.div_ceil(2 * width), 2 * slots)
+        } else if self.order == Order::TermsOuter && results > 1 {
+            // Accumulators take two vectors at once, and storing costs by the size of the results.
+            let store = (SLOTS_PER_STORE * self.to.size() as u64)
+                .div_ceil(self.from.size() as u64)
+                .min(SLOTS_PER_STORE);
+            let (pairs, slots_for) = (results.div_ceil(2 * width), |terms: u64| 2 * slots * terms + store);
             let workers_share_results = target.worker_cycles(pairs, slots_for(terms as u64));
             let workers_share_terms =
                 pairs as u64 * target.workers * slots_for((terms as u64).div_ceil(target.workers))
                     + target.worker_cycles(pairs, slots_for(target.workers));
             workers_share_results.min(workers_share_terms)
         } else {
-            let vectors = terms.div_ceil(width);
+            let loads = (terms * self.from.size()) as f64 / target.reduce_bytes_per_cycle;
+            let vectors = if self.from.is_float() { loads.ceil() as usize } else { terms };
             let a_worker_each = target.worker_cycles(results, slots * vectors as u64 + SLOTS_PER_RUN);
             let all_workers_each = target.worker_cycles(vectors, slots) + 2 * SLOTS_PER_RUN * target.workers;
             a_worker_each.min(results as u64 * all_workers_each)

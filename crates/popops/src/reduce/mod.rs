@@ -196,6 +196,6 @@ pub fn sum_partials(cx: &mut Cx<'_>, partials: &Tensor, out: &Tensor) -> Result<
 }
 
 /// The cycles of a vertex of [`sum_partials`] that makes `len` sums of `count` partials.
-pub fn sum_partials_cycles(target: &Target, dtype: DType, count: usize, len: usize) -> u64 {
-    stacked(ReduceOp::Sum, dtype, dtype).cycles(target, count, len)
+pub fn sum_partials_cycles(target: &Target, [from, to]: [DType; 2], count: usize, len: usize) -> u64 {
+    stacked(ReduceOp::Sum, from, to).cycles(target, count, len)
 }

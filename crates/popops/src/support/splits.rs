@@ -17,5 +17,6 @@ pub fn first_tile(sizes: &[usize], tiles: usize) -> usize {
     let mixed = sizes.iter().fold(0_u64, |mixed, &size| {
         (mixed.rotate_left(23) ^ size as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15)
     });
-    (mixed >> 32) as usize % tiles
+    // It is the first of a pair of neighbours, which can receive a multicast together.
+    ((mixed >> 32) as usize % tiles) & !1
 }

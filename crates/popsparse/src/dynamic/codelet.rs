@@ -41,7 +41,7 @@ impl Serve {
         Multiply { dtype: self.dtype, index_type: DType::U16, block: self.block, product }
     }
 
-    /// The products cost what the static kernels do, and a block's gradient what a dense product of its size does.
+    /// A block's gradient costs what a dense product of its size does.
     pub(super) fn cycles(&self, blocks: usize, buckets: usize, results: usize, batch: usize) -> u64 {
         let (target, [height, width]) = (&self.target, self.block);
         let work = match self.pass {
@@ -51,7 +51,13 @@ impl Serve {
             Pass::WeightGradient => {
                 blocks as u64 * poplin::block_cycles(target, self.dtype, [height, batch, width])
             }
-            _ => self.product().cycles(target, blocks, if self.accumulates { 0 } else { results }, batch),
+            _ => self.product().cycles_if(
+                true,
+                target,
+                blocks,
+                if self.accumulates { 0 } else { results },
+                batch,
+            ),
         };
         SEARCH_CYCLES + CYCLES_PER_BUCKET * buckets as u64 + work
     }

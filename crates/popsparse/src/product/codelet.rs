@@ -16,6 +16,18 @@ pub(crate) struct Multiply {
 impl Multiply {
     /// The vendor's estimates for its static kernels. A block counts as squares of the largest kernel that divides it.
     pub(crate) fn cycles(&self, target: &Target, blocks: usize, outputs: usize, batch: usize) -> u64 {
+        self.cycles_if(false, target, blocks, outputs, batch)
+    }
+
+    /// The same for the static kernels or the dynamic ones, which find each block's operands as they run.
+    pub(crate) fn cycles_if(
+        &self,
+        is_dynamic: bool,
+        target: &Target,
+        blocks: usize,
+        outputs: usize,
+        batch: usize,
+    ) -> u64 {
         const SLOTS_PER_WORKER: u64 = 30;
         const SLOTS_PER_OUTPUT: u64 = 10;
         const CYCLES_PER_SQUARE: u64 = 16;
@@ -25,9 +37,16 @@ impl Multiply {
             (blocks * self.block[0] * self.block[1] / (side * side), self.dtype == DType::F16);
         let work = if side == 1 {
             let vectors = batch.div_ceil(2 * target.vector_width(self.dtype)) as u64;
-            target.worker_cycles(squares, 3 * vectors) + target.worker_cycles(outputs, SLOTS_PER_OUTPUT)
+            // A row's sums are loaded and stored, in vectors of f32 (inferred).
+            let stores = 2 * batch.div_ceil(target.vector_width(DType::F32)) as u64;
+            target.worker_cycles(squares, 3 * vectors)
+                + target.worker_cycles(outputs, SLOTS_PER_OUTPUT + stores)
         } else {
             let (per_column, fixed) = match (side, is_half) {
+                (4, true) if is_dynamic => (2, 20),
+                (_, true) if is_dynamic => (4, 20),
+                (4, false) if is_dynamic => (4, 20),
+                (8, false) if is_dynamic => (8, 20),
                 (4, true) => (1, 13),
                 (8, true) => (2, 12),
                 (_, true) => (4, 15),

@@ -119,7 +119,8 @@ fn a_plan_predicts_its_profile() {
 #[test]
 fn a_plan_predicts_a_sum_of_many_terms_for_few_results() {
     let (plan, cycles) = compiled(&random_pattern([4, 192], [16; 2], 0.05, false), DType::F16, 3);
-    assert!(cycles.abs_diff(plan.cycles()) <= cycles / 20, "{plan}, but {cycles}");
+    // A plan prices each of its two exchanges as if it crossed the chip, and these few tiles lie near each other.
+    assert!((cycles..cycles + 2 * (174 - 59)).contains(&plan.cycles()), "{plan}, but {cycles}");
 }
 
 #[test]
