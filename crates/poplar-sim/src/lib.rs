@@ -34,6 +34,7 @@ mod engine;
 mod error;
 mod fingerprint;
 mod graph;
+mod halves;
 mod links;
 mod mapping;
 mod profile;
@@ -52,6 +53,8 @@ pub use dtype::{DType, Element};
 pub use engine::{Engine, EngineOptions, ExecutorKind};
 pub use error::{Error, Result};
 pub use graph::{ComputeSet, Graph, Stream, TileMapping};
+#[doc(hidden)]
+pub use halves::{narrow_to_halves, widen_halves};
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
 pub use profile::{
     Cycles, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile, TileMemory,

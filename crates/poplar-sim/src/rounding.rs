@@ -1,7 +1,8 @@
 //! Half precision as the hardware does it. Codelets compute in f32 and round through a [`HalfUnit`].
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
+
+use crate::halves::{narrow_to_halves, widen_halves};
 
 /// The only NaN that the hardware produces.
 const QUIET_NAN: f16 = f16::from_bits(0x7ECE);
@@ -49,11 +50,6 @@ pub fn scramble(mut bits: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
-/// Without an early exit, so that it vectorises.
-fn all_finite(values: &[f16]) -> bool {
-    values.iter().fold(true, |finite, value| finite & (value.to_bits() & 0x7C00 != 0x7C00))
-}
-
 impl HalfUnit {
     pub(crate) fn new(overflow: HalfOverflow, rounding: Rounding, seed: u64) -> Self {
         Self { overflow, rounding, random_state: seed, overflowed: false }
@@ -68,8 +64,7 @@ impl HalfUnit {
     /// # Panics
     /// If the lengths differ.
     pub fn widen(&self, from: &[f16], to: &mut [f32]) {
-        from.convert_to_f32_slice(to);
-        if !all_finite(from) {
+        if !widen_halves(from, to) {
             self.reject_infinities(to);
         }
     }
@@ -88,13 +83,14 @@ impl HalfUnit {
     /// # Panics
     /// If the lengths differ.
     pub fn narrow(&mut self, from: &[f32], to: &mut [f16]) {
-        to.convert_from_f32_slice(from);
+        let mut is_finite = narrow_to_halves(from, to);
         if self.rounding == Rounding::Stochastic {
             for (&value, rounded) in from.iter().zip(&mut *to) {
                 *rounded = self.round_at_random(value);
             }
+            is_finite = to.iter().all(|value| value.is_finite());
         }
-        if all_finite(to) {
+        if is_finite {
             return;
         }
         for (value, rounded) in from.iter().zip(to).filter(|(_, rounded)| !rounded.is_finite()) {
@@ -111,11 +107,11 @@ impl HalfUnit {
 
     /// Rounds as [`narrow`](Self::narrow) does, but leaves the results in f32.
     pub fn round(&mut self, values: &mut [f32]) {
-        let mut halves = [f16::ZERO; 128];
+        let mut halves = [f16::ZERO; 256];
         for chunk in values.chunks_mut(halves.len()) {
             let halves = &mut halves[..chunk.len()];
             self.narrow(chunk, halves);
-            halves.convert_to_f32_slice(chunk);
+            widen_halves(halves, chunk);
         }
     }
 

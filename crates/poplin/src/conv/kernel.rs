@@ -24,18 +24,23 @@ fn strides(field: [usize; 3], channels: usize) -> [usize; 4] {
 }
 
 /// Every sum of one offset from each list, in row-major order.
-fn sums<I: Iterator<Item = usize> + Clone>(lists: [I; 4]) -> Scratch<usize> {
-    let (mut all, mut next) = (Scratch::new(lists.iter().map(|list| list.clone().count()).product()), 0);
-    let [a, b, c, d] = lists;
-    for outer in a.flat_map(|a| b.clone().map(move |b| a + b)).flat_map(|ab| c.clone().map(move |c| ab + c)) {
-        for inner in d.clone() {
-            (all[next], next) = (outer + inner, next + 1);
+fn sums<I: ExactSizeIterator<Item = usize>>(lists: [I; 4]) -> Scratch<usize> {
+    let counts = lists.each_ref().map(|list| list.len());
+    let (mut all, mut filled) = (Scratch::new(counts.iter().product()), 1);
+    let Some(first) = all.first_mut() else { return all };
+    *first = 0;
+    for (mut list, count) in lists.into_iter().zip(counts).rev() {
+        let ((inner, rest), first) = (all.split_at_mut(filled), list.next().unwrap_or(0));
+        for (copy, offset) in rest.chunks_exact_mut(filled).zip(list) {
+            copy.iter_mut().zip(&*inner).for_each(|(sum, inner)| *sum = inner + offset);
         }
+        inner.iter_mut().for_each(|sum| *sum += first);
+        filled *= count;
     }
     all
 }
 
-fn multiples((count, step): (usize, usize)) -> impl Iterator<Item = usize> + Clone {
+fn multiples((count, step): (usize, usize)) -> impl ExactSizeIterator<Item = usize> {
     (0..count).map(move |number| number * step)
 }
 

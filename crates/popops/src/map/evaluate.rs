@@ -2,9 +2,7 @@
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x8};
-use poplar_sim::half::f16;
-use poplar_sim::half::slice::HalfFloatSliceExt;
-use poplar_sim::{DType, Fault, HalfUnit};
+use poplar_sim::{DType, Fault, HalfUnit, narrow_to_halves, widen_halves};
 
 use super::expr::Op;
 use super::typed::{Instruction, Source};
@@ -73,8 +71,9 @@ pub(super) fn evaluate(
         }
         match dtype {
             DType::F32 => out.copy_from_slice(bytemuck::cast_slice(&floats(&registers[last])[..len])),
-            DType::F16 => bytemuck::cast_slice_mut::<_, f16>(out)
-                .convert_from_f32_slice(&floats(&registers[last])[..len]),
+            DType::F16 => {
+                _ = narrow_to_halves(&floats(&registers[last])[..len], bytemuck::cast_slice_mut(out))
+            }
             _ => store_integers(dtype, &registers[last][..len], out),
         }
     }
@@ -85,8 +84,9 @@ pub(super) fn evaluate(
 fn load(dtype: DType, bytes: &[u8], register: &mut Register) {
     match dtype {
         DType::F32 => bytemuck::cast_slice_mut(register)[..bytes.len()].copy_from_slice(bytes),
-        DType::F16 => bytemuck::cast_slice::<_, f16>(bytes)
-            .convert_to_f32_slice(&mut floats_mut(register)[..bytes.len() / 2]),
+        DType::F16 => {
+            _ = widen_halves(bytemuck::cast_slice(bytes), &mut floats_mut(register)[..bytes.len() / 2])
+        }
         _ => load_integers(dtype, bytes, register),
     }
 }
