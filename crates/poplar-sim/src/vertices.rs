@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
-use crate::fingerprint::{Fingerprint, fingerprint};
+use crate::fingerprint::{Fingerprint, TileSpan, fingerprint};
 use crate::{Codelet, Cost, Fault, Field, Graph, Part, Result, Tensor, Vertex, VertexSizes, ensure};
 
 /// Vertices of one codelet that work on parts of the same tensors. Add them with [`Graph::add_vertices`].
@@ -136,7 +136,7 @@ pub(crate) struct Table {
     pub slots: Vec<u32>,
     pub parts: Vec<Part>,
     /// The lowest and the highest tile.
-    pub span: Option<(u32, u32)>,
+    pub span: TileSpan,
     /// Equal for tables that differ only in the tile at which they begin.
     pub fingerprint: Fingerprint,
 }

@@ -25,7 +25,7 @@ impl Parts {
         ensure!(!candidates.is_empty(), place, "cannot share a batch, since no input has a first dimension");
         let size = candidates[0].1;
         ensure!(
-            size > 0 && size % count == 0,
+            size > 0 && size.is_multiple_of(count),
             place,
             "do not divide the batch of {size} (the first dimension of `{}`)",
             candidates[0].0

@@ -100,8 +100,7 @@ fn train(
 #[track_caller]
 fn assert_remedies_agree(model: &Model, training: &Training, batch: fn(usize) -> Vec<(&'static str, Array)>) {
     let expected = train(model, training, on(1), batch);
-    for (number, options) in remedies().into_iter().enumerate() {
-        println!("remedy {number}");
+    for options in remedies() {
         let [fast, strict] = [ExecutorKind::Fast, ExecutorKind::Strict].map(|executor| {
             train(model, training, options.clone().engine(EngineOptions::default().executor(executor)), batch)
         });

@@ -8,6 +8,7 @@ mod allocate;
 mod clock;
 mod cost;
 mod liveness;
+mod occupancy;
 mod operands;
 mod pack;
 mod placement;

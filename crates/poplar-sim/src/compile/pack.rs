@@ -3,6 +3,10 @@
 use std::cmp::Reverse;
 
 use super::liveness::Lifetime;
+use super::occupancy::Occupancy;
+
+/// With more neighbours than this for each request, a tree over time is faster than lists of them.
+const MAX_LISTED_NEIGHBOURS: usize = 48;
 
 /// Something that needs `bytes` during its lifetime.
 #[derive(Clone, Copy)]
@@ -37,6 +41,21 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
     order.sort_unstable_by_key(|&request| priority(request));
     spans.sort_unstable();
 
+    packing.end = packing.always_live;
+    let meetings = spans
+        .iter()
+        .enumerate()
+        .map(|(position, &(_, end, _))| spans[position..].partition_point(|later| later.0 <= end));
+    if meetings.sum::<usize>() > MAX_LISTED_NEIGHBOURS * spans.len() {
+        let mut occupancy = Occupancy::new(spans.iter().map(|span| span.0));
+        for request in order {
+            packing.offsets[request] =
+                occupancy.place(requests[request].lifetime.spans(), size(request), packing.always_live);
+            packing.end = packing.end.max(packing.offsets[request].saturating_add(size(request)));
+        }
+        return packing;
+    }
+
     let mut placed_before: Vec<Vec<u32>> = vec![Vec::new(); requests.len()];
     let mut live: Vec<(u32, usize)> = Vec::new();
     for (start, end, request) in spans {
@@ -49,7 +68,6 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
         live.push((end, request));
     }
 
-    packing.end = packing.always_live;
     for request in order {
         let neighbours = &mut placed_before[request];
         neighbours.sort_unstable_by_key(|&other| packing.offsets[other as usize]);
@@ -64,4 +82,49 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
         packing.end = packing.end.max(offset.saturating_add(size(request)));
     }
     packing
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scramble;
+
+    #[test]
+    fn sparse_and_crowded_lifetimes_are_packed_as_a_plain_search_does() {
+        for longest in [3, 30, 900] {
+            let random =
+                |number: u64, salt: u64, below: u64| scramble(number * 8 + salt + (longest << 20)) % below;
+            let span = |number, salt| {
+                let start = random(number, salt, 1000) as u32;
+                Lifetime::During(vec![start..=start + random(number, salt + 1, longest) as u32])
+            };
+            let lifetimes: Vec<_> = (0..300)
+                .map(|number| Lifetime::union(&[span(number, 0), span(number, 2)][..1 + number as usize % 2]))
+                .collect();
+            let mut requests: Vec<_> = (0..)
+                .zip(&lifetimes)
+                .map(|(number, lifetime)| Request { bytes: 1 + random(number, 4, 50), lifetime })
+                .collect();
+            requests.sort_by_key(|request| Reverse(request.bytes));
+            let mut expected: Vec<u64> = Vec::new();
+            for request in &requests {
+                let meets = |other: &Request<'_>| {
+                    other.lifetime.spans().iter().any(|a| {
+                        request.lifetime.spans().iter().any(|b| a.start() <= b.end() && b.start() <= a.end())
+                    })
+                };
+                let taken: Vec<_> = requests
+                    .iter()
+                    .zip(&expected)
+                    .filter(|(other, _)| meets(other))
+                    .map(|(other, &at)| at..at + other.bytes)
+                    .collect();
+                let is_free = |&at: &u64| {
+                    taken.iter().all(|other| other.end <= at || at + request.bytes <= other.start)
+                };
+                expected.extend(taken.iter().map(|other| other.end).chain([0]).filter(is_free).min());
+            }
+            assert_eq!(pack(&requests, 1).offsets, expected);
+        }
+    }
 }

@@ -32,6 +32,11 @@ impl Tile {
     }
 }
 
+/// Without an early exit, so that it vectorises.
+fn all_hold_values(defined: &[bool]) -> bool {
+    defined.iter().fold(true, |all, &each| all & each)
+}
+
 pub(super) struct Strict {
     compiled: Arc<Compiled>,
     /// By step.
@@ -92,8 +97,18 @@ impl Strict {
         let compiled = &*self.compiled;
         let (step, plan) = (&compiled.schedule.steps[number], &self.plans[number]);
         let (mut bytes, mut defined) = (Vec::new(), Vec::new());
+        // Most messages end in a tile's buffers, which are looked up once.
+        let mut buffers = vec![None; self.tiles.len()];
+        let mut address_of = |end: Address| match end.place {
+            Place::Buffers => {
+                *buffers[end.tile as usize]
+                    .get_or_insert_with(|| resolve(compiled, number, Address { offset: 0, ..end }))
+                    + end.offset as usize
+            }
+            Place::Share { .. } => resolve(compiled, number, end),
+        };
         let carry_out = |Transfer { from, to, piece, size, .. }: Transfer<'_>| {
-            let (sender, start) = (&self.tiles[from.tile as usize], resolve(compiled, number, from));
+            let (sender, start) = (&self.tiles[from.tile as usize], address_of(from));
             bytes.clear();
             defined.clear();
             piece.for_each_run(|_, index, len| {
@@ -101,7 +116,7 @@ impl Strict {
                 defined.extend_from_slice(&sender.defined[start + index * size..][..len * size]);
             });
             for &end in to {
-                let (receiver, start) = (&mut self.tiles[end.tile as usize], resolve(compiled, number, end));
+                let (receiver, start) = (&mut self.tiles[end.tile as usize], address_of(end));
                 let mut received = 0;
                 piece.for_each_run(|at, _, len| {
                     let (message, place) =
@@ -164,7 +179,7 @@ fn run_vertex(
     let mut operands = Vec::new();
     for (position, (slot, field)) in site.group.fields_of(site.row).enumerate() {
         let (field, range) = (site.group.fields[field], range_of(slot));
-        if field.access.reads() && tile.defined[range.clone()].contains(&false) {
+        if field.access.reads() && !all_hold_values(&tile.defined[range.clone()]) {
             return Err(Fault::new(format!(
                 "field `{}` of {} reads memory that holds no value",
                 field.name, site.group.name
@@ -240,7 +255,7 @@ impl Executor for Strict {
         for (number, start, id, piece) in in_memory(&self.compiled, tensor.all_pieces()) {
             let (tile, mut is_defined) = (&self.tiles[number as usize], true);
             piece.for_each_run(|_, index, len| {
-                is_defined &= !tile.defined[start + index * size..][..len * size].contains(&false)
+                is_defined &= all_hold_values(&tile.defined[start + index * size..][..len * size])
             });
             if !is_defined {
                 let problem =

@@ -18,7 +18,7 @@ pub use mapping::TileMapping;
 use rustc_hash::FxHashMap;
 pub(crate) use variables::{Mapping, Variable, Variables};
 
-use crate::fingerprint::{Fingerprint, fingerprint};
+use crate::fingerprint::{Fingerprint, TileSpan, fingerprint};
 use crate::vertices::{Group, Table};
 use crate::{Codelet, Part, Result, Target, Tensor, Vertices, ensure};
 
@@ -45,8 +45,8 @@ pub(crate) struct State {
     pub variables: Variables,
     pub compute_sets: Vec<(Label, Vec<Arc<Group>>)>,
     pub host: Host,
-    tables: FxHashMap<(Fingerprint, Option<(u32, u32)>), Arc<Table>>,
-    mappings: FxHashMap<(Fingerprint, Option<(u32, u32)>), Arc<Mapping>>,
+    tables: FxHashMap<(Fingerprint, TileSpan), Arc<Table>>,
+    mappings: FxHashMap<(Fingerprint, TileSpan), Arc<Mapping>>,
     plans: FxHashMap<Fingerprint, Box<dyn Any + Send>>,
 }
 

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use smallvec::{SmallVec, smallvec};
 
 use super::runs::{Home, Runs};
-use crate::fingerprint::{Fingerprint, fingerprint};
+use crate::fingerprint::{Fingerprint, TileSpan, fingerprint};
 use crate::view::Piece;
 
 /// What one tile holds of a variable. It is contiguous in that tile's memory.
@@ -117,7 +117,7 @@ impl Layout {
     }
 
     /// The first and the last tile that hold some of it.
-    pub(crate) fn tiles(&self) -> Option<(u32, u32)> {
+    pub(crate) fn tiles(&self) -> TileSpan {
         Some((self.shares.first()?.tile, self.shares.last()?.tile))
     }
 
