@@ -195,3 +195,12 @@ fn mistakes_are_named() {
     assert!(attempt(params(Window::new(3).dilation(3))).contains("spans 7 positions, but there are 5"));
     assert!(attempt(params(Window::new(3).stride(0))).contains("0 or too large"));
 }
+
+#[test]
+fn a_kernel_as_wide_as_its_input_costs_about_the_same_in_both_directions() {
+    let graph = poplar_sim::Graph::new(poplar_sim::Target::ipu2().with_tiles_per_ipu(64)).unwrap();
+    let params = ConvParams::new(DType::F16, &[256, 16, 4, 100], 64, &[Window::new(3), Window::new(100)]);
+    let [forward, backward] = [ConvPass::Forward, ConvPass::InputGradient]
+        .map(|pass| ConvPlan::new(&graph, params.clone(), pass, MatMulOptions::default()).unwrap().cycles());
+    assert!(backward < 4 * forward, "{forward} and {backward}");
+}

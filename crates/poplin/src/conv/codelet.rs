@@ -41,12 +41,15 @@ impl Sides {
 impl Convolve {
     /// The positions at which each tap is applied.
     fn field(&self, sides: &Sides) -> [usize; 3] {
-        let inputs = sides.field(|reach| reach.inputs);
+        let (inputs, outputs) = (sides.field(|reach| reach.inputs), sides.field(|reach| reach.outputs));
         match self.pass {
             ConvPass::InputGradient => {
-                std::array::from_fn(|dimension| inputs[dimension].div_ceil(self.windows[dimension].stride))
+                // A tap meets each output once at most, however many inputs there are.
+                std::array::from_fn(|dimension| {
+                    inputs[dimension].div_ceil(self.windows[dimension].stride).min(outputs[dimension].max(1))
+                })
             }
-            ConvPass::Forward | ConvPass::WeightGradient => sides.field(|reach| reach.outputs),
+            ConvPass::Forward | ConvPass::WeightGradient => outputs,
         }
     }
 

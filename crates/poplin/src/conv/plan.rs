@@ -153,7 +153,11 @@ impl Geometry {
         let Some((&axis, rest)) = axes.split_first() else { return self.offer(search, block) };
         // No tile multiplies faster than its AMP unit.
         let strides = if self.pass == ConvPass::InputGradient {
-            self.windows.iter().map(|window| window.stride as f64).product()
+            let Problem { sizes, extents, .. } = search.problem;
+            let inputs_per_output = |(window, axis): (&Window, usize)| {
+                (sizes[axis] as f64 / extents[0][axis].max(1) as f64).max(window.stride as f64)
+            };
+            self.windows.iter().zip(FIELD).map(inputs_per_output).product()
         } else {
             1.0
         };
