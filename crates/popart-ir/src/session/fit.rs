@@ -81,7 +81,7 @@ impl SessionOptions {
         // Only the settings that are chosen deserve their warnings.
         let best = with_default(NoSubscriber::new(), || search.run())?;
         let without = |&change: &Setting| {
-            let attempt = best.fits.then(|| search.attempt(&search.undo(&best.changes, change))).flatten();
+            let attempt = best.fits.then(|| search.attempt(&best.changes_but(change))).flatten();
             (change, attempt)
         };
         let without = with_default(NoSubscriber::new(), || best.changes.iter().map(without).collect());
@@ -128,6 +128,10 @@ impl Attempt {
         }
     }
 
+    fn changes_but(&self, change: Setting) -> Vec<Setting> {
+        self.changes.iter().copied().filter(|&other| other != change).collect()
+    }
+
     /// Less is better.
     fn rank(&self) -> (bool, bool, u64, usize) {
         let loses_precision = self.changes.contains(&Setting::Partials(DType::F16));
@@ -158,10 +162,6 @@ impl Search<'_> {
     fn normalized(&self, changes: &[Setting]) -> Vec<Setting> {
         let all = self.base.clone().changed(changes).settings();
         all.into_iter().filter(|setting| !self.base.settings().contains(setting)).collect()
-    }
-
-    fn undo(&self, changes: &[Setting], change: Setting) -> Vec<Setting> {
-        changes.iter().copied().filter(|&other| other != change).collect()
     }
 
     fn record(&mut self, changes: Vec<Setting>, profile: &Profile) -> Attempt {
@@ -234,13 +234,11 @@ impl Search<'_> {
                         ipus / 2
                     )
                 } else {
-                    String::new()
+                    (closest, ipus) = (best.max_tile_bytes, ipus * 2);
+                    continue;
                 };
-                if !limit.is_empty() {
-                    self.limits.push(limit);
-                    return Ok(best);
-                }
-                closest = best.max_tile_bytes;
+                self.limits.push(limit);
+                return Ok(best);
             }
             ipus *= 2;
         }
@@ -313,7 +311,7 @@ impl Search<'_> {
         loop {
             let best = self.best();
             for &change in best.changes.iter().filter(|change| !matches!(change, Setting::Ipus(_))) {
-                self.attempt(&self.undo(&best.changes, change));
+                self.attempt(&best.changes_but(change));
             }
             if self.best().changes == best.changes {
                 return best;
