@@ -32,6 +32,14 @@ pub trait Codelet: Send + Sync + 'static {
     fn code_bytes(&self) -> u64 {
         256
     }
+
+    /// Lets the fast executor run neighbouring vertices as one call, which makes sums of partial results much faster.
+    ///
+    /// Say so only if the fields are an input and an output, the input stacks rows as long as the output, and each
+    /// output element is the same function of the column above it, in every vertex. It may not fault or add cycles.
+    fn is_columnwise(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

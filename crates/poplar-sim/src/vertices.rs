@@ -94,6 +94,7 @@ impl<C: Codelet> Vertices<C> {
         let fingerprint = fingerprint(&(distances, &self.bounds, &self.slots, &parts));
         Ok(Group {
             name,
+            has_lists: fields.iter().any(|field| field.is_list),
             fields,
             tensors: self.tensors,
             table: Arc::new(Table {
@@ -115,6 +116,7 @@ impl<C: Codelet> Vertices<C> {
 pub(crate) trait Code: Send + Sync {
     fn compute(&self, row: usize, vertex: &mut Vertex<'_>) -> Result<(), Fault>;
     fn estimate(&self, row: usize, sizes: &VertexSizes<'_>) -> Cost;
+    fn is_columnwise(&self) -> bool;
 }
 
 impl<C: Codelet> Code for (C, Vec<C::Params>) {
@@ -124,6 +126,10 @@ impl<C: Codelet> Code for (C, Vec<C::Params>) {
 
     fn estimate(&self, row: usize, sizes: &VertexSizes<'_>) -> Cost {
         self.0.estimate(self.1[row], sizes)
+    }
+
+    fn is_columnwise(&self) -> bool {
+        self.0.is_columnwise()
     }
 }
 
@@ -145,6 +151,7 @@ pub(crate) struct Table {
 pub(crate) struct Group {
     pub name: String,
     pub fields: Vec<Field>,
+    has_lists: bool,
     pub tensors: Vec<Tensor>,
     pub table: Arc<Table>,
     pub code: Box<dyn Code>,
@@ -157,6 +164,12 @@ impl Group {
     #[inline]
     pub(crate) fn bounds(&self, row: usize) -> &[u32] {
         &self.table.bounds[row * self.fields.len()..=(row + 1) * self.fields.len()]
+    }
+
+    /// As [`bounds`](Self::bounds), counting from anywhere. Without lists every row is like the first, which stays in the cache.
+    #[inline]
+    pub(crate) fn relative_bounds(&self, row: usize) -> &[u32] {
+        self.bounds(if self.has_lists { row } else { 0 })
     }
 
     #[inline]

@@ -29,7 +29,7 @@ pub(crate) use operands::Operand;
 pub(crate) use pack::{Request, pack};
 pub(crate) use placement::{Address, Place};
 pub(crate) use schedule::{Flow, Schedule, Visit, stretches};
-pub(crate) use step::{Action, Plan, Step};
+pub(crate) use step::{Action, Plan, Step, StepView};
 pub(crate) use transfers::{Direction, Transfer, for_each_transfer};
 
 use crate::graph::{Host, Variables};

@@ -56,7 +56,7 @@ impl Launch {
         );
         let mut vertex = Vertex {
             fields: &group.fields,
-            bounds: group.bounds(row),
+            bounds: group.relative_bounds(row),
             slices: std::mem::take(slices),
             half,
             added_cycles: 0,

@@ -118,7 +118,7 @@ impl Engine {
         ensure!(options.threads <= MAX_THREADS, "threads", "{} is more than {MAX_THREADS}", options.threads);
         let compiled = executable.compiled;
         let mut executor: Box<dyn Executor> = match options.executor {
-            ExecutorKind::Fast => Box::new(fast::Fast::new(compiled.clone())?),
+            ExecutorKind::Fast => Box::new(fast::Fast::new(compiled.clone(), options)?),
             ExecutorKind::Strict => Box::new(strict::Strict::new(compiled.clone())?),
         };
         compiled.host.initial_values.iter().for_each(|(tensor, values)| executor.write(tensor, values));

@@ -24,23 +24,22 @@ fn strides(field: [usize; 3], channels: usize) -> [usize; 4] {
 }
 
 /// Every sum of one offset from each list, in row-major order.
-fn sums<I: ExactSizeIterator<Item = usize>>(lists: [I; 4]) -> Scratch<usize> {
-    let counts = lists.each_ref().map(|list| list.len());
-    let (mut all, mut filled) = (Scratch::new(counts.iter().product()), 1);
-    let Some(first) = all.first_mut() else { return all };
-    *first = 0;
-    for (mut list, count) in lists.into_iter().zip(counts).rev() {
-        let ((inner, rest), first) = (all.split_at_mut(filled), list.next().unwrap_or(0));
-        for (copy, offset) in rest.chunks_exact_mut(filled).zip(list) {
-            copy.iter_mut().zip(&*inner).for_each(|(sum, inner)| *sum = inner + offset);
+fn sums<I: ExactSizeIterator<Item = usize> + Clone>([a, b, c, d]: [I; 4]) -> Scratch<usize> {
+    let mut all = Scratch::new(a.len() * b.len() * c.len() * d.len());
+    let mut rest = &mut *all;
+    for a in a {
+        for b in b.clone() {
+            for c in c.clone() {
+                let row;
+                (row, rest) = rest.split_at_mut(d.len());
+                row.iter_mut().zip(d.clone()).for_each(|(sum, d)| *sum = a + b + c + d);
+            }
         }
-        inner.iter_mut().for_each(|sum| *sum += first);
-        filled *= count;
     }
     all
 }
 
-fn multiples((count, step): (usize, usize)) -> impl ExactSizeIterator<Item = usize> {
+fn multiples((count, step): (usize, usize)) -> impl ExactSizeIterator<Item = usize> + Clone {
     (0..count).map(move |number| number * step)
 }
 

@@ -126,4 +126,8 @@ impl Codelet for Merge {
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
         Cost::cycles(merge_cycles(sizes.target(), self.0, sizes.elements(0)))
     }
+
+    fn is_columnwise(&self) -> bool {
+        true
+    }
 }

@@ -28,6 +28,8 @@ impl Order {
 #[derive(Clone, Copy)]
 pub(super) enum Walk<'a> {
     Block(Order),
+    /// As `TermsOuter`, and in the order of the terms even for a single result.
+    Rows,
     Pattern(&'a Repeats),
 }
 
@@ -38,14 +40,14 @@ impl Walk<'_> {
         let count = terms / results;
         match self {
             Self::Pattern(pattern) => pattern.for_each_run(visit),
-            Self::Block(Order::TermsOuter) if results > 1 => {
-                for row in 0..count {
-                    visit(row * results..(row + 1) * results, 0, 1);
-                }
-            }
-            Self::Block(_) => {
+            Self::Block(order) if order == Order::TermsInner || results == 1 => {
                 for result in 0..results {
                     visit(result * count..(result + 1) * count, result, 0);
+                }
+            }
+            Self::Block(_) | Self::Rows => {
+                for row in 0..count {
+                    visit(row * results..(row + 1) * results, 0, 1);
                 }
             }
         }
@@ -222,5 +224,36 @@ impl Codelet for Reduce {
 
     fn code_bytes(&self) -> u64 {
         400
+    }
+}
+
+/// A [`Reduce`] of stacked partials, whose order of summation does not depend on how many results a vertex makes.
+pub(super) struct Stacked(pub Reduce);
+
+impl Codelet for Stacked {
+    type Params = ();
+
+    fn fields(&self) -> Vec<Field> {
+        self.0.fields()
+    }
+
+    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        self.0.run(Walk::Rows, vertex)
+    }
+
+    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
+        self.0.estimate((), sizes)
+    }
+
+    fn name(&self) -> String {
+        self.0.name()
+    }
+
+    fn code_bytes(&self) -> u64 {
+        self.0.code_bytes()
+    }
+
+    fn is_columnwise(&self) -> bool {
+        true
     }
 }

@@ -3,7 +3,7 @@
 mod codelet;
 mod local;
 
-use codelet::{Order, Reduce};
+use codelet::{Order, Reduce, Stacked};
 use poplar_sim::{Codelet, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
 
 use crate::Expr;
@@ -187,7 +187,7 @@ fn stacked(op: ReduceOp, from: DType, to: DType) -> Reduce {
 
 /// Reduces `partials`, which stacks tensors of the shape of `out`, on the tiles of `out`.
 pub(crate) fn reduce_partials(cx: &mut Cx<'_>, op: ReduceOp, partials: &Tensor, out: &Tensor) -> Result<()> {
-    combine_partials(cx, stacked(op, partials.dtype(), out.dtype()), partials, out)
+    combine_partials(cx, Stacked(stacked(op, partials.dtype(), out.dtype())), partials, out)
 }
 
 /// Sums `partials`, which stacks tensors of the shape of `out`, on the tiles of `out`.

@@ -1,7 +1,10 @@
 //! Host memory for whole variables, pooled by liveness, and raw copies within it.
 
+use std::mem::replace;
+
 use memmap2::MmapMut;
 
+use super::relay::Pair;
 use crate::compile::{Compiled, Lifetime, Request, pack};
 use crate::view::{Piece, VarId};
 use crate::{Error, Result};
@@ -88,11 +91,17 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    /// Room for every variable that is ever live, and for `shared_bytes` of gathered operands.
-    pub(super) fn new(compiled: &Compiled, shared_bytes: usize) -> Result<Self> {
+    /// Room for every variable that is ever live and not `relayed`, and for `shared_bytes` of gathered operands.
+    pub(super) fn new(compiled: &Compiled, relayed: &[Pair], shared_bytes: usize) -> Result<Self> {
         let variables = &compiled.variables.list;
-        let lifetimes: Vec<_> =
+        let mut lifetimes: Vec<_> =
             (0..variables.len()).map(|number| compiled.liveness.of_variable(number)).collect();
+        for Pair { partials, results, .. } in relayed {
+            // The results are now written while the first step still reads its operands.
+            let both_steps = replace(&mut lifetimes[partials.index as usize], Lifetime::During(Vec::new()));
+            let results = &mut lifetimes[results.index as usize];
+            *results = Lifetime::union([&*results, &both_steps]);
+        }
         let is_aligned = |bytes: &[u8], size: usize| bytes.as_ptr().addr().is_multiple_of(size);
         let requests =
             variables.iter().zip(&lifetimes).map(|(variable, lifetime)| match &variable.constant {

@@ -5,21 +5,25 @@
 #![allow(unsafe_code)]
 
 mod memory;
+mod relay;
 mod script;
 
 use std::cell::Cell;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use memory::{Base, Line, Memory, copy};
 use rayon::prelude::*;
-use script::{Batch, Script, Source};
+use relay::Pair;
+use rustc_hash::FxHashMap;
+use script::{Batch, Joined, Script, Source};
 
 use super::launch::{Findings, Launch, Outcome, Site};
-use super::{Executor, zeroed};
+use super::{EngineOptions, Executor, zeroed};
 use crate::compile::{Action, Compiled, Step};
 use crate::vertex::Slice;
 use crate::view::{Piece, VarId};
-use crate::{Data, Result, Tensor};
+use crate::{Data, Result, Rounding, Tensor};
 
 /// A step with fewer simulated cycles than this, over all its tiles, is not worth sharing among threads.
 const MIN_PARALLEL_CYCLES: u64 = 50_000;
@@ -34,29 +38,48 @@ thread_local! {
 pub(super) struct Fast {
     compiled: Arc<Compiled>,
     memory: Memory,
-    /// By plan.
+    /// By plan, and then those of pairs.
     scripts: Vec<Script>,
+    /// For each step that runs together with the next: that one, and their script.
+    relays: FxHashMap<usize, (usize, usize)>,
+    /// What the next step has to report, if it has run already.
+    relayed: Option<Result<Findings>>,
 }
 
 impl Fast {
-    pub(super) fn new(compiled: Arc<Compiled>) -> Result<Self> {
-        let mut examples: Vec<&Step> = Vec::new();
-        for step in &compiled.schedule.steps {
+    pub(super) fn new(compiled: Arc<Compiled>, options: EngineOptions) -> Result<Self> {
+        let (steps, mut examples) = (&compiled.schedule.steps, Vec::new());
+        for step in steps {
             if step.plan.number == examples.len() {
                 examples.push(step);
             }
         }
-        let scripts: Vec<Script> =
+        let mut scripts: Vec<Script> =
             examples.par_iter().map(|step| Script::new(step, &compiled.variables)).collect();
+
+        // Stochastic rounding and the trap tell one vertex from the next, so then none are joined.
+        let may_join = options.rounding == Rounding::NearestEven && !options.trap;
+        let mut pairs = if may_join { relay::pairs(&compiled) } else { Vec::new() };
+        let threads = if options.threads > 0 { options.threads } else { rayon::current_num_threads() };
+        let (mut relays, mut by_plans) = (FxHashMap::default(), IndexMap::new());
+        pairs.retain(|pair @ &Pair { steps: [first, second], position, .. }| {
+            let plans = [first, second].map(|step| steps[step].plan.number);
+            let script = by_plans.entry((plans, position)).or_insert_with(|| {
+                scripts.push(relay::script(&compiled, pair, plans.map(|plan| &scripts[plan]), threads)?);
+                Some(scripts.len() - 1)
+            });
+            script.map(|script| relays.insert(first, (second, script))).is_some()
+        });
+
+        let most = |bytes: fn(&Script) -> usize| scripts.iter().map(bytes).max().unwrap_or(0);
         // Threads allocate this much as they go, when it is too late for an error.
-        zeroed::<u8>(scripts.iter().map(|script| script.private_bytes).max().unwrap_or(0))?;
-        let memory =
-            Memory::new(&compiled, scripts.iter().map(|script| script.shared_bytes).max().unwrap_or(0))?;
-        Ok(Self { compiled, memory, scripts })
+        zeroed::<u8>(most(|script| script.private_bytes))?;
+        let memory = Memory::new(&compiled, &pairs, most(|script| script.shared_bytes))?;
+        Ok(Self { compiled, memory, scripts, relays, relayed: None })
     }
 
-    fn execute(&self, step: &Step, launch: Launch) -> Result<Findings> {
-        let script = &self.scripts[step.plan.number];
+    /// Runs a step's vertices, and those of the `next` step if `script` is that of a pair.
+    fn execute(&self, step: &Step, next: Option<&Step>, script: &Script, launch: Launch) -> [Outcome; 2] {
         let mut bases: Vec<Base> = step.vars.iter().map(|&id| self.memory.variable(id)).collect();
         bases.push(self.memory.shared());
         let gather = |source: &Source| {
@@ -68,13 +91,39 @@ impl Fast {
         } else {
             script.shared.par_iter().for_each(gather);
         }
-        let run = |batch: &Batch| run_batch(step, script, batch, &bases, launch);
-        let outcome = if step.work.summed_cycles < MIN_PARALLEL_CYCLES {
-            script.batches.iter().map(run).fold(Outcome::default(), Outcome::merge)
-        } else {
-            script.batches.par_iter().with_max_len(1).map(run).reduce(Outcome::default, Outcome::merge)
+        let run = |batch: &Batch| {
+            let mut lines = PRIVATE.take();
+            lines.resize(lines.len().max(script.private_bytes.div_ceil(size_of::<Line>())), Line::ZERO);
+            let private = Base::of(&mut lines);
+            let outcome = run_batch(step, script, batch, &bases, private, launch);
+            let joined = next.zip(batch.then.as_ref());
+            let then = joined.map(|(next, joined)| self.run_joined(next, joined, private, launch));
+            PRIVATE.set(lines);
+            [outcome, then.unwrap_or_default()]
         };
-        outcome.finish(&step.label)
+        let merge = |[a, b]: [Outcome; 2], [c, d]: [Outcome; 2]| [a.merge(c), b.merge(d)];
+        if step.work.summed_cycles < MIN_PARALLEL_CYCLES {
+            script.batches.iter().map(run).fold(Default::default(), merge)
+        } else {
+            script.batches.par_iter().with_max_len(1).map(run).reduce(Default::default, merge)
+        }
+    }
+
+    fn run_joined(&self, step: &Step, joined: &Joined, private: Base, launch: Launch) -> Outcome {
+        let Joined { row, partials, results } = joined;
+        let (site, mut outcome) =
+            (Site { group: &step.action.groups()[0], row: *row, number: *row }, Outcome::default());
+        let output = self.memory.variable(step.vars[1]).at(results.start);
+        // SAFETY: the partials are in this thread's buffer. The results are these vertices' alone, and their memory
+        // is apart from all that the first step uses.
+        let mut slices = unsafe {
+            vec![
+                Slice::Read(private.at(partials.start).slice(partials.len())),
+                Slice::Write(output.slice_mut(results.len())),
+            ]
+        };
+        outcome.note(site, launch.run(site, &mut slices));
+        outcome
     }
 
     /// A piece of a variable as it lies in host memory, where a fill has one element.
@@ -103,16 +152,23 @@ unsafe fn copy_all(size: usize, copies: impl Iterator<Item = (Base, Base, Piece)
     parts.par_iter().for_each(|(from, to, piece)| unsafe { copy::<false>(piece, size, *from, *to) });
 }
 
-fn run_batch(step: &Step, script: &Script, batch: &Batch, bases: &[Base], launch: Launch) -> Outcome {
+fn run_batch(
+    step: &Step,
+    script: &Script,
+    batch: &Batch,
+    bases: &[Base],
+    private: Base,
+    launch: Launch,
+) -> Outcome {
     let group = &step.action.groups()[batch.group];
-    let mut lines = PRIVATE.take();
-    lines.resize(lines.len().max(script.private_bytes.div_ceil(size_of::<Line>())), Line::ZERO);
-    let private = Base::of(&mut lines);
     let start_of = |source: &Source| bases.get(source.base as usize).unwrap_or(&private).at(source.offset);
     let (mut outcome, mut slices) = (Outcome::default(), Vec::new());
-    for row in batch.rows.clone() {
+    let mut rest = &script.slots[batch.first_slot..];
+    for row in script.rows[batch.rows.clone()].iter().map(|&row| row as usize) {
         let site = Site { group, row, number: batch.first_vertex + row };
-        let sources = &script.slots[batch.first_slot..][group.slots_of(row)];
+        let (bounds, sources) = (group.relative_bounds(row), rest);
+        let sources = &sources[..(bounds[bounds.len() - 1] - bounds[0]) as usize];
+        rest = &rest[sources.len()..];
         for source in sources {
             let start = start_of(source);
             // SAFETY: the script keeps each operand within its variable or buffer. An operand that is written
@@ -133,7 +189,7 @@ fn run_batch(step: &Step, script: &Script, batch: &Batch, bases: &[Base], launch
         }
         let result = launch.run(site, &mut slices);
         let bytes_of = |slot: usize| {
-            let source = &script.slots[batch.first_slot + slot];
+            let source = &sources[slot - group.slots_of(row).start];
             // SAFETY: as above, and the vertex has given its slices back.
             unsafe { start_of(source).slice(source.bytes) }
         };
@@ -143,13 +199,16 @@ fn run_batch(step: &Step, script: &Script, batch: &Batch, bases: &[Base], launch
             unsafe { script.scatter(source, bases, start_of(source)) };
         }
     }
-    PRIVATE.set(lines);
     outcome
 }
 
 impl Executor for Fast {
     fn step(&mut self, number: usize, launch: Launch) -> Result<Findings> {
-        let step = &self.compiled.schedule.steps[number];
+        if let Some(findings) = self.relayed.take() {
+            return findings;
+        }
+        let steps = &self.compiled.schedule.steps;
+        let step = &steps[number];
         if let Action::Copy { from, to } = &step.action {
             let this = &*self;
             let copies = to.all_pieces().flat_map(|(to_id, piece)| {
@@ -161,7 +220,14 @@ impl Executor for Fast {
             // SAFETY: the compiler checked that `to` is writable and does not overlap `from`.
             unsafe { copy_all(to.dtype().size(), copies) };
         }
-        if step.action.groups().is_empty() { Ok(Findings::default()) } else { self.execute(step, launch) }
+        let (next, script) = self
+            .relays
+            .get(&number)
+            .map_or((None, step.plan.number), |&(next, script)| (Some(&steps[next]), script));
+        let [own, of_next] = self.execute(step, next, &self.scripts[script], launch);
+        let findings = own.finish(&step.label)?;
+        self.relayed = next.map(|next| of_next.finish(&next.label));
+        Ok(findings)
     }
 
     fn read(&self, tensor: &Tensor, _reader: &str) -> Result<Data> {

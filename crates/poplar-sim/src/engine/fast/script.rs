@@ -13,11 +13,13 @@ use crate::view::{Piece, common_run};
 const BATCHES: usize = 32;
 /// The base of operands that are gathered into the running thread's own buffer.
 const PRIVATE: u32 = u32::MAX;
+/// The base of partial results that are [relayed](super::relay) in that buffer.
+const RELAYED: u32 = u32::MAX - 1;
 
 /// Where the host keeps an operand while a vertex runs.
 #[derive(Clone)]
 pub(super) struct Source {
-    /// A position among the step's variables, or the next one for the shared buffer, or [`PRIVATE`].
+    /// A position among the step's variables, or the next one for the shared buffer, or [`PRIVATE`] or [`RELAYED`].
     pub base: u32,
     pub offset: usize,
     pub bytes: usize,
@@ -32,19 +34,41 @@ impl Source {
     pub(super) fn is_private(&self) -> bool {
         self.base == PRIVATE
     }
+
+    /// The same output, written at `offset` in the thread's buffer and left there.
+    pub(super) fn relayed(&self, offset: usize) -> Self {
+        Self { base: RELAYED, offset, ..self.clone() }
+    }
 }
 
-/// Consecutive vertices of one group.
+/// Vertices of one group that a thread runs in a row.
+#[derive(Clone)]
 pub(super) struct Batch {
     pub group: usize,
-    pub rows: Range<usize>,
-    /// The group's first vertex and slot among the step's.
+    /// The group's first vertex among the step's.
     pub first_vertex: usize,
+    /// Positions in the script's lists.
+    pub rows: Range<usize>,
     pub first_slot: usize,
+    pub then: Option<Joined>,
 }
 
-#[derive(Default)]
+/// Neighbouring vertices of the next step, which combine a batch's results in one call.
+#[derive(Clone)]
+pub(super) struct Joined {
+    /// The first of them.
+    pub row: usize,
+    /// Bytes of the thread's buffer.
+    pub partials: Range<usize>,
+    /// Bytes of the variable that they write.
+    pub results: Range<usize>,
+}
+
+#[derive(Clone, Default)]
 pub(super) struct Script {
+    /// The row of each vertex in its group, in the order in which they run.
+    pub rows: Vec<u32>,
+    /// Their operands, in the same order.
     pub slots: Vec<Source>,
     /// Scattered operands that several vertices read. Each is gathered once, before any vertex runs.
     pub shared: Vec<Source>,
@@ -76,9 +100,14 @@ impl Script {
                 }
                 script.private_bytes = script.private_bytes.max(private_bytes);
             }
-            let ranges =
-                (0..rows).step_by(rows_per_batch).map(|start| start..rows.min(start + rows_per_batch));
-            script.batches.extend(ranges.map(|rows| Batch { group: number, rows, first_vertex, first_slot }));
+            script.rows.extend(0..rows as u32);
+            script.batches.extend((0..rows).step_by(rows_per_batch).map(|start| Batch {
+                group: number,
+                first_vertex,
+                rows: first_vertex + start..first_vertex + rows.min(start + rows_per_batch),
+                first_slot: first_slot + group.slots_of(start).start,
+                then: None,
+            }));
             first_vertex += rows;
         }
         script

@@ -1,0 +1,216 @@
+//! The executor that defines what a program means.
+//!
+//! Each tile is an array of bytes as long as its allocation. Data sits at its allocated address, moves only by
+//! planned transfers, and is poisoned when it dies. So a wrong memory plan or a missing transfer shows in values.
+
+mod exchange;
+mod tile;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use exchange::Exchange;
+use indexmap::IndexMap;
+use rayon::prelude::*;
+use tile::Store;
+
+use super::launch::{Findings, Launch, Outcome, Site};
+use super::{Executor, zeroed};
+use crate::compile::{Action, Address, Compiled, Direction, Place, Plan, Step};
+use crate::view::{Piece, VarId};
+use crate::{Data, Error, Result, Tensor};
+
+pub(super) struct Strict {
+    compiled: Arc<Compiled>,
+    /// By plan and first tile: the plan for those tiles, and its exchanges before and after the vertices.
+    plans: IndexMap<(usize, u32), (Arc<Plan>, [Exchange; 2])>,
+    tiles: Vec<Store>,
+    /// The messages of the current exchange.
+    sent: Vec<Store>,
+    /// The address of each share of each variable, unless nothing ever touches it.
+    shares: Vec<Vec<Option<usize>>>,
+    /// For each time, the memory whose lifetime ends then, in the order of tiles.
+    deaths: Vec<Vec<(u32, Range<usize>)>>,
+    bytes_moved: u64,
+}
+
+fn plan_key(step: &Step) -> (usize, u32) {
+    (step.plan.number, step.origin)
+}
+
+impl Strict {
+    pub(super) fn new(compiled: Arc<Compiled>) -> Result<Self> {
+        let Compiled { target, variables, schedule, liveness, allocation, .. } = &*compiled;
+        // Asking for it all at once makes a hopeless size an error now, rather than a killed process later.
+        zeroed::<u8>((allocation.memory.total_bytes as usize / 8).saturating_mul(9))?;
+        let tiles = allocation.memory.tiles.iter().map(|need| {
+            let mut tile = Store::default();
+            tile.grow(need.total as usize).map(|()| tile)
+        });
+        let examples: IndexMap<_, _> = schedule.steps.iter().map(|step| (plan_key(step), step)).collect();
+        let plans = Vec::from_iter(examples).into_par_iter().map(|(key, step)| {
+            let (plan, view) = (step.own_plan(target, variables)?, step.view(target, variables));
+            let exchanges =
+                [Direction::Inbound, Direction::Outbound].map(|way| Exchange::new(&plan, view, way));
+            Ok((key, (plan, exchanges)))
+        });
+        let mut strict = Self {
+            compiled: compiled.clone(),
+            plans: plans.collect::<Result<Vec<_>>>()?.into_iter().collect(),
+            tiles: tiles.collect::<Result<_>>()?,
+            sent: Vec::new(),
+            shares: vec![Vec::new(); variables.list.len()],
+            deaths: vec![Vec::new(); schedule.timeline.len()],
+            bytes_moved: 0,
+        };
+
+        for (number, variable) in variables.list.iter().enumerate() {
+            for (position, share) in variable.layout().shares.iter().enumerate() {
+                let start = compiled.addresses().variable(share.tile, number);
+                strict.shares[number].push(start);
+                let Some(start) = start else { continue };
+                for span in liveness.of_share(number, position).spans() {
+                    let bytes = start..start + variable.bytes(share.len) as usize;
+                    strict.deaths[*span.end() as usize].push((share.tile, bytes));
+                }
+            }
+            if let Some(values) = variable.constant.as_ref().filter(|values| !values.is_empty()) {
+                strict.store([(variables.id(number), Piece::run(0, 0, variable.len))], values);
+            }
+        }
+        for (number, step) in schedule.steps.iter().enumerate() {
+            for &(tile, bytes) in &strict.plans[&plan_key(step)].0.placement.buffer_bytes {
+                let start = compiled.addresses().buffers(tile, number).expect("buffers are allocated");
+                for span in liveness.buffers[number].spans() {
+                    strict.deaths[*span.end() as usize].push((tile, start..start + bytes as usize));
+                }
+            }
+        }
+        strict.deaths.iter_mut().for_each(|deaths| deaths.sort_by_key(|(tile, _)| *tile));
+        Ok(strict)
+    }
+
+    fn store(&mut self, pieces: impl IntoIterator<Item = (VarId, Piece)>, values: &Data) {
+        let size = values.dtype().size();
+        for (tile, start, _, piece) in in_memory(&self.compiled, &self.shares, pieces) {
+            let piece = if values.is_splat() { piece.swapped().collapsed() } else { piece.swapped() };
+            let tile = &mut self.tiles[tile as usize];
+            piece.copy(size, values.stored(), &mut tile.bytes_mut()[start..]);
+            piece.for_each_run(|at, _, len| tile.mark(start + at * size..start + (at + len) * size, true));
+        }
+    }
+}
+
+/// Splits pieces of variables by tile, and gives the address that each one's indices count from.
+fn in_memory(
+    compiled: &Compiled,
+    shares: &[Vec<Option<usize>>],
+    pieces: impl IntoIterator<Item = (VarId, Piece)>,
+) -> impl Iterator<Item = (u32, usize, VarId, Piece)> {
+    pieces.into_iter().flat_map(move |(id, piece)| {
+        let layout = compiled.variables[id].layout();
+        layout.locate(piece).filter_map(move |(share, piece)| {
+            let share = share? as usize;
+            Some((layout.shares[share].tile, shares[id.index as usize][share]?, id, piece))
+        })
+    })
+}
+
+/// A step's vertices by tile, each with the first slot of its group.
+fn vertices_by_tile(step: &Step, tiles: usize) -> Vec<Vec<(Site<'_>, usize)>> {
+    let (mut by_tile, mut vertices, mut first_slot) = (vec![Vec::new(); tiles], 0, 0);
+    for group in step.action.groups() {
+        for (row, &tile) in group.table.tiles.iter().enumerate() {
+            by_tile[tile as usize].push((Site { group, row, number: vertices + row }, first_slot));
+        }
+        vertices += group.table.tiles.len();
+        first_slot += group.table.slots.len();
+    }
+    by_tile
+}
+
+impl Executor for Strict {
+    fn step(&mut self, number: usize, launch: Launch) -> Result<Findings> {
+        let Self { compiled, plans, tiles, sent, shares, bytes_moved, .. } = self;
+        let step = &compiled.schedule.steps[number];
+        if let Action::WriteUndef(tensor) = &step.action {
+            let size = tensor.dtype().size();
+            for (tile, start, _, piece) in in_memory(compiled, shares, tensor.all_pieces()) {
+                let tile = &mut tiles[tile as usize];
+                piece.for_each_run(|_, index, len| {
+                    tile.mark(start + index * size..start + (index + len) * size, false)
+                });
+            }
+        }
+        let (plan, [inbound, outbound]) = &plans[&plan_key(step)];
+        let resolve = |Address { tile, place, offset }: Address| {
+            let start = match place {
+                Place::Buffers => compiled.addresses().buffers(tile, number),
+                Place::Share { var, share } => shares[step.vars[var as usize].index as usize][share as usize],
+            };
+            start.expect("what a step touches is allocated") + offset as usize
+        };
+        let range_of = |slot: usize| {
+            let bytes = plan.operands.distinct[plan.operands.slots[slot].operand as usize].bytes() as usize;
+            let start = if bytes == 0 { 0 } else { resolve(plan.placement.addresses[slot]) };
+            start..start + bytes
+        };
+
+        let vertices = vertices_by_tile(step, tiles.len());
+        inbound.send(tiles, sent, resolve)?;
+        *bytes_moved += inbound.bytes;
+        let receive_and_compute = |(tile_number, tile): (usize, &mut Store)| {
+            inbound.receive(sent, tile_number as u32, tile, resolve);
+            let mut outcome = Outcome::default();
+            for &(site, first_slot) in &vertices[tile_number] {
+                outcome.note(site, tile.run_vertex(site, launch, |slot| range_of(first_slot + slot)));
+            }
+            outcome
+        };
+        let outcomes = tiles.par_iter_mut().enumerate().map(receive_and_compute);
+        let findings = outcomes.reduce(Outcome::default, Outcome::merge).finish(&step.label)?;
+
+        if !outbound.is_empty() {
+            outbound.send(tiles, sent, resolve)?;
+            *bytes_moved += outbound.bytes;
+            let receive = |(number, tile)| outbound.receive(sent, number as u32, tile, resolve);
+            tiles.par_iter_mut().enumerate().for_each(receive);
+        }
+        Ok(findings)
+    }
+
+    fn read(&self, tensor: &Tensor, reader: &str) -> Result<Data> {
+        let size = tensor.dtype().size();
+        let mut bytes = zeroed(tensor.len() * size)?;
+        for (number, start, id, piece) in in_memory(&self.compiled, &self.shares, tensor.all_pieces()) {
+            let (tile, mut is_defined) = (&self.tiles[number as usize], true);
+            piece.for_each_run(|_, index, len| {
+                is_defined &= tile.holds_values(start + index * size..start + (index + len) * size)
+            });
+            if !is_defined {
+                let problem =
+                    format!("`{}` is read where it holds no value", self.compiled.variables[id].name);
+                return Err(Error::fault(reader, number, problem));
+            }
+            piece.copy(size, &tile.bytes()[start..], &mut bytes);
+        }
+        Data::from_bytes(tensor.dtype(), tensor.shape(), bytes)
+    }
+
+    fn write(&mut self, tensor: &Tensor, values: &Data) {
+        self.store(tensor.all_pieces(), values);
+    }
+
+    fn retire(&mut self, time: u32) {
+        let deaths = &self.deaths[time as usize];
+        self.tiles.par_iter_mut().enumerate().for_each(|(number, tile)| {
+            let own = deaths[deaths.partition_point(|(tile, _)| (*tile as usize) < number)..].iter();
+            own.take_while(|(tile, _)| *tile as usize == number)
+                .for_each(|(_, range)| tile.mark(range.clone(), false));
+        });
+    }
+
+    fn bytes_moved(&self) -> Option<u64> {
+        Some(self.bytes_moved)
+    }
+}
