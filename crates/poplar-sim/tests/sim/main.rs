@@ -2,6 +2,7 @@
 
 mod codelets;
 mod half;
+mod joined;
 mod mappings;
 mod programs;
 mod promises;

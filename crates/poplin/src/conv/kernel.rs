@@ -1,7 +1,10 @@
 //! The host's arithmetic for one block. Each pass is a matrix product whose left matrix is never written out: its
 //! element at a row and a step lies in the window at the sum of two offsets.
 
-use fearless_simd::{Level, dispatch};
+use std::cell::RefCell;
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x8};
 use poplar_sim::HalfUnit;
 use popops::support::Scratch;
 
@@ -9,6 +12,14 @@ use super::ConvPass;
 use super::codelet::Sides;
 use crate::Window;
 use crate::product::kernel::{Indirect, multiply};
+
+/// The count and step along four axes, and the offsets that they reach.
+type Offsets = (Option<[(usize, usize); 4]>, Vec<usize>);
+
+thread_local! {
+    /// Those of the last block's pixels and terms, since the next block is usually alike.
+    static LAST_OFFSETS: RefCell<[Offsets; 2]> = const { RefCell::new([const { (None, Vec::new()) }; 2]) };
+}
 
 pub(super) struct Block<'a> {
     pub windows: &'a [Window; 3],
@@ -99,18 +110,23 @@ impl Block<'_> {
         let strides = strides(spans, groups * ins);
         let [depth, height, width] =
             [0, 1, 2].map(|axis| (outputs[axis], windows[axis].stride * strides[axis + 1]));
-        let pixels = sums([(batch, strides[0]), depth, height, width].map(multiples));
+        let pixels = [(batch, strides[0]), depth, height, width];
         let [depth, height, width] =
             [0, 1, 2].map(|axis| (taps[axis], windows[axis].dilation * strides[axis + 1]));
-        let terms = sums([depth, height, width, (ins, 1)].map(multiples));
-        let [rows, steps] = if pass == ConvPass::Forward { [&pixels, &terms] } else { [&terms, &pixels] };
-        self.grouped(
-            Indirect { values: copy.as_deref().unwrap_or(first), rows, steps },
-            ins,
-            second,
-            out,
-            outs,
-        );
+        let terms = [depth, height, width, (ins, 1)];
+        LAST_OFFSETS.with_borrow_mut(|last| {
+            for (wanted, (axes, offsets)) in [pixels, terms].into_iter().zip(&mut *last) {
+                if *axes != Some(wanted) {
+                    *axes = Some(wanted);
+                    offsets.clear();
+                    offsets.extend_from_slice(&sums(wanted.map(multiples)));
+                }
+            }
+            let [(_, pixels), (_, terms)] = &*last;
+            let [rows, steps] = if pass == ConvPass::Forward { [pixels, terms] } else { [terms, pixels] };
+            let values = copy.as_deref().unwrap_or(first);
+            self.grouped(Indirect { values, rows, steps }, ins, second, out, outs);
+        });
     }
 
     /// Inputs that are a whole number of strides apart meet the same taps, so each such phase is one product.
@@ -219,7 +235,7 @@ impl Block<'_> {
             if width == n {
                 multiply(Level::new(), lhs, rhs, out, n, accumulates);
             } else if (distance, n) == (1, 1) {
-                dispatch!(Level::new(), _ => depthwise(lhs, rhs, out, width, accumulates));
+                dispatch!(Level::new(), simd => depthwise(simd, lhs, rhs, out, width, accumulates));
             } else {
                 group_by_group(lhs, distance, rhs, out, [width, n], accumulates);
             }
@@ -229,23 +245,45 @@ impl Block<'_> {
 }
 
 #[inline(always)]
-fn depthwise(lhs: Indirect<'_>, rhs: &[f32], out: &mut [f32], width: usize, accumulates: bool) {
+fn depthwise<S: Simd>(
+    simd: S,
+    lhs: Indirect<'_>,
+    rhs: &[f32],
+    out: &mut [f32],
+    width: usize,
+    accumulates: bool,
+) {
+    /// Sums that are made side by side, so that none waits on its own last step.
+    const ROWS: usize = 4;
     if !accumulates {
         out.fill(0.0);
     }
-    for (row, out) in lhs.rows.iter().zip(out.chunks_exact_mut(width)) {
-        let (vectors, tail) = out.as_chunks_mut::<8>();
-        for (first, out) in (0..).step_by(8).zip(vectors) {
-            let mut sums = *out;
-            for (step, weights) in lhs.steps.iter().zip(rhs.chunks_exact(width)) {
-                let (inputs, weights) = (&lhs.values[row + step + first..][..8], &weights[first..][..8]);
-                sums = std::array::from_fn(|lane| inputs[lane].mul_add(weights[lane], sums[lane]));
+    let whole = width - width % 8;
+    for (number, rows) in lhs.rows.chunks(ROWS).enumerate() {
+        let out = &mut out[number * ROWS * width..];
+        for first in (0..whole).step_by(8) {
+            // A short last chunk repeats its last row.
+            let (mut sums, mut inputs) = ([f32x8::splat(simd, 0.0); ROWS], [lhs.values; ROWS]);
+            for (row, own) in (0..ROWS).map(|row| (row, row.min(rows.len() - 1))) {
+                sums[row] = f32x8::from_slice(simd, &out[own * width + first..][..8]);
+                inputs[row] = &lhs.values[rows[own] + first..];
             }
-            *out = sums;
+            for (tap, &step) in lhs.steps.iter().enumerate() {
+                let weights = f32x8::from_slice(simd, &rhs[tap * width + first..][..8]);
+                for (sum, inputs) in sums.iter_mut().zip(inputs) {
+                    *sum = f32x8::from_slice(simd, &inputs[step..][..8]).mul_add_precise(weights, *sum);
+                }
+            }
+            for (row, sum) in sums.into_iter().enumerate().take(rows.len()) {
+                sum.store_slice(&mut out[row * width + first..][..8]);
+            }
         }
-        for (group, sum) in (width - tail.len()..).zip(tail) {
-            for (step, weights) in lhs.steps.iter().zip(rhs.chunks_exact(width)) {
-                *sum = lhs.values[row + step + group].mul_add(weights[group], *sum);
+        for (row, start) in rows.iter().enumerate() {
+            for group in whole..width {
+                let terms = lhs.steps.iter().enumerate();
+                out[row * width + group] = terms.fold(out[row * width + group], |sum, (tap, step)| {
+                    lhs.values[start + step + group].mul_add(rhs[tap * width + group], sum)
+                });
             }
         }
     }

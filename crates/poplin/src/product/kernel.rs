@@ -106,13 +106,13 @@ fn columns<S: Simd>(
     accumulate: bool,
 ) {
     let (m, k) = (out.len() / n, rhs.len() / n);
-    for column in (0..columns).step_by(2 * LANES) {
-        let mut row = 0;
-        while row < m {
-            // One or two rows alone would wait on their own results, so the last seven or eight are split evenly.
-            let rows = if matches!(m - row, 7 | 8) { 4 } else { ROWS.min(m - row) };
+    let mut row = 0;
+    while row < m {
+        // One or two rows alone would wait on their own results, so the last seven or eight are split evenly.
+        let rows = if matches!(m - row, 7 | 8) { 4 } else { ROWS.min(m - row) };
+        let out = &mut out[row * n..];
+        for column in (0..columns).step_by(2 * LANES) {
             let tile = Tile { lhs, first_row: row, rhs, k, n, column, accumulate };
-            let out = &mut out[row * n..];
             macro_rules! by_shape {
                 ($($rows:literal)*) => {
                     match (rows, column + LANES < columns) {
@@ -122,9 +122,26 @@ fn columns<S: Simd>(
                 };
             }
             by_shape!(1 2 3 4 5 6);
-            row += rows;
         }
+        row += rows;
     }
+}
+
+/// Asks for the cache line of `values[at]`, which need not exist.
+#[inline(always)]
+fn prefetch<S: Simd>(simd: S, values: &[f32], at: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = simd.level().as_avx2() {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn line(avx2: Avx2, address: *const i8) {
+                _mm_prefetch::<_MM_HINT_T0>(address);
+            }
+        );
+        line(avx2, values.as_ptr().wrapping_add(at).cast());
+    }
+    let _ = (simd, values, at);
 }
 
 /// The results that are held in registers at once.
@@ -146,6 +163,7 @@ impl<L: Rows> Tile<'_, L> {
         let mut sums = [[f32x8::splat(simd, 0.0); V]; R];
         for row in 0..R {
             rows[row] = lhs.row(first_row + row, k);
+            prefetch(simd, out, (row + R) * n + column);
             for vector in 0..if accumulate { V } else { 0 } {
                 sums[row][vector] =
                     f32x8::from_slice(simd, &out[row * n + column + vector * LANES..][..LANES]);

@@ -48,14 +48,23 @@ impl Map {
 fn spell_out(pattern: &Repeats, sources: &[u8], size: usize, len: usize) -> Scratch<u8> {
     fn typed<T: Pod>(pattern: &Repeats, sources: &[u8], out: &mut [u8]) {
         let (sources, out): (&[T], &mut [T]) = (bytemuck::cast_slice(sources), bytemuck::cast_slice_mut(out));
-        pattern.for_each_run(|run, first, step| match step {
-            0 => out[run].fill(sources[first]),
-            1 => out[run.clone()].copy_from_slice(&sources[first..first + run.len()]),
-            _ => out[run]
-                .iter_mut()
-                .zip(sources[first..].iter().step_by(step))
-                .for_each(|(out, source)| *out = *source),
-        });
+        pattern.for_each_run(
+            #[inline(always)]
+            |run, first, step| match step {
+                0 => out[run].fill(sources[first]),
+                1 => match (&mut out[run], &sources[first..]) {
+                    // With the length known here, the usual short runs become plain moves instead of calls.
+                    (out, from) if out.len() == 8 => out[..8].copy_from_slice(&from[..8]),
+                    (out, from) if out.len() == 16 => out[..16].copy_from_slice(&from[..16]),
+                    (out, from) if out.len() == 32 => out[..32].copy_from_slice(&from[..32]),
+                    (out, from) => out.copy_from_slice(&from[..out.len()]),
+                },
+                _ => out[run]
+                    .iter_mut()
+                    .zip(sources[first..].iter().step_by(step))
+                    .for_each(|(out, source)| *out = *source),
+            },
+        );
     }
     let mut out = Scratch::new(len * size);
     [typed::<u8>, typed::<u16>, typed::<u32>, typed::<u64>][size.ilog2() as usize](
@@ -78,7 +87,8 @@ impl Codelet for Map {
 
     fn compute(&self, patterns: u32, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let (out, mut patterns) = (vertex.output::<u8>(0)?, self.patterns[patterns as usize].iter());
-        let (len, mut spelt_out) = (out.len() / self.typed.dtype().size(), SmallVec::<[_; 2]>::new());
+        let (len, mut spelt_out) =
+            (out.len() >> self.typed.dtype().size().ilog2(), SmallVec::<[_; 2]>::new());
         for (field, &(arg, ref form)) in (1..).zip(&self.inputs) {
             if let Some(pattern) = matches!(form, Form::Repeated(_)).then(|| patterns.next()).flatten() {
                 spelt_out

@@ -1,5 +1,7 @@
 //! Runs an expression's instructions over blocks of elements. Floats are held as f32, and all else as i64.
 
+use std::ops::Range;
+
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x8};
 use poplar_sim::{DType, Fault, HalfUnit, narrow_to_halves, widen_halves};
@@ -40,14 +42,28 @@ pub(super) fn evaluate(
 ) -> Result<(), Fault> {
     let mut scratch = Scratch::<i64>::new(instructions.len() * BLOCK);
     let registers = scratch.as_chunks_mut::<BLOCK>().0;
+    dispatch!(Level::new(), simd => in_blocks(simd, instructions, args, registers, out, half))
+}
+
+#[inline(always)]
+fn in_blocks<S: Simd>(
+    simd: S,
+    instructions: &[Instruction],
+    args: &[Operand<'_>],
+    registers: &mut [Register],
+    out: &mut [u8],
+    half: &mut HalfUnit,
+) -> Result<(), Fault> {
     let last = instructions.len() - 1;
     let (dtype, size) = (instructions[last].dtype, instructions[last].dtype.size());
     for (block, out) in out.chunks_mut(BLOCK * size).enumerate() {
-        let len = out.len() / size;
-        for (number, &Instruction { dtype, source }) in instructions.iter().enumerate() {
+        let len = out.len() >> size.ilog2();
+        let elements = block * BLOCK..block * BLOCK + len;
+        for (number, instruction @ &Instruction { dtype, source }) in instructions.iter().enumerate() {
             let (earlier, rest) = registers.split_at_mut(number);
             let register = &mut rest[0];
             match source {
+                Source::Arg(_) if number < last && in_place(instruction, args, &elements).is_some() => {}
                 Source::Arg(arg) => match args[arg] {
                     Operand::Array(bytes) => {
                         load(dtype, &bytes[block * BLOCK * dtype.size()..][..len * dtype.size()], register)
@@ -63,9 +79,11 @@ pub(super) fn evaluate(
                 },
                 Source::Constant(bits) if block == 0 => splat(dtype, bits, len, register),
                 Source::Constant(_) => {}
-                Source::Apply(op, operands) => {
-                    let operands = operands.map(|operand| (instructions[operand].dtype, &earlier[operand]));
-                    apply(op, operands, dtype, len, register, half)?;
+                Source::Apply(op, [a, b, c]) => {
+                    let a = Input::new(&instructions[a], &earlier[a], args, &elements);
+                    let b = Input::new(&instructions[b], &earlier[b], args, &elements);
+                    let c = Input::new(&instructions[c], &earlier[c], args, &elements);
+                    apply(simd, op, [a, b, c], dtype, len, register, half)?;
                 }
             }
         }
@@ -80,7 +98,7 @@ pub(super) fn evaluate(
     Ok(())
 }
 
-#[inline]
+#[inline(always)]
 fn load(dtype: DType, bytes: &[u8], register: &mut Register) {
     match dtype {
         DType::F32 => bytemuck::cast_slice_mut(register)[..bytes.len()].copy_from_slice(bytes),
@@ -91,7 +109,7 @@ fn load(dtype: DType, bytes: &[u8], register: &mut Register) {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn splat(dtype: DType, bits: i64, len: usize, register: &mut Register) {
     if dtype.is_float() {
         floats_mut(register)[..len.next_multiple_of(8)].fill(f32::from_bits(bits as u32));
@@ -100,10 +118,53 @@ fn splat(dtype: DType, bits: i64, len: usize, register: &mut Register) {
     }
 }
 
-type Input<'a> = (DType, &'a Register);
+/// An operand of an instruction. Its type says which of the two lists has its values.
+#[derive(Clone, Copy)]
+struct Input<'a> {
+    dtype: DType,
+    floats: &'a [f32],
+    integers: &'a [i64],
+}
 
-#[inline]
-fn apply(
+impl<'a> Input<'a> {
+    #[inline(always)]
+    fn new(
+        made_by: &Instruction,
+        register: &'a Register,
+        args: &[Operand<'a>],
+        elements: &Range<usize>,
+    ) -> Self {
+        let floats = in_place(made_by, args, elements).map_or(floats(register), bytemuck::cast_slice);
+        Self { dtype: made_by.dtype, floats, integers: register }
+    }
+}
+
+/// Whole vectors of an f32 argument are not loaded into a register, but used where they lie.
+#[inline(always)]
+fn in_place<'a>(
+    instruction: &Instruction,
+    args: &[Operand<'a>],
+    elements: &Range<usize>,
+) -> Option<&'a [u8]> {
+    let Instruction { dtype: DType::F32, source: Source::Arg(arg) } = *instruction else { return None };
+    match args[arg] {
+        Operand::Array(bytes) if elements.end.is_multiple_of(8) => {
+            Some(&bytes[4 * elements.start..4 * elements.end])
+        }
+        _ => None,
+    }
+}
+
+#[inline(always)]
+fn each<A: Copy, B: Copy, T>(out: &mut [T], a: &[A], b: &[B], result: impl Fn(A, B) -> T) {
+    for (out, (&a, &b)) in out.iter_mut().zip(a.iter().zip(b)) {
+        *out = result(a, b);
+    }
+}
+
+#[inline(always)]
+fn apply<S: Simd>(
+    simd: S,
     op: Op,
     [a, b, c]: [Input<'_>; 3],
     dtype: DType,
@@ -112,17 +173,15 @@ fn apply(
     half: &mut HalfUnit,
 ) -> Result<(), Fault> {
     match op {
-        Op::Select if dtype.is_float() => {
-            (0..len).for_each(|at| floats_mut(out)[at] = floats(if a.1[at] == 0 { c.1 } else { b.1 })[at])
-        }
-        Op::Select => (0..len).for_each(|at| out[at] = if a.1[at] == 0 { c.1[at] } else { b.1[at] }),
+        Op::Select if dtype.is_float() => select(a.integers, b.floats, c.floats, &mut floats_mut(out)[..len]),
+        Op::Select => select(a.integers, b.integers, c.integers, &mut out[..len]),
         Op::Equal => compare(a, b, &mut out[..len], |a, b| a == b, |a, b| a == b),
         Op::Less => compare(a, b, &mut out[..len], |a, b| a < b, |a, b| a < b),
         Op::LessEqual => compare(a, b, &mut out[..len], |a, b| a <= b, |a, b| a <= b),
-        Op::BitAnd => (0..len).for_each(|at| out[at] = a.1[at] & b.1[at]),
-        Op::BitOr => (0..len).for_each(|at| out[at] = a.1[at] | b.1[at]),
-        Op::BitXor => (0..len).for_each(|at| out[at] = a.1[at] ^ b.1[at]),
-        Op::Not if dtype == DType::Bool => (0..len).for_each(|at| out[at] = a.1[at] ^ 1),
+        Op::BitAnd => each(&mut out[..len], a.integers, b.integers, |a, b| a & b),
+        Op::BitOr => each(&mut out[..len], a.integers, b.integers, |a, b| a | b),
+        Op::BitXor => each(&mut out[..len], a.integers, b.integers, |a, b| a ^ b),
+        Op::Not if dtype == DType::Bool => each(&mut out[..len], a.integers, b.integers, |a, _| a ^ 1),
         Op::Cast(_) => cast(a, dtype, len, out, half),
         _ if !dtype.is_float() => {
             (0..len).try_for_each(|at| integer_op(op, a, b, at).map(|value| out[at] = wrap(dtype, value)))?
@@ -132,14 +191,12 @@ fn apply(
             match op {
                 Op::Function(function) => {
                     let function = function.on_host();
-                    (0..len).for_each(|at| out[at] = function(floats(a.1)[at]));
+                    each(&mut out[..len], a.floats, b.floats, |a, _| function(a));
                 }
-                Op::Rem => (0..len).for_each(|at| out[at] = libm::fmodf(floats(a.1)[at], floats(b.1)[at])),
+                Op::Rem => each(&mut out[..len], a.floats, b.floats, libm::fmodf),
                 Op::Pow => (0..len).for_each(|at| out[at] = libm::pow(as_f64(a, at), as_f64(b, at)) as f32),
                 // Lanes past `len` hold leftovers, and their results are never used.
-                _ => {
-                    dispatch!(Level::new(), simd => vector_op(simd, op, floats(a.1), floats(b.1), &mut out[..len.next_multiple_of(8)]))
-                }
+                _ => vector_op(simd, op, a.floats, b.floats, &mut out[..len.next_multiple_of(8)]),
             }
             if dtype == DType::F16 && !matches!(op, Op::Max | Op::Min) {
                 round_to_half([a, b], &mut out[..len], half);
@@ -147,6 +204,14 @@ fn apply(
         }
     }
     Ok(())
+}
+
+/// Both choices are read, so that the loop needs no branch.
+#[inline(always)]
+fn select<T: Copy>(conditions: &[i64], chosen: &[T], otherwise: &[T], out: &mut [T]) {
+    for ((out, &condition), (&a, &b)) in out.iter_mut().zip(conditions).zip(chosen.iter().zip(otherwise)) {
+        *out = std::hint::select_unpredictable(condition != 0, a, b);
+    }
 }
 
 #[inline(always)]
@@ -157,20 +222,20 @@ fn compare(
     of_floats: impl Fn(f32, f32) -> bool,
     of_integers: impl Fn(i128, i128) -> bool,
 ) {
-    if a.0.is_float() {
-        (out.iter_mut().zip(floats(a.1)).zip(floats(b.1)))
-            .for_each(|((out, &a), &b)| *out = of_floats(a, b).into());
+    if a.dtype.is_float() {
+        each(out, a.floats, b.floats, |a, b| of_floats(a, b).into());
     } else {
-        (0..out.len()).for_each(|at| out[at] = of_integers(exact(a.0, a.1[at]), exact(b.0, b.1[at])).into());
+        each(out, a.integers, b.integers, |x, y| of_integers(exact(a.dtype, x), exact(b.dtype, y)).into());
     }
 }
 
 /// Half arithmetic gives NaN for an infinite operand, whatever the operation.
+#[inline(always)]
 fn round_to_half(operands: [Input<'_>; 2], results: &mut [f32], half: &mut HalfUnit) {
-    for (_, register) in operands.into_iter().filter(|(dtype, _)| dtype.is_float()) {
-        let operand = &floats(register)[..results.len()];
-        if operand.iter().fold(false, |any, value| any | value.is_infinite()) {
-            let mut accepted = operand.to_vec();
+    for operand in operands {
+        let values = &operand.floats[..results.len()];
+        if operand.dtype.is_float() && values.iter().fold(false, |any, value| any | value.is_infinite()) {
+            let mut accepted = values.to_vec();
             half.reject_infinities(&mut accepted);
             results
                 .iter_mut()
@@ -216,16 +281,16 @@ fn vector_op<S: Simd>(simd: S, op: Op, a: &[f32], b: &[f32], out: &mut [f32]) {
     }
 }
 
-fn as_f64((dtype, register): Input<'_>, at: usize) -> f64 {
-    if dtype.is_float() { floats(register)[at].into() } else { exact(dtype, register[at]) as f64 }
+fn as_f64(Input { dtype, floats, integers }: Input<'_>, at: usize) -> f64 {
+    if dtype.is_float() { floats[at].into() } else { exact(dtype, integers[at]) as f64 }
 }
 
 #[inline]
 fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Fault> {
-    if op == Op::Pow && b.0.is_float() {
+    if op == Op::Pow && b.dtype.is_float() {
         return Ok(libm::pow(as_f64(a, at), as_f64(b, at)) as i128 as i64);
     }
-    let (a, b) = (exact(a.0, a.1[at]), exact(b.0, b.1[at]));
+    let (a, b) = (exact(a.dtype, a.integers[at]), exact(b.dtype, b.integers[at]));
     let by_zero = || Fault::new("an integer was divided by zero");
     Ok(match op {
         Op::Neg => -a,
@@ -250,15 +315,14 @@ fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Faul
     } as i64)
 }
 
-fn cast((from, values): Input<'_>, to: DType, len: usize, out: &mut Register, half: &mut HalfUnit) {
+fn cast(input: Input<'_>, to: DType, len: usize, out: &mut Register, half: &mut HalfUnit) {
+    let Input { dtype: from, floats, integers } = input;
     match (from.is_float(), to.is_float()) {
-        (true, true) => floats_mut(out)[..len].copy_from_slice(&floats(values)[..len]),
-        (false, true) => (0..len).for_each(|at| floats_mut(out)[at] = exact(from, values[at]) as f32),
-        _ if to == DType::Bool => {
-            (0..len).for_each(|at| out[at] = (as_f64((from, values), at) != 0.0).into())
-        }
-        (true, false) => (0..len).for_each(|at| out[at] = wrap(to, floats(values)[at] as i128 as i64)),
-        (false, false) => (0..len).for_each(|at| out[at] = wrap(to, values[at])),
+        (true, true) => floats_mut(out)[..len].copy_from_slice(&floats[..len]),
+        (false, true) => (0..len).for_each(|at| floats_mut(out)[at] = exact(from, integers[at]) as f32),
+        _ if to == DType::Bool => (0..len).for_each(|at| out[at] = (as_f64(input, at) != 0.0).into()),
+        (true, false) => (0..len).for_each(|at| out[at] = wrap(to, floats[at] as i128 as i64)),
+        (false, false) => (0..len).for_each(|at| out[at] = wrap(to, integers[at])),
     }
     if to == DType::F16 && from != to {
         half.reject_infinities(&mut floats_mut(out)[..len]);

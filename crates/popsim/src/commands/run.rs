@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use popart_ir::{Array, Model, Session, SessionOptions};
-use poplar_sim::HalfOverflow;
+use poplar_sim::{Data, HalfOverflow};
 
 use crate::files::{self, borrowed};
 use crate::fit::FitFlag;
@@ -119,7 +119,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     if let Some(path) = &args.out {
         popart_ir::write_whole(path, |file| files::write_npz(file, &outputs).map_err(std::io::Error::other))?;
     }
-    if outputs.iter().any(|(_, array)| array.to_f64().iter().any(|value| value.is_nan())) {
+    if outputs.iter().any(|(_, array)| values(array).any(f64::is_nan)) {
         console::note(
             "warning: an output holds NaN, and --trap names the node where it first appears. In half precision the IPU turns an infinite operand into NaN, unless --half-overflow inf is given",
         );
@@ -128,15 +128,28 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     report.finish(&session)
 }
 
+/// The elements, converted a few at a time.
+fn values(array: &Array) -> Box<dyn Iterator<Item = f64> + '_> {
+    const AT_ONCE: usize = 1 << 14;
+    let Array::Device(data) = array else { return Box::new(array.to_f64().into_iter()) };
+    let (bytes, dtype) = (data.to_bytes(), data.dtype());
+    Box::new((0..data.len()).step_by(AT_ONCE).flat_map(move |start| {
+        let len = AT_ONCE.min(data.len() - start);
+        let part =
+            Data::from_bytes(dtype, &[len], bytes.slice(start * dtype.size()..(start + len) * dtype.size()));
+        Array::from(part.expect("it has the bytes of so many elements")).to_f64()
+    }))
+}
+
 fn describe(name: &str, array: &Array) -> String {
     const SHOWN: usize = 4;
-    let (values, is_float) = (array.to_f64(), array.element_type().on_device().is_float());
-    let shown = values
-        .iter()
+    let (len, is_float) =
+        (array.shape().iter().product::<usize>(), array.element_type().on_device().is_float());
+    let shown = values(array)
         .take(SHOWN)
         .map(|value| if is_float { format!("{value:.4}") } else { value.to_string() });
-    let shown: Vec<_> = shown.chain((values.len() > SHOWN).then(|| "…".into())).collect();
-    let not_finite = values.iter().filter(|value| !value.is_finite()).count();
+    let shown: Vec<_> = shown.chain((len > SHOWN).then(|| "…".into())).collect();
+    let not_finite = values(array).filter(|value| !value.is_finite()).count();
     let warning =
         if not_finite > 0 { format!(", of which {not_finite} are NaN or infinite") } else { String::new() };
     format!("Output {name}: {}{:?} = [{}]{warning}", array.element_type(), array.shape(), shown.join(", "))

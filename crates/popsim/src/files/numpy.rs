@@ -1,12 +1,13 @@
 //! NumPy's `.npy` and `.npz` files.
 
-use std::io::{Cursor, Read, Write};
+use std::io::{BufWriter, Cursor, Read, Write};
 
 use anyhow::{Context, Result, bail, ensure};
 use npyz::{AutoSerialize, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 use popart_ir::Array;
 use popart_ir::half::f16;
 use popart_ir::ndarray::{ArrayD, IxDyn, ShapeBuilder};
+use poplar_sim::Element;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -76,24 +77,30 @@ pub(crate) fn write_npz(file: impl Write, arrays: &[(String, Array)]) -> Result<
         if arrays[..position].iter().any(|(earlier, _)| earlier == name) {
             continue;
         }
-        let bytes = match array {
-            Array::Device(data) => poplar_sim::with_element!(data.dtype(), T => npy(&data.to_array::<T>()?)?),
-            _ => npy(&array.to_f64())?,
-        };
-        let options = SimpleFileOptions::default()
-            .compression_method(CompressionMethod::Stored)
-            .large_file(bytes.len() >= u32::MAX as usize);
+        let is_large = array.shape().iter().product::<usize>() >= u32::MAX as usize / 16;
+        let options =
+            SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(is_large);
         archive.start_file(format!("{name}.npy"), options)?;
-        archive.write_all(&bytes)?;
+        let (file, shape) = (BufWriter::new(&mut archive), array.shape());
+        match array {
+            Array::Device(data) => poplar_sim::with_element!(data.dtype(), T => {
+                write_npy(file, shape, data.to_bytes().chunks_exact(size_of::<T>()).map(<T as Element>::from_bytes))?
+            }),
+            _ => write_npy(file, shape, array.to_f64())?,
+        }
     }
     Ok(archive.finish().map(drop)?)
 }
 
-fn npy<T: AutoSerialize>(array: &ArrayD<T>) -> Result<Vec<u8>> {
-    let (mut bytes, shape) = (Vec::new(), array.shape().iter().map(|&size| size as u64).collect::<Vec<_>>());
+fn write_npy<T: AutoSerialize>(
+    mut file: impl Write,
+    shape: &[usize],
+    elements: impl IntoIterator<Item = T>,
+) -> Result<()> {
+    let shape: Vec<_> = shape.iter().map(|&size| size as u64).collect();
     let mut writer =
-        npyz::WriteOptions::<T>::new().default_dtype().shape(&shape).writer(&mut bytes).begin_nd()?;
-    array.iter().try_for_each(|element| writer.push(element))?;
+        npyz::WriteOptions::<T>::new().default_dtype().shape(&shape).writer(&mut file).begin_nd()?;
+    writer.extend(elements)?;
     writer.finish()?;
-    Ok(bytes)
+    Ok(file.flush()?)
 }
