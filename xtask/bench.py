@@ -47,7 +47,9 @@ def minilm(batch: int) -> Workload:
 def resnet18(folder: Path) -> Workload:
     path = folder / "resnet18.onnx"
     write_resnet18(path)
-    return Workload("ResNet-18", path, {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)})
+    return Workload(
+        "ResNet-18", path, {"image": np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)}
+    )
 
 
 def encoder(name: str, folder: Path, layers: int, shape: tuple[int, int, int]) -> Workload:
@@ -91,7 +93,11 @@ class Bench:
         """Times `popsim run`, or with `--loss` among the flags, `popsim train`."""
         inputs, outputs, trains = self.folder / "inputs.npz", self.folder / "outputs.npz", "--loss" in flags
         np.savez(inputs, allow_pickle=False, **workload.inputs)
-        job = ["train", "--data", inputs, "--steps"] if trains else ["run", "--inputs", inputs, "--out", outputs, "--repeat"]
+        job = (
+            ["train", "--data", inputs, "--steps"]
+            if trains
+            else ["run", "--inputs", inputs, "--out", outputs, "--repeat"]
+        )
         command = [self.popsim, *job, runs, workload.model, "--threads", threads or self.threads, "--json", *flags]
         output, peak_bytes = peak_memory([str(word) for word in command])
         wall, results = json.loads(output)["wall"], {} if trains else dict(np.load(outputs))
@@ -103,7 +109,9 @@ class Bench:
             for _ in range(self.rounds)
         ]
         for name, expected in rounds[0][1].outputs.items():
-            np.testing.assert_allclose(rounds[0][0].outputs[name], expected, rtol=1e-3, atol=1e-4 * np.abs(expected).max())
+            np.testing.assert_allclose(
+                rounds[0][0].outputs[name], expected, rtol=1e-3, atol=1e-4 * np.abs(expected).max()
+            )
         return [
             workload.name,
             f"{median(ours.run_s for ours, _, _ in rounds) * 1e3:.0f} ms",
@@ -122,12 +130,14 @@ class Bench:
         plain, peer = self.time(one), time_onnxruntime(one, self.threads)
         step = self.time(labelled, "--loss", "mse", "--labels", "labels")
         shallow, deep, wide = (
-            self.time(encoder("", self.folder, layers, (batch, 128, 256))) for layers, batch in [(2, 1), (20, 1), (2, 10)]
+            self.time(encoder("", self.folder, layers, (batch, 128, 256)))
+            for layers, batch in [(2, 1), (20, 1), (2, 10)]
         )
         return {
             "MiniLM training step, over its forward pass": step.run_s / plain.run_s,
             f"MiniLM on one thread, over {self.threads}": self.time(one, threads=1).run_s / plain.run_s,
-            "MiniLM on the strict executor, over onnxruntime": self.time(one, "--executor", "strict", runs=1).run_s / peer.run_s,
+            "MiniLM on the strict executor, over onnxruntime": self.time(one, "--executor", "strict", runs=1).run_s
+            / peer.run_s,
             "compiling ten times the layers": deep.prepare_s / shallow.prepare_s,
             "compiling ten times the batch": wide.prepare_s / shallow.prepare_s,
             "running ten times the batch": wide.run_s / shallow.run_s,
@@ -138,9 +148,13 @@ def main() -> None:
     bench = Bench(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
     folder = bench.folder
     folder.mkdir(parents=True, exist_ok=True)
-    print(f"onnxruntime {onnxruntime.__version__}, {bench.threads} threads on {os.cpu_count()} cores, median of {bench.rounds} rounds")
+    print(
+        f"onnxruntime {onnxruntime.__version__}, {bench.threads} threads on {os.cpu_count()} cores, median of {bench.rounds} rounds"
+    )
     row = "{:<18}{:>10}{:>14}{:>8}{:>10}{:>18}{:>8}{:>14}"
-    print(row.format("workload", "popsim", "onnxruntime", "ratio", "half/f32", "load + compile", "ratio", "peak memory"))
+    print(
+        row.format("workload", "popsim", "onnxruntime", "ratio", "half/f32", "load + compile", "ratio", "peak memory")
+    )
     vit = encoder("ViT-base encoder", folder, 12, (1, 197, 768))
     for workload in [minilm(1), minilm(8), resnet18(folder), square_matmul(2048, folder), vit]:
         print(row.format(*bench.compare(workload)), flush=True)

@@ -48,6 +48,8 @@ def write_encoder(path: Path, layers: int, width: int, tokens: int) -> None:
     encoder, y = Encoder(width, tokens), "x"
     for _ in range(layers):
         y = encoder.layer(y)
-    ends = [onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", tokens, width]) for name in ("x", y)]
+    ends = [
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["batch", tokens, width]) for name in ("x", y)
+    ]
     graph = onnx.helper.make_graph(encoder.nodes, "encoder", ends[:1], ends[1:], encoder.weights)
     onnx.save(onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 20)], ir_version=9), path)

@@ -5,14 +5,13 @@ use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::cargo;
+use crate::shell::built;
 
 pub(crate) fn run(folders: &[PathBuf]) -> Result<()> {
     let folders = folders.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;
     for executor in ["fast", "strict"] {
-        let mut check = cargo();
-        check
-            .args(["run", "--quiet", "--package", "popsim", "--", "check", "--executor", executor])
+        let mut check = built("popsim")?;
+        check.args(["check", "--executor", executor])
             .args(&folders);
         let output = check.stderr(Stdio::inherit()).output()?;
         let text = String::from_utf8_lossy(&output.stdout);

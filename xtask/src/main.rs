@@ -3,6 +3,7 @@
 
 mod conformance;
 mod operators;
+mod package;
 mod python;
 mod shell;
 
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Parser;
-use shell::{cargo, run};
+use shell::{built, cargo, run};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -19,8 +20,8 @@ enum Chore {
     Ci,
     /// Write the table in docs/operators.md from the registry
     Operators,
-    /// Lint and type-check the Python that the benchmark uses
-    LintPython,
+    /// Build and install the wheel, lint all Python and JavaScript, and test the package and the report in Chromium
+    Python,
     /// Run ONNX cases on both executors
     Conformance {
         /// Folders of cases
@@ -62,22 +63,14 @@ fn main() -> Result<()> {
             operators::run(false)?;
             ["first_graph", "own_codelet", "build_and_train", "causal_attention"]
                 .into_iter()
-                .try_for_each(|example| run(cargo().args(["run", "--quiet", "--example", example])))
+                .try_for_each(|example| run(&mut built(&format!("examples/{example}"))?))
         }
         Chore::Operators => operators::run(true),
-        Chore::LintPython => {
-            let python = python::environment("lint", &["ruff==0.17.8", "mypy==2.5.0", "numpy==2.4.6"])?;
-            run(python().args(["-m", "ruff", "check", "--no-cache", "xtask"]))?;
-            run(python()
-                .args(["-m", "mypy", "--strict", "--ignore-missing-imports", "--cache-dir"])
-                .arg(shell::target_dir().join("mypy"))
-                .arg("xtask"))
-        }
+        Chore::Python => package::check(),
         Chore::Conformance { folders } => conformance::run(&folders),
         Chore::Fidelity { args } => {
             let has_folder = args.first().is_some_and(|first| !first.starts_with('-'));
-            run(cargo()
-                .args(["run", "--quiet", "--package", "fidelity", "--"])
+            run(built("fidelity")?
                 .args((!has_folder).then_some("../shared/hardware"))
                 .args(args))
         }

@@ -32,3 +32,10 @@ pub(crate) fn run(command: &mut Command) -> Result<()> {
     ensure!(status.success(), "`{line}` failed: {status}");
     Ok(())
 }
+
+/// A program or `examples/NAME` of the workspace. All are built together, with the features that the tests have, since
+/// building one package alone would compile everything again.
+pub(crate) fn built(name: &str) -> Result<Command> {
+    run(cargo().args(["build", "--quiet", "--workspace", "--bins", "--examples"]))?;
+    Ok(command(target_dir().join("debug").join(name)))
+}

@@ -73,6 +73,11 @@ impl<'a> Lowering<'a> {
             let node = &self.ir[id];
             let inputs = node.inputs().iter().map(|&input| self.tensor(input)).collect::<Result<Vec<_>>>()?;
             let cx = &mut Cx::new(&self.graph(node.provenance.ipu).scoped(&node.provenance.name), program);
+            let is_view = node.op.is_view(&self.ir.input_types(id));
+            if !is_view {
+                // To a reader of profiles, fusing is how a chain of element-wise nodes is run, not what it is.
+                cx.note_kind(&node.op.kind().replace("Fused", "Elementwise"));
+            }
             let outputs = node
                 .op
                 .lower(cx, &self.site(id), &inputs)
@@ -86,9 +91,7 @@ impl<'a> Lowering<'a> {
                     node.place()
                 );
                 // A variable that is viewed or overwritten keeps the name of the value that it was made for.
-                if !node.op.is_view(&self.ir.input_types(id))
-                    && inputs.iter().all(|input| !tensor.shares_variable_with(input))
-                {
+                if !is_view && inputs.iter().all(|input| !tensor.shares_variable_with(input)) {
                     self.ipus[0].set_name(&tensor, &self.ir[value].name)?;
                 }
                 self.bind(value, tensor);

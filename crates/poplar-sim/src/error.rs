@@ -54,6 +54,9 @@ pub enum Error {
         /// What happened.
         problem: String,
     },
+    /// The run was [stopped](crate::Engine::stop_when).
+    #[error("the run was stopped")]
+    Stopped,
     /// The host cannot give an engine the memory that it needs.
     #[error("the host cannot allocate the {0} bytes that running this program needs")]
     HostMemory(u64),

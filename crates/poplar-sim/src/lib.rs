@@ -57,7 +57,8 @@ pub use graph::{ComputeSet, Graph, Stream, TileMapping};
 pub use halves::{narrow_to_halves, widen_halves};
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
 pub use profile::{
-    Cycles, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile, TileMemory,
+    Cycles, Event, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile, TensorMemory,
+    TileMemory,
 };
 pub use program::{Function, Program, Stage};
 pub use rounding::{HalfOverflow, HalfUnit, Rounding, scramble};

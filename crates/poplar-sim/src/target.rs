@@ -241,6 +241,12 @@ impl Target {
         (self.vector_bytes as usize / dtype.size()).max(1)
     }
 
+    /// Each AMP unit does one multiply-add of f32 in a cycle, or four of f16 (stated).
+    pub(crate) fn peak_flops_per_second(&self, dtype: DType) -> f64 {
+        let per_unit = if dtype == DType::F16 { 8.0 } else { 2.0 };
+        per_unit * self.amp_units as f64 * self.tiles() as f64 * self.clock_mhz * 1e6
+    }
+
     /// Tile cycles for `items` shared among the workers, each of which takes `slots` issue slots.
     pub fn worker_cycles(&self, items: usize, slots: u64) -> u64 {
         ((items as u64).div_ceil(self.workers) * self.workers).saturating_mul(slots)

@@ -7,20 +7,12 @@ use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use popart_ir::Dim;
+use popsim_report::text::harmless;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::{self, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
-
-/// Names come from files, and must not be able to steer the terminal.
-fn harmless(text: &str) -> String {
-    text.chars()
-        .map(|character| {
-            if character.is_control() && character != '\n' { char::REPLACEMENT_CHARACTER } else { character }
-        })
-        .collect()
-}
 
 /// Prints a result. A reader that has gone away, as `head` does, is no error.
 pub(crate) fn print(text: impl Display) -> Result<()> {

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::console;
 use crate::report::{Report, timed};
-use crate::summary::{grouped, size, table};
+use popsim_report::text::{grouped, size, table};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Making it fit")]

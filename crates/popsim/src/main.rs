@@ -5,7 +5,6 @@ mod console;
 mod files;
 mod fit;
 mod flags;
-mod random;
 mod report;
 mod summary;
 mod trainer;
@@ -38,6 +37,8 @@ enum Command {
     Train(train::Args),
     /// Plan and profile a sparse fully-connected layer beside the dense one
     Sparse(sparse::Args),
+    /// Show a saved profile, or the difference of two
+    Report(commands::report::Args),
     /// Print the IR after any pass, and why patterns declined
     Ir(ir::Args),
     /// Run cases in the ONNX backend-test layout, or folders of them
@@ -79,6 +80,7 @@ fn main() -> ExitCode {
         Command::Profile(args) => run::profile(&args),
         Command::Train(args) => train::run(&args),
         Command::Sparse(args) => sparse::run(&args),
+        Command::Report(args) => commands::report::run(&args),
         Command::Ir(args) => ir::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Operators => console::print(popart_ir::operator_table().trim_end()),

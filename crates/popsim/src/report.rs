@@ -1,10 +1,9 @@
 //! What a command says about a compiled model, whether or not it fits.
 
-use std::io::Write;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use popart_ir::{Ir, Session};
+use popart_ir::Session;
 use poplar_sim::Profile;
 use serde::Serialize;
 use serde_json::json;
@@ -30,7 +29,10 @@ pub(crate) fn timed<T>(seconds: &mut f64, work: impl FnOnce() -> T) -> T {
 
 pub(crate) struct Report<'a> {
     flags: &'a OutputFlags,
+    title: String,
     pub wall: Wall,
+    /// One for each step of training, if this is a training run.
+    pub losses: Option<Vec<f64>>,
     /// More keys for the JSON summary.
     pub extra: serde_json::Map<String, serde_json::Value>,
     /// More lines for the summary that people read.
@@ -38,9 +40,16 @@ pub(crate) struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub(crate) fn new(flags: &'a OutputFlags) -> Result<Self> {
-        files::check_writable(&flags.profile)?;
-        Ok(Self { flags, wall: Wall::default(), extra: serde_json::Map::new(), lines: Vec::new() })
+    pub(crate) fn new(flags: &'a OutputFlags, title: String) -> Result<Self> {
+        files::check_writable(flags.files())?;
+        Ok(Self {
+            flags,
+            title,
+            losses: None,
+            wall: Wall::default(),
+            extra: serde_json::Map::new(),
+            lines: Vec::new(),
+        })
     }
 
     pub(crate) fn is_json(&self) -> bool {
@@ -51,57 +60,72 @@ impl<'a> Report<'a> {
     pub(crate) fn compile<T>(&mut self, compile: impl FnOnce() -> popart_ir::Result<T>) -> Result<T> {
         let result = timed(&mut self.wall.compile_s, compile);
         if let Err(popart_ir::Error::Device(poplar_sim::Error::OutOfMemory(profile))) = &result {
-            self.show(profile, None)?;
+            self.show(Profile::clone(profile))?;
         }
         Ok(result?)
     }
 
     pub(crate) fn finish(&mut self, session: &Session) -> Result<()> {
-        let profile = &session.profile().context("nothing was compiled")?;
+        let profile = session.profile().context("nothing was compiled")?;
         if let Some(bytes) = session.bytes_moved() {
             self.extra.insert("bytes_moved".into(), (bytes / self.wall.run_s.len().max(1) as u64).into());
         }
-        self.finish_with(profile, session.ir())
+        self.finish_with(profile)
     }
 
-    pub(crate) fn finish_with(&self, profile: &Profile, ir: Option<&Ir>) -> Result<()> {
+    pub(crate) fn finish_with(&self, profile: Profile) -> Result<()> {
         if !profile.fits {
             console::note(format_args!(
                 "warning: {}",
                 poplar_sim::Error::OutOfMemory(Box::new(profile.clone()))
             ));
         }
-        self.show(profile, ir)
+        self.show(profile)
     }
 
-    fn show(&self, profile: &Profile, ir: Option<&Ir>) -> Result<()> {
-        if let Some(path) = &self.flags.profile {
-            let json = profile.to_json()?;
-            popart_ir::write_whole(path, |file| file.write_all(json.as_bytes()))?;
-        }
+    fn show(&self, mut profile: Profile) -> Result<()> {
+        (profile.title, profile.losses) = (self.title.clone(), self.losses.clone().unwrap_or_default());
+        write_files(self.flags, &profile, None)?;
         if !self.flags.json {
-            return console::print(summary::text(profile, ir, &self.wall, &self.lines));
+            return console::print(summary::text(&profile, &self.wall, &self.lines));
         }
-        let memory = &profile.memory;
-        let mut object = json!({
-            "fits": profile.fits,
-            "tiles_used": profile.tiles_used,
-            "cycles": profile.cycles,
-            "device_seconds": profile.device_seconds,
-            "exchange_bytes": profile.exchange_bytes,
-            "flops": profile.flops,
-            "memory": {
-                "tile_bytes": memory.tile_bytes,
-                "max_tile_bytes": memory.max_tile_bytes,
-                "total_bytes": memory.total_bytes,
-                "fullest_tile": memory.fullest_tile,
-            },
-            "link_bytes": profile.link_bytes,
-            "ipus": profile.ipus,
-            "stages": profile.stages,
-            "wall": self.wall,
-        });
+        let mut object = main_figures(&profile);
+        object["wall"] = json!(self.wall);
         self.extra.iter().for_each(|(key, value)| object[key] = value.clone());
+        self.losses.iter().for_each(|losses| object["losses"] = json!(losses));
         console::print(format_args!("{object:#}"))
     }
+}
+
+/// Writes whichever of the profile, the page and the trace the flags ask for.
+pub(crate) fn write_files(flags: &OutputFlags, profile: &Profile, against: Option<&Profile>) -> Result<()> {
+    if let Some(path) = &flags.profile {
+        files::write_text(path, &profile.to_json()?)?;
+    }
+    if let Some(path) = &flags.report {
+        files::write_text(path, &popsim_report::html(profile, against))?;
+    }
+    flags.trace.iter().try_for_each(|path| files::write_text(path, &popsim_report::trace(profile)))
+}
+
+/// The keys of `--json` that come from the profile.
+pub(crate) fn main_figures(profile: &Profile) -> serde_json::Value {
+    let memory = &profile.memory;
+    json!({
+        "fits": profile.fits,
+        "tiles_used": profile.tiles_used,
+        "cycles": profile.cycles,
+        "device_seconds": profile.device_seconds,
+        "exchange_bytes": profile.exchange_bytes,
+        "flops": profile.flops,
+        "memory": {
+            "tile_bytes": memory.tile_bytes,
+            "max_tile_bytes": memory.max_tile_bytes,
+            "total_bytes": memory.total_bytes,
+            "fullest_tile": memory.fullest_tile,
+        },
+        "link_bytes": profile.link_bytes,
+        "ipus": profile.ipus,
+        "stages": profile.stages,
+    })
 }

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use popart_ir::{Array, TrainingSession};
+use popsim_jobs::random;
 use rand::seq::SliceRandom;
 
 use crate::report::{Report, timed};
-use crate::{Failed, console, random};
+use crate::{Failed, console};
 
 /// Arrays by input name, with examples along axis 0.
 pub(crate) struct Batches {
@@ -80,7 +81,7 @@ pub(crate) fn train(
     report: &mut Report<'_>,
     mut after_step: impl FnMut(&TrainingSession) -> Result<()>,
 ) -> Result<()> {
-    report.extra.insert("losses".into(), Vec::<f64>::new().into());
+    report.losses = Some(Vec::new());
     let first_batch = batches.at(session.steps())?;
     report.compile(|| session.load(&first_batch))?;
     let bar = ProgressBar::new(steps)
@@ -92,7 +93,7 @@ pub(crate) fn train(
         let loss = anchors[0].1.to_f64().sum();
         if !loss.is_finite() {
             bar.abandon();
-            report.extra.insert("losses".into(), losses.clone().into());
+            report.losses = Some(losses.clone());
             report.finish(session)?;
             let hint = if losses.is_empty() {
                 "check the data and the weights for NaN and infinity, and with --half try --half-overflow inf"
@@ -114,6 +115,6 @@ pub(crate) fn train(
     if let (Some(first), Some(last)) = (losses.first(), losses.last()) {
         report.lines.push(format!("Trained for {steps} steps: the loss went from {first:.4} to {last:.4}."));
     }
-    report.extra.insert("losses".into(), losses.into());
+    report.losses = Some(losses);
     Ok(())
 }

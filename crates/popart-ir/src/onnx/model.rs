@@ -12,8 +12,8 @@ use prost::Message;
 
 use super::functions::Functions;
 use super::proto::{
-    DimensionProto, GraphProto, ModelProto, NodeProto, ShapeProto, TensorType, TypeProto, ValueInfoProto,
-    standard_opset,
+    DimensionProto, FunctionProto, GraphProto, ModelProto, NodeProto, ShapeProto, TensorType, TypeProto,
+    ValueInfoProto, standard_opset,
 };
 use super::{order, tensor};
 use crate::ops;
@@ -134,6 +134,33 @@ impl Model {
         decode(bytes.into())
             .and_then(|proto| Self::new(proto, path.parent()))
             .map_err(|error| error.within(path.display()))
+    }
+
+    /// The files in which the model at `path` keeps tensors, relative to its folder. Any that would leave it is left out.
+    #[doc(hidden)]
+    pub fn external_files(path: &Path) -> Result<Vec<String>> {
+        let bytes = std::fs::read(path).map_err(|error| Error::invalid(path.display(), error))?;
+        let (model, mut files) = (decode(bytes.into())?, IndexSet::new());
+        let functions: Vec<_> =
+            model.functions.iter().flat_map(|bytes| FunctionProto::decode(bytes.clone())).collect();
+        let mut nodes: Vec<_> = functions.iter().flat_map(|function| &function.node).collect();
+        let (mut graphs, mut tensors) = (Vec::from_iter(&model.graph), Vec::new());
+        while !(graphs.is_empty() && nodes.is_empty()) {
+            for graph in graphs.drain(..) {
+                tensors.extend(&graph.initializer);
+                nodes.extend(&graph.node);
+            }
+            for node in nodes.drain(..) {
+                graphs.extend(node.graphs());
+                for attribute in &node.attribute {
+                    let sparse =
+                        attribute.sparse_tensor.iter().flat_map(|sparse| [&sparse.values, &sparse.indices]);
+                    tensors.extend(sparse.chain([&attribute.t]).flatten());
+                }
+            }
+        }
+        files.extend(tensors.into_iter().filter_map(tensor::external_file).map(String::from));
+        Ok(files.into_iter().collect())
     }
 
     /// Reads a model that has no external data.

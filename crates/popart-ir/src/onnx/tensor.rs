@@ -180,15 +180,23 @@ pub(crate) fn encode(name: &str, array: &Array) -> TensorProto {
     }
 }
 
+/// The path is judged as written. Links are followed, since model caches are made of them.
+fn stays_inside(location: &str) -> bool {
+    Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+}
+
+/// The file that holds a tensor's data, if there is one and it may be read.
+pub(super) fn external_file(proto: &TensorProto) -> Option<&str> {
+    let location = &proto.external_data.iter().find(|entry| entry.key == "location")?.value;
+    (proto.data_location == 1 && stays_inside(location)).then_some(location)
+}
+
 fn read_external(proto: &TensorProto, folder: Option<&Path>, needed: usize) -> Result<Bytes> {
     let entry =
         |key: &str| proto.external_data.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
     let location = entry("location").ok_or_else(|| Error::invalid("external data", "has no location"))?;
     let place = format!("data file `{location}`");
-    // The path is judged as written. Links are followed, since model caches are made of them.
-    let stays_inside =
-        Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    ensure!(stays_inside, place, "leaves the model's folder");
+    ensure!(stays_inside(location), place, "leaves the model's folder");
     let path = folder
         .ok_or_else(|| Error::invalid(&place, "can only be found for a model that is loaded from a file"))?
         .join(location);

@@ -11,6 +11,9 @@ mod options;
 mod replica;
 mod training;
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use anchors::Anchors;
 pub(crate) use batch::Parts;
 use compile::Compiled;
@@ -40,6 +43,7 @@ pub struct Session {
     parked: IndexMap<String, Data>,
     /// The runs so far, on which random numbers and stochastic rounding depend.
     runs: u64,
+    stop: Arc<AtomicBool>,
 }
 
 impl Session {
@@ -54,6 +58,7 @@ impl Session {
             has_run: false,
             parked: IndexMap::new(),
             runs: 0,
+            stop: Arc::default(),
         })
     }
 
@@ -76,6 +81,11 @@ impl Session {
     /// The bytes that the strict executor has moved between tiles since it was loaded.
     pub fn bytes_moved(&self) -> Option<u64> {
         self.engine.as_ref()?.bytes_moved()
+    }
+
+    /// As [`Engine::stop_when`], for the runs that follow.
+    pub fn stop_when(&mut self, flag: Arc<AtomicBool>) {
+        self.stop = flag;
     }
 
     /// Compiles, without allocating any element storage. `inputs` may be partial or empty if the options bind
@@ -171,7 +181,9 @@ impl Session {
             self.parked.retain(|name, _| !compiled.state.contains(name));
             self.engine = Some(engine);
         }
-        Ok((compiled, self.engine.as_mut().expect("it has just loaded")))
+        let engine = self.engine.as_mut().expect("it has just loaded");
+        engine.stop_when(self.stop.clone());
+        Ok((compiled, engine))
     }
 
     /// Drops the engine, keeping what training has changed on it.

@@ -92,6 +92,7 @@ pub(crate) fn lower(
     let mut by_ipu = BTreeMap::from([(first.ipu, shared.clone())]);
     for update in updates {
         let cx = &mut Cx::new(&ipus[update.ipu].scoped(&format!("update {}", update.name)), program);
+        cx.note_kind("WeightUpdate");
         if let std::collections::btree_map::Entry::Vacant(entry) = by_ipu.entry(update.ipu) {
             let copy = |factor: &Factor| match factor {
                 Factor::OnDevice(tensor) => popops::cast(cx, tensor, DType::F32).map(Factor::OnDevice),

@@ -11,6 +11,7 @@ use super::liveness::{Lifetime, Liveness};
 use super::pack::{Packing, Request, pack};
 use super::placement::ALIGNMENT;
 use super::schedule::Schedule;
+use super::tensors::Listing;
 use crate::graph::Variables;
 use crate::{LiveItem, Memory, Target, TileMemory};
 
@@ -146,6 +147,7 @@ impl Allocation {
         let fullest_tile = (0..needs.len()).min_by_key(|&tile| Reverse(needs[tile].total)).unwrap_or(0);
         let (owners, requests) = contents.on(fullest_tile as u32..fullest_tile as u32 + 1).remove(0);
         let (peak_step, items) = peak(&owners, &requests, variables, schedule);
+        let Listing { tensors, spreads } = Listing::new(contents);
         let memory = Memory {
             tile_bytes: target.tile_bytes,
             max_tile_bytes: needs[fullest_tile].total,
@@ -154,6 +156,9 @@ impl Allocation {
             peak_step,
             largest: largest(items, &needs[fullest_tile]),
             tiles: needs,
+            tensors,
+            spreads: spreads.into_iter().collect(),
+            moments: Vec::new(),
         };
         Self { memory, tiles_used, stage_bytes }
     }
@@ -268,7 +273,7 @@ fn peak(
             || request.lifetime.spans().iter().any(|span| time.is_some_and(|time| span.contains(&time)));
         let name = || match *owner {
             Owner::Variable(number) => variables.list[number as usize].name.to_string(),
-            Owner::Buffers { step } => format!("operand buffers of {}", schedule.steps[step as usize].label),
+            Owner::Buffers { step } => schedule.steps[step as usize].buffers_name(),
         };
         is_live.then(|| LiveItem { name: name(), bytes: request.bytes, always_live })
     };

@@ -19,6 +19,34 @@ pub(crate) struct Tally {
     pub added: BTreeMap<(usize, usize), u64>,
     pub clocks: Clocks,
     pub notes: Vec<String>,
+    pub order: Order,
+}
+
+/// The steps as they ran, as far as they are listed.
+#[derive(Clone, Default)]
+pub(crate) struct Order {
+    pub steps: Vec<u32>,
+    /// By position, the vertices' cycles where they reported more than their estimates.
+    pub computed: BTreeMap<usize, Phase>,
+    /// How much has been listed, in events.
+    effort: u64,
+    pub is_cut_short: bool,
+}
+
+impl Order {
+    /// So that a profile takes a fraction of a second, however long its loops are.
+    const MAX_EFFORT: u64 = 2_000_000;
+
+    /// Lists a run of a step, unless the list is full.
+    fn add(&mut self, number: usize, step: &Step, computed: Option<&Phase>) {
+        const EFFORT_OF_A_PHASE: u64 = 16;
+        self.effort += step.events().max(1) + computed.map_or(0, |_| EFFORT_OF_A_PHASE);
+        self.is_cut_short = self.effort > Self::MAX_EFFORT;
+        if !self.is_cut_short {
+            self.computed.extend(computed.map(|phase| (self.steps.len(), phase.clone())));
+            self.steps.push(number as u32);
+        }
+    }
 }
 
 fn advance(clocks: &mut Clocks, phases: [&Phase; 3]) {
@@ -36,7 +64,7 @@ fn advance(clocks: &mut Clocks, phases: [&Phase; 3]) {
 impl Tally {
     pub(crate) fn new(compiled: &Compiled) -> Self {
         let (runs, clocks) = (vec![0; compiled.schedule.steps.len()], vec![Some(0); compiled.target.ipus]);
-        Self { runs, added: BTreeMap::new(), clocks, notes: Vec::new() }
+        Self { runs, added: BTreeMap::new(), clocks, notes: Vec::new(), order: Order::default() }
     }
 
     /// Counts one run of a step. `computed` replaces its estimate if its vertices reported more cycles.
@@ -47,6 +75,7 @@ impl Tally {
             *added = added.saturating_add(cycles.compute - estimated.cycles[&ipu].compute);
         }
         self.runs[number] += 1;
+        self.order.add(number, step, computed);
         advance(&mut self.clocks, [inbound, computed.unwrap_or(estimated), outbound]);
     }
 
@@ -55,6 +84,7 @@ impl Tally {
         let (steps, mut tally) = (&compiled.schedule.steps, Self::new(compiled));
         let path = Path::choose(&compiled.schedule.programs[program], steps, &mut tally.notes).0;
         path.count(1, &mut tally.runs);
+        path.list(steps, &mut tally.order);
         path.time(steps, std::slice::from_mut(&mut tally.clocks));
         tally
     }
@@ -123,6 +153,22 @@ impl Path {
             Self::Step(step) => runs[*step] = runs[*step].saturating_add(times),
             Self::Repeat(count, parts) => {
                 parts.iter().for_each(|part| part.count(times.saturating_mul(*count), runs))
+            }
+        }
+    }
+
+    fn list(&self, steps: &[Step], order: &mut Order) {
+        match self {
+            _ if order.is_cut_short => {}
+            Self::Step(step) => order.add(*step, &steps[*step], None),
+            Self::Repeat(count, parts) => {
+                for _ in 0..*count {
+                    let listed = order.steps.len();
+                    parts.iter().for_each(|part| part.list(steps, order));
+                    if order.steps.len() == listed {
+                        break;
+                    }
+                }
             }
         }
     }

@@ -9,7 +9,7 @@ use super::operands::{Operands, locate};
 use super::placement::{Address, Placement};
 use super::step::{Action, StepView};
 use super::transfers::{Direction, Transfer, for_each_transfer};
-use crate::{Cycles, Target, VertexSizes};
+use crate::{Cycles, DType, Target, VertexSizes};
 
 /// The exchange moves whole words.
 const WORD_BYTES: u64 = 4;
@@ -21,7 +21,7 @@ const POINTER_BYTES: u64 = 4;
 const COPY_DESCRIPTOR_BYTES: u64 = 3 * POINTER_BYTES;
 
 /// One stretch of bulk-synchronous time. First the IPUs of each meeting wait for each other.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Phase {
     pub meetings: Vec<Vec<usize>>,
     pub cycles: BTreeMap<usize, Cycles>,
@@ -304,22 +304,27 @@ pub(crate) struct Work {
     /// Cycles over all tiles, which tells the host how much there is to do.
     pub summed_cycles: u64,
     pub flops: u64,
+    pub half_flops: u64,
     pub vertices: usize,
     pub tiles: usize,
 }
 
 /// Adds up the estimates of a step's vertices, and `added` cycles by tile. An IPU takes as long as its slowest tile.
 pub(crate) fn compute_cycles(target: &Target, action: &Action, added: &[(u32, u64)]) -> Work {
-    let mut work = Work { phase: Phase::default(), summed_cycles: 0, flops: 0, vertices: 0, tiles: 0 };
+    let mut work =
+        Work { phase: Phase::default(), summed_cycles: 0, flops: 0, half_flops: 0, vertices: 0, tiles: 0 };
     let mut by_vertex = added.to_vec();
     for group in action.groups() {
         let table = &group.table;
+        let float_input = group.fields.iter().find(|field| field.access.reads() && field.dtype.is_float());
+        let is_half = float_input.is_some_and(|field| field.dtype == DType::F16);
         let lens: Vec<usize> = table.slots.iter().map(|&part| table.parts[part as usize].len()).collect();
         for (row, &tile) in table.tiles.iter().enumerate() {
             let cost =
                 group.code.estimate(row, &VertexSizes { target, bounds: group.bounds(row), lens: &lens });
             by_vertex.push((tile, cost.cycles));
             work.flops = work.flops.saturating_add(cost.flops);
+            work.half_flops = work.half_flops.saturating_add(if is_half { cost.flops } else { 0 });
         }
         work.vertices += table.tiles.len();
     }

@@ -8,7 +8,7 @@ use super::placement::Effect;
 use super::schedule::{Flow, Schedule, Visit};
 use crate::graph::{Host, Variables};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Lifetime {
     Always,
     /// Sorted, disjoint stretches of the timeline. There are none if nothing touches it.
@@ -78,6 +78,11 @@ impl Liveness {
     pub(crate) fn of_share(&self, variable: usize, share: usize) -> &Lifetime {
         let classes = &self.variables[variable];
         &self.classes[classes.first + classes.of_share.get(share).map_or(0, |&class| class as usize)]
+    }
+
+    /// Whether all the variable's shares have one lifetime.
+    pub(super) fn is_uniform(&self, variable: usize) -> bool {
+        self.class_range(variable).len() == 1
     }
 
     /// Whenever any share of the variable is live.

@@ -2,7 +2,7 @@
 //!
 //! `schedule` turns programs into steps, and `planner` plans each distinct one: `operands` resolves its views,
 //! `placement` finds what must move, `verify` checks its writes, and `cost` folds its `transfers` into cycles.
-//! Then `liveness` and `allocate` lay out each tile, and `clock` and `summary` add up a profile.
+//! Then `liveness` and `allocate` lay out each tile, and `clock`, `timeline`, `tensors` and `summary` make a profile.
 
 mod allocate;
 mod clock;
@@ -16,6 +16,8 @@ mod planner;
 mod schedule;
 mod step;
 mod summary;
+mod tensors;
+mod timeline;
 mod transfers;
 mod verify;
 
@@ -32,7 +34,7 @@ pub(crate) use schedule::{Flow, Schedule, Visit, stretches};
 pub(crate) use step::{Action, Plan, Step, StepView};
 pub(crate) use transfers::{Direction, Transfer, for_each_transfer};
 
-use crate::graph::{Host, Variables};
+use crate::graph::{Descriptions, Host, Variables};
 use crate::{Error, Graph, Profile, Program, Result, Target, ensure};
 
 /// Options of [`Graph::compile_with`].
@@ -63,6 +65,7 @@ pub(crate) struct Compiled {
     pub schedule: Schedule,
     pub liveness: Liveness,
     pub allocation: Allocation,
+    pub descriptions: Descriptions,
     addresses: OnceLock<Addresses>,
 }
 
@@ -87,6 +90,7 @@ impl Graph {
         let (target, state) = (self.target().clone(), self.state());
         let (mut variables, host, sets) =
             (state.variables.clone(), state.host.clone(), state.compute_sets.clone());
+        let descriptions = state.descriptions.clone();
         drop(state);
 
         verify::every_element_is_mapped(&variables)?;
@@ -98,8 +102,16 @@ impl Graph {
             schedule: &schedule,
             liveness: &liveness,
         });
-        let compiled =
-            Compiled { target, variables, host, schedule, liveness, allocation, addresses: OnceLock::new() };
+        let compiled = Compiled {
+            target,
+            variables,
+            host,
+            schedule,
+            liveness,
+            allocation,
+            descriptions,
+            addresses: OnceLock::new(),
+        };
         let profile = compiled.profile(&Tally::predict(&compiled, 0));
         tracing::debug!(steps = compiled.schedule.steps.len(), cycles = profile.cycles.total, "compiled");
         if !profile.fits && !options.allow_out_of_memory {

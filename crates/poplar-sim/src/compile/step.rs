@@ -167,6 +167,16 @@ impl Step {
         [&self.transfers[0], &self.work.phase, &self.transfers[1]]
     }
 
+    /// The most events that one run adds to a timeline.
+    pub(super) fn events(&self) -> u64 {
+        let [inbound, computed, outbound] = self.phases().map(|phase| phase.cycles.len());
+        (inbound.max(computed) + outbound) as u64
+    }
+
+    pub(super) fn buffers_name(&self) -> String {
+        format!("operand buffers of {}", self.label)
+    }
+
     /// This step's tile for one that its plan names.
     pub(super) fn tile(&self, planned: u32) -> u32 {
         planned - self.plan.origin + self.origin

@@ -5,16 +5,24 @@ use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
 
+use super::timeline::timeline;
 use super::{Action, Compiled, Tally};
+use crate::graph::Description;
 use crate::profile::FORMAT;
-use crate::{Cycles, IpuProfile, OpProfile, Profile, StageProfile, StepProfile};
+use crate::{Cycles, DType, IpuProfile, Memory, OpProfile, Profile, StageProfile, StepProfile};
+
+fn balance([busy, available]: [f64; 2]) -> Option<f64> {
+    (available > 0.0).then(|| busy / available)
+}
 
 impl Compiled {
     pub(crate) fn profile(&self, tally: &Tally) -> Profile {
         let mut ipus = vec![Cycles::default(); self.target.ipus];
         let (mut steps, mut ops) = (Vec::new(), IndexMap::<&str, OpProfile>::new());
         let mut stages = BTreeMap::<_, u64>::new();
-        let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops] = [0; 4];
+        let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops, mut half_flops] = [0; 5];
+        // Each step's position among those listed, and for each op its tiles' busy and available cycles.
+        let (mut rows, mut op_usage) = (vec![None; self.schedule.steps.len()], Vec::<[f64; 2]>::new());
         for (number, (step, &runs)) in self.schedule.steps.iter().zip(&tally.runs).enumerate() {
             if runs == 0 || matches!(step.action, Action::WriteUndef(_)) {
                 continue;
@@ -31,9 +39,14 @@ impl Compiled {
                     *busy = busy.saturating_add(cycles.total);
                 }
             }
-            let traffic = &step.plan.traffic;
+            let (traffic, name) = (&step.plan.traffic, step.label.outermost());
+            let entry = ops.entry(name);
+            let slowest: f64 = step.work.phase.cycles.values().map(|cycles| cycles.compute as f64).sum();
+            let usage = [step.work.summed_cycles as f64, slowest * self.target.tiles_per_ipu as f64];
             let row = StepProfile {
                 name: step.label.to_string(),
+                op: entry.index(),
+                balance: balance(usage),
                 runs,
                 cycles: by_ipu
                     .into_values()
@@ -44,9 +57,18 @@ impl Compiled {
                 vertices: step.work.vertices,
                 tiles: step.work.tiles,
             };
-            let name = step.label.outermost();
-            let op =
-                ops.entry(name).or_insert_with(|| OpProfile { name: name.into(), ..OpProfile::default() });
+            let op = entry.or_insert_with(|| {
+                op_usage.push([0.0; 2]);
+                let Description { kind, plans } = self.descriptions.get(name).cloned().unwrap_or_default();
+                OpProfile {
+                    name: name.into(),
+                    kind,
+                    plans: plans.into_iter().collect(),
+                    ..OpProfile::default()
+                }
+            });
+            op_usage[row.op] = [0, 1].map(|part| op_usage[row.op][part] + usage[part] * runs as f64);
+            op.balance = balance(op_usage[row.op]);
             op.cycles += row.cycles;
             op.tiles = op.tiles.max(row.tiles);
             for (sum, amount) in [
@@ -54,11 +76,13 @@ impl Compiled {
                 (&mut op.flops, row.flops),
                 (&mut exchange_bytes, row.exchange_bytes),
                 (&mut flops, row.flops),
+                (&mut half_flops, step.work.half_flops.saturating_mul(runs)),
                 (&mut link_bytes, traffic.link_bytes.saturating_mul(runs)),
                 (&mut host_bytes, traffic.host_bytes.saturating_mul(runs)),
             ] {
                 *sum = amount.saturating_add(*sum);
             }
+            rows[number] = Some(steps.len());
             steps.push(row);
         }
         let busy: Vec<_> = ipus.iter().map(|cycles| cycles.total).collect();
@@ -68,7 +92,10 @@ impl Compiled {
         let last_to_finish =
             ipus.iter().copied().min_by_key(|cycles| Reverse(cycles.total)).unwrap_or_default();
         let host = ipus.iter().map(|cycles| cycles.host).max().unwrap_or(0);
-        let memory = self.allocation.memory.clone();
+        let moments = self.schedule.timeline.iter().map(|step| rows[(*step)?]).collect();
+        let memory = Memory { moments, ..self.allocation.memory.clone() };
+        let cut_short = "the run is so long that the timeline has only its beginning".to_owned();
+        let main_type = if half_flops > flops / 2 { DType::F16 } else { DType::F32 };
         let waiting = |busy: u64| last_to_finish.total.saturating_sub(busy);
         let of_ipu = |(ipu, (cycles, busy)): (usize, (Cycles, u64))| {
             let tiles = ipu * self.target.tiles_per_ipu..(ipu + 1) * self.target.tiles_per_ipu;
@@ -92,6 +119,7 @@ impl Compiled {
         Profile {
             stages: stages.into_iter().map(of_stage).collect(),
             format: FORMAT,
+            title: String::new(),
             target: self.target.clone(),
             fits: memory.max_tile_bytes <= memory.tile_bytes,
             tiles_used: self.allocation.tiles_used,
@@ -101,11 +129,15 @@ impl Compiled {
             link_bytes,
             host_bytes,
             flops,
+            half_flops,
+            peak_flops_per_second: self.target.peak_flops_per_second(main_type),
             memory,
             ipus,
             ops: ops.into_values().collect(),
             steps,
-            notes: tally.notes.clone(),
+            timeline: timeline(self, tally, &rows, last_to_finish.total),
+            losses: Vec::new(),
+            notes: tally.notes.iter().cloned().chain(tally.order.is_cut_short.then_some(cut_short)).collect(),
         }
     }
 }

@@ -6,6 +6,7 @@ mod strict;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use launch::{Findings, Launch};
 
@@ -104,6 +105,7 @@ pub struct Engine {
     random_position: u64,
     tally: Tally,
     first_overflow: Option<String>,
+    stop: Arc<AtomicBool>,
 }
 
 impl Engine {
@@ -133,6 +135,7 @@ impl Engine {
             random_position: 0,
             tally: Tally::new(&compiled),
             first_overflow: None,
+            stop: Arc::default(),
             compiled,
         })
     }
@@ -216,6 +219,11 @@ impl Engine {
         self.printer = Box::new(printer);
     }
 
+    /// While `flag` is set, a run ends with [`Error::Stopped`] when a loop would go round again. Any thread may set it.
+    pub fn stop_when(&mut self, flag: Arc<AtomicBool>) {
+        self.stop = flag;
+    }
+
     fn stream(&self, name: &str, is_input: bool) -> Result<(usize, &crate::graph::StreamInfo)> {
         let found = self.compiled.host.streams.get_full(name).filter(|(.., info)| info.is_input == is_input);
         let kind = if is_input { "input" } else { "output" };
@@ -229,19 +237,21 @@ impl Engine {
             Flow::Step(visit) => drop(self.visit(compiled, *visit)?),
             Flow::Sequence(flows) => flows.iter().try_for_each(|flow| self.flow(compiled, flow))?,
             Flow::Repeat { count, body, times } => {
-                (0..*count).try_for_each(|_| self.flow(compiled, body))?;
+                (0..*count).try_for_each(|_| self.iteration(compiled, body))?;
                 self.executor.retire(times.end);
             }
             Flow::Pipeline { stages, times } => {
                 for (count, running) in stretches(stages) {
-                    (0..count).flat_map(|_| &running).try_for_each(|stage| self.flow(compiled, stage))?;
+                    (0..count)
+                        .flat_map(|_| &running)
+                        .try_for_each(|stage| self.iteration(compiled, stage))?;
                 }
                 self.executor.retire(times.end);
             }
             Flow::While { prepare, test, body, times, .. } => {
                 self.flow(compiled, prepare)?;
                 while self.visit(compiled, *test)? != Some(0) {
-                    self.flow(compiled, body)?;
+                    self.iteration(compiled, body)?;
                     self.flow(compiled, prepare)?;
                 }
                 self.executor.retire(times.end);
@@ -253,6 +263,10 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    fn iteration(&mut self, compiled: &Compiled, body: &Flow) -> Result<()> {
+        if self.stop.load(Ordering::Relaxed) { Err(Error::Stopped) } else { self.flow(compiled, body) }
     }
 
     /// Runs one step. A test gives the value that it tested.

@@ -1,5 +1,6 @@
 //! The graph: variables, their mappings, compute sets, and the ways in and out for the host.
 
+mod descriptions;
 mod host;
 mod label;
 mod mapping;
@@ -11,6 +12,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+pub(crate) use descriptions::{Description, Descriptions};
 pub use host::Stream;
 pub(crate) use host::{Host, StreamInfo};
 pub(crate) use label::Label;
@@ -45,6 +47,7 @@ pub(crate) struct State {
     pub variables: Variables,
     pub compute_sets: Vec<(Label, Vec<Arc<Group>>)>,
     pub host: Host,
+    pub descriptions: Descriptions,
     tables: FxHashMap<(Fingerprint, TileSpan), Arc<Table>>,
     mappings: FxHashMap<(Fingerprint, TileSpan), Arc<Mapping>>,
     plans: FxHashMap<Fingerprint, Box<dyn Any + Send>>,
@@ -59,6 +62,7 @@ impl Graph {
             variables: Variables::new(GRAPHS.fetch_add(1, Ordering::Relaxed)),
             compute_sets: Vec::new(),
             host: Host::default(),
+            descriptions: Descriptions::default(),
             tables: FxHashMap::default(),
             mappings: FxHashMap::default(),
             plans: FxHashMap::default(),

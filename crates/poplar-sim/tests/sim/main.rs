@@ -4,6 +4,7 @@ mod codelets;
 mod half;
 mod joined;
 mod mappings;
+mod profiles;
 mod programs;
 mod promises;
 mod targets;

@@ -31,6 +31,7 @@ impl ConvPlan {
                 "needs {dtype}{shape:?}, not {operand:?}"
             );
         }
+        cx.note_plan(self);
         let operands = [self.as_stored(cx, 0, first)?, self.as_stored(cx, 1, second)?];
         self.as_given(RESULT, &self.product(cx, &operands)?)
     }

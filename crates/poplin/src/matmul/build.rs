@@ -30,6 +30,7 @@ impl MatMulPlan {
                 "needs {dtype}{shape:?}, not {operand:?}"
             );
         }
+        cx.note_plan(self);
         let operands = [self.untransposed(cx, lhs, LHS_AXES)?, self.untransposed(cx, rhs, RHS_AXES)?];
         self.product(cx, &operands)
     }

@@ -1,14 +1,17 @@
 //! `popsim demo`: trains a small classifier on handwritten digits.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result};
 use popart_ir::ndarray::{Array1, Array2, Axis};
 use popart_ir::{Array, Builder, Model, Optimizer, Session, Training, TrainingSession};
 use poplar_sim::{DType, HalfOverflow};
+use popsim_jobs::random;
 
 use crate::flags::{DeviceFlags, OutputFlags};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, train};
-use crate::{console, files, random, summary};
+use crate::{console, files, summary};
 
 /// By E. Alpaydin and C. Kaynak, under CC BY 4.0. The README beside the file has the details.
 const DIGITS: &str = include_str!("../../data/digits.txt");
@@ -28,7 +31,10 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (device, mut report) = (args.device.open(HalfOverflow::Saturate)?, Report::new(&args.output)?);
+    let mut output = args.output.clone();
+    let page = output.report.get_or_insert_with(default_page).clone();
+    let device = args.device.open(HalfOverflow::Saturate)?;
+    let mut report = Report::new(&output, "Demo: a training step of a digit classifier".into())?;
     console::note(
         "Training a classifier of handwritten digits (data: E. Alpaydin and C. Kaynak, CC BY 4.0).\n",
     );
@@ -57,7 +63,16 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     ));
     report.lines.push(summary::patterns(session.ir().context("nothing was compiled")?));
     report.extra.insert("accuracy".into(), accuracy.into());
+    report.lines.push(format!("The report is in {}; open it in a browser.", page.display()));
+    report.extra.insert("report".into(), page.to_string_lossy().into());
     report.finish(&session)
+}
+
+/// A file in the working folder, or if that cannot be written, among the temporary files.
+fn default_page() -> PathBuf {
+    const NAME: &str = "popsim-demo.html";
+    let working = std::env::current_dir().ok().filter(|folder| tempfile::tempfile_in(folder).is_ok());
+    working.unwrap_or_else(std::env::temp_dir).join(NAME)
 }
 
 fn digits(held_out: bool) -> Vec<(String, Array)> {

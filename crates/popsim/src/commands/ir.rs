@@ -11,7 +11,7 @@ use crate::{console, files, summary};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// An ONNX file
+    /// An ONNX file, or hf:OWNER/REPO/PATH on Hugging Face
     model: PathBuf,
     /// Stop after import, fold, recognize, half, shard, autodiff, simplify, recompute, fuse or place
     #[arg(long, value_name = "PASS", default_value = "place")]
@@ -45,7 +45,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .target(target)
         .half(args.half)
         .patterns(args.patterns.patterns()?);
-    let (options, model) = (args.training.apply(args.shapes.bind(options)?)?, Model::load(&args.model)?);
+    let (options, model) =
+        (args.training.apply(args.shapes.bind(options)?)?, Model::load(files::model_file(&args.model)?)?);
     let ir = Ir::prepare_until(&model, &options, &files::borrowed(&args.inputs.read(&model)?), args.after)?;
     if args.dot {
         return console::print(ir.to_dot().trim_end());

@@ -3,6 +3,7 @@
 pub(crate) mod check;
 pub(crate) mod demo;
 pub(crate) mod ir;
+pub(crate) mod report;
 pub(crate) mod run;
 pub(crate) mod sparse;
 pub(crate) mod targets;

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use popart_ir::{Array, Model, Session, SessionOptions};
 use poplar_sim::{Data, HalfOverflow};
+use popsim_jobs::random;
 
+use crate::console;
 use crate::files::{self, borrowed};
 use crate::fit::FitFlag;
 use crate::flags::{DeviceFlags, InputFlags, OutputFlags, ScalingFlags, ShapeFlags, TrainingFlags};
 use crate::report::{Report, timed};
-use crate::{console, random};
 
 /// Random inputs up to this size are made before compiling, in case their values decide a shape. Larger ones wait
 /// until the model is known to fit.
@@ -18,7 +19,7 @@ const EARLY_RANDOM_ELEMENTS: usize = 1 << 16;
 
 #[derive(clap::Args)]
 struct CommonArgs {
-    /// An ONNX file
+    /// An ONNX file, or hf:OWNER/REPO/PATH on Hugging Face
     model: PathBuf,
     #[command(flatten)]
     inputs: InputFlags,
@@ -59,8 +60,12 @@ pub(crate) struct RunArgs {
 
 impl CommonArgs {
     fn open(&self) -> Result<(Report<'_>, Model, SessionOptions)> {
-        let (device, mut report) = (self.device.open(HalfOverflow::Saturate)?, Report::new(&self.output)?);
-        let model = timed(&mut report.wall.load_s, || Model::load(&self.model))?;
+        let (device, mut report) = (
+            self.device.open(HalfOverflow::Saturate)?,
+            Report::new(&self.output, popsim_jobs::title(&self.model))?,
+        );
+        let file = files::model_file(&self.model)?;
+        let model = timed(&mut report.wall.load_s, || Model::load(file))?;
         let options =
             self.shapes.bind(self.scaling.apply(device.options_for(&model, self.scaling.replicas)))?;
         Ok((report, model, options))
@@ -79,7 +84,7 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
 
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
     let (mut report, model, options) = args.common.open()?;
-    files::check_writable(args.out.iter().chain(&args.common.output.profile))?;
+    files::check_writable(args.out.iter().chain(args.common.output.files()))?;
     let mut inputs = args.common.inputs.read(&model)?;
     let lacks = |inputs: &[(String, Array)], name: &str| inputs.iter().all(|(given, _)| given != name);
     let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {

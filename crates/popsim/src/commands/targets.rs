@@ -3,8 +3,9 @@
 use anyhow::Result;
 use poplar_sim::Target;
 
-use crate::summary::{grouped, size, table};
-use crate::{console, flags};
+use popsim_report::text::{grouped, size, table};
+
+use crate::console;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -14,7 +15,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     if let Some(name) = &args.name {
-        return console::print(flags::load_target(name)?.to_toml()?.trim_end());
+        return console::print(popsim_jobs::load_target(name)?.to_toml()?.trim_end());
     }
     let row = |name: &&str| {
         let target = Target::built_in(name)?;

@@ -18,7 +18,7 @@ const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// An ONNX file
+    /// An ONNX file, or hf:OWNER/REPO/PATH on Hugging Face
     model: PathBuf,
     /// Arrays by input name, with examples along axis 0; without --batch-size they are one batch
     #[arg(long, value_name = "FILE.npz")]
@@ -60,9 +60,13 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .training
         .loss(true)?
         .context("train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME")?;
-    let (device, mut report) = (args.device.open(HalfOverflow::Saturate)?, Report::new(&args.output)?);
-    files::check_writable(args.save.iter().chain(&args.checkpoint).chain(&args.output.profile))?;
-    let model = timed(&mut report.wall.load_s, || Model::load(&args.model))?;
+    let (device, mut report) = (
+        args.device.open(HalfOverflow::Saturate)?,
+        Report::new(&args.output, popsim_jobs::title(&args.model))?,
+    );
+    files::check_writable(args.save.iter().chain(&args.checkpoint).chain(args.output.files()))?;
+    let file = files::model_file(&args.model)?;
+    let model = timed(&mut report.wall.load_s, || Model::load(file))?;
     let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
     let mut batches =
         Batches::new(arrays, args.training.batch_size, args.shuffle.then_some(args.device.seed))?;

@@ -3,11 +3,17 @@
 mod numpy;
 
 use std::collections::HashSet;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub(crate) use numpy::write_npz;
 use popart_ir::Array;
+use popsim_jobs::Progress;
+use popsim_report::text::size;
+
+use crate::console;
 
 /// The arrays in a `.npy`, `.npz` or ONNX `.pb` file, which is known by its contents. A `.npy` has no name.
 /// An array of a `.npz` that cannot be read is left out, unless it `is_needed`.
@@ -26,6 +32,26 @@ pub(crate) fn read_arrays(path: &Path, is_needed: impl Fn(&str) -> bool) -> Resu
         }
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
+    Ok(popart_ir::write_whole(path, |file| file.write_all(text.as_bytes()))?)
+}
+
+/// The file of a model, which is downloaded first if it is on Hugging Face.
+pub(crate) fn model_file(name: &Path) -> Result<PathBuf> {
+    let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left")?;
+    let mut current: Option<ProgressBar> = None;
+    Ok(popsim_jobs::model_file(name, &mut |Progress { file, done, total }| {
+        if done == 0 {
+            current = None;
+            console::note(format_args!("Downloading {file} ({})", size(total)));
+        }
+        let start =
+            || ProgressBar::new(total).with_style(style.clone()).with_finish(ProgressFinish::AndClear);
+        current.get_or_insert_with(start).set_position(done);
+        true
+    })?)
 }
 
 fn folder_of(path: &Path) -> &Path {

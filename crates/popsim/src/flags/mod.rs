@@ -4,7 +4,7 @@ mod inputs;
 mod scaling;
 mod training;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use clap::builder::RangedU64ValueParser;
@@ -87,7 +87,7 @@ pub(crate) struct Device {
     pub target: Target,
     pub engine: EngineOptions,
     pub compile: CompileOptions,
-    pub matmul: MatMulOptions,
+    pub partials: DType,
     pub memory_proportion: f64,
     pub float_type: DType,
     ipus_are_fixed: bool,
@@ -112,16 +112,6 @@ fn proportion(text: &str) -> Result<f64, String> {
         .ok_or_else(|| "must be a number above 0 and at most 1".into())
 }
 
-pub(crate) fn load_target(name: &str) -> Result<Target> {
-    let path = Path::new(name);
-    if Target::BUILT_IN.contains(&name) || (path.extension().is_none() && !path.exists()) {
-        return Ok(Target::built_in(name)?);
-    }
-    let text =
-        std::fs::read_to_string(path).with_context(|| format!("cannot read the target file {name}"))?;
-    Target::from_toml(&text).with_context(|| name.to_owned())
-}
-
 impl DeviceFlags {
     /// Also sets the number of threads, for the compiler as for the engine.
     pub(crate) fn open(&self, default_overflow: HalfOverflow) -> Result<Device> {
@@ -129,7 +119,7 @@ impl DeviceFlags {
             .num_threads(self.threads.unwrap_or(0))
             .build_global()
             .context("cannot start threads")?;
-        let mut target = load_target(&self.target)?;
+        let mut target = popsim_jobs::load_target(&self.target)?;
         target.tiles_per_ipu = self.tiles.unwrap_or(target.tiles_per_ipu);
         target.ipus = self.ipus.unwrap_or(target.ipus);
         target.validate().context("--ipus and --tiles")?;
@@ -161,7 +151,7 @@ impl DeviceFlags {
             target,
             engine,
             compile: CompileOptions::default().allow_out_of_memory(self.allow_out_of_memory),
-            matmul,
+            partials,
             memory_proportion: self.memory_proportion,
             float_type: if self.half { DType::F16 } else { DType::F32 },
             ipus_are_fixed: self.ipus.is_some(),
@@ -212,13 +202,25 @@ fn assignments<'a>(flag: &str, given: &'a [String]) -> Result<Vec<(&'a str, &'a 
     Ok(pairs)
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Output")]
 pub(crate) struct OutputFlags {
     /// Write the whole profile, also if the model does not fit
     #[arg(long, value_name = "FILE.json")]
     pub profile: Option<PathBuf>,
+    /// Write the profile as one web page, which opens offline
+    #[arg(long, value_name = "FILE.html")]
+    pub report: Option<PathBuf>,
+    /// Write the timeline for Perfetto
+    #[arg(long, value_name = "FILE.json")]
+    pub trace: Option<PathBuf>,
     /// Print the summary as one JSON object
     #[arg(long)]
     pub json: bool,
+}
+
+impl OutputFlags {
+    pub(crate) fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        [&self.profile, &self.report, &self.trace].into_iter().flatten()
+    }
 }

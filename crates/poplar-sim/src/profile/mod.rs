@@ -1,8 +1,11 @@
 //! Where a program's memory and cycles go, and the JSON form of that.
 
-use std::fmt::Write;
+mod memory;
+mod validate;
+
 use std::ops::AddAssign;
 
+pub use memory::{LiveItem, Memory, TensorMemory, TileMemory};
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, Target, ensure};
@@ -15,6 +18,8 @@ pub(crate) const FORMAT: u32 = 1;
 pub struct Profile {
     /// The version of the JSON form.
     pub format: u32,
+    /// What was profiled. It is empty unless the caller sets it.
+    pub title: String,
     /// The machine.
     pub target: Target,
     /// Whether every tile has the memory that it needs.
@@ -33,6 +38,10 @@ pub struct Profile {
     pub host_bytes: u64,
     /// Useful floating-point operations.
     pub flops: u64,
+    /// Those of them whose operands are f16.
+    pub half_flops: u64,
+    /// What the whole target could do, in the type in which most of those operations are.
+    pub peak_flops_per_second: f64,
     /// The memory of every tile.
     pub memory: Memory,
     /// Each IPU.
@@ -43,8 +52,45 @@ pub struct Profile {
     pub ops: Vec<OpProfile>,
     /// Every step that runs, in order of first use.
     pub steps: Vec<StepProfile>,
+    /// What each IPU does when, in order of IPUs and then of time. Of a very long run it has the beginning, and a note says so.
+    pub timeline: Vec<Event>,
+    /// The loss at each step of training. It is empty unless the caller sets it.
+    pub losses: Vec<f64>,
     /// What had to be assumed, such as how often a loop runs.
     pub notes: Vec<String>,
+}
+
+/// A stretch of one IPU's time. Its five kinds of cycles come in the order in which they are listed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Event {
+    /// The IPU.
+    pub ipu: usize,
+    /// The cycle at which it begins, which is where the IPU's last event ended.
+    pub start: u64,
+    /// A position in [`Profile::steps`].
+    pub step: usize,
+    /// How many events were summed into this one, because the run has too many to list. `step` is that of the longest.
+    pub merged: u64,
+    /// Waiting for other IPUs, which [`Cycles`] counts as sync.
+    pub waiting: u64,
+    /// Syncing the IPU's own tiles.
+    pub sync: u64,
+    /// Transfers between its tiles.
+    pub exchange: u64,
+    /// Transfers between IPUs.
+    pub link: u64,
+    /// Vertices, and copies within a tile.
+    pub compute: u64,
+}
+
+impl Event {
+    /// Its length.
+    pub fn cycles(&self) -> u64 {
+        [self.waiting, self.sync, self.exchange, self.link, self.compute]
+            .into_iter()
+            .fold(0, u64::saturating_add)
+    }
 }
 
 /// The time and memory of one IPU.
@@ -135,6 +181,8 @@ impl AddAssign for Cycles {
 pub struct StepProfile {
     /// The step's name, with its scopes.
     pub name: String,
+    /// A position in [`Profile::ops`].
+    pub op: usize,
     /// How often it runs.
     pub runs: u64,
     /// Its cycles on the IPU that it keeps busy longest.
@@ -147,6 +195,8 @@ pub struct StepProfile {
     pub vertices: usize,
     /// The tiles that those vertices are on.
     pub tiles: usize,
+    /// While vertices run, the share of that time for which the average tile of their IPUs is busy. `None` without vertices.
+    pub balance: Option<f64>,
 }
 
 /// The steps of one outermost name scope. In an ONNX model, that is a node.
@@ -155,6 +205,10 @@ pub struct StepProfile {
 pub struct OpProfile {
     /// The scope's name.
     pub name: String,
+    /// What it [is](crate::Graph::note_kind), such as `MatMul`, if that was said.
+    pub kind: String,
+    /// The [plans](crate::Graph::note_plan) that were chosen for it.
+    pub plans: Vec<String>,
     /// The sum of its steps' cycles.
     pub cycles: Cycles,
     /// Bytes that tiles receive.
@@ -163,58 +217,8 @@ pub struct OpProfile {
     pub flops: u64,
     /// The most tiles that one of its steps computes on.
     pub tiles: usize,
-}
-
-/// What the tiles need, in bytes.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Memory {
-    /// What a tile has.
-    pub tile_bytes: u64,
-    /// What the fullest tile needs, gaps included.
-    pub max_tile_bytes: u64,
-    /// What all tiles need together.
-    pub total_bytes: u64,
-    /// The tile that needs most.
-    pub fullest_tile: usize,
-    /// The step during which most is live on that tile, if any temporary is.
-    pub peak_step: Option<String>,
-    /// The largest things that are live there at that time, largest first.
-    pub largest: Vec<LiveItem>,
-    /// Every tile.
-    pub tiles: Vec<TileMemory>,
-}
-
-/// What one tile needs, in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct TileMemory {
-    /// The sum of the other fields.
-    pub total: u64,
-    /// Variables and constants that are always live.
-    pub variables: u64,
-    /// The region that other variables and operand buffers take turns in, gaps included.
-    pub temporaries: u64,
-    /// Vertex and control code.
-    pub code: u64,
-    /// Send and receive instructions.
-    pub exchange_code: u64,
-    /// Vertex state and copy descriptors.
-    pub vertex_state: u64,
-    /// Stacks.
-    pub stack: u64,
-}
-
-/// A variable's share of a tile, a step's operand buffers there, or one kind of code.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct LiveItem {
-    /// Its name.
-    pub name: String,
-    /// Its size on the tile.
-    pub bytes: u64,
-    /// Whether it owns those bytes for the whole run.
-    pub always_live: bool,
+    /// The mean of its steps' balances, weighted by their time.
+    pub balance: Option<f64>,
 }
 
 impl Profile {
@@ -229,40 +233,10 @@ impl Profile {
         struct Versioned {
             format: u32,
         }
-        let invalid = |error| Error::invalid("profile", error);
+        let (text, invalid) = (text.trim_start_matches('\u{feff}'), |error| Error::invalid("profile", error));
         let Versioned { format } = serde_json::from_str(text).map_err(invalid)?;
         ensure!(format == FORMAT, "profile", "has format {format}, but this version reads {FORMAT}");
-        serde_json::from_str(text).map_err(invalid)
-    }
-}
-
-impl Memory {
-    /// Says why a program does not fit.
-    pub(crate) fn shortfall(&self) -> String {
-        let Self { fullest_tile, max_tile_bytes, tile_bytes, total_bytes, .. } = self;
-        let over = self.tiles.iter().filter(|tile| tile.total > *tile_bytes).count();
-        let mut text = format!(
-            "does not fit: tile {fullest_tile} needs {max_tile_bytes} B but has {tile_bytes} B, so it is {} B over\n  \
-             {over} of {} tiles are over; together the tiles need {total_bytes} B and have {} B",
-            max_tile_bytes.saturating_sub(*tile_bytes),
-            self.tiles.len(),
-            tile_bytes.saturating_mul(self.tiles.len() as u64),
-        );
-        if let Some(&TileMemory { total, variables, temporaries, .. }) = self.tiles.get(*fullest_tile) {
-            let code = total.saturating_sub(variables).saturating_sub(temporaries);
-            let _ = write!(
-                text,
-                "\n  tile {fullest_tile} has {variables} B always live, {temporaries} B of temporaries, and {code} B of code, state and stacks"
-            );
-        }
-        if !self.largest.is_empty() {
-            let when = self.peak_step.as_ref().map(|step| format!(" during {step}")).unwrap_or_default();
-            let _ = write!(text, "\n  largest on tile {fullest_tile}{when}:");
-        }
-        for item in self.largest.iter().take(5) {
-            let kind = if item.always_live { "always live" } else { "temporary" };
-            let _ = write!(text, "\n  {:>12} B  {} ({kind})", item.bytes, item.name);
-        }
-        text
+        let profile: Self = serde_json::from_str(text).map_err(invalid)?;
+        profile.validate().map(|()| profile)
     }
 }

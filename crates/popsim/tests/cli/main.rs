@@ -1,5 +1,8 @@
 //! The command as a script sees it: flags, JSON keys, files and exit statuses.
 
+mod hub;
+mod reports;
+
 use std::fs;
 use std::io::Write;
 use std::process::Command;
@@ -19,6 +22,12 @@ struct Outcome {
 }
 
 impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { status: output.status.code().unwrap(), out, err }
+    }
+
     #[track_caller]
     fn json(&self, status: i32) -> Value {
         assert_eq!(self.status, status, "{}", self.err);
@@ -57,14 +66,14 @@ impl Folder {
         fs::read(self.0.path().join(name)).unwrap()
     }
 
+    fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_popsim"));
+        command.args(line.split(' ')).current_dir(self.0.path());
+        command
+    }
+
     fn popsim(&self, line: &str) -> Outcome {
-        let output = Command::new(env!("CARGO_BIN_EXE_popsim"))
-            .args(line.split(' '))
-            .current_dir(self.0.path())
-            .output()
-            .unwrap();
-        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        Outcome { status: output.status.code().unwrap(), out, err }
+        Outcome::of(&mut self.command(line))
     }
 }
 
@@ -359,7 +368,7 @@ fn sparse_layers_verify_and_are_compared_with_the_dense_one() {
     };
     assert!(huge("0.001").json(0)["dense_cycles"].is_null());
     assert!(huge("0.9").json(3)["plan"].is_string());
-    huge("0").assert_refused(2, "--density must be above 0");
+    huge("0").assert_refused(2, "the density: must be above 0");
     folder.popsim("sparse --pattern w.mtx --block 3").assert_refused(2, "cannot be cut into blocks");
 }
 

@@ -1,0 +1,36 @@
+//! What a profile says about a scope, besides its figures.
+
+use indexmap::IndexSet;
+use rustc_hash::FxHashMap;
+
+use super::Graph;
+
+#[derive(Clone, Default)]
+pub(crate) struct Description {
+    pub kind: String,
+    pub plans: IndexSet<String>,
+}
+
+/// By outermost scope.
+pub(crate) type Descriptions = FxHashMap<String, Description>;
+
+impl Graph {
+    /// Says, for the profile, what kind of operation this handle's outermost scope is. The first call counts.
+    pub fn note_kind(&self, kind: &str) {
+        self.describe(|description| {
+            if description.kind.is_empty() {
+                description.kind = kind.into();
+            }
+        });
+    }
+
+    /// Adds a plan to those that the profile lists for this handle's outermost scope.
+    pub fn note_plan(&self, plan: impl ToString) {
+        let plan = plan.to_string();
+        self.describe(|description| _ = description.plans.insert(plan));
+    }
+
+    fn describe(&self, change: impl FnOnce(&mut Description)) {
+        change(self.state().descriptions.entry(self.scope.outermost().into()).or_default());
+    }
+}

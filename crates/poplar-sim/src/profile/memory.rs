@@ -1,0 +1,112 @@
+//! What the tiles hold, and when.
+
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+
+/// What the tiles need, in bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Memory {
+    /// What a tile has.
+    pub tile_bytes: u64,
+    /// What the fullest tile needs, gaps included.
+    pub max_tile_bytes: u64,
+    /// What all tiles need together.
+    pub total_bytes: u64,
+    /// The tile that needs most.
+    pub fullest_tile: usize,
+    /// The step during which most is live on that tile, if any temporary is.
+    pub peak_step: Option<String>,
+    /// The largest things that are live there at that time, largest first.
+    pub largest: Vec<LiveItem>,
+    /// Every tile.
+    pub tiles: Vec<TileMemory>,
+    /// Everything that takes data memory.
+    pub tensors: Vec<TensorMemory>,
+    /// The ways in which tensors lie on tiles. `[offset, count, bytes]` means `bytes` on each of `count` tiles, the
+    /// first of which is `offset` after the tensor's first tile.
+    pub spreads: Vec<Vec<[u64; 3]>>,
+    /// The programs in order, with each loop's body once. A moment is a position in [`Profile::steps`](crate::Profile::steps),
+    /// or `None` for the end of a loop or a step that does not run.
+    pub moments: Vec<Option<usize>>,
+}
+
+/// What one tile needs, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TileMemory {
+    /// The sum of the other fields.
+    pub total: u64,
+    /// Variables and constants that are always live.
+    pub variables: u64,
+    /// The region that other variables and operand buffers take turns in, gaps included.
+    pub temporaries: u64,
+    /// Vertex and control code.
+    pub code: u64,
+    /// Send and receive instructions.
+    pub exchange_code: u64,
+    /// Vertex state and copy descriptors.
+    pub vertex_state: u64,
+    /// Stacks.
+    pub stack: u64,
+}
+
+/// A variable's share of a tile, a step's operand buffers there, or one kind of code.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LiveItem {
+    /// Its name.
+    pub name: String,
+    /// Its size on the tile.
+    pub bytes: u64,
+    /// Whether it owns those bytes for the whole run.
+    pub always_live: bool,
+}
+
+/// A variable or a step's operand buffers, on the tiles where it has one lifetime.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct TensorMemory {
+    /// Its name, which others may have too.
+    pub name: String,
+    /// Its size on all its tiles together.
+    pub bytes: u64,
+    /// The tile from which its spread counts.
+    pub first_tile: usize,
+    /// A position in [`Memory::spreads`].
+    pub spread: usize,
+    /// The first and last of each stretch of [moments](Memory::moments) in which it is live. `None` is always.
+    pub live: Option<Vec<[u32; 2]>>,
+}
+
+impl Memory {
+    /// Says why a program does not fit.
+    pub(crate) fn shortfall(&self) -> String {
+        let Self { fullest_tile, max_tile_bytes, tile_bytes, total_bytes, .. } = self;
+        let over = self.tiles.iter().filter(|tile| tile.total > *tile_bytes).count();
+        let mut text = format!(
+            "does not fit: tile {fullest_tile} needs {max_tile_bytes} B but has {tile_bytes} B, so it is {} B over\n  \
+             {over} of {} tiles are over; together the tiles need {total_bytes} B and have {} B",
+            max_tile_bytes.saturating_sub(*tile_bytes),
+            self.tiles.len(),
+            tile_bytes.saturating_mul(self.tiles.len() as u64),
+        );
+        if let Some(&TileMemory { total, variables, temporaries, .. }) = self.tiles.get(*fullest_tile) {
+            let code = total.saturating_sub(variables).saturating_sub(temporaries);
+            let _ = write!(
+                text,
+                "\n  tile {fullest_tile} has {variables} B always live, {temporaries} B of temporaries, and {code} B of code, state and stacks"
+            );
+        }
+        if !self.largest.is_empty() {
+            let when = self.peak_step.as_ref().map(|step| format!(" during {step}")).unwrap_or_default();
+            let _ = write!(text, "\n  largest on tile {fullest_tile}{when}:");
+        }
+        for item in self.largest.iter().take(5) {
+            let kind = if item.always_live { "always live" } else { "temporary" };
+            let _ = write!(text, "\n  {:>12} B  {} ({kind})", item.bytes, item.name);
+        }
+        text
+    }
+}

@@ -1,0 +1,48 @@
+//! What the `popsim` command and the `popsim` Python package both do. It is theirs alone, and not a stable interface.
+#![forbid(unsafe_code)]
+
+mod hub;
+pub mod random;
+pub mod sparse;
+
+use std::path::{Path, PathBuf};
+
+pub use hub::Progress;
+use popart_ir::{Error, Result};
+use poplar_sim::Target;
+
+fn invalid(place: impl ToString, problem: impl ToString) -> Error {
+    poplar_sim::Error::invalid(place, problem).into()
+}
+
+/// The file that a model's name stands for. `hf:OWNER/REPO/PATH` is first downloaded, with its external data.
+pub fn model_file(name: &Path, progress: &mut dyn FnMut(Progress<'_>) -> bool) -> Result<PathBuf> {
+    match name.to_str().and_then(|name| name.strip_prefix("hf:")) {
+        Some(address) => {
+            hub::fetch_model(address, progress).map_err(|problem| invalid(name.display(), problem))
+        }
+        None => Ok(name.to_owned()),
+    }
+}
+
+/// What a profile calls a model. Reports are passed on, so this leaves out where a file lies.
+pub fn title(name: &Path) -> String {
+    let parts: Vec<_> = name.iter().map(|part| part.to_string_lossy()).collect();
+    let kept = match name.file_stem() {
+        _ if name.to_string_lossy().starts_with("hf:") => parts.len(),
+        Some(stem) if stem == "model" => 2,
+        _ => 1,
+    };
+    parts[parts.len().saturating_sub(kept)..].join("/").trim_start_matches("./").to_owned()
+}
+
+/// A built-in target, or the one in a file.
+pub fn load_target(name: &str) -> Result<Target> {
+    let path = Path::new(name);
+    if Target::BUILT_IN.contains(&name) || (path.extension().is_none() && !path.exists()) {
+        return Ok(Target::built_in(name)?);
+    }
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| invalid(format!("cannot read the target file {name}"), error))?;
+    Target::from_toml(&text).map_err(|error| invalid(name, error))
+}

@@ -1,0 +1,28 @@
+"""Runs ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go."""
+
+from . import _native
+from ._errors import DeviceFault, DoesNotFitError, InvalidError, PopsimError, PopsimWarning
+from ._model import NodeArg
+from ._profile import Profile, profile
+from ._sessions import InferenceSession, TrainingSession
+from ._sparse import SparsePlan, plan_sparse
+from ._sweep import sweep
+from ._target import Target
+
+__version__: str = _native.VERSION
+__all__ = [
+    "DeviceFault",
+    "DoesNotFitError",
+    "InferenceSession",
+    "InvalidError",
+    "NodeArg",
+    "PopsimError",
+    "PopsimWarning",
+    "Profile",
+    "SparsePlan",
+    "Target",
+    "TrainingSession",
+    "plan_sparse",
+    "profile",
+    "sweep",
+]

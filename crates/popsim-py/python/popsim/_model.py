@@ -1,0 +1,64 @@
+"""Models and arrays on their way to native code, and back."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from . import _native
+
+
+class ModelProto(Protocol):
+    """A model of the `onnx` package."""
+
+    def SerializeToString(self) -> bytes: ...
+
+
+ModelLike: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
+Feed: TypeAlias = Mapping[str, ArrayLike]
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output, as onnxruntime describes it. A dimension is a size, a name or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+def load(model: ModelLike) -> _native.Model:
+    if isinstance(model, str | os.PathLike):
+        return _native.Model.load(os.fspath(model))
+    if isinstance(model, bytes | bytearray | memoryview):
+        return _native.Model.from_bytes(bytes(model), "")
+    if hasattr(model, "SerializeToString"):
+        return _native.Model.from_bytes(model.SerializeToString(), "")
+    raise TypeError(f"a model is a path, hf:OWNER/REPO/PATH, bytes or an onnx.ModelProto, not {type(model).__name__}")
+
+
+def signature(model: _native.Model) -> tuple[list[NodeArg], list[NodeArg]]:
+    """The inputs and the outputs."""
+    onnx_names = {"float32": "float", "float64": "double", None: "undefined"}
+    inputs, outputs = (
+        [NodeArg(name, f"tensor({onnx_names.get(dtype, dtype)})", shape) for name, dtype, shape in side]
+        for side in json.loads(model.signature())
+    )
+    return inputs, outputs
+
+
+def given(arrays: Feed) -> list[tuple[str, str, tuple[int, ...], bytes]]:
+    """Copies of the arrays, whatever their strides and byte order."""
+    converted = ((name, np.asarray(array)) for name, array in arrays.items())
+    return [
+        (name, array.dtype.name, array.shape, array.astype(array.dtype.newbyteorder("="), copy=False).tobytes())
+        for name, array in converted
+    ]
+
+
+def returned(arrays: list[tuple[str, str, list[int], bytearray]]) -> dict[str, NDArray[Any]]:
+    return {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in arrays}

@@ -1,0 +1,88 @@
+"""The keyword options. Each means what the command's flag of that name does."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+
+from ._errors import InvalidError, nearest
+from ._target import Target
+
+
+class DeviceOptions(TypedDict, total=False):
+    """The machine, and the types that it works in."""
+
+    target: str | os.PathLike[str] | Target
+    tiles: int
+    half: bool
+    partials: Literal["f16", "f32"]
+    memory_proportion: float
+    seed: int
+
+
+class Options(DeviceOptions, total=False):
+    """How a model is compiled and run."""
+
+    ipus: int
+    dims: Mapping[str, int]
+    shapes: Mapping[str, Sequence[int]]
+    batch_size: int
+    replicas: int
+    accumulate: int
+    pipeline: bool
+    recompute: bool
+    half_overflow: Literal["saturate", "nan", "inf"]
+    stochastic_rounding: bool
+    trap: bool
+    executor: Literal["fast", "strict"]
+    threads: int
+    allow_out_of_memory: bool
+    patterns: Literal["none", "minimal", "default", "all"]
+    enable_patterns: Sequence[str]
+    disable_patterns: Sequence[str]
+
+
+class TrainingOptions(Options, total=False):
+    """What is trained, and how."""
+
+    loss: str
+    labels: str
+    optimizer: Literal["sgd", "adam", "adamw", "lamb"]
+    lr: float
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+    loss_scaling: float
+    clip_norm: float
+    freeze: Sequence[str]
+
+
+def as_target(target: str | os.PathLike[str] | Target | None) -> Target:
+    return target if isinstance(target, Target) else Target("ipu2" if target is None else target)
+
+
+def check_names(options: Mapping[str, Any], kind: type) -> None:
+    for name in options.keys() - kind.__annotations__.keys():
+        raise TypeError(f"there is no option `{name}`{nearest(name, kind.__annotations__)}")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Sequence | set | frozenset):
+        return list(value)
+    raise TypeError(f"an option cannot be {value!r}")
+
+
+def encode(options: Mapping[str, Any], kind: type, **more: object) -> str:
+    """Options of one of the kinds above, as native code takes them."""
+    check_names(options, kind)
+    everything = {**options, **more, "target": as_target(options.get("target")).to_dict()}
+    try:
+        return json.dumps(everything, default=_plain, allow_nan=False)
+    except ValueError as error:
+        raise InvalidError("an option is NaN or infinite") from error

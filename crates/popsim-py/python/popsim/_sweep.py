@@ -1,0 +1,144 @@
+"""Profiles of one model over a grid of targets, dimensions and options."""
+
+import itertools
+import os
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal
+
+from typing_extensions import Unpack
+
+from . import _model, _native
+from ._errors import InvalidError, PopsimError, nearest
+from ._model import ModelLike
+from ._options import TrainingOptions, as_target, check_names, encode
+from ._profile import Profile, Record, flat_cycles
+from ._target import Target
+
+Point = Mapping[str, Any]
+
+_CYCLES = ("cycles", "compute_cycles", "exchange_cycles", "sync_cycles", "link_cycles", "host_cycles")
+_FIGURES = ("device_seconds", "max_tile_bytes", "total_bytes", "tiles_used", "exchange_bytes", "flops")
+
+
+def _points(grid: Mapping[str, Any] | Iterable[Point]) -> list[Point]:
+    if not isinstance(grid, Mapping):
+        return [dict(point) for point in grid]
+    axes = (
+        [values] if isinstance(values, str | Mapping) or not isinstance(values, Iterable) else values
+        for values in grid.values()
+    )
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def _options_at(point: Point, fixed: Point, dimensions: set[str]) -> str:
+    """A key is one of the model's dimensions, else an option, else a figure of the target."""
+    options, figures = dict(fixed), {}
+    dims = {**(fixed.get("dims") or {}), **(point.get("dims") or {})}
+    for key, value in point.items():
+        if key in dimensions:
+            dims[key] = value
+        elif key in TrainingOptions.__annotations__:
+            options[key] = value
+        elif key in Target.__annotations__:
+            figures[key] = value
+        else:
+            known = [*dimensions, *TrainingOptions.__annotations__, *Target.__annotations__]
+            raise InvalidError(f"`{key}` is no dimension, option or key of a target{nearest(key, known)}")
+    return encode(
+        options | {"dims": dims, "target": as_target(options.get("target")).replace(**figures)}, TrainingOptions
+    )
+
+
+def _failure(error: BaseException) -> Record:
+    return {"fits": None, "error": str(error)} | dict.fromkeys(_CYCLES + _FIGURES)
+
+
+def _measure(model: _native.Model, options: str) -> Record:
+    try:
+        profile = Profile(_native.profile(model, [], options))
+    except PopsimError as error:
+        return _failure(error)
+    figures = vars(profile) | profile.memory
+    return {"fits": profile.fits, "error": None} | flat_cycles(profile.cycles) | {key: figures[key] for key in _FIGURES}
+
+
+def _measure_bytes(model: bytes, options: str) -> Record:
+    return _measure(_native.Model.from_bytes(model, ""), options)
+
+
+def _on_threads(model: _native.Model, jobs: list[str], workers: int | None) -> list[Record]:
+    pool = ThreadPoolExecutor(workers or os.cpu_count())
+    try:
+        return list(pool.map(_measure, itertools.repeat(model), jobs))
+    finally:
+        # After Ctrl-C, the points that have not begun never do.
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _on_ray(model: _native.Model, jobs: list[str], workers: int | None) -> list[Record]:
+    try:
+        import ray
+    except ImportError as error:
+        raise ImportError("a sweep on Ray needs the extra: pip install 'popsim[ray]'") from error
+    # The model travels whole, since the cluster's machines need not see this one's files.
+    shared, measure = ray.put(model.to_bytes()), ray.remote(_measure_bytes)
+    records: dict[int, Record] = {}
+    running: dict[Any, int] = {}
+    waiting = enumerate(jobs)
+    try:
+        while len(records) < len(jobs):
+            for number, job in itertools.islice(waiting, (workers or len(jobs)) - len(running)):
+                running[measure.remote(shared, job)] = number
+            (done,), _ = ray.wait(list(running))
+            number = running.pop(done)
+            try:
+                records[number] = ray.get(done)
+            except ray.exceptions.RayError as error:
+                records[number] = _failure(error)
+    finally:
+        for task in running:
+            ray.cancel(task)
+    return [records[number] for number in range(len(jobs))]
+
+
+def sweep(
+    model: ModelLike,
+    grid: Mapping[str, Any] | Iterable[Point],
+    *,
+    backend: Literal["threads", "ray"] = "threads",
+    workers: int | None = None,
+    **options: Unpack[TrainingOptions],
+) -> list[Record]:
+    """Profiles each point of `grid`, and returns a flat record for each, in order.
+
+    `grid` maps keys to their values, of which every combination is a point, or it lists the points. A key is one of
+    the model's dimensions, an option, or a key of the target. `options` hold for every point.
+
+    A record has its point's keys, `fits`, `error`, and the cycles and memory. Where a point fails, `error` says why and
+    the rest is None. `workers` points run at once: by default one for each core, here or on the Ray cluster.
+    """
+    backends = {"threads": _on_threads, "ray": _on_ray}
+    if backend not in backends:
+        raise InvalidError(f"`backend` is `{backend}`, but must be one of {', '.join(backends)}")
+    if workers is not None and workers < 1:
+        raise InvalidError(f"`workers` must be at least 1, not {workers}")
+    check_names(options, TrainingOptions)
+    loaded, points = _model.load(model), _points(grid)
+    dimensions = {dim for given in _model.signature(loaded)[0] for dim in given.shape if isinstance(dim, str)}
+    # Points run side by side, so each takes one thread unless there are few.
+    at_once = min(workers or len(points), len(points)) or 1
+    fixed = {"threads": max(1, (os.cpu_count() or 1) // at_once) if backend == "threads" else 1, **options}
+
+    jobs: dict[int, str] = {}
+    records: dict[int, Record] = {}
+    for number, point in enumerate(points):
+        try:
+            jobs[number] = _options_at(point, fixed, dimensions)
+        except (PopsimError, TypeError) as error:
+            records[number] = _failure(error)
+    records.update(zip(jobs, backends[backend](loaded, list(jobs.values()), workers), strict=True))
+    return [
+        {key: value.name if isinstance(value, Target) else value for key, value in point.items()} | records[number]
+        for number, point in enumerate(points)
+    ]

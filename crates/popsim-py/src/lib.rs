@@ -1,0 +1,34 @@
+//! The native half of the Python package. Options, targets and profiles cross as JSON, and arrays as bytes;
+//! `python/popsim` makes Python objects of them.
+#![forbid(unsafe_code)]
+
+mod arrays;
+mod model;
+mod options;
+mod profiles;
+mod session;
+mod sparse;
+mod training;
+mod worker;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::model::Model;
+    #[pymodule_export]
+    use super::profiles::{
+        comparison, html, load_target, read_profile, summary, target_from_toml, target_to_toml, trace,
+        write_text,
+    };
+    #[pymodule_export]
+    use super::session::{Session, profile};
+    #[pymodule_export]
+    use super::sparse::plan_sparse;
+    #[pymodule_export]
+    use super::training::Trainer;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

@@ -1,0 +1,61 @@
+//! A model that has been read.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+use popart_ir::{Dim, ValueInfo};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
+use serde_json::{Value, json};
+
+use crate::arrays::numpy_name;
+use crate::worker::detached;
+
+#[pyclass(frozen)]
+pub(crate) struct Model {
+    pub model: popart_ir::Model,
+    #[pyo3(get)]
+    pub title: String,
+}
+
+#[pymethods]
+impl Model {
+    /// Takes a file's name, or `hf:OWNER/REPO/PATH`.
+    #[staticmethod]
+    fn load(py: Python<'_>, name: PathBuf) -> PyResult<Self> {
+        detached(py, move |stop| {
+            let file = popsim_jobs::model_file(&name, &mut |_| !stop.load(Ordering::Relaxed))?;
+            Ok(Self { model: popart_ir::Model::load(file)?, title: popsim_jobs::title(&name) })
+        })
+    }
+
+    #[staticmethod]
+    fn from_bytes(py: Python<'_>, bytes: PyBackedBytes, title: String) -> PyResult<Self> {
+        detached(py, move |_| {
+            Ok(Self { model: popart_ir::Model::from_bytes(Bytes::from_owner(bytes))?, title })
+        })
+    }
+
+    fn to_bytes(&self, py: Python<'_>) -> Vec<u8> {
+        py.detach(|| self.model.to_bytes())
+    }
+
+    /// As JSON: the inputs and the outputs, each with its name, NumPy's name for its type, and its shape.
+    fn signature(&self) -> String {
+        let dim = |dim: &Dim| match dim {
+            Dim::Fixed(size) => json!(size),
+            Dim::Named(name) => json!(name),
+            _ => Value::Null,
+        };
+        let describe = |info: &ValueInfo| {
+            let shape: Vec<_> = info.dims.iter().flatten().map(dim).collect();
+            json!([info.name, info.element_type.map(numpy_name), shape])
+        };
+        json!(
+            [self.model.inputs(), self.model.outputs()]
+                .map(|infos| Value::from_iter(infos.iter().map(describe)))
+        )
+        .to_string()
+    }
+}

@@ -1,0 +1,184 @@
+//! The keyword options, which are the command's flags by other spellings.
+
+use std::collections::BTreeMap;
+
+use popart_ir::{Loss, Model, Optimizer, PatternLevel, Patterns, Result, SessionOptions, Training};
+use poplar_sim::{DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target, ensure};
+use poplin::MatMulOptions;
+use pyo3::PyResult;
+use serde::Deserialize;
+use serde_json::{Map, Value};
+
+use crate::worker::{invalid, raise};
+
+/// Python has checked the names. Each value is checked when it is asked for, so that an error can name its option.
+pub(crate) struct Options(Map<String, Value>);
+
+impl Options {
+    pub(crate) fn new(json: &str) -> PyResult<Self> {
+        serde_json::from_str(json).map(Self).map_err(|error| raise(invalid("options", error)))
+    }
+
+    pub(crate) fn get<T: for<'de> Deserialize<'de>>(&self, name: &str) -> Result<Option<T>> {
+        let given = self.0.get(name).filter(|value| !value.is_null());
+        given
+            .map(|value| T::deserialize(value).map_err(|error| invalid(format!("`{name}`"), error)))
+            .transpose()
+    }
+
+    pub(crate) fn or<T: for<'de> Deserialize<'de>>(&self, name: &str, default: T) -> Result<T> {
+        Ok(self.get(name)?.unwrap_or(default))
+    }
+
+    /// The first choice is the default.
+    fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
+        let given = self.or(name, choices[0].0.to_owned())?;
+        choices.iter().find(|(known, _)| *known == given).map(|(_, choice)| *choice).ok_or_else(|| {
+            let known: Vec<_> = choices.iter().map(|(known, _)| *known).collect();
+            invalid(format!("`{name}`"), format!("is `{given}`, but must be one of {}", known.join(", ")))
+        })
+    }
+
+    pub(crate) fn threads(&self) -> PyResult<usize> {
+        self.or("threads", 0).map_err(raise)
+    }
+
+    pub(crate) fn target(&self) -> Result<Target> {
+        let mut target = self.or("target", Target::default())?;
+        (target.ipus, target.tiles_per_ipu) =
+            (self.or("ipus", target.ipus)?, self.or("tiles", target.tiles_per_ipu)?);
+        target.validate()?;
+        Ok(target)
+    }
+
+    pub(crate) fn partials(&self) -> Result<DType> {
+        self.choice("partials", &[("f32", DType::F32), ("f16", DType::F16)])
+    }
+
+    pub(crate) fn memory_proportion(&self) -> Result<f64> {
+        let share = self.or("memory_proportion", 0.6)?;
+        ensure!(
+            share > 0.0 && share <= 1.0,
+            "`memory_proportion`",
+            "must be above 0 and at most 1, not {share}"
+        );
+        Ok(share)
+    }
+
+    pub(crate) fn for_model(&self, model: &Model) -> Result<SessionOptions> {
+        let (mut target, replicas) = (self.target()?, self.or("replicas", 1_usize)?);
+        target.ipus =
+            self.or("ipus", target.ipus.max(model.annotated_ipus().max(1).saturating_mul(replicas)))?;
+        let mut options = SessionOptions::default()
+            .target(target)
+            .engine(self.engine()?)
+            .matmul(
+                MatMulOptions::default()
+                    .partials(self.partials()?)
+                    .memory_proportion(self.memory_proportion()?),
+            )
+            .patterns(self.patterns()?)
+            .half(self.or("half", false)?)
+            .allow_out_of_memory(self.or("allow_out_of_memory", false)?)
+            .replicas(replicas)
+            .accumulate(self.or("accumulate", 1)?)
+            .pipeline(self.or("pipeline", false)?)
+            .recompute(self.or("recompute", false)?);
+        options = self.get("batch_size")?.into_iter().fold(options, SessionOptions::batch_size);
+        for (name, size) in self.or("dims", BTreeMap::<String, usize>::new())? {
+            options = options.dim(&name, size);
+        }
+        for (name, shape) in self.or("shapes", BTreeMap::<String, Vec<usize>>::new())? {
+            options = options.shape(&name, &shape);
+        }
+        Ok(options)
+    }
+
+    fn engine(&self) -> Result<EngineOptions> {
+        let overflows = [
+            ("saturate", HalfOverflow::Saturate),
+            ("nan", HalfOverflow::Nan),
+            ("inf", HalfOverflow::Infinity),
+        ];
+        Ok(EngineOptions::default()
+            .executor(
+                self.choice("executor", &[("fast", ExecutorKind::Fast), ("strict", ExecutorKind::Strict)])?,
+            )
+            .half_overflow(self.choice("half_overflow", &overflows)?)
+            .rounding(if self.or("stochastic_rounding", false)? {
+                Rounding::Stochastic
+            } else {
+                Rounding::NearestEven
+            })
+            .trap(self.or("trap", false)?)
+            .seed(self.or("seed", 0)?))
+    }
+
+    fn patterns(&self) -> Result<Patterns> {
+        use PatternLevel::{All, Default, Minimal, None};
+        let level = self.choice(
+            "patterns",
+            &[("default", Default), ("none", None), ("minimal", Minimal), ("all", All)],
+        )?;
+        let mut patterns = Patterns::new(level);
+        for (option, is_enabled) in [("enable_patterns", true), ("disable_patterns", false)] {
+            for name in self.or(option, Vec::<String>::new())? {
+                patterns = patterns.with(&name, is_enabled)?;
+            }
+        }
+        Ok(patterns)
+    }
+
+    /// What to train, if there is a loss.
+    pub(crate) fn training(&self) -> Result<Option<Training>> {
+        const NEED_A_LOSS: [&str; 9] = [
+            "labels",
+            "optimizer",
+            "lr",
+            "momentum",
+            "nesterov",
+            "weight_decay",
+            "loss_scaling",
+            "clip_norm",
+            "freeze",
+        ];
+        let (loss, labels) = (self.get::<String>("loss")?, self.get::<String>("labels")?);
+        let loss = match loss.as_deref() {
+            None => {
+                let given =
+                    NEED_A_LOSS.iter().find(|name| self.0.get(**name).is_some_and(|value| !value.is_null()));
+                return given.map_or(Ok(None), |name| Err(invalid(format!("`{name}`"), "needs a `loss`")));
+            }
+            Some("cross-entropy") => Loss::CrossEntropy(labels.unwrap_or_else(|| "labels".into())),
+            Some("mse") => Loss::MeanSquaredError(labels.unwrap_or_else(|| "labels".into())),
+            Some(tensor) => {
+                ensure!(
+                    labels.is_none(),
+                    "`labels`",
+                    "goes with the loss cross-entropy or mse, not with `{tensor}`"
+                );
+                tensor.into()
+            }
+        };
+        type Method = (fn(f32) -> Optimizer, f32);
+        let methods: [(&str, Method); 4] = [
+            ("sgd", (Optimizer::sgd, 0.01)),
+            ("adam", (Optimizer::adam, 0.001)),
+            ("adamw", (Optimizer::adamw, 0.001)),
+            ("lamb", (Optimizer::lamb, 0.001)),
+        ];
+        let (method, usual_rate) = self.choice("optimizer", &methods)?;
+        let optimizer = method(self.or("lr", usual_rate)?)
+            .momentum(self.or("momentum", 0.0)?)
+            .nesterov(self.or("nesterov", false)?)
+            .weight_decay(self.or("weight_decay", 0.0)?)
+            .loss_scaling(self.or("loss_scaling", 1.0)?);
+        let training =
+            Training::new(loss, self.get("clip_norm")?.into_iter().fold(optimizer, Optimizer::clip_norm));
+        Ok(Some(
+            self.or("freeze", Vec::<String>::new())?
+                .iter()
+                .fold(training, |training, name| training.freeze(name)),
+        ))
+    }
+}

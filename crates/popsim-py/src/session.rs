@@ -1,0 +1,59 @@
+//! Running and profiling.
+
+use std::sync::{Arc, Mutex};
+
+use pyo3::prelude::*;
+
+use crate::arrays::{Arrays, Given, Returned, returned};
+use crate::model::Model;
+use crate::options::Options;
+use crate::profiles::to_json;
+use crate::worker::{Workers, raise};
+
+#[pyclass(frozen)]
+pub(crate) struct Session {
+    session: Arc<Mutex<popart_ir::Session>>,
+    workers: Workers,
+    title: String,
+}
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(model: &Model, options: &str) -> PyResult<Self> {
+        let options = Options::new(options)?;
+        let session =
+            popart_ir::Session::new(model.model.clone(), options.for_model(&model.model).map_err(raise)?);
+        let session = Arc::new(Mutex::new(session.map_err(raise)?));
+        Ok(Self { session, workers: Workers::new(options.threads()?)?, title: model.title.clone() })
+    }
+
+    fn run<'py>(&self, py: Python<'py>, inputs: Vec<Given>) -> PyResult<Vec<Returned<'py>>> {
+        let inputs = Arrays::new(inputs)?;
+        let outputs = self.workers.with(py, &self.session, move |session, stop| {
+            session.stop_when(stop);
+            session.run(&inputs.borrowed())
+        });
+        Ok(returned(py, outputs?))
+    }
+
+    /// That of the last run. Before any, it compiles for the shapes that the model and the options fix.
+    fn profile(&self, py: Python<'_>) -> PyResult<String> {
+        let title = self.title.clone();
+        self.workers.with(py, &self.session, move |session, _| {
+            to_json(session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?, &title, &[])
+        })
+    }
+}
+
+/// Compiles only. A model that does not fit has a profile too.
+#[pyfunction]
+pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &str) -> PyResult<String> {
+    let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
+    let (title, model) = (model.title.clone(), model.model.clone());
+    Workers::new(options.threads()?)?.run(py, move |_| {
+        let settings = options.for_model(&model)?.allow_out_of_memory(true);
+        let settings = options.training()?.into_iter().fold(settings, popart_ir::SessionOptions::training);
+        to_json(popart_ir::Session::new(model, settings)?.compile(&inputs.borrowed())?.clone(), &title, &[])
+    })
+}

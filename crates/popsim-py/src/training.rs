@@ -1,0 +1,97 @@
+//! Training. A step that is interrupted still ends, so that the weights are never half updated.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use popart_ir::TrainingSession;
+use pyo3::prelude::*;
+
+use crate::arrays::{Arrays, Given, Returned, returned};
+use crate::model::Model;
+use crate::options::Options;
+use crate::profiles::to_json;
+use crate::worker::{Workers, invalid, raise};
+
+struct State {
+    session: TrainingSession,
+    losses: Vec<f64>,
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Trainer {
+    state: Arc<Mutex<State>>,
+    workers: Workers,
+    title: String,
+}
+
+#[pymethods]
+impl Trainer {
+    #[new]
+    fn new(py: Python<'_>, model: &Model, options: &str) -> PyResult<Self> {
+        let (options, title, model) = (Options::new(options)?, model.title.clone(), model.model.clone());
+        let workers = Workers::new(options.threads()?)?;
+        let training =
+            options.training().map_err(raise)?.ok_or_else(|| raise(invalid("training", "needs a `loss`")))?;
+        let session = workers
+            .run(py, move |_| TrainingSession::new(model.clone(), training, options.for_model(&model)?))?;
+        Ok(Self { state: Arc::new(Mutex::new(State { session, losses: Vec::new() })), workers, title })
+    }
+
+    /// Gives the loss from before the update.
+    fn step(&self, py: Python<'_>, inputs: Vec<Given>) -> PyResult<f64> {
+        let inputs = Arrays::new(inputs)?;
+        self.workers.with(py, &self.state, move |state, _| {
+            let loss = state.session.step(&inputs.borrowed())?[0].1.to_f64().sum();
+            state.losses.push(loss);
+            Ok(loss)
+        })
+    }
+
+    fn steps(&self, py: Python<'_>) -> PyResult<u64> {
+        self.workers.with(py, &self.state, |state, _| Ok(state.session.steps()))
+    }
+
+    fn losses(&self, py: Python<'_>) -> PyResult<Vec<f64>> {
+        self.workers.with(py, &self.state, |state, _| Ok(state.losses.clone()))
+    }
+
+    fn set_learning_rate(&self, py: Python<'_>, rate: f32) -> PyResult<()> {
+        self.workers.with(py, &self.state, move |state, _| state.session.set_learning_rate(rate))
+    }
+
+    fn read_weights<'py>(&self, py: Python<'py>) -> PyResult<Vec<Returned<'py>>> {
+        Ok(returned(py, self.workers.with(py, &self.state, |state, _| state.session.read_weights())?))
+    }
+
+    fn write_weights(&self, py: Python<'_>, weights: Vec<Given>) -> PyResult<()> {
+        let weights = Arrays::new(weights)?;
+        self.workers.with(py, &self.state, move |state, _| state.session.write_weights(&weights.borrowed()))
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.workers.with(py, &self.state, |state, _| state.session.trained_model()?.save(path))
+    }
+
+    fn save_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.workers.with(py, &self.state, |state, _| state.session.save_checkpoint(path))
+    }
+
+    fn load_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.workers.with(py, &self.state, |state, _| {
+            state.session.load_checkpoint(path).map(|()| state.losses.clear())
+        })
+    }
+
+    /// JSON has no NaN, so the losses end before the first that is not finite.
+    fn profile(&self, py: Python<'_>) -> PyResult<String> {
+        let title = self.title.clone();
+        self.workers.with(py, &self.state, move |State { session, losses }, _| {
+            let finite = losses.iter().take_while(|loss| loss.is_finite()).count();
+            to_json(
+                session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?,
+                &title,
+                &losses[..finite],
+            )
+        })
+    }
+}

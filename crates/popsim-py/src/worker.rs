@@ -1,0 +1,147 @@
+//! Does work on a thread of its own, while the caller waits without the GIL and can still be interrupted.
+
+use std::fmt::{Debug, Display};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::time::Duration;
+
+use popart_ir::Error;
+use pyo3::prelude::*;
+use tracing::field::Field;
+use tracing::{Event, Subscriber};
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+
+const SIGNAL_PERIOD: Duration = Duration::from_millis(30);
+/// As much as the command's main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+pyo3::import_exception!(popsim._errors, PopsimError);
+pyo3::import_exception!(popsim._errors, InvalidError);
+pyo3::import_exception!(popsim._errors, DeviceFault);
+pyo3::import_exception!(popsim._errors, DoesNotFitError);
+
+pub(crate) fn invalid(place: impl Display, problem: impl Display) -> Error {
+    poplar_sim::Error::invalid(place, problem).into()
+}
+
+pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
+    let error = error.into();
+    match &error {
+        Error::Device(poplar_sim::Error::OutOfMemory(profile)) => {
+            DoesNotFitError::new_err((error.to_string(), profile.to_json().ok()))
+        }
+        Error::Device(poplar_sim::Error::Fault { .. } | poplar_sim::Error::HostMemory(_)) => {
+            DeviceFault::new_err(error.to_string())
+        }
+        _ => InvalidError::new_err(error.to_string()),
+    }
+}
+
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Threads for compiling and running. They are not rayon's global ones, which a forked process would lack.
+#[derive(Clone)]
+pub(crate) struct Workers(Arc<rayon::ThreadPool>);
+
+enum Message<T> {
+    Warning(String),
+    Done(popart_ir::Result<T>),
+}
+
+impl Workers {
+    /// With 0, there is one for each core.
+    pub(crate) fn new(threads: usize) -> PyResult<Self> {
+        const MAX_THREADS: usize = 1024;
+        if threads > MAX_THREADS {
+            return Err(raise(invalid("threads", format!("{threads} is more than {MAX_THREADS}"))));
+        }
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK_BYTES).build();
+        pool.map(|pool| Self(Arc::new(pool))).map_err(|error| raise(invalid("cannot start threads", error)))
+    }
+
+    /// As [`detached`], on these threads.
+    pub(crate) fn run<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Arc<AtomicBool>) -> popart_ir::Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let workers = self.clone();
+        detached(py, move |stop| workers.install(|| work(stop)))
+    }
+
+    /// As [`run`](Self::run), once no other call has `state`. That is waited for outside the pool, since a thread of
+    /// the pool that waits for its own work takes up other calls meanwhile.
+    pub(crate) fn with<S: Send + 'static, T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        state: &Arc<Mutex<S>>,
+        work: impl FnOnce(&mut S, Arc<AtomicBool>) -> popart_ir::Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let (workers, state) = (self.clone(), state.clone());
+        detached(py, move |stop| {
+            let state = &mut *locked(&state);
+            match stop.load(Ordering::Relaxed) {
+                true => Err(Error::Device(poplar_sim::Error::Stopped)),
+                false => workers.install(|| work(state, stop)),
+            }
+        })
+    }
+
+    fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        let logger = tracing::dispatcher::get_default(Clone::clone);
+        self.0.install(|| tracing::dispatcher::with_default(&logger, work))
+    }
+}
+
+/// Gives what `work` returns, and passes its warnings on to Python. After Ctrl-C it sets the flag that `work` is
+/// given, and returns at once.
+pub(crate) fn detached<T: Send + 'static>(
+    py: Python<'_>,
+    work: impl FnOnce(Arc<AtomicBool>) -> popart_ir::Result<T> + Send + 'static,
+) -> PyResult<T> {
+    let ((sender, mut receiver), stop) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
+    let flag = stop.clone();
+    let job = move || {
+        let logger =
+            tracing_subscriber::registry().with(Warnings(sender.clone()).with_filter(LevelFilter::WARN));
+        let _ = sender.send(Message::Done(tracing::subscriber::with_default(logger, || work(flag))));
+    };
+    let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn(job);
+    thread.map_err(|error| raise(invalid("cannot start a thread", error)))?;
+    let mut warnings = Vec::new();
+    let result = loop {
+        let message;
+        (message, receiver) = py.detach(move || (receiver.recv_timeout(SIGNAL_PERIOD), receiver));
+        match message {
+            Ok(Message::Done(result)) => break result,
+            Ok(Message::Warning(text)) => warnings.extend((!warnings.contains(&text)).then_some(text)),
+            Err(mpsc::RecvTimeoutError::Disconnected) => {
+                return Err(PopsimError::new_err(
+                    "popsim panicked, which is a bug; standard error says where",
+                ));
+            }
+            Err(mpsc::RecvTimeoutError::Timeout) => {
+                py.check_signals().inspect_err(|_| stop.store(true, Ordering::Relaxed))?
+            }
+        }
+    };
+    for text in warnings {
+        py.import("popsim._errors")?.call_method1("warn", (text,))?;
+    }
+    result.map_err(raise)
+}
+
+struct Warnings<T>(mpsc::Sender<Message<T>>);
+
+impl<S: Subscriber, T: Send + 'static> Layer<S> for Warnings<T> {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        event.record(&mut |field: &Field, value: &dyn Debug| {
+            if field.name() == "message" {
+                let _ = self.0.send(Message::Warning(format!("{value:?}")));
+            }
+        });
+    }
+}

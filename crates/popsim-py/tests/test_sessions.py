@@ -1,0 +1,123 @@
+import _thread
+import pickle
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import onnxruntime
+import popsim
+import pytest
+from models import FLOAT, counter, mlp, model
+from onnx import helper
+
+X = np.random.default_rng(1).standard_normal((6, 32), np.float32)
+
+
+def test_it_takes_the_place_of_onnxruntime(tmp_path):
+    path = tmp_path / "mlp.onnx"
+    onnx.save(mlp(), path)
+    theirs = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    for source in (path, str(path), path.read_bytes(), mlp()):
+        ours = popsim.InferenceSession(source, providers=["CPUExecutionProvider"])
+        for side in ("get_inputs", "get_outputs"):
+            described = [[(arg.name, arg.type, arg.shape) for arg in getattr(s, side)()] for s in (ours, theirs)]
+            assert described[0] == described[1]
+        for names, x in [(None, X), (["hidden", "y"], X[:2]), ([], X)]:
+            for own, expected in zip(ours.run(names, {"x": x}), theirs.run(names, {"x": x}), strict=True):
+                assert own.dtype == expected.dtype and own.flags.writeable
+                np.testing.assert_allclose(own, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["float16", "float32", "float64", "bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"],
+)
+def test_every_type_and_layout_of_array_comes_back_as_it_went(dtype):
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    identity = model([helper.make_node("Identity", ["x"], ["y"])], [("x", kind, ["a", "b"])], [("y", kind, ["a", "b"])])
+    session, whole = popsim.InferenceSession(identity, tiles=4), (np.arange(48).reshape(6, 8) % 5).astype(dtype)
+    swapped = whole.astype(whole.dtype.newbyteorder())
+    for array in (whole, whole.T, whole[::-2, 1::3], np.broadcast_to(whole[0], (3, 8)), swapped, whole[:0]):
+        (result,) = session.run(None, {"x": array})
+        assert result.dtype == dtype
+        np.testing.assert_array_equal(result, array)
+
+
+def test_errors_have_the_rust_message_and_leave_the_session_usable():
+    session = popsim.InferenceSession(mlp(), tiles=8)
+    for names, feed, message in [
+        (None, {"z": X}, "input `z`: does not exist; the nearest is `x`"),
+        (None, {"x": X.T}, r"has the shape \[32, 6\], but the model needs \[batch, 32\]"),
+        (None, {"x": X.astype(complex)}, "holds complex128"),
+        (["hiden"], {"x": X}, "the nearest is `hidden`"),
+    ]:
+        with pytest.raises(popsim.InvalidError, match=message):
+            session.run(names, feed)
+    with pytest.warns(popsim.PopsimWarning, match="its f64 values are converted"):
+        assert session.run(["y"], {"x": X.astype(float)})[0].shape == (6, 8)
+    with pytest.raises(ValueError, match="not an ONNX model"):
+        popsim.InferenceSession(b"<html>")
+    with pytest.raises(TypeError, match="the nearest is `half`"):
+        popsim.InferenceSession(mlp(), halve=True)
+    with pytest.raises(popsim.InvalidError, match="`executor`: is `quick`, but must be one of fast, strict"):
+        popsim.InferenceSession(mlp(), executor="quick")
+
+    gather = [helper.make_node("Gather", ["table", "at"], ["y"], "pick")]
+    lookup = model(gather, [("at", onnx.TensorProto.INT64, [1])], [("y", FLOAT, [1])], {"table": np.float32([5, 6])})
+    session = popsim.InferenceSession(lookup, tiles=2)
+    with pytest.raises(popsim.DeviceFault, match=r"pick.*tile \d"):
+        session.run(None, {"at": np.int64([2])})
+    assert session.run(None, {"at": np.int64([1])})[0] == 6
+
+
+def test_a_model_that_does_not_fit_is_refused_with_its_profile():
+    small = popsim.Target(tile_bytes=8192, tiles_per_ipu=2)
+    with pytest.raises(popsim.DoesNotFitError, match="^does not fit: tile") as caught:
+        popsim.InferenceSession(mlp(), target=small).run(None, {"x": X})
+    assert not pickle.loads(pickle.dumps(caught.value)).profile.fits
+    assert popsim.InferenceSession(mlp(), target=small, allow_out_of_memory=True).run(None, {"x": X})[0].shape == (6, 8)
+
+
+def test_ctrl_c_stops_an_endless_run_while_python_goes_on():
+    session = popsim.InferenceSession(counter(), tiles=2)
+    # The timer can fire only if the run has let go of the GIL.
+    threading.Timer(0.3, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        session.run(None, {"trips": np.int64(2**62), "x": np.float32(0)})
+        time.sleep(1)
+        pytest.fail("the run ended by itself")
+    assert session.run(None, {"trips": np.int64(3), "x": np.float32(1)})[0] == 4
+
+
+def test_threads_can_share_a_session():
+    session = popsim.InferenceSession(mlp(), threads=2)
+    (expected,) = session.run(["y"], {"x": X})
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda power: session.run(["y"], {"x": X * 2**power})[0] / 2**power, range(16)))
+    np.testing.assert_array_equal(results, [expected] * 16)
+
+
+def test_a_training_step_is_that_of_a_plain_loop(tmp_path):
+    session = popsim.TrainingSession(mlp(), loss="mse", lr=0.1, tiles=16)
+    first, second = session.read_weights().values()
+    feed = {"x": X, "labels": np.ones((6, 8), np.float32)}
+    hidden = np.maximum(X @ first, 0)
+    error = hidden @ second - 1
+    assert session.step(feed) == pytest.approx(np.mean(error**2), rel=1e-5)
+    np.testing.assert_allclose(
+        session.read_weights()["w1"], second - 0.1 * hidden.T @ (2 * error / error.size), atol=1e-6
+    )
+
+    session.save_checkpoint(tmp_path / "checkpoint")
+    losses = [session.step(feed) for _ in range(3)]
+    assert session.steps == 4 and session.profile().losses[1:] == losses == session.losses[1:]
+    session.save(tmp_path / "trained.onnx")
+    (y,) = onnxruntime.InferenceSession(tmp_path / "trained.onnx").run(["y"], {"x": X})
+    session.set_learning_rate(0)
+    assert session.step(feed) == pytest.approx(np.mean((y - 1) ** 2), rel=1e-5) == session.step(feed)
+    session.load_checkpoint(tmp_path / "checkpoint")
+    assert [session.step(feed) for _ in range(3)] == losses
+    session.write_weights({"w1": np.zeros((8, 64), np.float32).T})
+    assert session.step(feed) == 1

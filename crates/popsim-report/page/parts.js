@@ -1,0 +1,76 @@
+// Numbers as text, and the elements that several sections are made of. Names only ever become text nodes.
+
+const byId = (id) => document.getElementById(id);
+const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
+const most = (items, of) => items.reduce((largest, item) => Math.max(largest, of(item)), 0);
+const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
+const grouped = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 }).format;
+const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 }).format;
+const percent = (share) => `${(100 * share).toFixed(1)}%`;
+
+function size(bytes) {
+  const power = clamp(Math.floor(Math.log2(bytes || 1) / 10), 0, 4);
+  return `${(bytes / 1024 ** power).toFixed(power > 0 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+}
+
+function element(tag, properties, ...children) {
+  const node = Object.assign(document.createElement(tag), properties);
+  node.append(...children);
+  return node;
+}
+
+const key = (className, text) => element("span", { className: "key" }, element("i", { className }), text);
+
+// A long name breaks after its slashes, where it can.
+const path = (name) => element("span", {}, ...name.split(/(?<=\/)/).flatMap((part) => [part, element("wbr")]));
+
+// The parts of a bar, from pairs of a colour's class and a share of the width.
+const segments = (parts) => parts.map(([className, share]) => element("i", { className, style: `width:${100 * share}%` }));
+
+// A canvas cannot read `light-dark()`, so the page resolves it.
+function colour(name) {
+  const probe = document.body.appendChild(element("i", { style: `color:var(--${name})` }));
+  const resolved = getComputedStyle(probe).color;
+  probe.remove();
+  return resolved;
+}
+
+// Sizes a canvas for the screen's pixels, and returns a context that draws in the page's.
+function surface(canvas, height) {
+  canvas.style.height = `${height}px`;
+  canvas.width = canvas.clientWidth * devicePixelRatio;
+  canvas.height = height * devicePixelRatio;
+  const context = canvas.getContext("2d");
+  context.scale(devicePixelRatio, devicePixelRatio);
+  context.font = "12px system-ui, sans-serif";
+  return context;
+}
+
+// Calls the action that `actions` has for a pressed key, if any.
+function onKeys(node, actions) {
+  node.onkeydown = (event) => {
+    if (Object.hasOwn(actions, event.key) && !event.ctrlKey && !event.metaKey && !event.altKey) {
+      event.preventDefault();
+      actions[event.key]();
+    }
+  };
+}
+
+// A column has a `head`, a `cell` made from a row, and a class. Long tables are filled as the reader asks.
+function fillTable(container, columns, rows) {
+  const AT_ONCE = 200;
+  const heads = columns.map(({ head, className = "" }) => element("th", { className, scope: "col" }, head));
+  const body = element("tbody");
+  const more = element("button", { type: "button", className: "more", onclick: () => add(10 * AT_ONCE) });
+  function add(count) {
+    for (const row of rows.slice(body.rows.length, body.rows.length + count)) {
+      body.append(element("tr", {}, ...columns.map(({ cell, className = "" }) => element("td", { className }, cell(row)))));
+    }
+    more.textContent = `Show more of the other ${grouped(rows.length - body.rows.length)}`;
+    more.hidden = body.rows.length === rows.length;
+  }
+  add(AT_ONCE);
+  container.replaceChildren(element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body), more);
+  container.scrollTop = 0;
+  return heads;
+}

@@ -1,0 +1,30 @@
+//! Shows a [`Profile`](poplar_sim::Profile): as tables for a terminal, as one self-contained HTML page, and as a trace
+//! that Perfetto opens.
+//!
+//! ```
+//! use poplar_sim::{DType, Graph, Program, Target};
+//!
+//! let graph = Graph::new(Target::ipu2())?;
+//! let from = graph.add_linear_variable(DType::F32, &[4096], "from")?;
+//! let to = graph.add_linear_variable(DType::F32, &[4096], "to")?;
+//! let executable = graph.compile(&[Program::copy(&from.reverse(0)?, &to)])?;
+//!
+//! assert!(popsim_report::summary(executable.profile()).starts_with("Fits ipu2"));
+//! let page = popsim_report::html(executable.profile(), None);
+//! assert!(page.starts_with("<!doctype html>"));
+//! # Ok::<(), poplar_sim::Error>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod comparison;
+mod html;
+mod summary;
+#[doc(hidden)]
+pub mod text;
+mod trace;
+mod verdict;
+
+pub use comparison::comparison;
+pub use html::html;
+pub use summary::summary;
+pub use trace::trace;

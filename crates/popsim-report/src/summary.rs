@@ -1,0 +1,117 @@
+//! A profile as a few tables for a person to read.
+
+use std::cmp::Reverse;
+
+use poplar_sim::Profile;
+
+use crate::text::{grouped, harmless, percent, short_name, size, sum, table};
+use crate::verdict;
+
+const NODES_LISTED: usize = 10;
+
+/// Whether it fits, where its cycles and memory go, and its costliest nodes, as plain text.
+pub fn summary(profile: &Profile) -> String {
+    let mut sections = vec![verdict::sentences(profile), cycles(profile), memory(profile)];
+    sections.extend((profile.ipus.len() > 1).then(|| ipus(profile)));
+    sections.extend((!profile.stages.is_empty()).then(|| stages(profile)));
+    sections.extend(nodes(profile));
+    sections.extend((!profile.notes.is_empty()).then(|| profile.notes.join("\n")));
+    harmless(&sections.join("\n\n"))
+}
+
+fn cycles(profile: &Profile) -> String {
+    let cycles = profile.cycles;
+    let kinds = [
+        ("compute", cycles.compute),
+        ("exchange", cycles.exchange),
+        ("sync", cycles.sync),
+        ("link", cycles.link),
+        ("total", cycles.total),
+    ];
+    let rows = kinds.into_iter().filter(|&(kind, _)| kind != "link" || profile.target.ipus > 1);
+    let rows = rows.map(|(kind, count)| [format!("  {kind}"), grouped(count), percent(count, cycles.total)]);
+    table(
+        ["Where the cycles go", "cycles", "share"],
+        1,
+        rows.chain([["  host transfers, apart".into(), grouped(cycles.host), String::new()]]),
+    )
+}
+
+fn memory(profile: &Profile) -> String {
+    let memory = &profile.memory;
+    let row = |name: &str, part: fn(&poplar_sim::TileMemory) -> u64| {
+        [
+            format!("  {name}"),
+            size(part(&memory.tiles[memory.fullest_tile])),
+            size(sum(memory.tiles.iter().map(part))),
+        ]
+    };
+    let rows = [
+        row("always live", |tile| tile.variables),
+        row("temporaries", |tile| tile.temporaries),
+        row("exchange code", |tile| tile.exchange_code),
+        row("other code, state, stacks", |tile| sum([tile.code, tile.vertex_state, tile.stack].into_iter())),
+        row("total", |tile| tile.total),
+    ];
+    table(["Memory", &format!("fullest tile ({})", memory.fullest_tile), "all tiles"], 1, rows)
+}
+
+fn ipus(profile: &Profile) -> String {
+    let rows = profile.ipus.iter().enumerate().map(|(number, ipu)| {
+        let memory = ipu.memory;
+        [
+            format!("  IPU {number}"),
+            grouped(ipu.busy),
+            percent(ipu.waiting, profile.cycles.total),
+            size(memory.total),
+            size(memory.variables),
+            size(memory.temporaries),
+        ]
+    });
+    table(["Each IPU", "busy cycles", "waiting", "fullest tile", "always live", "temporaries"], 1, rows)
+}
+
+fn stages(profile: &Profile) -> String {
+    let rows = profile.stages.iter().map(|stage| {
+        [
+            format!("  {} on IPU {}", stage.name, stage.ipu),
+            grouped(stage.busy),
+            percent(stage.waiting, profile.cycles.total),
+            size(stage.max_tile_bytes),
+        ]
+    });
+    table(["Each pipeline stage", "busy cycles", "waiting", "fullest tile"], 1, rows)
+}
+
+fn nodes(profile: &Profile) -> Option<String> {
+    let mut ops: Vec<_> = profile.ops.iter().filter(|op| op.cycles.total > 0).collect();
+    ops.sort_by_key(|op| Reverse(op.cycles.total));
+    // IPUs work at the same time, so their nodes take more cycles together than the run does.
+    let all = sum(ops.iter().map(|op| op.cycles.total));
+    let (listed, others) = ops.split_at(ops.len().min(NODES_LISTED));
+    let rows = listed.iter().map(|op| {
+        let (name, kind, cycles) = (short_name(&op.name), short_name(&op.kind), op.cycles.total);
+        [
+            format!("  {name}"),
+            kind,
+            grouped(cycles),
+            percent(cycles, all),
+            size(op.exchange_bytes),
+            grouped(op.tiles as u64),
+        ]
+    });
+    let rest = (!others.is_empty()).then(|| {
+        let (cycles, bytes) =
+            (sum(others.iter().map(|op| op.cycles.total)), sum(others.iter().map(|op| op.exchange_bytes)));
+        [
+            format!("  {} more", others.len()),
+            String::new(),
+            grouped(cycles),
+            percent(cycles, all),
+            size(bytes),
+            String::new(),
+        ]
+    });
+    (!ops.is_empty())
+        .then(|| table(["Costliest nodes", "", "cycles", "share", "exchanged", "tiles"], 2, rows.chain(rest)))
+}

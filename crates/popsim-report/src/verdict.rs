@@ -1,0 +1,154 @@
+//! What a profile comes to, in words.
+
+use std::cmp::Reverse;
+
+use indexmap::IndexMap;
+use poplar_sim::{OpProfile, Profile};
+
+use crate::text::{duration, grouped, percent, short_name, size, sum};
+
+const FINDINGS: usize = 3;
+/// A balance below this is worth a mention.
+const POOR_BALANCE: f64 = 0.5;
+
+/// One of the things that cost most.
+pub(crate) struct Finding {
+    pub headline: String,
+    pub detail: String,
+}
+
+pub(crate) fn device(profile: &Profile) -> String {
+    let target = &profile.target;
+    if target.ipus > 1 { format!("{} × {}", target.ipus, target.name) } else { target.name.clone() }
+}
+
+pub(crate) fn fit(profile: &Profile) -> String {
+    format!("{} {}", if profile.fits { "Fits" } else { "Does not fit" }, device(profile))
+}
+
+pub(crate) fn flops_per_second(profile: &Profile) -> f64 {
+    if profile.device_seconds > 0.0 { profile.flops as f64 / profile.device_seconds } else { 0.0 }
+}
+
+pub(crate) fn share_of_peak(profile: &Profile) -> f64 {
+    flops_per_second(profile) / profile.peak_flops_per_second.max(1.0)
+}
+
+/// Two sentences: whether it fits, and how long it takes.
+pub(crate) fn sentences(profile: &Profile) -> String {
+    let (target, memory) = (&profile.target, &profile.memory);
+    let rate = match flops_per_second(profile) {
+        0.0 => String::new(),
+        rate => format!(", {:.2} TFLOP/s, {:.1}% of peak", rate / 1e12, 100.0 * share_of_peak(profile)),
+    };
+    format!(
+        "{}: the fullest tile needs {} of its {} ({}), and {} of {} tiles are used.\nOne run takes {} cycles: {} at {} MHz{rate}.",
+        fit(profile),
+        size(memory.max_tile_bytes),
+        size(memory.tile_bytes),
+        percent(memory.max_tile_bytes, memory.tile_bytes),
+        grouped(profile.tiles_used as u64),
+        grouped(target.tiles() as u64),
+        grouped(profile.cycles.total),
+        duration(profile.device_seconds),
+        target.clock_mhz,
+    )
+}
+
+/// What keeps it from fitting, if it does not, and then the kinds of work that take longest.
+pub(crate) fn findings(profile: &Profile) -> Vec<Finding> {
+    let mut by_kind = IndexMap::<&str, Vec<&OpProfile>>::new();
+    for op in profile.ops.iter().filter(|op| op.cycles.total > 0) {
+        by_kind.entry(if op.kind.is_empty() { &op.name } else { &op.kind }).or_default().push(op);
+    }
+    // IPUs work at the same time, so shares are of the time that nodes take, and are ranked within the busy part.
+    let all = sum(profile.ops.iter().map(|op| op.cycles.total));
+    let (waiting, busy) =
+        (sum(profile.ipus.iter().map(|ipu| ipu.waiting)), sum(profile.ipus.iter().map(|ipu| ipu.busy)));
+    let mut ranked: Vec<(f64, Finding)> = by_kind
+        .iter()
+        .map(|(kind, ops)| {
+            let share = sum(ops.iter().map(|op| op.cycles.total)) as f64 / all as f64;
+            (share * busy as f64, of_kind(kind, ops, all, waiting > 0))
+        })
+        .collect();
+    ranked.extend((waiting > 0).then(|| (waiting as f64, idleness(profile, waiting, busy))));
+    ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let shortfall = (!profile.fits).then(|| shortfall(profile));
+    shortfall.into_iter().chain(ranked.into_iter().map(|(_, finding)| finding)).take(FINDINGS).collect()
+}
+
+fn shortfall(profile: &Profile) -> Finding {
+    let memory = &profile.memory;
+    let over = memory.tiles.iter().filter(|tile| tile.total > memory.tile_bytes).count();
+    let largest = memory
+        .largest
+        .iter()
+        .take(2)
+        .map(|item| format!("{} ({})", short_name(&item.name), size(item.bytes)));
+    Finding {
+        headline: format!(
+            "Tile {} is {} over.",
+            memory.fullest_tile,
+            size(memory.max_tile_bytes.saturating_sub(memory.tile_bytes))
+        ),
+        detail: format!(
+            "It has {} of variables and {} of temporaries, and its largest items are {}. Tiles over the limit: {} of {}.",
+            size(memory.tiles[memory.fullest_tile].variables),
+            size(memory.tiles[memory.fullest_tile].temporaries),
+            largest.collect::<Vec<_>>().join(" and "),
+            grouped(over as u64),
+            grouped(memory.tiles.len() as u64),
+        ),
+    }
+}
+
+fn idleness(profile: &Profile, waiting: u64, busy: u64) -> Finding {
+    let ipus = || profile.ipus.iter().enumerate().map(|(number, ipu)| (ipu.busy, Reverse(number)));
+    let [least, most] = [ipus().min(), ipus().max()].map(|ipu| {
+        let (busy, Reverse(number)) = ipu.unwrap_or_default();
+        format!("{} (IPU {number})", percent(busy, profile.cycles.total))
+    });
+    Finding {
+        headline: format!(
+            "IPUs wait for each other {} of the time.",
+            percent(waiting, waiting.saturating_add(busy))
+        ),
+        detail: format!("They are busy for {least} to {most} of the run."),
+    }
+}
+
+fn of_kind(kind: &str, ops: &[&OpProfile], all: u64, some_wait: bool) -> Finding {
+    let total = |part: fn(&OpProfile) -> u64| sum(ops.iter().map(|op| part(op)));
+    let (cycles, compute) = (total(|op| op.cycles.total), total(|op| op.cycles.compute));
+    let parts = [
+        ("computing", compute),
+        ("exchanging between tiles", total(|op| op.cycles.exchange)),
+        ("on links between IPUs", total(|op| op.cycles.link)),
+        ("syncing", total(|op| op.cycles.sync)),
+    ];
+    let parts = parts.iter().filter(|(_, part)| *part > cycles / 10);
+    let parts: Vec<_> = parts.map(|(what, part)| format!("{} {what}", percent(*part, cycles))).collect();
+    let mut detail = format!("That time is spent {}.", parts.join(", "));
+
+    let busy: f64 = ops.iter().map(|op| op.balance.unwrap_or(1.0) * op.cycles.compute as f64).sum();
+    if busy < POOR_BALANCE * compute as f64 {
+        detail += &format!(
+            " While it computes, the average tile is busy only {} of the time.",
+            percent(busy as u64, compute)
+        );
+    }
+    let costliest = ops.iter().min_by_key(|op| Reverse(op.cycles.total)).expect("a kind has an op");
+    let (kind, name) = (short_name(kind), short_name(&costliest.name));
+    let subject = match ops.len() {
+        1 if name.is_empty() => "The program takes".into(),
+        1 if name == kind => format!("{name} takes"),
+        1 => format!("{name} ({kind}) takes"),
+        count => {
+            detail += &format!(" The costliest is {name}, at {}.", percent(costliest.cycles.total, all));
+            format!("{} {kind} nodes take", grouped(count as u64))
+        }
+    };
+    let whole = if some_wait { "busy cycles" } else { "cycles" };
+    Finding { headline: format!("{subject} {} of the {whole}.", percent(cycles, all)), detail }
+}

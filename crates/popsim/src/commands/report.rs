@@ -1,0 +1,55 @@
+//! `popsim report`
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use poplar_sim::Profile;
+
+use crate::flags::OutputFlags;
+use crate::report::{main_figures, write_files};
+use crate::{console, files};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A file that --profile wrote
+    #[arg(value_name = "PROFILE.json")]
+    saved: PathBuf,
+    /// Another, to compare it with
+    #[arg(long, value_name = "OTHER.json")]
+    against: Option<PathBuf>,
+    #[command(flatten)]
+    output: OutputFlags,
+}
+
+fn read(path: &Path) -> Result<Profile> {
+    let read = || Ok::<_, anyhow::Error>(Profile::from_json(&std::fs::read_to_string(path)?)?);
+    read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub(crate) fn run(args: &Args) -> Result<()> {
+    files::check_writable(args.output.files())?;
+    for input in args.against.iter().chain([&args.saved]).filter_map(|path| path.canonicalize().ok()) {
+        let is_replaced =
+            args.output.files().any(|output| output.canonicalize().is_ok_and(|output| output == input));
+        ensure!(!is_replaced, "cannot write over {}, which is being read", input.display());
+    }
+    let (mut profile, mut against) = (read(&args.saved)?, args.against.as_deref().map(read).transpose()?);
+    // Two profiles of one model are told apart by their files.
+    if let Some((other, path)) =
+        against.as_mut().zip(args.against.as_ref()).filter(|(other, _)| other.title == profile.title)
+    {
+        for (profile, path) in [(&mut profile, &args.saved), (other, path)] {
+            profile.title = format!("{} ({})", profile.title, popsim_jobs::title(path)).trim().to_owned();
+        }
+    }
+    write_files(&args.output, &profile, against.as_ref())?;
+    if args.output.json {
+        let mut object = main_figures(&profile);
+        against.iter().for_each(|against| object["against"] = main_figures(against));
+        return console::print(format_args!("{object:#}"));
+    }
+    console::print(match &against {
+        Some(against) => popsim_report::comparison(&profile, against),
+        None => popsim_report::summary(&profile),
+    })
+}
