@@ -11,8 +11,7 @@ pub(crate) fn run(folders: &[PathBuf]) -> Result<()> {
     let folders = folders.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?;
     for executor in ["fast", "strict"] {
         let mut check = built("popsim")?;
-        check.args(["check", "--executor", executor])
-            .args(&folders);
+        check.args(["check", "--executor", executor]).args(&folders);
         let output = check.stderr(Stdio::inherit()).output()?;
         let text = String::from_utf8_lossy(&output.stdout);
         text.lines().filter(|line| line.starts_with("FAIL ")).for_each(|line| println!("{line}"));

@@ -70,9 +70,7 @@ fn main() -> Result<()> {
         Chore::Conformance { folders } => conformance::run(&folders),
         Chore::Fidelity { args } => {
             let has_folder = args.first().is_some_and(|first| !first.starts_with('-'));
-            run(built("fidelity")?
-                .args((!has_folder).then_some("../shared/hardware"))
-                .args(args))
+            run(built("fidelity")?.args((!has_folder).then_some("../shared/hardware")).args(args))
         }
         Chore::Bench { threads, rounds } => {
             let python = python::environment("bench", &["numpy", "onnx", "onnxruntime", "huggingface_hub"])?;

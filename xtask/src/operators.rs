@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 
-use crate::shell::{cargo, root};
+use crate::shell::{built, root};
 
 /// Rewrites the table, or only checks that it is up to date.
 pub(crate) fn run(writes: bool) -> Result<()> {
-    let (path, output) =
-        (root().join("docs/operators.md"), cargo().args(["run", "--quiet", "--", "operators"]).output()?);
+    let (path, output) = (root().join("docs/operators.md"), built("popsim")?.arg("operators").output()?);
     ensure!(output.status.success(), "popsim operators failed: {}", String::from_utf8_lossy(&output.stderr));
     let page = std::fs::read_to_string(&path)?;
     let prose = page.split_once("| Operator | Opsets |").context("the page has lost its table")?.0;
