@@ -21,6 +21,7 @@
 //! assert!(session.profile().is_some_and(|profile| profile.fits));
 //! # Ok::<(), popart_ir::Error>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod array;
 mod autodiff;
@@ -29,6 +30,7 @@ mod error;
 mod files;
 mod import;
 mod ir;
+mod limits;
 mod lower;
 mod onnx;
 mod ops;

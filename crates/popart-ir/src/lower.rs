@@ -5,6 +5,7 @@ use poplin::MatMulOptions;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ir::{Ir, NodeId, Origin, Type, ValueId};
+use crate::ops::Fused;
 use crate::{Error, Result};
 
 /// What an operation may know about its node while it is lowered.
@@ -15,6 +16,8 @@ pub(crate) struct Site<'a> {
     pub matmul: MatMulOptions,
     /// A graph for each IPU.
     pub ipus: &'a [Graph],
+    /// That of the node's own IPU, outside any scope.
+    pub home: &'a Graph,
 }
 
 /// The consumer that lays a source out, and the views that lead to it.
@@ -31,6 +34,8 @@ pub(crate) struct Lowering<'a> {
     tensors: FxHashMap<ValueId, Tensor>,
     claims: FxHashMap<ValueId, Claim>,
     claimed: FxHashSet<(NodeId, usize)>,
+    /// By ONNX node, the weight of the operation whose kind the profile shows.
+    heaviest: FxHashMap<&'a str, u8>,
     /// Where the next linear mapping begins, so that small tensors do not pile up on the first tiles.
     next_tile: usize,
 }
@@ -38,8 +43,8 @@ pub(crate) struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     /// A lowering in which every source is mapped linearly. With one graph in `ipus`, it serves for every IPU.
     pub(crate) fn new(ir: &'a Ir, ipus: &'a [Graph], matmul: MatMulOptions) -> Self {
-        let (tensors, claims, claimed) = Default::default();
-        Self { ir, ipus, matmul, tensors, claims, claimed, next_tile: 0 }
+        let (tensors, claims, claimed, heaviest) = Default::default();
+        Self { ir, ipus, matmul, tensors, claims, claimed, heaviest, next_tile: 0 }
     }
 
     /// Lets each input and constant that is not bound be laid out by the consumer that cares most.
@@ -74,8 +79,11 @@ impl<'a> Lowering<'a> {
             let inputs = node.inputs().iter().map(|&input| self.tensor(input)).collect::<Result<Vec<_>>>()?;
             let cx = &mut Cx::new(&self.graph(node.provenance.ipu).scoped(&node.provenance.name), program);
             let is_view = node.op.is_view(&self.ir.input_types(id));
-            if !is_view {
-                // To a reader of profiles, fusing is how a chain of element-wise nodes is run, not what it is.
+            // One ONNX node may have become several. The first that is not element-wise says best what it is.
+            let weight = u8::from(!is_view) + u8::from(!is_view && Fused::of(node).is_none());
+            let heaviest = self.heaviest.entry(&node.provenance.name).or_default();
+            if weight > *heaviest {
+                *heaviest = weight;
                 cx.note_kind(&node.op.kind().replace("Fused", "Elementwise"));
             }
             let outputs = node
@@ -118,7 +126,13 @@ impl<'a> Lowering<'a> {
             .memory_proportion
             .map_or(matmul, |proportion| matmul.memory_proportion(proportion.into()));
         matmul = provenance.partials.map_or(matmul, |partials| matmul.partials(partials));
-        Site { inputs: ir.input_types(node), created, matmul, ipus: self.ipus }
+        Site {
+            inputs: ir.input_types(node),
+            created,
+            matmul,
+            ipus: self.ipus,
+            home: self.graph(provenance.ipu),
+        }
     }
 
     fn create_source(&mut self, source: ValueId) -> Result<Tensor> {

@@ -18,6 +18,7 @@
 //! assert!(cycles.abs_diff(plan.cycles()) < cycles / 10);
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod conv;
 mod matmul;

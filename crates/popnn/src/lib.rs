@@ -14,6 +14,7 @@
 //! assert_eq!(engine.read("p")?.to_vec::<f32>()?, [0.5, 0.5, 0.0]);
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod loss;
 mod non_linearity;

@@ -19,6 +19,7 @@
 //! assert_eq!(engine.read("sum")?.to_vec::<f32>()?, [17.0]);
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod arg_reduce;
 mod collectives;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 pub use hub::Progress;
 use popart_ir::{Error, Result};
-use poplar_sim::Target;
+use poplar_sim::{Profile, Target};
 
 fn invalid(place: impl ToString, problem: impl ToString) -> Error {
     poplar_sim::Error::invalid(place, problem).into()
@@ -34,6 +34,16 @@ pub fn title(name: &Path) -> String {
         _ => 1,
     };
     parts[parts.len().saturating_sub(kept)..].join("/").trim_start_matches("./").to_owned()
+}
+
+/// JSON has no NaN, so a profile's losses end before the first that is not finite, and a note says so.
+pub fn add_losses(profile: &mut Profile, losses: &[f64]) {
+    let (finite, rest) = losses.split_at(losses.iter().take_while(|loss| loss.is_finite()).count());
+    profile.losses = finite.into();
+    profile.notes.extend(
+        rest.first()
+            .map(|loss| format!("Training diverged: the loss is {loss} at step {}.", finite.len() + 1)),
+    );
 }
 
 /// A built-in target, or the one in a file.

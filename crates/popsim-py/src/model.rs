@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 use popart_ir::{Dim, ValueInfo};
+use popsim_jobs::Progress;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde_json::{Value, json};
@@ -23,9 +24,20 @@ pub(crate) struct Model {
 impl Model {
     /// Takes a file's name, or `hf:OWNER/REPO/PATH`.
     #[staticmethod]
-    fn load(py: Python<'_>, name: PathBuf) -> PyResult<Self> {
+    fn load(py: Python<'_>, name: PathBuf, show_progress: Py<PyAny>) -> PyResult<Self> {
         detached(py, move |stop| {
-            let file = popsim_jobs::model_file(&name, &mut |_| !stop.load(Ordering::Relaxed))?;
+            let mut shown = None;
+            let file = popsim_jobs::model_file(&name, &mut |Progress { file, done, total }| {
+                let (percent, goes_on) = (
+                    done.saturating_mul(100).checked_div(total).unwrap_or(100),
+                    !stop.load(Ordering::Relaxed),
+                );
+                let state = Some((file.to_owned(), percent));
+                if goes_on && std::mem::replace(&mut shown, state) != shown {
+                    Python::try_attach(|py| drop(show_progress.call1(py, (file, percent, total))));
+                }
+                goes_on
+            })?;
             Ok(Self { model: popart_ir::Model::load(file)?, title: popsim_jobs::title(&name) })
         })
     }

@@ -9,7 +9,8 @@ use pyo3::prelude::*;
 use crate::worker::{invalid, raise};
 
 pub(crate) fn to_json(mut profile: Profile, title: &str, losses: &[f64]) -> popart_ir::Result<String> {
-    (profile.title, profile.losses) = (title.into(), losses.into());
+    profile.title = title.into();
+    popsim_jobs::add_losses(&mut profile, losses);
     Ok(profile.to_json()?)
 }
 

@@ -82,16 +82,10 @@ impl Trainer {
         })
     }
 
-    /// JSON has no NaN, so the losses end before the first that is not finite.
     fn profile(&self, py: Python<'_>) -> PyResult<String> {
         let title = self.title.clone();
         self.workers.with(py, &self.state, move |State { session, losses }, _| {
-            let finite = losses.iter().take_while(|loss| loss.is_finite()).count();
-            to_json(
-                session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?,
-                &title,
-                &losses[..finite],
-            )
+            to_json(session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?, &title, losses)
         })
     }
 }

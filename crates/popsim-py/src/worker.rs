@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use popart_ir::Error;
 use pyo3::prelude::*;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use tracing::field::Field;
 use tracing::{Event, Subscriber};
 use tracing_subscriber::filter::LevelFilter;
@@ -42,9 +43,15 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Threads for compiling and running. They are not rayon's global ones, which a forked process would lack.
+/// Threads for compiling and running. A forked process lacks its parent's, so it starts its own.
 #[derive(Clone)]
-pub(crate) struct Workers(Arc<rayon::ThreadPool>);
+pub(crate) struct Workers {
+    threads: usize,
+    pool: Arc<Mutex<Option<OwnedPool>>>,
+}
+
+/// A process's id, and the pool that it started.
+type OwnedPool = (u32, Arc<ThreadPool>);
 
 enum Message<T> {
     Warning(String),
@@ -58,8 +65,19 @@ impl Workers {
         if threads > MAX_THREADS {
             return Err(raise(invalid("threads", format!("{threads} is more than {MAX_THREADS}"))));
         }
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).stack_size(STACK_BYTES).build();
-        pool.map(|pool| Self(Arc::new(pool))).map_err(|error| raise(invalid("cannot start threads", error)))
+        Ok(Self { threads, pool: Arc::default() })
+    }
+
+    fn pool(&self) -> popart_ir::Result<Arc<ThreadPool>> {
+        let (mut current, process) = (locked(&self.pool), std::process::id());
+        if let Some((_, pool)) = current.as_ref().filter(|(owner, _)| *owner == process) {
+            return Ok(pool.clone());
+        }
+        let pool = ThreadPoolBuilder::new().num_threads(self.threads).stack_size(STACK_BYTES).build();
+        let pool = Arc::new(pool.map_err(|error| invalid("cannot start threads", error))?);
+        // Dropping a parent's pool would wake threads that are not here.
+        std::mem::forget(current.replace((process, pool.clone())));
+        Ok(pool)
     }
 
     /// As [`detached`], on these threads.
@@ -90,9 +108,9 @@ impl Workers {
         })
     }
 
-    fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+    fn install<T: Send>(&self, work: impl FnOnce() -> popart_ir::Result<T> + Send) -> popart_ir::Result<T> {
         let logger = tracing::dispatcher::get_default(Clone::clone);
-        self.0.install(|| tracing::dispatcher::with_default(&logger, work))
+        self.pool()?.install(|| tracing::dispatcher::with_default(&logger, work))
     }
 }
 

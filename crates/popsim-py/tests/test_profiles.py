@@ -8,7 +8,7 @@ import onnx
 import pandas as pd
 import popsim
 import pytest
-from models import mlp
+from models import counter, mlp
 
 
 def test_a_profile_has_arrays_by_tile_and_records_by_node(tmp_path):
@@ -91,6 +91,28 @@ def test_a_sweep_has_a_record_for_each_point_whatever_becomes_of_it():
         and "nearest is `batch`" in errors[2]
         and "not fully known" in errors[3]
     )
+
+
+def test_a_record_keeps_its_point():
+    def column(grid, key):
+        return [record[key] for record in popsim.sweep(mlp(), grid, tiles=4, dims={"batch": 2})]
+
+    assert column({"sync_cycles": [10, 1000]}, "sync_cycles") == [10, 1000]
+    assert column({"tiles_per_ipu": [1, 2]}, "tiles_used") == [1, 2]
+    assert column(pd.DataFrame({"batch": np.linspace(1, 2, 2)}), "fits") == [True, True]
+    targets = [popsim.Target(), popsim.Target(clock_mhz=1000), popsim.Target(ipus=2), popsim.Target(name="mine")]
+    assert column({"target": targets}, "target") == [
+        "ipu2",
+        "Target('ipu2', clock_mhz=1000.0)",
+        "Target('ipu2', ipus=2)",
+        "mine",
+    ]
+    assert "cannot be changed" in column({"base": ["bow"]}, "error")[0]
+
+
+def test_the_nodes_of_a_loop_have_their_own_rows():
+    kinds = [node["kind"] for node in popsim.profile(counter(), tiles=2).nodes]
+    assert "Loop" in kinds and {"Add", "Elementwise"} & set(kinds)
 
 
 def test_a_sweep_on_ray_gives_the_same_records(monkeypatch):

@@ -1,4 +1,5 @@
 import _thread
+import multiprocessing
 import pickle
 import threading
 import time
@@ -97,6 +98,24 @@ def test_threads_can_share_a_session():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda power: session.run(["y"], {"x": X * 2**power})[0] / 2**power, range(16)))
     np.testing.assert_array_equal(results, [expected] * 16)
+
+
+def test_a_session_works_in_a_forked_process():
+    session = popsim.InferenceSession(mlp(), tiles=4)
+    (expected,) = session.run(["y"], {"x": X})
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(session.run(["y"], {"x": X})[0], expected), daemon=True
+    )
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+def test_a_profile_says_that_training_diverged():
+    session = popsim.TrainingSession(mlp(), loss="mse", tiles=4)
+    for labels in (1, np.inf):
+        session.step({"x": X, "labels": np.full((6, 8), labels, np.float32)})
+    assert len(session.profile().losses) == 1 and "the loss is inf at step 2" in session.profile().notes[0]
 
 
 def test_a_training_step_is_that_of_a_plain_loop(tmp_path):

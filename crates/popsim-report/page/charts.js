@@ -24,7 +24,7 @@ function chart(container, { x, first = 0, series, show = size, height = 230, mar
       width: area ? 0 : 1.5,
       paths: area ? uPlot.paths.stepped({ align: 1 }) : undefined,
       points: { show: count === 1, size: 7 },
-      value: (_plot, _stacked, _series, at) => (at === null ? "" : show(values[Math.min(at, count - 1)])),
+      value: (_plot, _stacked, _series, at) => (at === null || values[at] === null ? "" : show(values[Math.min(at, count - 1)])),
     };
   };
   // An area's last step needs a point at which to end.
@@ -44,7 +44,7 @@ function chart(container, { x, first = 0, series, show = size, height = 230, mar
     scales: { x: { time: false }, y: isBytes ? { range: (_plot, _low, high) => [0, 1.05 * high || 1] } : {} },
     axes: [
       { ...axis, size: 28, grid: { show: false }, incrs: [...Array(12).keys()].flatMap((power) => [1, 2, 5].map((digit) => digit * 10 ** power)) },
-      { ...axis, size: 74, values: (_plot, ticks) => ticks.map((tick) => show(tick).replace(".0 ", " ")), incrs: isBytes ? [...Array(64).keys()].map((power) => 2 ** power) : undefined },
+      { ...axis, size: 74, values: (_plot, ticks) => ticks.map((tick) => show(tick).replace(".0 ", " ")), ...(isBytes && { incrs: [...Array(64).keys()].map((power) => 2 ** power) }) },
     ],
     series: [{ label: x, value: (_plot, value) => (value === null ? "" : grouped(value)) }, ...order.map(style)],
     hooks: { draw: marked ? [rule] : [] },
@@ -74,7 +74,7 @@ function lossSection({ losses }) {
 
 function drawBothTiles(profiles) {
   const count = most(profiles, ({ memory }) => memory.tiles.length);
-  const padded = (line) => ({ ...line, values: Array.from({ length: count }, (_, tile) => line.values[tile] ?? 0) });
+  const padded = (line) => ({ ...line, values: Array.from({ length: count }, (_, tile) => line.values[tile] ?? null) });
   const totals = (side, label, name) => ({ label, colour: name, values: profiles[side].memory.tiles.map((tile) => tile.total) });
   const series = [totals(0, "memory of this", "blue"), totals(1, "against", "orange"), limitLine(profiles[0], "limit of this")];
   chart(byId("both-tiles"), { x: "tile", series: series.map(padded), height: 200 });

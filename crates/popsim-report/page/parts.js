@@ -6,11 +6,13 @@ const most = (items, of) => items.reduce((largest, item) => Math.max(largest, of
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const grouped = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 }).format;
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumSignificantDigits: 4 }).format;
-const percent = (share) => `${(100 * share).toFixed(1)}%`;
+// Ties go to the even digit, as they do in the verdict and in the terminal.
+const tenths = new Intl.NumberFormat("en-US", { minimumFractionDigits: 1, maximumFractionDigits: 1, roundingMode: "halfEven", useGrouping: false }).format;
+const percent = (share) => `${tenths(100 * share)}%`;
 
 function size(bytes) {
   const power = clamp(Math.floor(Math.log2(bytes || 1) / 10), 0, 4);
-  return `${(bytes / 1024 ** power).toFixed(power > 0 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  return `${power > 0 ? tenths(bytes / 1024 ** power) : Math.round(bytes)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
 function element(tag, properties, ...children) {

@@ -3,7 +3,7 @@
 use poplar_sim::Profile;
 
 use crate::comparison::{self, Row};
-use crate::text::{duration, grouped, harmless, percent, size};
+use crate::text::{duration, grouped, harmless, percent, rate, size};
 use crate::verdict;
 
 macro_rules! page {
@@ -98,11 +98,10 @@ fn lead(profile: &Profile) -> String {
             format!("{} <small>of {}</small>", size(memory.max_tile_bytes), size(memory.tile_bytes)),
             bar(&[(if profile.fits { "variables" } else { "over" }, used)]),
             format!(
-                "{} of tile {}; {} on all {} tiles",
+                "{} of tile {}; {} on all tiles together",
                 percent(memory.max_tile_bytes, memory.tile_bytes),
                 memory.fullest_tile,
                 size(memory.total_bytes),
-                grouped(memory.tiles.len() as u64)
             ),
         ),
         card(
@@ -118,9 +117,9 @@ fn lead(profile: &Profile) -> String {
             format!("{:.1}%", 100.0 * peak),
             bar(&[("compute", peak)]),
             format!(
-                "{:.2} of {:.1} TFLOP/s in {}",
-                verdict::flops_per_second(profile) / 1e12,
-                profile.peak_flops_per_second / 1e12,
+                "{} of {} in {}",
+                rate(verdict::flops_per_second(profile)),
+                rate(profile.peak_flops_per_second),
                 if profile.half_flops > profile.flops / 2 { "f16" } else { "f32" }
             ),
         ),

@@ -28,6 +28,13 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
+/// Operations a second, in the unit that suits them.
+pub(crate) fn rate(flops: f64) -> String {
+    let (unit, name) =
+        [(1e12, "T"), (1e9, "G")].into_iter().find(|(unit, _)| flops >= *unit).unwrap_or((1e6, "M"));
+    format!("{:.2} {name}FLOP/s", flops / unit)
+}
+
 pub(crate) fn percent(part: u64, whole: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / whole.max(1) as f64)
 }

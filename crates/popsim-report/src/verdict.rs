@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use indexmap::IndexMap;
 use poplar_sim::{OpProfile, Profile};
 
-use crate::text::{duration, grouped, percent, short_name, size, sum};
+use crate::text::{duration, grouped, percent, rate, short_name, size, sum};
 
 const FINDINGS: usize = 3;
 /// A balance below this is worth a mention.
@@ -39,7 +39,7 @@ pub(crate) fn sentences(profile: &Profile) -> String {
     let (target, memory) = (&profile.target, &profile.memory);
     let rate = match flops_per_second(profile) {
         0.0 => String::new(),
-        rate => format!(", {:.2} TFLOP/s, {:.1}% of peak", rate / 1e12, 100.0 * share_of_peak(profile)),
+        flops => format!(", {}, {:.1}% of peak", rate(flops), 100.0 * share_of_peak(profile)),
     };
     format!(
         "{}: the fullest tile needs {} of its {} ({}), and {} of {} tiles are used.\nOne run takes {} cycles: {} at {} MHz{rate}.",

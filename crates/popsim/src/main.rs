@@ -1,4 +1,5 @@
 //! The `popsim` command. This is the only crate that prints.
+#![forbid(unsafe_code)]
 
 mod commands;
 mod console;
@@ -11,7 +12,7 @@ mod trainer;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use commands::{check, demo, ir, run, sparse, targets, train};
 
 /// Runs and trains ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go.
@@ -47,6 +48,8 @@ enum Command {
     Operators,
     /// List the targets, or print one as TOML to edit
     Targets(targets::Args),
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// A failure of the work itself, which the command has already reported.
@@ -85,6 +88,11 @@ fn main() -> ExitCode {
         Command::Check(args) => check::run(&args),
         Command::Operators => console::print(popart_ir::operator_table().trim_end()),
         Command::Targets(args) => targets::run(&args),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "popsim", &mut script);
+            console::print(String::from_utf8_lossy(&script).replace('\t', "    ").trim_end())
+        }
     };
     result.map_or_else(
         |error| {

@@ -84,7 +84,8 @@ impl<'a> Report<'a> {
     }
 
     fn show(&self, mut profile: Profile) -> Result<()> {
-        (profile.title, profile.losses) = (self.title.clone(), self.losses.clone().unwrap_or_default());
+        profile.title.clone_from(&self.title);
+        popsim_jobs::add_losses(&mut profile, self.losses.as_deref().unwrap_or_default());
         write_files(self.flags, &profile, None)?;
         if !self.flags.json {
             return console::print(summary::text(&profile, &self.wall, &self.lines));
@@ -92,7 +93,7 @@ impl<'a> Report<'a> {
         let mut object = main_figures(&profile);
         object["wall"] = json!(self.wall);
         self.extra.iter().for_each(|(key, value)| object[key] = value.clone());
-        self.losses.iter().for_each(|losses| object["losses"] = json!(losses));
+        self.losses.iter().for_each(|_| object["losses"] = json!(profile.losses));
         console::print(format_args!("{object:#}"))
     }
 }

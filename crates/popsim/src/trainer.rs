@@ -93,7 +93,7 @@ pub(crate) fn train(
         let loss = anchors[0].1.to_f64().sum();
         if !loss.is_finite() {
             bar.abandon();
-            report.losses = Some(losses.clone());
+            report.losses = Some([&losses[..], &[loss]].concat());
             report.finish(session)?;
             let hint = if losses.is_empty() {
                 "check the data and the weights for NaN and infinity, and with --half try --half-overflow inf"

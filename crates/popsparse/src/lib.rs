@@ -21,6 +21,7 @@
 //! assert_eq!(engine.read("y")?.to_vec::<f32>()?, [30.0, -1.0]);
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
+#![forbid(unsafe_code)]
 
 mod dynamic;
 mod host;

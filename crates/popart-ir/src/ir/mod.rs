@@ -15,10 +15,11 @@ use std::sync::Arc;
 
 pub(crate) use emit::Emit;
 pub(crate) use output::{Combine, Output, Sink};
-use poplar_sim::{DType, Data, element_count};
+use poplar_sim::{DType, Data};
 pub(crate) use provenance::{Phase, Provenance};
 use rustc_hash::FxHashSet;
 
+use crate::limits::checked_len;
 use crate::ops::{IpuCopy, Op};
 use crate::session::Parts;
 use crate::{Array, Model, PatternEvent, Result, SessionOptions};
@@ -250,7 +251,7 @@ impl Ir {
 
     pub(crate) fn infer(&self, op: &dyn Op, inputs: &[ValueId]) -> Result<Vec<Type>> {
         let types = op.infer(&inputs.iter().map(|&input| &self[input].ty).collect::<Vec<_>>())?;
-        types.iter().try_for_each(|ty| element_count(&ty.shape).map(drop))?;
+        types.iter().try_for_each(|ty| checked_len(&ty.shape).map(drop))?;
         Ok(types)
     }
 

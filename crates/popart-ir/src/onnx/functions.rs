@@ -7,13 +7,13 @@ use rustc_hash::FxHashMap;
 use super::proto::{
     AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, attribute_kind as kind, standard_opset,
 };
+use crate::limits::MAX_NODES;
 use crate::{Error, Result};
 
 /// An annotation on a node that came from a function, whose opset may differ from the model's.
 pub(crate) const OPSET_ATTRIBUTE: &str = "__opset";
 /// Calls and graphs within each other.
 const MAX_DEPTH: usize = 64;
-const MAX_INLINED_NODES: usize = 1 << 20;
 
 pub(super) struct Functions {
     by_name: FxHashMap<(String, String, String), FunctionProto>,
@@ -61,11 +61,7 @@ impl Functions {
                 continue;
             };
             *added += 1 + function.node.len();
-            ensure!(
-                *added <= MAX_INLINED_NODES,
-                "the functions",
-                "expand to more than {MAX_INLINED_NODES} nodes"
-            );
+            ensure!(*added <= MAX_NODES, "the functions", "expand to more than {MAX_NODES} nodes");
             let call = Call { node: &node, function, prefix: format!("{}#{added}/", function.name) };
             expanded.extend(self.expanded(call.nodes()?, depth + 1, added)?);
         }

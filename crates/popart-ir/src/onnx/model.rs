@@ -16,6 +16,7 @@ use super::proto::{
     ValueInfoProto, standard_opset,
 };
 use super::{order, tensor};
+use crate::limits::MAX_NODES;
 use crate::ops;
 use crate::{Array, ElementType, Error, Result};
 
@@ -222,6 +223,8 @@ impl Model {
         let imported = standard_opset(&header.opset_import);
         // Files from before opsets were introduced mean the first.
         let opset = imported.unwrap_or(1);
+        let count = graph.node.len();
+        ensure!(count <= MAX_NODES, "the graph", "has {count} nodes, and the limit is {MAX_NODES}");
         let mut runnable = graph.clone();
         Functions::of(&header)?.inline(&mut runnable)?;
         let mut missing = IndexSet::new();
@@ -329,6 +332,9 @@ fn decode(bytes: Bytes) -> Result<ModelProto> {
         (_, Some((_, what))) => Err(Error::invalid(PLACE, what)),
         (Err(error), _) if error.to_string().contains("buffer underflow") => {
             Err(Error::invalid(PLACE, "it ends in the middle of a field, as a truncated download does"))
+        }
+        (Err(error), _) if error.to_string().contains("recursion limit") => {
+            Err(Error::invalid("the model", "nests subgraphs too deeply; the limit is about 30 levels"))
         }
         (decoded, _) => decoded.map_err(|error| Error::invalid(PLACE, error)),
     }

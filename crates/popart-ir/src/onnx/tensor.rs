@@ -11,6 +11,7 @@ use prost::Message;
 
 use super::proto::{SparseTensorProto, TensorProto};
 use crate::array::integers;
+use crate::limits::checked_len;
 use crate::{Array, ElementType, Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "raw tensor data is used without swapping bytes");
@@ -104,7 +105,7 @@ fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
 /// `folder` is where the model's file lies, if it has one.
 pub(crate) fn decode(proto: &TensorProto, folder: Option<&Path>) -> Result<Array> {
     let (element_type, shape) = (ElementType::from_onnx(proto.data_type.into())?, sizes(&proto.dims)?);
-    let needed = element_count(&shape)? * element_type.size();
+    let needed = checked_len(&shape)? * element_type.size();
     let low_bytes = |value: &i32| value.to_le_bytes().into_iter().take(element_type.size());
     let bytes = match (&proto.raw_data, proto.data_type) {
         _ if proto.data_location == 1 => read_external(proto, folder, needed)?,

@@ -12,6 +12,8 @@ mod template;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use crate::Result;
 use crate::error::unknown;
 use crate::ir::{Ir, NodeId, Output, Sink, ValueId};
@@ -108,7 +110,7 @@ enum Miss {
 }
 
 /// A place where a pattern fired, or matched but declined.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct PatternEvent {
     /// The pattern's name.
@@ -210,7 +212,8 @@ impl Patterns {
                 }
             }
             if ir.events.len() == fired_before {
-                declined.retain(|event| !ir.events.contains(event));
+                let known: FxHashSet<_> = ir.events.iter().collect();
+                declined.retain(|event| !known.contains(event));
                 ir.events.extend(declined);
                 return Ok(());
             }

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use poplar_sim::{EngineOptions, Target, element_count, ensure};
+use poplar_sim::{EngineOptions, Target, ensure};
 use poplin::MatMulOptions;
 
 use crate::error::unknown;
+use crate::limits::checked_len;
 use crate::{Array, DataFlow, Dim, Error, Model, Pass, Patterns, Result, Training, ValueInfo};
 
 /// How nodes are placed on IPUs.
@@ -258,8 +259,7 @@ impl SessionOptions {
         }
         let complete = |(input, shape): (&ValueInfo, Option<Vec<usize>>)| {
             let shape = shape.map_or_else(|| declared_shape(input, &dims), Ok)?;
-            element_count(&shape)
-                .map_err(|error| Error::from(error).within(format!("input `{}`", input.name)))?;
+            checked_len(&shape).map_err(|error| error.within(format!("input `{}`", input.name)))?;
             Ok(shape)
         };
         inputs.iter().zip(shapes).map(complete).collect()

@@ -5,6 +5,7 @@ mod expansions;
 mod files;
 mod gradients;
 mod layer_gradients;
+mod limits;
 mod operators;
 mod patterns;
 mod scaling;

@@ -15,13 +15,9 @@ pub(crate) struct Description {
 pub(crate) type Descriptions = FxHashMap<String, Description>;
 
 impl Graph {
-    /// Says, for the profile, what kind of operation this handle's outermost scope is. The first call counts.
+    /// Says, for the profile, what kind of operation this handle's outermost scope is.
     pub fn note_kind(&self, kind: &str) {
-        self.describe(|description| {
-            if description.kind.is_empty() {
-                description.kind = kind.into();
-            }
-        });
+        self.describe(|description| description.kind = kind.into());
     }
 
     /// Adds a plan to those that the profile lists for this handle's outermost scope.

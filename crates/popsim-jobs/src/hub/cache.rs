@@ -1,6 +1,6 @@
 //! One repository in the cache: `blobs/ETAG` holds a file, `snapshots/COMMIT/PATH` links to it, and `refs/NAME` has a commit.
 
-use std::fs::{self, File};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
@@ -74,7 +74,10 @@ impl Cache {
         let lock = with_folder(&self.locks.join(format!("{}.lock", remote.etag)))
             .and_then(File::create)
             .map_err(failed)?;
-        let _ = lock.lock();
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            tracing::warn!("waiting for another download of {file}");
+            let _ = lock.lock();
+        }
         if !is_whole(&blob) {
             let partial = blob.with_file_name(format!("{}.incomplete", remote.etag));
             let mut out = with_folder(&partial).and_then(File::create).map_err(failed)?;

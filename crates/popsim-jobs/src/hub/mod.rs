@@ -38,7 +38,8 @@ pub(crate) fn fetch_model(address: &str, progress: &mut dyn FnMut(Progress<'_>) 
         || "is not like hf:OWNER/REPO/PATH, such as hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx".to_owned();
     let [owner, name, file] = address.splitn(3, '/').collect::<Vec<_>>()[..] else { return Err(usage()) };
     let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
-    if ![owner, name, revision].into_iter().chain(file.split('/')).all(is_plain) {
+    let revision = &revision.replace("%2F", "/");
+    if ![owner, name].into_iter().chain(revision.split('/')).chain(file.split('/')).all(is_plain) {
         return Err(usage());
     }
     let cache = Cache::new(owner, name)?;

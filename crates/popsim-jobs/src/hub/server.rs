@@ -1,10 +1,12 @@
 //! Asks the Hub, or the mirror that `HF_ENDPOINT` names, about one repository's files.
 
 use std::io::{Read, Write};
-use std::time::Duration;
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
 
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::{Progress, Result, cache, is_plain, setting};
@@ -73,11 +75,9 @@ impl Server {
     }
 
     pub(super) fn describe(&self, revision: &str, file: &str) -> std::result::Result<Remote, Refusal> {
-        let mut url = format!(
-            "{}/{}",
-            self.endpoint,
-            encoded(&format!("{}/resolve/{revision}/{file}", self.repository))
-        );
+        let [repository, revision, file] = [&self.repository, revision, file].map(encoded);
+        let mut url =
+            format!("{}/{repository}/resolve/{}/{file}", self.endpoint, revision.replace('/', "%2F"));
         for _ in 0..MAX_REDIRECTS {
             let request =
                 self.signed(self.agent.head(&url)).config().max_redirects(0).timeout_global(Some(PATIENCE));
@@ -134,30 +134,68 @@ impl Server {
         out: &mut impl Write,
         progress: &mut dyn FnMut(Progress<'_>) -> bool,
     ) -> Result<()> {
-        let request = self.signed(self.agent.get(&remote.url));
-        let mut response = request.call().map_err(|error| format!("the download failed: {error}"))?;
-        if response.status() != 200 {
-            return Err(format!("the download failed: HTTP {}", response.status()));
-        }
-        let total = remote.size.or(response.body().content_length());
-        let total =
-            total.ok_or("the server does not give the file's size, so a part could pass for the whole")?;
-        let (mut body, mut buffer, mut done) = (response.body_mut().as_reader(), vec![0; 1 << 16], 0);
-        while done <= total {
-            if !progress(Progress { file, done, total }) {
+        // Reading has a thread of its own, so that a server that goes quiet can be given up on.
+        let (request, (sender, arrivals)) =
+            (self.signed(self.agent.get(&remote.url)), mpsc::sync_channel(16));
+        std::thread::spawn(move || {
+            sender.send(receive(request, &sender).unwrap_or_else(Arrival::Failure)).is_ok()
+        });
+        let seconds = setting("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
+        let patience = seconds.map_or(2 * PATIENCE, Duration::from_secs);
+        let (mut done, mut size, mut last_heard) = (0, remote.size, Instant::now());
+        loop {
+            let total = size.unwrap_or(0);
+            if size.is_some() && !progress(Progress { file, done, total }) {
                 return Err("the download was stopped".into());
             }
             let broke =
-                |problem: String| format!("the download broke off after {done} of {total} bytes: {problem}");
-            match body.read(&mut buffer).map_err(|error| broke(error.to_string()))? {
-                0 if done == total => return Ok(()),
-                0 => return Err(broke("the server sent no more".into())),
-                count => {
-                    out.write_all(&buffer[..count]).map_err(|error| broke(error.to_string()))?;
-                    done += count as u64;
+                |problem: &str| format!("the download broke off after {done} of {total} bytes: {problem}");
+            match arrivals.recv_timeout(Duration::from_millis(100)) {
+                Err(_) if last_heard.elapsed() > patience => {
+                    return Err(broke(&format!("nothing came for {} s", patience.as_secs())));
                 }
+                Err(_) => continue,
+                Ok(Arrival::Size(announced)) => {
+                    let unknown =
+                        "the server does not give the file's size, so a part could pass for the whole";
+                    size = Some(size.or(announced).ok_or(unknown)?);
+                }
+                Ok(Arrival::Bytes(bytes)) if done + bytes.len() as u64 > total => {
+                    return Err(broke("the server sent more than it announced"));
+                }
+                Ok(Arrival::Bytes(bytes)) => {
+                    out.write_all(&bytes).map_err(|error| broke(&error.to_string()))?;
+                    done += bytes.len() as u64;
+                }
+                Ok(Arrival::End) if done == total => return Ok(()),
+                Ok(Arrival::End) => return Err(broke("the server sent no more")),
+                Ok(Arrival::Failure(problem)) => return Err(broke(&problem)),
             }
+            last_heard = Instant::now();
         }
-        Err(format!("the server sent more than the {total} bytes that it announced"))
     }
+}
+
+enum Arrival {
+    Size(Option<u64>),
+    Bytes(Vec<u8>),
+    End,
+    Failure(String),
+}
+
+/// Passes a response on as it comes, for as long as anyone listens.
+fn receive(request: RequestBuilder<WithoutBody>, sender: &mpsc::SyncSender<Arrival>) -> Result<Arrival> {
+    let mut response = request.call().map_err(|error| error.to_string())?;
+    if response.status() != 200 {
+        return Err(format!("HTTP {}", response.status()));
+    }
+    let mut arrival = Arrival::Size(response.body().content_length());
+    let (mut body, mut buffer) = (response.body_mut().as_reader(), vec![0; 1 << 16]);
+    while sender.send(arrival).is_ok() {
+        match body.read(&mut buffer).map_err(|error| error.to_string())? {
+            0 => break,
+            count => arrival = Arrival::Bytes(buffer[..count].to_vec()),
+        }
+    }
+    Ok(Arrival::End)
 }

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
@@ -31,9 +32,15 @@ class NodeArg:
     shape: list[int | str | None]
 
 
+def _show_progress(file: str, percent: int, total: int) -> None:
+    bar = "#" * (percent // 4)
+    sys.stderr.write(f"\r{file} [{bar:25}] {percent}% of {total / 2**20:.1f} MiB" + ("\n" if percent == 100 else ""))
+    sys.stderr.flush()
+
+
 def load(model: ModelLike) -> _native.Model:
     if isinstance(model, str | os.PathLike):
-        return _native.Model.load(os.fspath(model))
+        return _native.Model.load(os.fspath(model), _show_progress)
     if isinstance(model, bytes | bytearray | memoryview):
         return _native.Model.from_bytes(bytes(model), "")
     if hasattr(model, "SerializeToString"):
@@ -53,6 +60,8 @@ def signature(model: _native.Model) -> tuple[list[NodeArg], list[NodeArg]]:
 
 def given(arrays: Feed) -> list[tuple[str, str, tuple[int, ...], bytes]]:
     """Copies of the arrays, whatever their strides and byte order."""
+    if not hasattr(arrays, "items"):
+        raise TypeError(f"arrays are given by name, as in {{'x': array}}, not as {type(arrays).__name__}")
     converted = ((name, np.asarray(array)) for name, array in arrays.items())
     return [
         (name, array.dtype.name, array.shape, array.astype(array.dtype.newbyteorder("="), copy=False).tobytes())

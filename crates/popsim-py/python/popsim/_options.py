@@ -69,13 +69,14 @@ def check_names(options: Mapping[str, Any], kind: type) -> None:
 
 
 def _plain(value: object) -> object:
+    """What JSON can hold. A whole float becomes an int, so that it can be a size."""
     if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
+        return value.tolist() if value.dtype.kind != "f" else _plain(value.tolist())
     if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, Sequence | set | frozenset):
-        return list(value)
-    raise TypeError(f"an option cannot be {value!r}")
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence | set | frozenset) and not isinstance(value, str):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def encode(options: Mapping[str, Any], kind: type, **more: object) -> str:
@@ -83,6 +84,6 @@ def encode(options: Mapping[str, Any], kind: type, **more: object) -> str:
     check_names(options, kind)
     everything = {**options, **more, "target": as_target(options.get("target")).to_dict()}
     try:
-        return json.dumps(everything, default=_plain, allow_nan=False)
+        return json.dumps(_plain(everything), allow_nan=False)
     except ValueError as error:
         raise InvalidError("an option is NaN or infinite") from error

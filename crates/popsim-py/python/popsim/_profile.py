@@ -22,8 +22,8 @@ Record = dict[str, Any]
 
 
 def flat_cycles(cycles: dict[str, int]) -> dict[str, int]:
-    """The total as `cycles`, and its parts as `compute_cycles` and so on."""
-    return {"cycles" if kind == "total" else f"{kind}_cycles": count for kind, count in cycles.items()}
+    """The total as `cycles`, and its parts as `cycles_compute` and so on."""
+    return {"cycles" if kind == "total" else f"cycles_{kind}": count for kind, count in cycles.items()}
 
 
 def _record(row: Record) -> Record:
@@ -121,11 +121,11 @@ class Profile:
 
     def compare(self, against: Profile) -> str:
         """The main figures beside another profile's, as text."""
-        return _native.comparison(self._text, against._text)
+        return _native.comparison(self._text, _text_of(against))
 
     def to_html(self, against: Profile | None = None) -> str:
         """The report."""
-        return _native.html(self._text, None if against is None else against._text)
+        return _native.html(self._text, None if against is None else _text_of(against))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the JSON file."""
@@ -149,6 +149,12 @@ class Profile:
         # A frame keeps the page's styles and names apart from the notebook's.
         frame = 'title="popsim report" sandbox="allow-scripts" style="width:100%;height:800px;border:0"'
         return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
+
+
+def _text_of(other: object) -> str:
+    if not isinstance(other, Profile):
+        raise TypeError(f"`against` must be a Profile, such as Profile.load gives, not {type(other).__name__}")
+    return other._text
 
 
 def profile(model: ModelLike, *, inputs: Feed | None = None, **options: Unpack[TrainingOptions]) -> Profile:

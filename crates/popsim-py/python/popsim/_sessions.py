@@ -19,7 +19,7 @@ class _HasSignature:
         self._inputs, self._outputs = _model.signature(model)
 
     def get_inputs(self) -> list[NodeArg]:
-        """The inputs that must be fed."""
+        """The model's inputs, which must all be fed. The labels of an added loss are not among them."""
         return list(self._inputs)
 
     def get_outputs(self) -> list[NodeArg]:
@@ -56,6 +56,10 @@ class InferenceSession(_HasSignature):
                 raise InvalidError(f"output `{name}`: does not exist{nearest(name, known)}")
         outputs = _model.returned(self._session.run(_model.given(input_feed)))
         return [outputs[name] for name in output_names or known]
+
+    def get_providers(self) -> list[str]:
+        """What onnxruntime would call the device."""
+        return ["PopsimExecutionProvider"]
 
     def profile(self) -> Profile:
         """The profile of the last run, or before any, the one that the compiler predicts."""

@@ -17,13 +17,13 @@ from ._target import Target
 
 Point = Mapping[str, Any]
 
-_CYCLES = ("cycles", "compute_cycles", "exchange_cycles", "sync_cycles", "link_cycles", "host_cycles")
+_CYCLES = ("cycles", "cycles_compute", "cycles_exchange", "cycles_sync", "cycles_link", "cycles_host")
 _FIGURES = ("device_seconds", "max_tile_bytes", "total_bytes", "tiles_used", "exchange_bytes", "flops")
 
 
 def _points(grid: Mapping[str, Any] | Iterable[Point]) -> list[Point]:
     if not isinstance(grid, Mapping):
-        return [dict(point) for point in grid]
+        return [dict(point) for point in (grid.to_dict("records") if hasattr(grid, "to_dict") else grid)]
     axes = (
         [values] if isinstance(values, str | Mapping) or not isinstance(values, Iterable) else values
         for values in grid.values()
@@ -42,12 +42,20 @@ def _options_at(point: Point, fixed: Point, dimensions: set[str]) -> str:
             options[key] = value
         elif key in Target.__annotations__:
             figures[key] = value
+            if key == "tiles_per_ipu" and "tiles" not in point:
+                options.pop("tiles", None)
         else:
             known = [*dimensions, *TrainingOptions.__annotations__, *Target.__annotations__]
             raise InvalidError(f"`{key}` is no dimension, option or key of a target{nearest(key, known)}")
     return encode(
         options | {"dims": dims, "target": as_target(options.get("target")).replace(**figures)}, TrainingOptions
     )
+
+
+def _label(target: Target) -> str:
+    """Its name, unless that does not tell it from other edited targets."""
+    is_unnamed = target.name in (target.base, f"custom {target.base}")
+    return repr(target) if is_unnamed and target != Target(target.base) else target.name
 
 
 def _failure(error: BaseException) -> Record:
@@ -123,6 +131,8 @@ def sweep(
         raise InvalidError(f"`backend` is `{backend}`, but must be one of {', '.join(backends)}")
     if workers is not None and workers < 1:
         raise InvalidError(f"`workers` must be at least 1, not {workers}")
+    for key in options.keys() & (Target.__annotations__.keys() - TrainingOptions.__annotations__.keys()):
+        raise TypeError(f"`{key}` is a key of the target: put it in the grid, or give target=Target({key}=...)")
     check_names(options, TrainingOptions)
     loaded, points = _model.load(model), _points(grid)
     dimensions = {dim for given in _model.signature(loaded)[0] for dim in given.shape if isinstance(dim, str)}
@@ -139,6 +149,6 @@ def sweep(
             records[number] = _failure(error)
     records.update(zip(jobs, backends[backend](loaded, list(jobs.values()), workers), strict=True))
     return [
-        {key: value.name if isinstance(value, Target) else value for key, value in point.items()} | records[number]
+        {key: _label(value) if isinstance(value, Target) else value for key, value in point.items()} | records[number]
         for number, point in enumerate(points)
     ]

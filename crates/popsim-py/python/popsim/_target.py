@@ -85,6 +85,8 @@ class Target:
         """Checks the type now. The range is checked when the target is used."""
         if key not in vars(self):
             raise AttributeError(f"a target has no key `{key}`{nearest(key, vars(self))}")
+        if key == "base" and value != self.base:
+            raise InvalidError(f"target: `base` cannot be changed; start from Target({value!r}) instead")
         kind = type(vars(self)[key])
         is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) < 2**63
         if not (
@@ -102,6 +104,6 @@ class Target:
         return isinstance(other, Target) and vars(self) == vars(other)
 
     def __repr__(self) -> str:
-        base = json.loads(_native.load_target(self.base))
-        changes = (f", {key}={value!r}" for key, value in vars(self).items() if value != base[key])
+        base = json.loads(_native.load_target(self.base)) | {"name": f"custom {self.base}"}
+        changes = (f", {key}={value!r}" for key, value in vars(self).items() if value not in (base[key], self.base))
         return f"Target({self.base!r}{''.join(changes)})"

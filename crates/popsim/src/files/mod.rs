@@ -41,10 +41,10 @@ pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
 /// The file of a model, which is downloaded first if it is on Hugging Face.
 pub(crate) fn model_file(name: &Path) -> Result<PathBuf> {
     let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left")?;
-    let mut current: Option<ProgressBar> = None;
+    let (mut current, mut current_file) = (None::<ProgressBar>, String::new());
     Ok(popsim_jobs::model_file(name, &mut |Progress { file, done, total }| {
-        if done == 0 {
-            current = None;
+        if current_file != file {
+            (current, current_file) = (None, file.into());
             console::note(format_args!("Downloading {file} ({})", size(total)));
         }
         let start =

@@ -148,6 +148,8 @@ fn a_download_that_breaks_off_or_is_killed_leaves_nothing_that_passes_for_whole(
     let mut child = hub.command(&folder, RUN).stderr(Stdio::null()).spawn().unwrap();
     let _connection = stalled.recv_timeout(std::time::Duration::from_secs(60));
     child.kill().and_then(|()| child.wait()).unwrap();
+    let mut impatient = hub.command(&folder, RUN);
+    Outcome::of(impatient.env("HF_HUB_DOWNLOAD_TIMEOUT", "1")).assert_refused(2, "nothing came for 1 s");
     for name in [&format!("{SNAPSHOT}/my data.bin"), "cache/hub/models--owner--repo/blobs/bbb"] {
         assert!(!folder.0.path().join(name).exists());
     }

@@ -399,3 +399,9 @@ fn replicas_get_their_own_ipus_and_the_summary_lists_ipus_and_stages() {
     assert!(text.contains("IPU 3") && text.contains("stage 1 on IPU 3"), "{text}");
     folder.popsim(&format!("{line} --accumulate 3")).assert_refused(2, "do not divide the batch of 8");
 }
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    let script = Folder::new().popsim("completions bash").out;
+    assert!(["report", "--against", "--memory-proportion"].iter().all(|word| script.contains(word)));
+}

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use poplar_sim::{Graph, Program};
+use poplar_sim::Program;
 use popops::support::{Sequence, counted_loop};
 
 use super::{Control, Flow};
@@ -75,8 +75,9 @@ pub(super) fn lower(
 
 /// Adds a body's program, and gives its results.
 fn call(cx: &mut Cx<'_>, site: &Site<'_>, body: &Ir, args: &[Tensor]) -> Result<Vec<Tensor>> {
-    let (graph, mut program) = ([Graph::clone(cx)], Program::new());
-    let mut lowering = Lowering::new(body, &graph, site.matmul);
+    // The body's nodes have their owner's name in their own, and get their own rows in the profile.
+    let (mut lowering, mut program) =
+        (Lowering::new(body, std::slice::from_ref(site.home), site.matmul), Program::new());
     for (parameter, tensor) in
         body.value_ids().filter(|&value| matches!(body[value].origin, Origin::Input)).zip(args)
     {

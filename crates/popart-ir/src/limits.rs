@@ -1,0 +1,20 @@
+//! Bounds on a model that are far above real use, so that a damaged one is refused at once. `docs/limits.md` lists all.
+
+use poplar_sim::{element_count, ensure};
+
+use crate::Result;
+
+/// Twice NumPy's limit, since some operators are imported through views of twice their rank.
+const MAX_RANK: usize = 128;
+pub(crate) const MAX_NODES: usize = 1 << 20;
+
+/// The number of elements of a shape, if it is within the limits.
+pub(crate) fn checked_len(shape: &[usize]) -> Result<usize> {
+    ensure!(
+        shape.len() <= MAX_RANK,
+        "a shape",
+        "has {} dimensions, and the limit is {MAX_RANK}",
+        shape.len()
+    );
+    Ok(element_count(shape)?)
+}
