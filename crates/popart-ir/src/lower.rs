@@ -78,6 +78,10 @@ impl<'a> Lowering<'a> {
             let node = &self.ir[id];
             let inputs = node.inputs().iter().map(|&input| self.tensor(input)).collect::<Result<Vec<_>>>()?;
             let cx = &mut Cx::new(&self.graph(node.provenance.ipu).scoped(&node.provenance.name), program);
+            let outputs = node
+                .op
+                .lower(cx, &self.site(id), &inputs)
+                .map_err(|error| Error::from(error).within(node.place()))?;
             let is_view = node.op.is_view(&self.ir.input_types(id));
             // One ONNX node may have become several. The first that is not element-wise says best what it is.
             let weight = u8::from(!is_view) + u8::from(!is_view && Fused::of(node).is_none());
@@ -86,10 +90,6 @@ impl<'a> Lowering<'a> {
                 *heaviest = weight;
                 cx.note_kind(&node.op.kind().replace("Fused", "Elementwise"));
             }
-            let outputs = node
-                .op
-                .lower(cx, &self.site(id), &inputs)
-                .map_err(|error| Error::from(error).within(node.place()))?;
             for (&value, tensor) in node.outputs().iter().zip(outputs) {
                 let ty = &self.ir[value].ty;
                 assert_eq!(

@@ -1,8 +1,8 @@
 import _thread
 import multiprocessing
 import pickle
+import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -81,14 +81,16 @@ def test_a_model_that_does_not_fit_is_refused_with_its_profile():
     assert popsim.InferenceSession(mlp(), target=small, allow_out_of_memory=True).run(None, {"x": X})[0].shape == (6, 8)
 
 
-def test_ctrl_c_stops_an_endless_run_while_python_goes_on():
+def test_ctrl_c_stops_a_long_run_while_python_goes_on():
     session = popsim.InferenceSession(counter(), tiles=2)
+    # A job in the background of a shell starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The timer can fire only if the run has let go of the GIL.
     threading.Timer(0.3, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        session.run(None, {"trips": np.int64(2**62), "x": np.float32(0)})
-        time.sleep(1)
-        pytest.fail("the run ended by itself")
+        session.run(None, {"trips": np.int64(10**7), "x": np.float32(0)})
+    # A run that ends leaves its own profile, and one that is stopped leaves none.
+    assert max(step["runs"] for step in session.profile().steps) < 10**7
     assert session.run(None, {"trips": np.int64(3), "x": np.float32(1)})[0] == 4
 
 
