@@ -37,6 +37,7 @@ pub trait Codelet: Send + Sync + 'static {
     ///
     /// Say so only if the fields are an input and an output, the input stacks rows as long as the output, and each
     /// output element is the same function of the column above it, in every vertex. It may not fault or add cycles.
+    #[doc(hidden)]
     fn is_columnwise(&self) -> bool {
         false
     }

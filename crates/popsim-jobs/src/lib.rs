@@ -11,7 +11,8 @@ pub use hub::Progress;
 use popart_ir::{Error, Result};
 use poplar_sim::{Profile, Target};
 
-fn invalid(place: impl ToString, problem: impl ToString) -> Error {
+/// An error about a file, input or option.
+pub fn invalid(place: impl ToString, problem: impl ToString) -> Error {
     poplar_sim::Error::invalid(place, problem).into()
 }
 

@@ -4,11 +4,12 @@ use bytes::Bytes;
 use popart_ir::ndarray::ArrayD;
 use popart_ir::{Array, ElementType, Result};
 use poplar_sim::{DType, Data, element_count};
+use popsim_jobs::invalid;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyByteArray;
 
-use crate::worker::{invalid, raise};
+use crate::worker::raise;
 
 pub(crate) type Given = (String, String, Vec<usize>, PyBackedBytes);
 pub(crate) type Returned<'py> = (String, &'static str, Vec<usize>, Bound<'py, PyByteArray>);

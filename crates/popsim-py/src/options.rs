@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use popart_ir::{Loss, Model, Optimizer, PatternLevel, Patterns, Result, SessionOptions, Training};
 use poplar_sim::{DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target, ensure};
 use poplin::MatMulOptions;
+use popsim_jobs::invalid;
 use pyo3::PyResult;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::worker::{invalid, raise};
+use crate::worker::raise;
 
 /// Python has checked the names. Each value is checked when it is asked for, so that an error can name its option.
 pub(crate) struct Options(Map<String, Value>);

@@ -4,9 +4,10 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use poplar_sim::{Profile, Target};
+use popsim_jobs::invalid;
 use pyo3::prelude::*;
 
-use crate::worker::{invalid, raise};
+use crate::worker::raise;
 
 pub(crate) fn to_json(mut profile: Profile, title: &str, losses: &[f64]) -> popart_ir::Result<String> {
     profile.title = title.into();

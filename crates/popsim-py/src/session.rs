@@ -51,7 +51,7 @@ impl Session {
 pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &str) -> PyResult<String> {
     let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
     let (title, model) = (model.title.clone(), model.model.clone());
-    Workers::new(options.threads()?)?.run(py, move |_| {
+    Workers::new(options.threads()?)?.run(py, move || {
         let settings = options.for_model(&model)?.allow_out_of_memory(true);
         let settings = options.training()?.into_iter().fold(settings, popart_ir::SessionOptions::training);
         to_json(popart_ir::Session::new(model, settings)?.compile(&inputs.borrowed())?.clone(), &title, &[])

@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use popart_ir::Result;
 use poplar_sim::{CompileOptions, DType, ensure};
+use popsim_jobs::invalid;
 use popsim_jobs::sparse::{Layer, Problem, Weights, dense_cycles};
 use popsparse::{Pattern, SparseMatrix};
 use pyo3::prelude::*;
 
 use crate::options::Options;
 use crate::profiles::to_json;
-use crate::worker::{Workers, invalid};
+use crate::worker::Workers;
 
 fn weights(options: &Options, is_dynamic: bool) -> Result<Weights> {
     let side = options.or("block", 1)?;
@@ -32,7 +33,7 @@ fn weights(options: &Options, is_dynamic: bool) -> Result<Weights> {
 #[pyfunction]
 pub(crate) fn plan_sparse(py: Python<'_>, options: &str) -> PyResult<(String, Option<u64>, String)> {
     let options = Options::new(options)?;
-    Workers::new(0)?.run(py, move |_| {
+    Workers::new(0)?.run(py, move || {
         let (target, batch, dynamic) =
             (options.target()?, options.or("batch", 1)?, options.or("dynamic", false)?);
         ensure!(target.ipus == 1, "a sparse layer", "is planned for one IPU, not {}", target.ipus);

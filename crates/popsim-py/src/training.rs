@@ -4,13 +4,14 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use popart_ir::TrainingSession;
+use popsim_jobs::invalid;
 use pyo3::prelude::*;
 
 use crate::arrays::{Arrays, Given, Returned, returned};
 use crate::model::Model;
 use crate::options::Options;
 use crate::profiles::to_json;
-use crate::worker::{Workers, invalid, raise};
+use crate::worker::{Workers, raise};
 
 struct State {
     session: TrainingSession,
@@ -33,7 +34,7 @@ impl Trainer {
         let training =
             options.training().map_err(raise)?.ok_or_else(|| raise(invalid("training", "needs a `loss`")))?;
         let session = workers
-            .run(py, move |_| TrainingSession::new(model.clone(), training, options.for_model(&model)?))?;
+            .run(py, move || TrainingSession::new(model.clone(), training, options.for_model(&model)?))?;
         Ok(Self { state: Arc::new(Mutex::new(State { session, losses: Vec::new() })), workers, title })
     }
 

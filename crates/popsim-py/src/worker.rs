@@ -1,11 +1,12 @@
 //! Does work on a thread of its own, while the caller waits without the GIL and can still be interrupted.
 
-use std::fmt::{Debug, Display};
+use std::fmt::Debug;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use popart_ir::Error;
+use popsim_jobs::invalid;
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tracing::field::Field;
@@ -22,10 +23,6 @@ pyo3::import_exception!(popsim._errors, InvalidError);
 pyo3::import_exception!(popsim._errors, DeviceFault);
 pyo3::import_exception!(popsim._errors, DoesNotFitError);
 
-pub(crate) fn invalid(place: impl Display, problem: impl Display) -> Error {
-    poplar_sim::Error::invalid(place, problem).into()
-}
-
 pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     match &error {
@@ -39,7 +36,7 @@ pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
     }
 }
 
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -80,14 +77,14 @@ impl Workers {
         Ok(pool)
     }
 
-    /// As [`detached`], on these threads.
+    /// As [`detached`], on these threads, for work that cannot be stopped.
     pub(crate) fn run<T: Send + 'static>(
         &self,
         py: Python<'_>,
-        work: impl FnOnce(Arc<AtomicBool>) -> popart_ir::Result<T> + Send + 'static,
+        work: impl FnOnce() -> popart_ir::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let workers = self.clone();
-        detached(py, move |stop| workers.install(|| work(stop)))
+        detached(py, move |_| workers.install(work))
     }
 
     /// As [`run`](Self::run), once no other call has `state`. That is waited for outside the pool, since a thread of

@@ -93,7 +93,9 @@ impl<'a> Report<'a> {
         let mut object = main_figures(&profile);
         object["wall"] = json!(self.wall);
         self.extra.iter().for_each(|(key, value)| object[key] = value.clone());
-        self.losses.iter().for_each(|_| object["losses"] = json!(profile.losses));
+        if self.losses.is_some() {
+            object["losses"] = json!(profile.losses);
+        }
         console::print(format_args!("{object:#}"))
     }
 }

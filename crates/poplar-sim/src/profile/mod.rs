@@ -205,9 +205,9 @@ pub struct StepProfile {
 pub struct OpProfile {
     /// The scope's name.
     pub name: String,
-    /// What it [is](crate::Graph::note_kind), such as `MatMul`, if that was said.
+    /// For an ONNX node, what it is, such as `MatMul`.
     pub kind: String,
-    /// The [plans](crate::Graph::note_plan) that were chosen for it.
+    /// The plans of its matrix products and convolutions, in words.
     pub plans: Vec<String>,
     /// The sum of its steps' cycles.
     pub cycles: Cycles,

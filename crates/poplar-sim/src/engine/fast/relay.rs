@@ -1,10 +1,8 @@
-//! Runs a step together with the next one, if that only combines its results [column by column].
+//! Runs a step together with the next one, if that only combines its results column by column.
 //!
 //! A product that is split along its summed axis makes many times more partial results than results. Here the
 //! vertices that make one block's partials run in a row, into their thread's buffer, and the vertices that combine
 //! them follow as one call. So the partials never leave the cache, and take no memory.
-//!
-//! [column by column]: crate::Codelet::is_columnwise
 
 use std::ops::Range;
 
