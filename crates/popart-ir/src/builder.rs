@@ -141,8 +141,7 @@ impl Builder {
         let ir_version = 8 + [19, 21, 23, 24, 25].iter().filter(|&&first| self.opset >= first).count() as i64;
         let header =
             ModelProto { ir_version, producer_name: "popsim".into(), opset_import, ..ModelProto::default() };
-        let with_graph =
-            |graph: GraphProto| Model::new(ModelProto { graph: Some(graph), ..header.clone() }, None);
+        let with_graph = |graph: GraphProto| Model::new(ModelProto { graph: Some(graph), ..header.clone() });
         let model = with_graph(self.graph.clone())?;
         match declared_outputs(&model) {
             Some(outputs) => with_graph(GraphProto {

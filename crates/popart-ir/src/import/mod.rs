@@ -130,7 +130,7 @@ impl Import<'_> {
         );
         let mut names = Names(declared.into_iter().cloned().zip(inputs.iter().copied()).collect());
         for proto in &graph.initializer {
-            let array = tensor::decode(proto, outer.model.0.folder.as_deref())?;
+            let array = tensor::decode(proto)?;
             let values = array.to_device(on_device(self.ir, array.element_type()))?;
             names.insert(&proto.name, self.ir.add_constant(&proto.name, values));
         }

@@ -252,8 +252,8 @@ impl<'a> Import<'a> {
             return Ok(None);
         };
         let array = match (&attribute.t, &attribute.sparse_tensor) {
-            (Some(dense), _) => tensor::decode(dense, self.scope.model.0.folder.as_deref())?,
-            (_, Some(sparse)) => tensor::decode_sparse(sparse, self.scope.model.0.folder.as_deref())?,
+            (Some(dense), _) => tensor::decode(dense)?,
+            (_, Some(sparse)) => tensor::decode_sparse(sparse)?,
             _ => return Err(Error::invalid(format!("attribute `{name}`"), "holds no tensor")),
         };
         array.to_device(self.on_device(array.element_type())).map(Some)

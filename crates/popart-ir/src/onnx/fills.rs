@@ -84,10 +84,6 @@ impl Model {
             return Ok(Some(Data::from(list.ints.clone()).into()));
         }
         let stored = node.find_attribute("value").and_then(|value| value.t.as_ref());
-        stored
-            .map(|stored| {
-                tensor::decode(stored, self.0.folder.as_deref()).map_err(|error| error.within(node.place()))
-            })
-            .transpose()
+        stored.map(|stored| tensor::decode(stored).map_err(|error| error.within(node.place()))).transpose()
     }
 }

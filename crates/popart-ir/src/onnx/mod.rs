@@ -1,5 +1,6 @@
 //! The ONNX file format.
 
+mod external;
 mod fills;
 mod functions;
 mod model;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,10 +12,10 @@ use prost::Message;
 
 use super::functions::Functions;
 use super::proto::{
-    DimensionProto, FunctionProto, GraphProto, ModelProto, NodeProto, ShapeProto, TensorType, TypeProto,
-    ValueInfoProto, standard_opset,
+    DimensionProto, GraphProto, ModelProto, NodeProto, ShapeProto, TensorType, TypeProto, ValueInfoProto,
+    standard_opset,
 };
-use super::{order, tensor};
+use super::{external, order, tensor};
 use crate::limits::MAX_NODES;
 use crate::ops;
 use crate::{Array, ElementType, Error, Result};
@@ -116,7 +116,6 @@ pub(crate) struct Contents {
     /// Everything but the graph.
     pub header: ModelProto,
     pub graph: GraphProto,
-    pub folder: Option<PathBuf>,
     pub opset: i64,
     /// The annotation that names a node's IPU.
     pub placement: &'static str,
@@ -131,45 +130,24 @@ impl Model {
     /// Reads a model, and any external data from beside it.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|error| Error::invalid(path.display(), error))?;
-        decode(bytes.into())
-            .and_then(|proto| Self::new(proto, path.parent()))
+        let mut proto = read(path)?;
+        external::read_all(&mut proto, path)
+            .and_then(|()| Self::new(proto))
             .map_err(|error| error.within(path.display()))
     }
 
     /// The files in which the model at `path` keeps tensors, relative to its folder. Any that would leave it is left out.
     #[doc(hidden)]
     pub fn external_files(path: &Path) -> Result<Vec<String>> {
-        let bytes = std::fs::read(path).map_err(|error| Error::invalid(path.display(), error))?;
-        let (model, mut files) = (decode(bytes.into())?, IndexSet::new());
-        let functions: Vec<_> =
-            model.functions.iter().flat_map(|bytes| FunctionProto::decode(bytes.clone())).collect();
-        let mut nodes: Vec<_> = functions.iter().flat_map(|function| &function.node).collect();
-        let (mut graphs, mut tensors) = (Vec::from_iter(&model.graph), Vec::new());
-        while !(graphs.is_empty() && nodes.is_empty()) {
-            for graph in graphs.drain(..) {
-                tensors.extend(&graph.initializer);
-                nodes.extend(&graph.node);
-            }
-            for node in nodes.drain(..) {
-                graphs.extend(node.graphs());
-                for attribute in &node.attribute {
-                    let sparse =
-                        attribute.sparse_tensor.iter().flat_map(|sparse| [&sparse.values, &sparse.indices]);
-                    tensors.extend(sparse.chain([&attribute.t]).flatten());
-                }
-            }
-        }
-        files.extend(tensors.into_iter().filter_map(tensor::external_file).map(String::from));
-        Ok(files.into_iter().collect())
+        external::files(read(path)?)
     }
 
     /// Reads a model that has no external data.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
-        Self::new(decode(bytes.into())?, None)
+        Self::new(decode(bytes.into())?)
     }
 
-    /// The model as one ONNX file, with the data of its initializers inside.
+    /// The model as one ONNX file, with all its data inside.
     pub fn to_bytes(&self) -> Vec<u8> {
         let initializer =
             self.0.initializers.iter().map(|(name, array)| tensor::encode(name, array)).collect();
@@ -217,7 +195,7 @@ impl Model {
         &self.0.outputs
     }
 
-    pub(crate) fn new(mut header: ModelProto, folder: Option<&Path>) -> Result<Self> {
+    pub(crate) fn new(mut header: ModelProto) -> Result<Self> {
         let mut graph =
             header.graph.take().ok_or_else(|| Error::invalid("not an ONNX model", "it has no graph"))?;
         let imported = standard_opset(&header.opset_import);
@@ -251,7 +229,7 @@ impl Model {
         let mut initializers = IndexMap::new();
         for proto in std::mem::take(&mut graph.initializer) {
             let place = format!("initializer `{}`", proto.name);
-            let array = tensor::decode(&proto, folder).map_err(|error| error.within(&place))?;
+            let array = tensor::decode(&proto).map_err(|error| error.within(&place))?;
             ensure!(initializers.insert(proto.name, array).is_none(), place, "is defined twice");
         }
         let fed = graph.input.iter().filter(|input| !initializers.contains_key(&input.name));
@@ -269,7 +247,6 @@ impl Model {
         Ok(Self(Arc::new(Contents {
             header,
             graph,
-            folder: folder.map(Path::to_owned),
             opset,
             placement: if nodes.iter().any(|node| node.find_attribute("__ipu_number").is_some()) {
                 "__ipu_number"
@@ -312,6 +289,11 @@ fn find_unsupported(graph: &GraphProto, of_model: i64, missing: &mut IndexSet<St
         });
         node.graphs().for_each(|inner| find_unsupported(inner, of_model, missing));
     }
+}
+
+fn read(path: &Path) -> Result<ModelProto> {
+    let bytes = std::fs::read(path).map_err(|error| Error::invalid(path.display(), error))?;
+    decode(bytes.into()).map_err(|error| error.within(path.display()))
 }
 
 fn decode(bytes: Bytes) -> Result<ModelProto> {

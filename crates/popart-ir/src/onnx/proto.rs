@@ -163,6 +163,12 @@ impl NodeProto {
     }
 }
 
+impl TensorProto {
+    pub(crate) fn is_external(&self) -> bool {
+        self.data_location == 1
+    }
+}
+
 /// The values of [`AttributeProto::kind`].
 pub(crate) mod attribute_kind {
     pub(crate) const FLOAT: i32 = 1;

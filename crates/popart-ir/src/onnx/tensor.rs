@@ -1,12 +1,8 @@
-//! Tensors in ONNX files: their types, their several encodings, and data kept in other files.
-
-use std::fs::File;
-use std::io::{Read, Seek, SeekFrom};
-use std::path::{Component, Path};
+//! Tensors in ONNX files: their types and their several encodings.
 
 use bytes::Bytes;
 use poplar_sim::ndarray::ArrayD;
-use poplar_sim::{DType, Data, element_count, ensure};
+use poplar_sim::{DType, Data, ensure};
 use prost::Message;
 
 use super::proto::{SparseTensorProto, TensorProto};
@@ -88,7 +84,7 @@ impl Array {
     pub fn from_onnx(bytes: impl Into<Bytes>) -> Result<(String, Self)> {
         let proto =
             TensorProto::decode(bytes.into()).map_err(|error| Error::invalid("not an ONNX tensor", error))?;
-        Ok((proto.name.clone(), decode(&proto, None)?))
+        Ok((proto.name.clone(), decode(&proto)?))
     }
 
     /// Encodes this as an ONNX `.pb` tensor.
@@ -102,13 +98,20 @@ fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
     sizes.map_err(|_| Error::invalid(format!("shape {dims:?}"), "has a negative size"))
 }
 
-/// `folder` is where the model's file lies, if it has one.
-pub(crate) fn decode(proto: &TensorProto, folder: Option<&Path>) -> Result<Array> {
+/// The size of the elements that a tensor claims to have.
+pub(super) fn byte_len(proto: &TensorProto) -> Result<usize> {
+    Ok(checked_len(&sizes(&proto.dims)?)? * ElementType::from_onnx(proto.data_type.into())?.size())
+}
+
+pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
     let (element_type, shape) = (ElementType::from_onnx(proto.data_type.into())?, sizes(&proto.dims)?);
-    let needed = checked_len(&shape)? * element_type.size();
+    ensure!(
+        !proto.is_external(),
+        "external data",
+        "can only be found for a model that is loaded from a file"
+    );
     let low_bytes = |value: &i32| value.to_le_bytes().into_iter().take(element_type.size());
     let bytes = match (&proto.raw_data, proto.data_type) {
-        _ if proto.data_location == 1 => read_external(proto, folder, needed)?,
         (Some(raw), _) if !raw.is_empty() => raw.clone(),
         (_, 1) => Bytes::copy_from_slice(bytemuck::cast_slice(&proto.float_data)),
         (_, 7) => Bytes::copy_from_slice(bytemuck::cast_slice(&proto.int64_data)),
@@ -124,7 +127,7 @@ pub(crate) fn decode(proto: &TensorProto, folder: Option<&Path>) -> Result<Array
 }
 
 fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Result<Array> {
-    let (needed, held) = (element_count(shape)? * element_type.size(), bytes.len());
+    let (needed, held) = (checked_len(shape)? * element_type.size(), bytes.len());
     ensure!(needed == held, format!("{element_type}{shape:?}"), "needs {needed} bytes but has {held}");
     Ok(match element_type {
         ElementType::Device(dtype) => Data::from_bytes(dtype, shape, bytes)?.into(),
@@ -135,14 +138,14 @@ fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Resul
 }
 
 /// The dense array that a sparse tensor stands for.
-pub(crate) fn decode_sparse(proto: &SparseTensorProto, folder: Option<&Path>) -> Result<Array> {
+pub(crate) fn decode_sparse(proto: &SparseTensorProto) -> Result<Array> {
     const PLACE: &str = "sparse tensor";
     const MAX_BYTES: usize = 1 << 30;
     let part = |part: &Option<TensorProto>| {
-        decode(part.as_ref().ok_or_else(|| Error::invalid(PLACE, "lacks values or indices"))?, folder)
+        decode(part.as_ref().ok_or_else(|| Error::invalid(PLACE, "lacks values or indices"))?)
     };
     let (values, indices, shape) = (part(&proto.values)?, part(&proto.indices)?, sizes(&proto.dims)?);
-    let (size, len) = (values.element_type().size(), element_count(&shape)?);
+    let (size, len) = (values.element_type().size(), checked_len(&shape)?);
     ensure!(len * size <= MAX_BYTES, PLACE, "would take {} bytes, and the limit is {MAX_BYTES}", len * size);
     // Each index is either one flat position or a row of coordinates.
     let radices = if indices.shape().len() == 2 { shape.clone() } else { vec![len] };
@@ -179,48 +182,4 @@ pub(crate) fn encode(name: &str, array: &Array) -> TensorProto {
         raw_data: Some(raw_bytes(array)),
         ..TensorProto::default()
     }
-}
-
-/// The path is judged as written. Links are followed, since model caches are made of them.
-fn stays_inside(location: &str) -> bool {
-    Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
-}
-
-/// The file that holds a tensor's data, if there is one and it may be read.
-pub(super) fn external_file(proto: &TensorProto) -> Option<&str> {
-    let location = &proto.external_data.iter().find(|entry| entry.key == "location")?.value;
-    (proto.data_location == 1 && stays_inside(location)).then_some(location)
-}
-
-fn read_external(proto: &TensorProto, folder: Option<&Path>, needed: usize) -> Result<Bytes> {
-    let entry =
-        |key: &str| proto.external_data.iter().find(|entry| entry.key == key).map(|entry| &*entry.value);
-    let location = entry("location").ok_or_else(|| Error::invalid("external data", "has no location"))?;
-    let place = format!("data file `{location}`");
-    ensure!(stays_inside(location), place, "leaves the model's folder");
-    let path = folder
-        .ok_or_else(|| Error::invalid(&place, "can only be found for a model that is loaded from a file"))?
-        .join(location);
-    ensure!(path.is_file(), place, "does not exist");
-
-    let number = |key| {
-        entry(key)
-            .map(|text| {
-                text.parse::<u64>().map_err(|_| Error::invalid(&place, format!("has the {key} `{text}`")))
-            })
-            .transpose()
-    };
-    let (offset, length) = (number("offset")?.unwrap_or(0), number("length")?.unwrap_or(needed as u64));
-    let failed = |error| Error::invalid(&place, error);
-    let mut file = File::open(path).map_err(failed)?;
-    let size = file.metadata().map_err(failed)?.len();
-    ensure!(
-        offset.saturating_add(length) <= size,
-        place,
-        "offset {offset} plus length {length} runs past the end of its {size} bytes"
-    );
-    ensure!(length == needed as u64, place, "gives {length} bytes, but the tensor needs {needed}");
-    let mut bytes = vec![0; needed];
-    file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut bytes)).map_err(failed)?;
-    Ok(bytes.into())
 }

@@ -58,7 +58,7 @@ impl Checkpoint {
             proto.format
         );
         let entry = |proto: &TensorProto| {
-            let array = tensor::decode(proto, None)?;
+            let array = tensor::decode(proto)?;
             Ok((proto.name.clone(), array.to_device(array.element_type().on_device())?))
         };
         Ok(Self {

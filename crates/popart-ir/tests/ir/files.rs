@@ -147,3 +147,49 @@ fn external_data_must_be_inside_the_models_folder_and_its_file() {
             .contains("leaves the model's folder")
     );
 }
+
+/// A model that passes on a Constant, whose two bytes are in `data.bin`.
+fn with_external_constant() -> Vec<u8> {
+    let location = field(13, [field(1, "location"), field(2, "data.bin")].concat());
+    let value = [field(1, "value"), number(20, 4), field(5, tensor(2, &[location, number(14, 1)]))].concat();
+    file(&[field(1, [field(2, "y"), field(4, "Constant"), field(5, value)].concat())])
+}
+
+#[test]
+#[cfg(unix)]
+fn links_may_lead_to_the_blobs_of_a_model_cache_and_nowhere_else() {
+    use std::fs;
+    use std::os::unix::fs::symlink;
+
+    let root = tempfile::tempdir().unwrap();
+    let at = |path: &str| {
+        let path = root.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path
+    };
+    fs::write(at("hub/models--a--b/blobs/model"), with_external_constant()).unwrap();
+    for data in ["hub/models--a--b/blobs/own", "hub/blobs/5e/shared", "hub/token", "plain/inner/data"] {
+        fs::write(at(data), [1, 2]).unwrap();
+    }
+    symlink("../../blobs/5e/shared", at("hub/models--a--b/blobs/linked")).unwrap();
+    symlink("../../../blobs/model", at("hub/models--a--b/snapshots/1/onnx/model.onnx")).unwrap();
+    fs::write(at("plain/model.onnx"), with_external_constant()).unwrap();
+    let load = |folder: &str, data: &str| {
+        let link = at(&format!("{folder}/data.bin"));
+        symlink(data, &link).unwrap();
+        let model = Model::load(link.with_file_name("model.onnx"));
+        // What has been loaded needs the file no more.
+        fs::remove_file(link).unwrap();
+        output_of(model.and_then(|model| Model::from_bytes(model.to_bytes())))
+    };
+    let snapshot = "hub/models--a--b/snapshots/1/onnx";
+    for (folder, data) in
+        [(snapshot, "../../../blobs/own"), (snapshot, "../../../blobs/linked"), ("plain", "inner/data")]
+    {
+        assert_eq!(load(folder, data).unwrap(), arr1(&[1_u8, 2]).into());
+    }
+    for (folder, data) in [(snapshot, "../../../../token"), ("plain", "../hub/blobs/5e/shared")] {
+        assert!(error_of(load(folder, data)).contains("leaves the model's folder through a link"));
+    }
+    assert!(error_of(output_of(Model::from_bytes(with_external_constant()))).contains("loaded from a file"));
+}

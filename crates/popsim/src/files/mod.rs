@@ -24,7 +24,7 @@ pub(crate) fn read_arrays(path: &Path, is_needed: impl Fn(&str) -> bool) -> Resu
         if bytes.starts_with(b"PK") {
             numpy::read_npz(&bytes, &is_needed)
         } else if bytes.starts_with(b"\x93NUMPY") {
-            Ok(vec![(String::new(), numpy::read_npy(&bytes)?)])
+            Ok(vec![(String::new(), numpy::read_npy(&*bytes)?)])
         } else {
             Ok(vec![
                 Array::from_onnx(bytes).context("it is not .npy or .npz, so it was read as an ONNX .pb")?,

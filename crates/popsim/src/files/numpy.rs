@@ -11,14 +11,40 @@ use poplar_sim::Element;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-pub(super) fn read_npy(mut bytes: &[u8]) -> Result<Array> {
-    if let [_, _, _, _, _, _, 2 | 3, _, a, b, c, d, rest @ ..] = bytes {
-        ensure!(
-            u32::from_le_bytes([*a, *b, *c, *d]) as usize <= rest.len(),
-            "its header is longer than the file"
-        );
-    }
-    let header = NpyHeader::from_reader(&mut bytes).context("its header is not valid")?;
+/// NumPy's own reader stops at 10,000.
+const MAX_HEADER_BYTES: u64 = 1 << 16;
+
+/// The next `len` bytes, or fewer at the end. Memory grows with what is there, not with what is asked for.
+fn next_bytes(file: &mut impl Read, len: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    file.take(len).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// Refuses first what would make `npyz` allocate, recurse or overflow.
+fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
+    let start = next_bytes(file, 8)?;
+    ensure!(start.starts_with(b"\x93NUMPY"), "it is not a NumPy array");
+    let len_bytes = next_bytes(file, if start.get(6) == Some(&1) { 2 } else { 4 })?;
+    let len = len_bytes.iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
+    ensure!(len <= MAX_HEADER_BYTES, "its header claims {len} bytes, and the limit is {MAX_HEADER_BYTES}");
+    let text = next_bytes(file, len)?;
+    ensure!(text.len() as u64 == len, "it ends within its header");
+    ensure!(
+        text.iter().filter(|byte| b"{[(".contains(byte)).count() <= 2,
+        "its header is not that of a plain array; arrays of records are not supported"
+    );
+    let words = String::from_utf8_lossy(&text);
+    let shape = words.split(['(', '[', ')', ']']).nth(1).context("its header has no shape")?;
+    let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty()).map(str::parse);
+    let sizes: Vec<usize> =
+        sizes.collect::<Result<_, _>>().with_context(|| format!("its shape ({shape}) is not valid"))?;
+    poplar_sim::element_count(&sizes)?;
+    NpyHeader::from_reader(&*[start, len_bytes, text].concat()).context("its header is not valid")
+}
+
+pub(super) fn read_npy(mut file: impl Read) -> Result<Array> {
+    let header = read_header(&mut file)?;
     let npyz::DType::Plain(element) = header.dtype() else { bail!("arrays of records are not supported") };
     let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
     let read = match (element.type_char(), element.size_field()) {
@@ -37,12 +63,15 @@ pub(super) fn read_npy(mut bytes: &[u8]) -> Result<Array> {
         _ => bail!("the element type {element} is not supported"),
     };
     let needed = poplar_sim::element_count(&shape)? * element.size_field() as usize;
+    let bytes = next_bytes(&mut file, needed as u64)?;
     ensure!(
-        needed <= bytes.len(),
+        needed == bytes.len(),
         "the shape {shape:?} needs {needed} bytes, but only {} follow",
         bytes.len()
     );
-    read(NpyFile::with_header(header, bytes), &shape)
+    // An archive checks its checksum at the end of the entry.
+    next_bytes(&mut file, 1)?;
+    read(NpyFile::with_header(header, &bytes), &shape)
 }
 
 fn elements<T: Deserialize>(file: NpyFile<&[u8]>, shape: &[usize]) -> Result<Array>
@@ -57,11 +86,10 @@ pub(super) fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result
     let (mut archive, mut arrays) = (ZipArchive::new(Cursor::new(bytes))?, Vec::new());
     let count = archive.len();
     for position in 0..count {
-        let (mut file, mut bytes) = (archive.by_index(position)?, Vec::new());
+        let file = archive.by_index(position)?;
         let name = file.name()?.to_string();
         let name = name.strip_suffix(".npy").unwrap_or(&name);
-        file.read_to_end(&mut bytes)?;
-        match read_npy(&bytes) {
+        match read_npy(file) {
             Ok(array) => arrays.push((name.to_owned(), array)),
             Err(error) if count == 1 || is_needed(name) => return Err(error.context(format!("in `{name}`"))),
             Err(_) => {}
