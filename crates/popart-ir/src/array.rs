@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use bytes::Bytes;
 use poplar_sim::half::f16;
 use poplar_sim::ndarray::{self, ArrayD, Dimension};
 use poplar_sim::{DType, Data, Element, ensure};
@@ -82,6 +83,14 @@ impl Array {
         ArrayD::from_shape_vec(data.shape(), values).expect("there is a value for each element")
     }
 
+    /// The bytes of the elements, in row-major order and the host's byte order.
+    pub fn to_bytes(&self) -> Bytes {
+        match self {
+            Self::Device(data) => data.to_bytes(),
+            Self::F64(array) => array.iter().flat_map(|value| value.to_ne_bytes()).collect(),
+        }
+    }
+
     /// The same values in another type, if nothing but precision is lost: floats stay floats, and whole numbers
     /// must be in range. A finite float that is too large for f16 becomes ±65504.
     pub fn convert(&self, to: ElementType) -> Result<Self> {
@@ -89,9 +98,15 @@ impl Array {
         let data = match self {
             _ if from == to => return Ok(self.clone()),
             _ if to == ElementType::F64 => return Ok(Self::F64(self.to_f64())),
-            Self::F64(array) => Data::from(array.mapv(|value| value as f32)),
+            Self::F64(array) => Data::from(array.mapv(|value| within(dtype, value) as f32)),
             Self::Device(data) => data.clone(),
         };
+        if let (Self::F64(wide), DType::F32) = (self, dtype) {
+            let too_large = wide.iter().find(|&&value| value.is_finite() && (value as f32).is_infinite());
+            too_large
+                .into_iter()
+                .for_each(|value| tracing::warn!("{value:e} is too large for f32, and becomes infinite"));
+        }
         // A fill stays a fill.
         let stored = data.as_splat().unwrap_or_else(|| data.clone());
         let converted: Data = match integers(&stored) {
@@ -102,11 +117,12 @@ impl Array {
                     || floats(&stored),
                     |values| values.into_iter().map(|value| value as f32).collect(),
                 );
-                let clamp = |value: f32| {
-                    if value.is_finite() { value.clamp(f16::MIN.to_f32(), f16::MAX.to_f32()) } else { value }
-                };
                 if dtype == DType::F16 {
-                    values.into_iter().map(|value| f16::from_f32(clamp(value))).collect::<Vec<_>>().into()
+                    values
+                        .into_iter()
+                        .map(|value| f16::from_f32(within(dtype, value.into()) as f32))
+                        .collect::<Vec<_>>()
+                        .into()
                 } else {
                     values.into()
                 }
@@ -120,6 +136,7 @@ impl Array {
     }
 
     /// The positions `rows` of the first dimension, in that order.
+    #[doc(hidden)]
     pub fn rows(&self, rows: &[usize]) -> Result<Self> {
         let (shape, count) = (self.shape(), self.shape().first().copied());
         ensure!(
@@ -147,11 +164,22 @@ impl Array {
         }
     }
 
-    pub(crate) fn to_device(&self, dtype: DType) -> Result<Data> {
+    /// As [`convert`](Self::convert), to a type of the device.
+    #[doc(hidden)]
+    pub fn to_device(&self, dtype: DType) -> Result<Data> {
         match self.convert(dtype.into())? {
             Self::Device(data) => Ok(data),
             Self::F64(_) => unreachable!("it was converted to a device type"),
         }
+    }
+}
+
+/// `value`, unless it is finite and too large for a `dtype` of f16.
+fn within(dtype: DType, value: f64) -> f64 {
+    if dtype == DType::F16 && value.is_finite() {
+        value.clamp(f16::MIN.into(), f16::MAX.into())
+    } else {
+        value
     }
 }
 

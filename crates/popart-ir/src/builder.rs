@@ -12,7 +12,7 @@ use crate::ops::GRAPHCORE;
 use crate::{Array, Dim, Model, Result, ValueInfo, VirtualGraphMode};
 
 /// The value of a node's attribute. It converts from numbers, strings, lists of them, arrays, and for the body of a
-/// loop or branch, another [`Builder`].
+/// loop or branch, a [`Builder::body`].
 #[derive(Clone, Debug)]
 pub struct Attribute(AttributeProto);
 
@@ -48,6 +48,7 @@ pub struct Builder {
     /// Empty, or ending in a slash.
     scope: String,
     ipu: Option<usize>,
+    bodies: usize,
 }
 
 impl Builder {
@@ -58,7 +59,16 @@ impl Builder {
             graph: GraphProto { name: "popsim".into(), ..GraphProto::default() },
             scope: String::new(),
             ipu: None,
+            bodies: 0,
         }
+    }
+
+    /// A builder for the body of a loop or branch, which may use this one's tensors. Its names have a scope of their
+    /// own, so that they hide none of those.
+    #[doc(alias = "createSubgraphBuilder")]
+    pub fn body(&mut self) -> Self {
+        self.bodies += 1;
+        Self { scope: format!("{}body_{}/", self.scope, self.bodies), ..Self::new(self.opset) }
     }
 
     /// Puts `name/` before the name of everything that `build` adds.

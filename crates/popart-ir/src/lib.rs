@@ -5,9 +5,8 @@
 //! A [`TrainingSession`] also differentiates it, and updates its weights on the device.
 //!
 //! ```
-//! use poplar_sim::DType;
 //! use popart_ir::ndarray::array;
-//! use popart_ir::{Builder, Session, SessionOptions};
+//! use popart_ir::{Builder, DType, Session, SessionOptions};
 //!
 //! let mut builder = Builder::new(13);
 //! let x = builder.input("x", DType::F32, &["batch".into(), 2.into()]);
@@ -51,8 +50,12 @@ pub use onnx::{Dim, Model, ValueInfo};
 pub use ops::operator_table;
 pub use passes::Pass;
 pub use patterns::{PatternEvent, PatternLevel, Patterns};
-pub use poplar_sim::{half, ndarray};
+pub use poplar_sim::{
+    self, DType, Data, EngineOptions, ExecutorKind, HalfOverflow, Profile, Rounding, Target, half, ndarray,
+};
+pub use poplin::MatMulOptions;
 pub use session::{
-    AnchorKind, Attempt, DataFlow, Fit, Session, SessionOptions, Setting, TrainingSession, VirtualGraphMode,
+    AnchorKind, Attempt, DataFlow, Fit, Session, SessionOptions, Setting, SettingCost, TrainingSession,
+    VirtualGraphMode,
 };
 pub use training::{Loss, Optimizer, Training};

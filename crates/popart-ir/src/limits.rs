@@ -1,4 +1,4 @@
-//! Bounds on a model that are far above real use, so that a damaged one is refused at once. `docs/limits.md` lists all.
+//! Bounds on a model that are far above real use, so that a damaged one is refused at once. `docs/limits.md` lists them.
 
 use poplar_sim::{element_count, ensure};
 
@@ -7,6 +7,8 @@ use crate::Result;
 /// Twice NumPy's limit, since some operators are imported through views of twice their rank.
 const MAX_RANK: usize = 128;
 pub(crate) const MAX_NODES: usize = 1 << 20;
+/// How often subgraphs may be imported. Loops within loops multiply, and each may be tried in several ways.
+pub(crate) const MAX_SUBGRAPHS: usize = 1 << 17;
 
 /// The number of elements of a shape, if it is within the limits.
 pub(crate) fn checked_len(shape: &[usize]) -> Result<usize> {

@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use ndarray::{Array, ArrayD, ArrayView, Dimension};
 
-use crate::view::element_count;
+use crate::view::{Piece, element_count};
 use crate::{DType, Element, Error, Result, ensure, with_element};
 
 /// An immutable row-major array on the host, of any element type. Cloning shares the bytes.
@@ -84,11 +84,12 @@ impl Data {
     }
 
     /// The one stored element of a [`splat`](Self::splat) or of a one-element array.
+    #[doc(hidden)]
     pub fn as_splat(&self) -> Option<Self> {
         self.is_splat().then(|| Self { shape: Vec::new(), ..self.clone() })
     }
 
-    /// The bytes of every element.
+    /// The bytes of every element. Those of a [`splat`](Self::splat) are written out.
     pub fn to_bytes(&self) -> Bytes {
         if self.is_splat() { self.stored.repeat(self.len()).into() } else { self.stored.clone() }
     }
@@ -96,7 +97,15 @@ impl Data {
     /// The elements in row-major order. `T` must be their type.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         ensure!(T::DTYPE == self.dtype, "array", "holds {}, not {}", self.dtype, T::DTYPE);
-        Ok(self.to_bytes().chunks_exact(size_of::<T>()).map(T::from_bytes).collect())
+        let mut elements = Vec::new();
+        elements
+            .try_reserve_exact(self.len())
+            .map_err(|_| Error::HostMemory((self.len() * size_of::<T>()) as u64))?;
+        elements.extend(self.stored.chunks_exact(size_of::<T>()).map(T::from_bytes));
+        if self.is_splat() {
+            elements.resize(self.len(), elements[0]);
+        }
+        Ok(elements)
     }
 
     /// The elements as an `ndarray` array. `T` must be their type.
@@ -122,6 +131,11 @@ impl Data {
         self.stored.len() == self.dtype.size()
     }
 
+    /// Where a piece of the elements lies among those that are [`stored`](Self::stored).
+    pub(crate) fn stored_piece(&self, piece: Piece) -> Piece {
+        if self.is_splat() { piece.collapsed() } else { piece }
+    }
+
     pub(crate) fn stored(&self) -> &[u8] {
         &self.stored
     }
@@ -130,8 +144,10 @@ impl Data {
 /// Arrays are equal if they have the same type, shape and bits.
 impl PartialEq for Data {
     fn eq(&self, other: &Self) -> bool {
+        let (one, all) = if self.is_splat() { (self, other) } else { (other, self) };
+        let repeats_it = || all.stored.chunks_exact(self.dtype.size()).all(|element| element == one.stored);
         (self.dtype, &self.shape) == (other.dtype, &other.shape)
-            && (self.stored == other.stored || self.to_bytes() == other.to_bytes())
+            && (self.stored == other.stored || (one.is_splat() && repeats_it()))
     }
 }
 

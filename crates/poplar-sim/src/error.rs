@@ -58,7 +58,7 @@ pub enum Error {
     #[error("the run was stopped")]
     Stopped,
     /// The host cannot give an engine the memory that it needs.
-    #[error("the host cannot allocate the {0} bytes that running this program needs")]
+    #[error("the host cannot allocate the {0} bytes that this needs")]
     HostMemory(u64),
 }
 
@@ -89,6 +89,7 @@ impl Error {
 /// }
 /// assert!(check(2, 2).is_err());
 /// ```
+#[doc(hidden)]
 #[macro_export]
 macro_rules! ensure {
     ($condition:expr, $place:expr, $($problem:tt)+) => {

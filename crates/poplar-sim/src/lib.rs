@@ -35,7 +35,6 @@ mod error;
 mod fingerprint;
 mod graph;
 mod halves;
-mod links;
 mod mapping;
 mod profile;
 mod program;
@@ -50,6 +49,8 @@ pub use compile::{CompileOptions, Executable};
 pub use context::Cx;
 pub use data::Data;
 pub use dtype::{DType, Element};
+#[doc(hidden)]
+pub use engine::MAX_THREADS;
 pub use engine::{Engine, EngineOptions, ExecutorKind};
 pub use error::{Error, Result};
 pub use graph::{ComputeSet, Graph, Stream, TileMapping};
@@ -61,9 +62,13 @@ pub use profile::{
     TileMemory,
 };
 pub use program::{Function, Program, Stage};
-pub use rounding::{HalfOverflow, HalfUnit, Rounding, scramble};
+#[doc(hidden)]
+pub use rounding::scramble;
+pub use rounding::{HalfOverflow, HalfUnit, Rounding};
 pub use target::Target;
 pub use vertex::Vertex;
 pub use vertices::Vertices;
-pub use view::{Broadcast, Part, Repeats, Tensor, element_count};
-pub use {half, ndarray};
+#[doc(hidden)]
+pub use view::{Broadcast, Repeats, element_count};
+pub use view::{Part, Tensor};
+pub use {bytemuck, bytes, half, ndarray};

@@ -70,6 +70,7 @@ impl HalfUnit {
     }
 
     /// Turns infinities into NaN, as half arithmetic and casts to half do, except in IEEE mode.
+    #[doc(hidden)]
     pub fn reject_infinities(&self, values: &mut [f32]) {
         if self.overflow != HalfOverflow::Infinity {
             for value in values {

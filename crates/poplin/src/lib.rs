@@ -23,13 +23,11 @@
 mod conv;
 mod matmul;
 mod product;
+#[doc(hidden)]
+pub mod support;
 mod window;
 
 pub use conv::{ConvParams, ConvPass, ConvPlan, convolution};
-#[doc(hidden)]
-pub use window::Reach;
-pub use window::Window;
-
-#[doc(hidden)]
-pub use matmul::block_cycles;
 pub use matmul::{MatMulOptions, MatMulParams, MatMulPlan, matmul, matmul_with};
+pub use poplar_sim;
+pub use window::Window;

@@ -28,5 +28,18 @@ pub use loss::{Nll, Reduction};
 pub use non_linearity::{NonLinearity, non_linearity};
 pub use norm::{LocalResponseNorm, Norm, Statistics};
 pub use pool::{Pool, PoolKind};
+pub use poplar_sim;
+pub use poplin::Window;
 pub use recurrent::{Cell, Recurrent, RecurrentInputs};
 pub use softmax::{log_softmax, log_softmax_gradient, softmax, softmax_gradient};
+
+/// A gradient that merely broadcast to its tensor would give wrong sums.
+fn check_gradient(
+    place: &str,
+    of: &poplar_sim::Tensor,
+    gradient: &poplar_sim::Tensor,
+) -> poplar_sim::Result<()> {
+    let fits = of.dtype().is_float() && (of.dtype(), of.shape()) == (gradient.dtype(), gradient.shape());
+    poplar_sim::ensure!(fits, place, "{gradient:?} is not a gradient of {of:?}");
+    Ok(())
+}

@@ -56,16 +56,19 @@ impl Nll {
     }
 
     /// How the losses of the rows are combined.
+    #[doc(hidden)]
     pub fn reduction(&self) -> Reduction {
         self.reduction
     }
 
     /// The label of the rows that are ignored.
+    #[doc(hidden)]
     pub fn ignored(&self) -> Option<i64> {
         self.ignore_index
     }
 
     /// Whether the input holds logarithms.
+    #[doc(hidden)]
     pub fn takes_logarithms(&self) -> bool {
         self.log_probabilities
     }
@@ -81,7 +84,7 @@ impl Nll {
     }
 
     /// The gradient of the probabilities, given that of the loss.
-    pub fn gradient(
+    pub fn input_gradient(
         &self,
         cx: &mut Cx<'_>,
         probabilities: &Tensor,

@@ -88,6 +88,6 @@ impl NonLinearity {
 
 /// Applies `function` to every element.
 #[doc(alias = "nonLinearity")]
-pub fn non_linearity(cx: &mut Cx<'_>, function: NonLinearity, x: &Tensor) -> Result<Tensor> {
+pub fn non_linearity(cx: &mut Cx<'_>, x: &Tensor, function: NonLinearity) -> Result<Tensor> {
     popops::map(cx, &function.of(arg(0)), &[x])
 }

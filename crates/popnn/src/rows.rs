@@ -5,13 +5,10 @@
 
 use poplar_sim::{DType, Graph, Grid, Result, Target, Tensor};
 use popops::support::first_tile;
+use popops::support::rows::{SLOTS_PER_PASS, VERTEX_CYCLES, shared_row_cycles};
 
 /// The share of a tile that whole rows and their results may take.
 const MEMORY_PROPORTION: f64 = 0.3;
-/// The start and end of one pass over one row, on a worker (the vendor's estimate for a reduction).
-const SLOTS_PER_PASS: u64 = 20;
-/// The start and end of a vertex (the vendor's estimate for a non-linearity).
-const VERTEX_CYCLES: u64 = 170;
 
 /// What an operation does to each row.
 #[derive(Clone, Copy)]
@@ -31,8 +28,7 @@ impl RowWork {
         let (vectors, overhead) =
             (self.width.div_ceil(target.vector_width(self.dtype)), self.passes * SLOTS_PER_PASS);
         let a_worker_each = target.worker_cycles(rows, self.slots_per_vector * vectors as u64 + overhead);
-        let all_workers_each =
-            target.worker_cycles(vectors, self.slots_per_vector) + overhead * target.workers;
+        let all_workers_each = shared_row_cycles(target, vectors, self.passes, self.slots_per_vector);
         VERTEX_CYCLES + a_worker_each.min(rows as u64 * all_workers_each)
     }
 

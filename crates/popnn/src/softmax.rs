@@ -3,9 +3,11 @@
 use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
+use popops::support::rows::softmax_slots;
 use popops::support::{Floats, math, write_floats};
 use popops::{ReduceOp, arg};
 
+use crate::check_gradient;
 use crate::rows::RowWork;
 
 /// Softmax along `axis`. Sums are in f32. A row of nothing but -∞ gives NaN.
@@ -14,9 +16,7 @@ pub fn softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
     ensure!(x.dtype().is_float(), "softmax", "needs floats, not {}", x.dtype());
     ensure!(axis < x.rank(), "softmax", "{x:?} has no axis {axis}");
     let (dtype, width) = (x.dtype(), x.shape()[axis]);
-    // A maximum, an exponential, a sum and a scaling, at the vendor's estimates.
-    let slots_per_vector = 1 + if dtype == DType::F16 { 4 } else { 6 } + 1 + 2;
-    let work = RowWork { dtype, width, passes: 3, slots_per_vector, shared_rows: 0 };
+    let work = RowWork { dtype, width, passes: 3, slots_per_vector: softmax_slots(dtype), shared_rows: 0 };
     // Rows that are not the innermost axis would reach their tiles element by element.
     let is_innermost = x.shape()[axis + 1..].iter().all(|&size| size == 1);
     let Some(split) = work.whole_rows(cx, x.len() / width.max(1)).filter(|_| is_innermost) else {
@@ -86,6 +86,7 @@ pub fn log_softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
 /// The gradient of the input of [`softmax`], from its result `y` and the gradient of that.
 #[doc(alias = "nonLinearityInputGradient")]
 pub fn softmax_gradient(cx: &mut Cx<'_>, y: &Tensor, gradient: &Tensor, axis: usize) -> Result<Tensor> {
+    check_gradient("softmax", y, gradient)?;
     let products = popops::map(cx, &(arg(0) * arg(1)), &[y, gradient])?;
     let total = per_row(cx, &products, axis, ReduceOp::Sum)?;
     let [y_wide, gradient_wide] = [0, 1].map(|position| arg(position).cast(DType::F32));
@@ -94,6 +95,7 @@ pub fn softmax_gradient(cx: &mut Cx<'_>, y: &Tensor, gradient: &Tensor, axis: us
 
 /// The gradient of the input of [`log_softmax`], from its result `y` and the gradient of that.
 pub fn log_softmax_gradient(cx: &mut Cx<'_>, y: &Tensor, gradient: &Tensor, axis: usize) -> Result<Tensor> {
+    check_gradient("log_softmax", y, gradient)?;
     let total = per_row(cx, gradient, axis, ReduceOp::Sum)?;
     let [y_wide, gradient_wide] = [0, 1].map(|position| arg(position).cast(DType::F32));
     popops::map(cx, &(gradient_wide - y_wide.exp() * arg(2)).cast(y.dtype()), &[y, gradient, &total])

@@ -19,16 +19,14 @@ pub fn all_reduce(cx: &mut Cx<'_>, replicas: &[Tensor], op: ReduceOp) -> Result<
 #[doc(alias = "reduceScatterCrossReplica")]
 pub fn reduce_scatter(cx: &mut Cx<'_>, replicas: &[Tensor], op: ReduceOp) -> Result<Vec<Tensor>> {
     check("reduce_scatter", replicas)?;
-    let count = replicas.len();
+    let (count, dtype) = (replicas.len(), replicas[0].dtype());
+    ensure!(op != ReduceOp::Mean || dtype.is_float(), "reduce_scatter", "a mean needs floats, not {dtype}");
     for step in 1..count {
         let [sent, own] = passed_on(replicas, step + 1)?;
-        let total = op.of(arg(0), arg(1));
-        let is_mean = op == ReduceOp::Mean && step + 1 == count;
-        map_in_place(
-            &mut cx.scope("reduce_scatter"),
-            &if is_mean { total / count as f64 } else { total },
-            &[&own, &sent],
-        )?;
+        // Each term of a mean is divided first, so that the sum stays within the type's range.
+        let term = |position| if op == ReduceOp::Mean { arg(position) / count as f64 } else { arg(position) };
+        let total = op.of(term(0), if step == 1 { term(1) } else { arg(1) });
+        map_in_place(&mut cx.scope("reduce_scatter"), &total, &[&own, &sent])?;
     }
     (0..count).map(|replica| chunk(replicas, replica, replica)).collect()
 }

@@ -11,9 +11,18 @@ use crate::support::{Number, first_tile};
 /// Shorter blocks would not repay the two further steps.
 const MIN_BLOCK_ELEMENTS: usize = 256;
 
-/// Combines each element with those before it along `axis`, or if `exclusive`, only those. Floats accumulate in f32.
+/// Combines each element with those before it along `axis`. Floats accumulate in f32.
 #[doc(alias = "cumsum")]
-pub fn cumulative(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp, exclusive: bool) -> Result<Tensor> {
+pub fn cumulative(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp) -> Result<Tensor> {
+    scan(cx, x, axis, op, false)
+}
+
+/// As [`cumulative`], but each result leaves its own element out.
+pub fn cumulative_exclusive(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp) -> Result<Tensor> {
+    scan(cx, x, axis, op, true)
+}
+
+fn scan(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp, exclusive: bool) -> Result<Tensor> {
     ensure!(axis < x.rank(), "cumulative", "{x:?} has no axis {axis}");
     ensure!(
         x.dtype() != DType::Bool && op != ReduceOp::Mean,
@@ -57,7 +66,7 @@ pub fn cumulative(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp, exclus
     let mut carry = None;
     if grid.counts()[1] > 1 {
         let totals = step(cx, Gives::Total, None)?;
-        carry = Some(cumulative(cx, &totals, 1, op, true)?);
+        carry = Some(cumulative_exclusive(cx, &totals, 1, op)?);
     }
     step(cx, if exclusive { Gives::Before } else { Gives::After }, carry.as_ref())?.reshape(x.shape())
 }

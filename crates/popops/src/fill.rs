@@ -25,6 +25,12 @@ pub fn zero(cx: &mut Cx<'_>, tensor: &Tensor) -> Result<()> {
     fill(cx, tensor, &Data::zeros(tensor.dtype(), &[])?)
 }
 
+/// A new, linearly mapped variable that is set to zero.
+pub fn zeros(cx: &mut Cx<'_>, dtype: DType, shape: &[usize], name: &str) -> Result<Tensor> {
+    let tensor = cx.add_linear_variable(dtype, shape, name)?;
+    zero(cx, &tensor).map(|()| tensor)
+}
+
 /// One slot for each vector, and 25 on each worker (vendor's estimates).
 pub fn fill_cycles(target: &Target, dtype: DType, len: usize) -> u64 {
     25 * target.workers + target.worker_cycles(len.div_ceil(target.vector_width(dtype)), 1)

@@ -8,9 +8,16 @@ use poplar_sim::{
 use crate::support::{Number, first_tile};
 use crate::{arg, map};
 
-/// The numbers from 0 up to `len`, in a float or integer type.
+/// The numbers from 0 up to `len`, in a float or integer type that holds them all exactly.
 pub fn iota(cx: &mut Cx<'_>, dtype: DType, len: usize) -> Result<Tensor> {
     ensure!(dtype != DType::Bool, "iota", "cannot count in bools");
+    let largest: u64 = match dtype {
+        DType::F16 => 1 << 11,
+        DType::F32 => 1 << 24,
+        DType::U8 | DType::U16 | DType::U32 | DType::U64 => u64::MAX >> (64 - 8 * dtype.size()),
+        _ => u64::MAX >> (65 - 8 * dtype.size()),
+    };
+    ensure!(len.saturating_sub(1) as u64 <= largest, "iota", "{dtype} cannot count beyond {largest}");
     let (out, mapping) = (
         cx.add_variable(dtype, &[len], "iota")?,
         LinearMapping::default().offset(first_tile(&[len], cx.tiles())),
@@ -32,7 +39,7 @@ pub(crate) fn positions(cx: &mut Cx<'_>, shape: &[usize], axis: usize) -> Result
 /// Bools with a new `axis` of `depth` positions, true at the one that each index names. A negative index counts from
 /// the end, and one that is out of range names none.
 #[doc(alias = "encodeOneHot")]
-pub fn one_hot(cx: &mut Cx<'_>, indices: &Tensor, depth: usize, axis: usize) -> Result<Tensor> {
+pub fn one_hot(cx: &mut Cx<'_>, indices: &Tensor, axis: usize, depth: usize) -> Result<Tensor> {
     ensure!(indices.dtype().is_integer(), "one_hot", "indices must be integers, not {}", indices.dtype());
     ensure!(axis <= indices.rank(), "one_hot", "{indices:?} cannot gain an axis {axis}");
     let with_axis = |size: usize| [&indices.shape()[..axis], &[size], &indices.shape()[axis..]].concat();

@@ -5,7 +5,9 @@ use poplar_sim::{
     Vertices,
 };
 
-use crate::{GatherPlan, ScatterOp, arg, map_in_place, zero};
+use crate::fill::zeros;
+use crate::gather::row_lookup_cycles;
+use crate::{arg, map_in_place};
 
 /// Repeats `count` times what `body` adds. It is given the number of the iteration, as a u32 on the device.
 pub fn counted_loop(
@@ -13,8 +15,7 @@ pub fn counted_loop(
     count: usize,
     body: impl FnOnce(&mut Cx<'_>, &Tensor) -> Result<()>,
 ) -> Result<()> {
-    let counter = cx.add_linear_variable(DType::U32, &[], "counter")?;
-    zero(cx, &counter)?;
+    let counter = zeros(cx, DType::U32, &[], "counter")?;
     let mut program = Program::new();
     let inner = &mut Cx::new(cx, &mut program);
     body(inner, &counter)?;
@@ -33,9 +34,9 @@ pub fn update_chosen(cx: &mut Cx<'_>, slices: &[Tensor], index: &Tensor, current
     add_vertices(cx, Choose { dtype: current.dtype(), updates: true }, slices, index, current)
 }
 
-/// The cycles of either vertex, for `len` elements on a tile: those of a gather of one row (vendor's estimates).
+/// The cycles of either vertex, for `len` elements on a tile: those of a gather of one row.
 pub fn choose_slice_cycles(target: &Target, dtype: DType, len: usize) -> u64 {
-    180 + 19 * target.workers + target.worker_cycles(len.div_ceil(target.vector_width(dtype)), 2)
+    row_lookup_cycles(target, dtype, len)
 }
 
 fn add_vertices(
@@ -53,47 +54,6 @@ fn add_vertices(
         vertices.add_lists(tile, [&[Part::range(0..1)][..], &choices, &[part]], ());
     }
     cx.execute(name, vertices)
-}
-
-/// A tensor whose first dimension a device loop steps through.
-pub struct Sequence {
-    plan: GatherPlan,
-    all: Tensor,
-}
-
-impl Sequence {
-    /// A copy of `values`, laid out so that reading one item moves little.
-    pub fn of(cx: &mut Cx<'_>, values: &Tensor) -> Result<Self> {
-        let sequence = Self::create(cx, values.dtype(), values.shape())?;
-        cx.push(Program::copy(values, &sequence.all));
-        Ok(sequence)
-    }
-
-    /// A sequence to write to.
-    pub fn zeros(cx: &mut Cx<'_>, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let sequence = Self::create(cx, dtype, shape)?;
-        zero(cx, &sequence.all).map(|()| sequence)
-    }
-
-    fn create(cx: &Cx<'_>, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let plan = GatherPlan::new(cx, dtype, shape, 0, 1)?;
-        Ok(Self { all: plan.create_table(cx, "sequence")?, plan })
-    }
-
-    /// The item at `index`, which is a scalar.
-    pub fn read(&self, cx: &mut Cx<'_>, index: &Tensor) -> Result<Tensor> {
-        self.plan.build(cx, &self.all, index)
-    }
-
-    /// Replaces the item at `index`.
-    pub fn write(&self, cx: &mut Cx<'_>, index: &Tensor, item: &Tensor) -> Result<()> {
-        self.plan.update(cx, &self.all, item, index, ScatterOp::Replace)
-    }
-
-    /// Every item.
-    pub fn all(&self) -> &Tensor {
-        &self.all
-    }
 }
 
 struct Choose {

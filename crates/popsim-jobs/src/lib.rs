@@ -1,7 +1,9 @@
 //! What the `popsim` command and the `popsim` Python package both do. It is theirs alone, and not a stable interface.
+#![doc(hidden)]
 #![forbid(unsafe_code)]
 
 mod hub;
+pub mod options;
 pub mod random;
 pub mod sparse;
 

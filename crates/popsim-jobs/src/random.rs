@@ -1,7 +1,7 @@
 //! Seeded arrays.
 
-use popart_ir::ndarray::ArrayD;
 use popart_ir::{Array, ElementType, Result};
+use poplar_sim::{Data, Element, Error, element_count};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -15,10 +15,17 @@ pub fn generator(seed: u64, stream: u64) -> ChaCha8Rng {
 /// Floats in -1..1, or integers and bools that are 0 or 1.
 pub fn array(seed: u64, stream: u64, element_type: ElementType, shape: &[usize]) -> Result<Array> {
     let mut rng = generator(seed, stream);
-    let values: Array = if element_type.on_device().is_float() {
-        ArrayD::from_shape_simple_fn(shape, || rng.random_range(-1.0_f32..1.0)).into()
+    let values = if element_type.on_device().is_float() {
+        filled(shape, || rng.random_range(-1.0_f32..1.0))
     } else {
-        ArrayD::from_shape_simple_fn(shape, || rng.random::<bool>()).into()
+        filled(shape, || rng.random::<bool>())
     };
-    values.convert(element_type)
+    Array::from(values?).convert(element_type)
+}
+
+fn filled<T: Element>(shape: &[usize], next: impl FnMut() -> T) -> poplar_sim::Result<Data> {
+    let (len, mut values) = (element_count(shape)?, Vec::new());
+    values.try_reserve_exact(len).map_err(|_| Error::HostMemory((len * size_of::<T>()) as u64))?;
+    values.resize_with(len, next);
+    Data::from(values).reshape(shape)
 }

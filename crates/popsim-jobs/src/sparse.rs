@@ -4,7 +4,9 @@
 use popart_ir::{Array, Result};
 use poplar_sim::{Cx, DType, Data, Graph, Program, Target, Tensor, ensure};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
-use popsparse::{DynamicParams, DynamicPlan, DynamicWeights, Pattern, Product, SparseMatrix, StaticPlan};
+use popsparse::{
+    DynamicParams, DynamicPlan, DynamicWeights, Pattern, Product, SparseMatrix, StaticParams, StaticPlan,
+};
 
 use crate::{invalid, random};
 
@@ -102,6 +104,12 @@ pub struct Layer {
 
 impl Layer {
     pub fn new(problem: &Problem) -> Result<Self> {
+        ensure!(
+            problem.target.ipus == 1,
+            "a sparse layer",
+            "is planned for one IPU, not {}",
+            problem.target.ipus
+        );
         let (graph, program) = (Graph::new(problem.target.clone())?, Program::new());
         let mut layer = Self {
             graph: graph.clone(),
@@ -136,14 +144,17 @@ impl Layer {
                 ..layer
             });
         };
-        let plan = StaticPlan::new(&graph, matrix.pattern(), Product::SparseDense, dtype, batch)?;
+        let plan_for = |product| {
+            let params = StaticParams::new(dtype, matrix.pattern(), product, batch);
+            StaticPlan::new(&graph, params.memory_proportion(problem.memory_proportion))
+        };
+        let plan = plan_for(Product::SparseDense)?;
         let (weights, x) =
             (plan.create_sparse(&graph, "weights")?, layer.fed(plan.create_dense(&graph, OPERANDS[0])?, 0)?);
-        graph.set_initial_value(&weights, on_device(&Data::from(matrix.values()).into(), dtype)?)?;
+        graph.set_initial_value(&weights, Array::from(Data::from(matrix.values())).to_device(dtype)?)?;
         layer.add_pass(0, |cx| plan.build(cx, &weights, &x))?;
         if problem.train {
-            let backward =
-                StaticPlan::new(&graph, matrix.pattern(), Product::TransposedSparseDense, dtype, batch)?;
+            let backward = plan_for(Product::TransposedSparseDense)?;
             let dy = layer.fed(backward.create_dense(&graph, OPERANDS[1])?, 1)?;
             layer.add_pass(1, |cx| backward.build(cx, &weights, &dy))?;
             layer.add_pass(2, |cx| popsparse::sampled_matmul(cx, matrix.pattern(), &dy, &x, true))?;
@@ -202,11 +213,4 @@ pub fn dense_cycles(problem: &Problem) -> Result<Option<u64>> {
         return Ok(None);
     }
     passes.into_iter().take(problem.passes()).map(of_pass).sum()
-}
-
-pub fn on_device(values: &Array, dtype: DType) -> Result<Data> {
-    let Array::Device(values) = values.convert(dtype.into())? else {
-        return Err(invalid(dtype, "is not a type of the device"));
-    };
-    Ok(values)
 }

@@ -61,11 +61,12 @@ fn array((name, type_name, shape, bytes): Given) -> Result<(String, Array)> {
 
 pub(crate) fn returned(py: Python<'_>, arrays: Vec<(String, Array)>) -> Vec<Returned<'_>> {
     let convert = |(name, array): (String, Array)| {
-        let bytes = match &array {
-            Array::Device(data) => data.to_bytes(),
-            _ => array.to_f64().iter().flat_map(|value| value.to_ne_bytes()).collect(),
-        };
-        (name, numpy_name(array.element_type()), array.shape().to_vec(), PyByteArray::new(py, &bytes))
+        (
+            name,
+            numpy_name(array.element_type()),
+            array.shape().to_vec(),
+            PyByteArray::new(py, &array.to_bytes()),
+        )
     };
     arrays.into_iter().map(convert).collect()
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use popart_ir::{Loss, Model, Optimizer, PatternLevel, Patterns, Result, SessionOptions, Training};
+use popart_ir::{Model, Optimizer, PatternLevel, Patterns, Result, SessionOptions, Training};
 use poplar_sim::{DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target, ensure};
 use poplin::MatMulOptions;
-use popsim_jobs::invalid;
+use popsim_jobs::{invalid, options};
 use pyo3::PyResult;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -57,7 +57,7 @@ impl Options {
     }
 
     pub(crate) fn memory_proportion(&self) -> Result<f64> {
-        let share = self.or("memory_proportion", 0.6)?;
+        let share = self.or("memory_proportion", options::MEMORY_PROPORTION)?;
         ensure!(
             share > 0.0 && share <= 1.0,
             "`memory_proportion`",
@@ -68,8 +68,7 @@ impl Options {
 
     pub(crate) fn for_model(&self, model: &Model) -> Result<SessionOptions> {
         let (mut target, replicas) = (self.target()?, self.or("replicas", 1_usize)?);
-        target.ipus =
-            self.or("ipus", target.ipus.max(model.annotated_ipus().max(1).saturating_mul(replicas)))?;
+        target.ipus = self.or("ipus", options::default_ipus(target.ipus, model, replicas))?;
         let mut options = SessionOptions::default()
             .target(target)
             .engine(self.engine()?)
@@ -144,32 +143,13 @@ impl Options {
             "freeze",
         ];
         let (loss, labels) = (self.get::<String>("loss")?, self.get::<String>("labels")?);
-        let loss = match loss.as_deref() {
-            None => {
-                let given =
-                    NEED_A_LOSS.iter().find(|name| self.0.get(**name).is_some_and(|value| !value.is_null()));
-                return given.map_or(Ok(None), |name| Err(invalid(format!("`{name}`"), "needs a `loss`")));
-            }
-            Some("cross-entropy") => Loss::CrossEntropy(labels.unwrap_or_else(|| "labels".into())),
-            Some("mse") => Loss::MeanSquaredError(labels.unwrap_or_else(|| "labels".into())),
-            Some(tensor) => {
-                ensure!(
-                    labels.is_none(),
-                    "`labels`",
-                    "goes with the loss cross-entropy or mse, not with `{tensor}`"
-                );
-                tensor.into()
-            }
+        let Some(loss) = loss else {
+            let given =
+                NEED_A_LOSS.iter().find(|name| self.0.get(**name).is_some_and(|value| !value.is_null()));
+            return given.map_or(Ok(None), |name| Err(invalid(format!("`{name}`"), "needs a `loss`")));
         };
-        type Method = (fn(f32) -> Optimizer, f32);
-        let methods: [(&str, Method); 4] = [
-            ("sgd", (Optimizer::sgd, 0.01)),
-            ("adam", (Optimizer::adam, 0.001)),
-            ("adamw", (Optimizer::adamw, 0.001)),
-            ("lamb", (Optimizer::lamb, 0.001)),
-        ];
-        let (method, usual_rate) = self.choice("optimizer", &methods)?;
-        let optimizer = method(self.or("lr", usual_rate)?)
+        let loss = options::loss(&loss, labels.as_deref())?;
+        let optimizer = options::optimizer(self.get::<String>("optimizer")?.as_deref(), self.get("lr")?)?
             .momentum(self.or("momentum", 0.0)?)
             .nesterov(self.or("nesterov", false)?)
             .weight_decay(self.or("weight_decay", 0.0)?)

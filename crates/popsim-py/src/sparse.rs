@@ -36,7 +36,6 @@ pub(crate) fn plan_sparse(py: Python<'_>, options: &str) -> PyResult<(String, Op
     Workers::new(0)?.run(py, move || {
         let (target, batch, dynamic) =
             (options.target()?, options.or("batch", 1)?, options.or("dynamic", false)?);
-        ensure!(target.ipus == 1, "a sparse layer", "is planned for one IPU, not {}", target.ipus);
         ensure!(batch > 0, "`batch`", "must be at least 1");
         let problem = Problem {
             weights: weights(&options, dynamic)?,

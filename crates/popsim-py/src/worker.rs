@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use popart_ir::Error;
+use poplar_sim::MAX_THREADS;
 use popsim_jobs::invalid;
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -58,7 +59,6 @@ enum Message<T> {
 impl Workers {
     /// With 0, there is one for each core.
     pub(crate) fn new(threads: usize) -> PyResult<Self> {
-        const MAX_THREADS: usize = 1024;
         if threads > MAX_THREADS {
             return Err(raise(invalid("threads", format!("{threads} is more than {MAX_THREADS}"))));
         }

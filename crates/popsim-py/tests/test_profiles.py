@@ -13,7 +13,7 @@ from models import counter, mlp
 
 def test_a_profile_has_arrays_by_tile_and_records_by_node(tmp_path):
     profile = popsim.profile(mlp(), dims={"batch": 16}, tiles=64)
-    tiles, nodes = pd.DataFrame(profile.tiles), pd.DataFrame(profile.nodes).set_index("name")
+    tiles, nodes = pd.DataFrame(profile.tiles), pd.DataFrame(profile.ops).set_index("name")
     assert len(tiles) == 64 and tiles.total.max() == profile.memory["max_tile_bytes"]
     assert (tiles.drop(columns="total").sum(axis=1) == tiles.total).all()
     assert nodes.cycles.sum() == pd.DataFrame(profile.steps).cycles.sum() == profile.cycles["total"]
@@ -111,7 +111,7 @@ def test_a_record_keeps_its_point():
 
 
 def test_the_nodes_of_a_loop_have_their_own_rows():
-    kinds = [node["kind"] for node in popsim.profile(counter(), tiles=2).nodes]
+    kinds = [node["kind"] for node in popsim.profile(counter(), tiles=2).ops]
     assert "Loop" in kinds and {"Add", "Elementwise"} & set(kinds)
 
 
@@ -135,7 +135,7 @@ def test_a_sweep_on_ray_gives_the_same_records(monkeypatch):
         # Ray's workers import the package afresh, so only work in this process would meet this.
         monkeypatch.setattr(popsim._native, "profile", None)
         assert popsim.sweep(mlp(), GRID, tiles=32, backend="ray") == expected
-        assert popsim.sweep(mlp(), GRID, tiles=32, backend="ray", workers=1) == expected
+        assert popsim.sweep(mlp(), GRID, tiles=32, backend="ray", jobs=1) == expected
     finally:
         ray.shutdown()
 

@@ -1,7 +1,7 @@
 // Memory by tile, and what is on the chosen one.
 
 const PARTS = [
-  ["variables", "variables", "blue"],
+  ["always_live", "always live", "blue"],
   ["temporaries", "temporaries", "orange"],
   ["code", "code", "sky"],
   ["exchange_code", "exchange code", "yellow"],

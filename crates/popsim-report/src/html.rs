@@ -96,7 +96,7 @@ fn lead(profile: &Profile) -> String {
             "fullest",
             "Fullest tile",
             format!("{} <small>of {}</small>", size(memory.max_tile_bytes), size(memory.tile_bytes)),
-            bar(&[(if profile.fits { "variables" } else { "over" }, used)]),
+            bar(&[(if profile.fits { "always_live" } else { "over" }, used)]),
             format!(
                 "{} of tile {}; {} on all tiles together",
                 percent(memory.max_tile_bytes, memory.tile_bytes),

@@ -1,4 +1,4 @@
-//! Shows a [`Profile`](poplar_sim::Profile): as tables for a terminal, as one self-contained HTML page, and as a trace
+//! Shows a [`Profile`]: as tables for a terminal, as one self-contained HTML page, and as a trace
 //! that Perfetto opens.
 //!
 //! ```
@@ -26,5 +26,6 @@ mod verdict;
 
 pub use comparison::comparison;
 pub use html::html;
+pub use poplar_sim::{self, Profile};
 pub use summary::summary;
 pub use trace::trace;

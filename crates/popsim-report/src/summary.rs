@@ -47,7 +47,7 @@ fn memory(profile: &Profile) -> String {
         ]
     };
     let rows = [
-        row("always live", |tile| tile.variables),
+        row("always live", |tile| tile.always_live),
         row("temporaries", |tile| tile.temporaries),
         row("exchange code", |tile| tile.exchange_code),
         row("other code, state, stacks", |tile| sum([tile.code, tile.vertex_state, tile.stack].into_iter())),
@@ -64,7 +64,7 @@ fn ipus(profile: &Profile) -> String {
             grouped(ipu.busy),
             percent(ipu.waiting, profile.cycles.total),
             size(memory.total),
-            size(memory.variables),
+            size(memory.always_live),
             size(memory.temporaries),
         ]
     });

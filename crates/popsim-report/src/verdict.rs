@@ -93,8 +93,8 @@ fn shortfall(profile: &Profile) -> Finding {
             size(memory.max_tile_bytes.saturating_sub(memory.tile_bytes))
         ),
         detail: format!(
-            "It has {} of variables and {} of temporaries, and its largest items are {}. Tiles over the limit: {} of {}.",
-            size(memory.tiles[memory.fullest_tile].variables),
+            "It has {} always live and {} of temporaries, and its largest items are {}. Tiles over the limit: {} of {}.",
+            size(memory.tiles[memory.fullest_tile].always_live),
             size(memory.tiles[memory.fullest_tile].temporaries),
             largest.collect::<Vec<_>>().join(" and "),
             grouped(over as u64),

@@ -1,7 +1,7 @@
 //! `--fit`: shows a search for settings that fit, and what it found.
 
 use anyhow::Result;
-use popart_ir::{Array, Attempt, Fit, Model, SessionOptions, Setting};
+use popart_ir::{Array, Attempt, Fit, Model, SessionOptions, Setting, SettingCost};
 use serde_json::json;
 
 use crate::console;
@@ -44,7 +44,7 @@ impl FitFlag {
         } else {
             console::note(text);
         }
-        let costs = fit.without.iter().map(|(change, without)| {
+        let costs = fit.costs.iter().map(|SettingCost { setting: change, without, .. }| {
             let without = without.as_ref().map(|attempt| json!({ "fits": attempt.fits, "cycles": attempt.cycles, "max_tile_bytes": attempt.max_tile_bytes }));
             json!({ "flags": self::flags(&[*change]), "without": without })
         });
@@ -111,11 +111,11 @@ fn progress(attempt: &Attempt) -> String {
     )
 }
 
-fn found(Fit { best, without, .. }: &Fit, command: &str) -> String {
+fn found(Fit { best, costs, .. }: &Fit, command: &str) -> String {
     if best.changes.is_empty() {
         return format!("It fits with the settings given:\n  {command}");
     }
-    let rows = without.iter().map(|(change, without)| {
+    let rows = costs.iter().map(|SettingCost { setting: change, without, .. }| {
         let cells = without.as_ref().map_or([String::new(), String::new()], |other| {
             [
                 size(other.max_tile_bytes),

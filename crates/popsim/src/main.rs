@@ -6,6 +6,7 @@ mod console;
 mod files;
 mod fit;
 mod flags;
+mod interrupt;
 mod report;
 mod summary;
 mod trainer;
@@ -19,7 +20,7 @@ use commands::{check, demo, ir, run, sparse, targets, train};
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit status: 0 done; 1 a fault while running, or a failed case; 2 bad usage or input; 3 does not fit."
+    after_help = "Exit status: 0 done; 1 a fault while running, or a failed case; 2 bad usage or input; 3 does not fit; 130 interrupted."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -53,16 +54,9 @@ enum Command {
 }
 
 /// A failure of the work itself, which the command has already reported.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("failed")]
 struct Failed;
-
-impl std::fmt::Display for Failed {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("failed")
-    }
-}
-
-impl std::error::Error for Failed {}
 
 fn exit_status(error: &anyhow::Error) -> u8 {
     use poplar_sim::Error::{Fault, HostMemory, OutOfMemory};
@@ -70,6 +64,7 @@ fn exit_status(error: &anyhow::Error) -> u8 {
         Some(popart_ir::Error::Device(OutOfMemory(_))) => 3,
         Some(popart_ir::Error::Device(Fault { .. } | HostMemory(_))) => 1,
         _ if error.is::<Failed>() => 1,
+        _ if error.is::<interrupt::Interrupted>() => interrupt::STATUS,
         _ => 2,
     }
 }

@@ -55,7 +55,7 @@ pub(crate) fn remedies(profile: &Profile) -> String {
         remedies.push("a lower --memory-proportion, to shrink a matrix product's temporaries".to_owned());
     }
     if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes
-        || fullest.temporaries > fullest.variables
+        || fullest.temporaries > fullest.always_live
     {
         remedies.push("--accumulate N or a smaller batch, or when training, --recompute".to_owned());
     }

@@ -64,7 +64,7 @@ fn a_small_cnn_with_batch_norm_reaches_97_percent() {
     for half in [false, true] {
         let options = SessionOptions::default().target(Target::ipu2().with_tiles_per_ipu(16)).half(half);
         let ([pixels, labels], training) =
-            (digits(false), Training::new(Loss::CrossEntropy("y".into()), Optimizer::adam(0.01)));
+            (digits(false), Training::new(Loss::cross_entropy("y"), Optimizer::adam(0.01)));
         let mut session = TrainingSession::new(network(&[]), training, options.clone()).unwrap();
         for step in 0..250 {
             let rows: Vec<_> = (0..BATCH).map(|row| (step * BATCH + row) * 101 % labels.shape()[0]).collect();

@@ -32,7 +32,7 @@ fn main() -> Result<()> {
     popsparse::softmax_in_place(&mut cx.scope("softmax"), &pattern, &scores, causal)?;
     graph.create_host_read(
         "out",
-        &popsparse::matmul(&mut cx.scope("mix"), Product::SparseDense, &pattern, &scores, &values)?,
+        &popsparse::matmul(&mut cx.scope("mix"), &pattern, Product::SparseDense, &scores, &values)?,
     )?;
     let mut engine = Engine::new(graph.compile(&[program])?)?;
     engine.run(0)?;

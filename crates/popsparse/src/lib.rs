@@ -6,11 +6,11 @@
 //!
 //! ```
 //! use poplar_sim::{Cx, DType, Engine, Graph, Program, Target};
-//! use popsparse::{Product, SparseMatrix, StaticPlan};
+//! use popsparse::{Product, SparseMatrix, StaticParams, StaticPlan};
 //!
 //! let matrix = SparseMatrix::from_matrix_market("%%MatrixMarket matrix coordinate real general\n2 3 2\n1 3 10\n2 1 -1")?;
 //! let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
-//! let plan = StaticPlan::new(&graph, matrix.pattern(), Product::SparseDense, DType::F32, 1)?;
+//! let plan = StaticPlan::new(&graph, StaticParams::new(DType::F32, matrix.pattern(), Product::SparseDense, 1))?;
 //! let (weights, x) = (plan.create_sparse(&graph, "weights")?, plan.create_dense(&graph, "x")?);
 //! graph.set_initial_value(&weights, matrix.values())?;
 //! graph.set_initial_value(&x, [1.0_f32, 2.0, 3.0])?;
@@ -34,6 +34,7 @@ mod summing;
 pub use dynamic::{Buckets, DynamicParams, DynamicPlan, DynamicWeights};
 pub use host::{Compressed, Coo, SparseMatrix};
 pub use pattern::Pattern;
-pub use product::{Product, StaticPlan, matmul};
+pub use poplar_sim;
+pub use product::{Product, StaticParams, StaticPlan, matmul};
 pub use sampled::sampled_matmul;
 pub use softmax::{SoftmaxOptions, SubBlockMask, softmax, softmax_gradient, softmax_in_place};

@@ -90,7 +90,7 @@ impl Codelet for Sample {
 
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
         let [height, width] = self.block;
-        Cost::cycles(poplin::block_cycles(sizes.target(), self.dtype, [height, self.inner, width]))
+        Cost::cycles(poplin::support::block_cycles(sizes.target(), self.dtype, [height, self.inner, width]))
             .flops((2 * height * width * self.inner) as u64)
     }
 

@@ -6,7 +6,7 @@ use poplar_sim::half::f16;
 use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
-use popops::support::{Floats, Scratch, math, sum, write_floats};
+use popops::support::{Floats, Scratch, math, rows, sum, write_floats};
 
 use crate::Pattern;
 
@@ -228,14 +228,12 @@ impl Codelet for Rows {
     fn estimate(&self, params: Params, sizes: &VertexSizes<'_>) -> Cost {
         let (target, elements, width) =
             (sizes.target(), sizes.elements(0), params.blocks * self.pattern.block()[1]);
-        let (passes, slots) = if self.mode == Mode::Gradient {
-            (2, 6)
-        } else {
-            (3, if self.dtype == DType::F16 { 8 } else { 10 })
-        };
-        let per_row = target.worker_cycles(width.div_ceil(target.vector_width(self.dtype)), slots)
-            + passes * 20 * target.workers;
-        Cost::cycles(170 + (elements / width) as u64 * per_row).flops((passes + 2) * elements as u64)
+        let (passes, slots) =
+            if self.mode == Mode::Gradient { (2, 6) } else { (3, rows::softmax_slots(self.dtype)) };
+        let per_row =
+            rows::shared_row_cycles(target, width.div_ceil(target.vector_width(self.dtype)), passes, slots);
+        Cost::cycles(rows::VERTEX_CYCLES + (elements / width) as u64 * per_row)
+            .flops((passes + 2) * elements as u64)
     }
 
     fn name(&self) -> String {

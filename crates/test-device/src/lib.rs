@@ -1,6 +1,7 @@
 //! "Build, run, read back" in one call, for tests. Every run uses both executors and compares them.
 //!
 //! These helpers panic where a test should fail.
+#![forbid(unsafe_code)]
 
 mod values;
 
@@ -165,3 +166,9 @@ pub fn seeded(cases: u32) -> ProptestConfig {
 pub fn error_of<T, E: ToString>(result: Result<T, E>) -> String {
     result.err().expect("this should be an error").to_string()
 }
+
+/// The manual's programs are tested here, since a published crate cannot include files from outside itself.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/getting-started.md")]
+#[doc = include_str!("../../../docs/writing-a-codelet.md")]
+struct Manual;

@@ -5,7 +5,7 @@ use poplar_sim::{Data, ensure};
 use super::Import;
 use crate::array::integers;
 use crate::ir::ValueId;
-use crate::passes::{MAX_BOUND_ELEMENTS, evaluate};
+use crate::passes::{MAX_BOUND_ELEMENTS, can_evaluate, evaluate};
 use crate::{Array, Result};
 
 impl Import<'_> {
@@ -50,7 +50,7 @@ impl Import<'_> {
 
     /// One integer or bool, if it depends on nothing but constants.
     pub(crate) fn fixed_int(&mut self, value: ValueId) -> Result<Option<i64>> {
-        let is_fixed = self.ir[value].ty.len() == 1 && self.ir.is_fixed(value);
+        let is_fixed = self.ir[value].ty.len() == 1 && can_evaluate(self.ir, value);
         is_fixed.then(|| self.known_ints(value).map(|values| values[0])).transpose()
     }
 

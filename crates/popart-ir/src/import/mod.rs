@@ -3,6 +3,8 @@
 mod known;
 mod node;
 
+use std::cell::Cell;
+
 use indexmap::IndexMap;
 pub(crate) use node::{Import, axes, axis, required, sizes};
 use poplar_sim::{DType, ensure};
@@ -10,6 +12,7 @@ use rustc_hash::FxBuildHasher;
 
 use crate::error::unknown;
 use crate::ir::{Ir, Origin, Type, ValueId};
+use crate::limits::{MAX_NODES, MAX_SUBGRAPHS};
 use crate::onnx::proto::{GraphProto, NodeProto};
 use crate::onnx::tensor;
 use crate::{Array, ElementType, Model, Result, VirtualGraphMode};
@@ -49,6 +52,8 @@ struct Scope<'a> {
     /// That of the last node.
     ipu: usize,
     seed: ValueId,
+    /// The subgraphs that have been imported so far, in all scopes, and their nodes.
+    inlined: &'a Cell<[usize; 2]>,
 }
 
 /// Gives IR that has no outputs yet. `shapes` has the shape of each of the model's inputs, `given` is consulted if an
@@ -76,7 +81,9 @@ pub(crate) fn import(
         );
         names.insert(name, ir.add_value(name, ty, origin(values)));
     }
-    let mut scope = Scope { model, given, mode, names, outer: None, prefix: String::new(), ipu: 0, seed };
+    let inlined = &Cell::default();
+    let mut scope =
+        Scope { model, given, mode, names, outer: None, prefix: String::new(), ipu: 0, seed, inlined };
     scope.import(&mut ir, &model.0.nodes)?;
     Ok((ir, scope.names))
 }
@@ -118,6 +125,13 @@ impl Import<'_> {
         use popops::arg;
 
         let (outer, place) = (self.scope, format!("graph `{}`", graph.name));
+        let [graphs, nodes] = outer.inlined.get();
+        outer.inlined.set([graphs + 1, nodes + graph.node.len()]);
+        ensure!(
+            graphs < MAX_SUBGRAPHS && nodes + graph.node.len() <= MAX_NODES,
+            "loops and branches",
+            "unroll to more than {MAX_SUBGRAPHS} subgraphs or {MAX_NODES} nodes"
+        );
         let is_initializer = |name: &String| graph.initializer.iter().any(|tensor| tensor.name == *name);
         let declared: Vec<_> =
             graph.input.iter().map(|input| &input.name).filter(|name| !is_initializer(name)).collect();

@@ -55,8 +55,11 @@ impl Output {
 pub(crate) enum Combine {
     /// They are equal.
     Same,
-    /// They are joined along this axis.
-    Join(usize),
+    /// They are joined along `axis`, on which each has so many `runs` that take turns.
+    Join {
+        axis: usize,
+        runs: usize,
+    },
     Sum,
     Mean,
 }

@@ -25,10 +25,10 @@ impl Model {
     pub(crate) fn with_fills_as_weights(&self) -> Result<Self> {
         let (nodes, mut uses) = (&self.0.graph.node, [FxHashSet::default(), FxHashSet::default()]);
         for node in self.0.nodes.iter().rev() {
-            let is_view = ["Transpose", "Reshape", "Unsqueeze", "Identity", "Cast"].contains(&&*node.op_type);
             let affine = if ["Add", "Mul"].contains(&&*node.op_type) { &[0, 1][..] } else { &[] };
             for (names, positions) in uses.iter_mut().zip([weight_positions(node), affine]) {
-                let passes_on = is_view && node.output.first().is_some_and(|output| names.contains(output));
+                let passes_on = crate::ops::is_conduit(node)
+                    && node.output.first().is_some_and(|output| names.contains(output));
                 names.extend(
                     positions
                         .iter()

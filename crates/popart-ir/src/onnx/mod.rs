@@ -7,6 +7,8 @@ mod model;
 mod order;
 pub(crate) mod proto;
 pub(crate) mod tensor;
+mod value_info;
 
+pub use model::Model;
 pub(crate) use model::NEWEST_OPSET;
-pub use model::{Dim, Model, ValueInfo};
+pub use value_info::{Dim, ValueInfo};

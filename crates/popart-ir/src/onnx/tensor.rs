@@ -7,6 +7,7 @@ use prost::Message;
 
 use super::proto::{SparseTensorProto, TensorProto};
 use crate::array::integers;
+use crate::import::sizes;
 use crate::limits::checked_len;
 use crate::{Array, ElementType, Error, Result};
 
@@ -93,18 +94,14 @@ impl Array {
     }
 }
 
-fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
-    let sizes = dims.iter().map(|&size| usize::try_from(size)).collect::<Result<_, _>>();
-    sizes.map_err(|_| Error::invalid(format!("shape {dims:?}"), "has a negative size"))
-}
-
 /// The size of the elements that a tensor claims to have.
 pub(super) fn byte_len(proto: &TensorProto) -> Result<usize> {
-    Ok(checked_len(&sizes(&proto.dims)?)? * ElementType::from_onnx(proto.data_type.into())?.size())
+    Ok(checked_len(&sizes("shape", &proto.dims)?)? * ElementType::from_onnx(proto.data_type.into())?.size())
 }
 
 pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
-    let (element_type, shape) = (ElementType::from_onnx(proto.data_type.into())?, sizes(&proto.dims)?);
+    let (element_type, shape) =
+        (ElementType::from_onnx(proto.data_type.into())?, sizes("shape", &proto.dims)?);
     ensure!(
         !proto.is_external(),
         "external data",
@@ -144,13 +141,14 @@ pub(crate) fn decode_sparse(proto: &SparseTensorProto) -> Result<Array> {
     let part = |part: &Option<TensorProto>| {
         decode(part.as_ref().ok_or_else(|| Error::invalid(PLACE, "lacks values or indices"))?)
     };
-    let (values, indices, shape) = (part(&proto.values)?, part(&proto.indices)?, sizes(&proto.dims)?);
+    let (values, indices, shape) =
+        (part(&proto.values)?, part(&proto.indices)?, sizes("shape", &proto.dims)?);
     let (size, len) = (values.element_type().size(), checked_len(&shape)?);
     ensure!(len * size <= MAX_BYTES, PLACE, "would take {} bytes, and the limit is {MAX_BYTES}", len * size);
     // Each index is either one flat position or a row of coordinates.
     let radices = if indices.shape().len() == 2 { shape.clone() } else { vec![len] };
     let (indices, stored) =
-        (integers(&indices.to_device(DType::I64)?).unwrap_or_default(), raw_bytes(&values));
+        (integers(&indices.to_device(DType::I64)?).unwrap_or_default(), values.to_bytes());
     ensure!(
         indices.len() * size == stored.len() * radices.len() && !radices.is_empty(),
         PLACE,
@@ -167,19 +165,12 @@ pub(crate) fn decode_sparse(proto: &SparseTensorProto) -> Result<Array> {
     from_bytes(values.element_type(), &shape, dense.into())
 }
 
-fn raw_bytes(array: &Array) -> Bytes {
-    match array {
-        Array::Device(data) => data.to_bytes(),
-        Array::F64(array) => array.iter().flat_map(|value| value.to_le_bytes()).collect(),
-    }
-}
-
 pub(crate) fn encode(name: &str, array: &Array) -> TensorProto {
     TensorProto {
         name: name.into(),
         dims: array.shape().iter().map(|&size| size as i64).collect(),
         data_type: array.element_type().to_onnx(),
-        raw_data: Some(raw_bytes(array)),
+        raw_data: Some(array.to_bytes()),
         ..TensorProto::default()
     }
 }

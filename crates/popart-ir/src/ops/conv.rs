@@ -5,7 +5,7 @@ use poplin::{ConvParams, ConvPass, ConvPlan, Window};
 
 use super::Elementwise;
 use super::prelude::*;
-use super::window::{Padding, Slide, list};
+use super::window::{LIMIT, Padding, Slide, list};
 
 pub(super) const OPERATORS: &[Operator] = &[
     operator("Conv", 1, Floats, |node| import(node, ConvPass::Forward)),
@@ -62,11 +62,16 @@ fn transposed_field(
             (span.saturating_add(extra[axis]), (field[axis] as i64).saturating_mul(slide.stride));
         let asked = asked.as_ref().map(|asked| asked[asked.len() - field.len() + axis]);
         let size = asked.unwrap_or(if slide.padding == Padding::Given {
-            full - slide.pads[0] - slide.pads[1]
+            full.saturating_sub(slide.pads[0] + slide.pads[1])
         } else {
             same
         });
-        ensure!(size >= 0, "the output", "would have the size {size} along axis {}", axis + 2);
+        ensure!(
+            (0..LIMIT).contains(&size) && span < LIMIT * LIMIT,
+            "the output",
+            "would have the size {size} along axis {}",
+            axis + 2
+        );
         let low = match slide.padding {
             Padding::Given if asked.is_none() => slide.pads[0],
             padding => Slide::low_share(full - size, padding != Padding::Same { extra_first: false }),

@@ -60,12 +60,7 @@ impl Op for Cumulative {
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let in_order =
             |tensor: &Tensor| if self.reverse { tensor.reverse(self.axis) } else { Ok(tensor.clone()) };
-        Ok(vec![in_order(&popops::cumulative(
-            cx,
-            &in_order(&inputs[0])?,
-            self.axis,
-            self.op,
-            self.exclusive,
-        )?)?])
+        let cumulative = if self.exclusive { popops::cumulative_exclusive } else { popops::cumulative };
+        Ok(vec![in_order(&cumulative(cx, &in_order(&inputs[0])?, self.axis, self.op)?)?])
     }
 }

@@ -114,7 +114,7 @@ impl Op for GatherGrad {
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let plan = GatherPlan::new(cx, inputs[0].dtype(), &self.shape, self.axis, inputs[1].len())?;
-        Ok(vec![plan.scatter_sum(cx, &inputs[0], &inputs[1])?])
+        Ok(vec![plan.scatter_sum(cx, &inputs[1], &inputs[0])?])
     }
 }
 

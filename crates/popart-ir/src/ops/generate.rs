@@ -124,6 +124,6 @@ impl Op for OneHot {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        Ok(vec![popops::one_hot(cx, &inputs[0], self.depth, self.axis)?])
+        Ok(vec![popops::one_hot(cx, &inputs[0], self.axis, self.depth)?])
     }
 }

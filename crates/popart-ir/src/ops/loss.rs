@@ -68,6 +68,13 @@ fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
         return Ok([vec![node.add(nll(reduction), &[logarithms, labels])?], results].concat());
     };
 
+    let classes = node.shape(x)[1];
+    ensure!(
+        node.shape(weights) == [classes],
+        "weights",
+        "must have the shape [{classes}], not {:?}",
+        node.shape(weights)
+    );
     // The same operation picks each row's weight, negated, or 0 if the row is ignored.
     let by_row = node.add(Expand { shape: node.shape(logarithms) }, &[weights])?;
     let picked = node.add(nll(Reduction::None), &[by_row, labels])?;
@@ -134,7 +141,7 @@ impl Op for NllOp {
         let (x, labels) = (&inputs[0], &inputs[1]);
         Ok(match self {
             Self::Nll(nll) => vec![nll.loss(cx, x, labels)?],
-            Self::NllGrad(nll) => vec![nll.gradient(cx, x, labels, &inputs[2])?],
+            Self::NllGrad(nll) => vec![nll.input_gradient(cx, x, labels, &inputs[2])?],
             Self::SoftmaxGradDirect(nll) => vec![nll.logits_gradient(cx, x, labels, &inputs[2])?],
             Self::NlllWithSoftmaxGradDirect(nll) => {
                 <[_; 2]>::from(nll.loss_and_logits_gradient(cx, x, labels, &inputs[2])?).into()

@@ -13,12 +13,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn local_response(node: &mut Import<'_>) -> Values {
     let (x, size) = (node.input(0)?, required("size", node.count("size")?)?);
     let mut or = |name, default| node.float(name).map(|given| given.unwrap_or(default));
-    let norm = LocalResponseNorm {
-        size,
-        alpha: or("alpha", 1e-4)?,
-        beta: or("beta", 0.75)?,
-        bias: or("bias", 1.0)?,
-    };
+    let norm =
+        LocalResponseNorm::new(size).alpha(or("alpha", 1e-4)?).beta(or("beta", 0.75)?).bias(or("bias", 1.0)?);
     Ok(vec![node.add(Lrn { norm, is_gradient: false }, &[x])?])
 }
 
@@ -77,7 +73,7 @@ impl Op for Lrn {
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![if self.is_gradient {
-            self.norm.gradient(cx, &inputs[0], &inputs[1])
+            self.norm.input_gradient(cx, &inputs[0], &inputs[1])
         } else {
             self.norm.apply(cx, &inputs[0])
         }?])

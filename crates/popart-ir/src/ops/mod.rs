@@ -60,7 +60,7 @@ use popops::Expr;
 pub(crate) use reduce::Reduce;
 use registry::Operator;
 pub use registry::operator_table;
-pub(crate) use registry::{GRAPHCORE, find, is_standard};
+pub(crate) use registry::{GRAPHCORE, find, is_conduit, is_standard};
 pub(crate) use reshape::Reshape;
 pub(crate) use slice::{Cut, Slice};
 pub(crate) use softmax::{Softmax, SoftmaxGrad};

@@ -151,7 +151,7 @@ impl Op for Normalize {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let (output, Statistics { mean, inverse_deviation }) =
+        let (output, Statistics { mean, inverse_deviation, .. }) =
             self.norm.apply(cx, &inputs[0], inputs.get(1), inputs.get(2))?;
         Ok(vec![output, mean, inverse_deviation])
     }
@@ -192,7 +192,7 @@ impl Op for NormGrad {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let statistics = &Statistics { mean: inputs[1].clone(), inverse_deviation: inputs[2].clone() };
+        let statistics = &Statistics::new(inputs[1].clone(), inputs[2].clone());
         Ok(vec![match self.of_scale {
             true => self.norm.scale_gradient(cx, &inputs[0], inputs[4].shape(), statistics, &inputs[3])?,
             false => self.norm.input_gradient(cx, &inputs[0], inputs.get(4), statistics, &inputs[3])?,

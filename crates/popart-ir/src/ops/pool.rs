@@ -124,6 +124,6 @@ impl Op for PoolGrad {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        Ok(vec![self.0.gradient(cx, &inputs[0], &inputs[1], &inputs[2])?])
+        Ok(vec![self.0.input_gradient(cx, &inputs[0], &inputs[1], &inputs[2])?])
     }
 }

@@ -84,6 +84,12 @@ pub(crate) fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
+/// Whether a weight or parameter may pass through the node's first input, to the operator that it is for.
+pub(crate) fn is_conduit(node: &NodeProto) -> bool {
+    ["Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"]
+        .contains(&&*node.op_type)
+}
+
 pub(crate) fn find(node: &NodeProto) -> Option<&'static Operator> {
     let domain = if is_standard(&node.domain) { "" } else { &node.domain };
     REGISTRY

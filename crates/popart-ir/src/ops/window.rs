@@ -86,7 +86,7 @@ impl Slide {
 }
 
 /// Keeps the products of two settings within 64 bits.
-const LIMIT: i64 = 1 << 30;
+pub(super) const LIMIT: i64 = 1 << 30;
 
 /// An attribute of `len` numbers, none below `default`.
 pub(super) fn list(node: &mut Import<'_>, name: &str, len: usize, default: i64) -> crate::Result<Vec<i64>> {

@@ -2,10 +2,10 @@
 
 use poplar_sim::{CompileOptions, Data, Engine, EngineOptions, Graph, HalfOverflow, Program, Target, ensure};
 use poplin::MatMulOptions;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::import::RANDOM_SEED;
-use crate::ir::{Ir, Origin, ValueId};
+use crate::ir::{Ir, NodeId, Origin, ValueId};
 use crate::lower::Lowering;
 use crate::ops::Control;
 use crate::{Array, Error, Result};
@@ -16,6 +16,47 @@ const SMALL_ELEMENTS: usize = 1024;
 /// An input that decides a shape is a short list. Anything longer is data.
 pub(crate) const MAX_BOUND_ELEMENTS: usize = 1024;
 
+/// The [`work`] that a node may take while compiling, beyond what the size of its constants accounts for.
+const MAX_WORK: f64 = (1 << 26) as f64;
+
+/// About how many elements a node reads and writes. A loop that ends by a condition might never end.
+fn work(ir: &Ir, id: NodeId) -> f64 {
+    let (node, types) = (&ir[id], ir.input_types(id));
+    if node.op.is_view(&types) {
+        return 0.0;
+    }
+    let elements = node.inputs().iter().chain(node.outputs()).map(|&value| ir[value].ty.len() as f64);
+    // A step costs the host as much as some thousand elements do.
+    let of_body = |body: &Ir| body.schedule().into_iter().map(|node| 1e3 + work(body, node)).sum::<f64>();
+    let inside = node.downcast::<Control>().map_or(0.0, |control| {
+        control.runs().map_or(f64::INFINITY, |runs| {
+            runs as f64 * (1e3 + control.bodies.iter().map(of_body).sum::<f64>())
+        })
+    });
+    elements.sum::<f64>() + node.op.multiply_adds(&types, &ir[node.outputs()[0]].ty) / 16.0 + inside
+}
+
+/// Those of the scheduled `nodes` whose work a model merely claims: a fill or a broadcast can have any size.
+fn costly(ir: &Ir, nodes: &[NodeId]) -> FxHashSet<NodeId> {
+    // For each result, how many elements of the model's constants it comes from, up to its own size.
+    let mut backed = FxHashMap::default();
+    let is_costly = |&node: &NodeId| {
+        let stored = |input: &ValueId| {
+            let dense = ir.constant(*input).filter(|values| values.as_splat().is_none());
+            dense.map(Data::len).or(backed.get(input).copied()).unwrap_or(0)
+        };
+        let all: usize = ir[node].inputs().iter().map(stored).sum();
+        backed.extend(ir[node].outputs().iter().map(|&output| (output, all.min(ir[output].ty.len()))));
+        work(ir, node) > MAX_WORK + 4.0 * all as f64
+    };
+    nodes.iter().copied().filter(is_costly).collect()
+}
+
+/// Whether `value` depends on nothing but constants, and is quick to compute.
+pub(crate) fn can_evaluate(ir: &Ir, value: ValueId) -> bool {
+    ir.is_fixed(value) && costly(ir, &ir.schedule_for([value])).is_empty()
+}
+
 /// Computes `values`, which become constants. Any input that they depend on is taken from `given`, and is bound.
 pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)]) -> Result<Vec<Data>> {
     if let Some(known) = values.iter().map(|&value| ir.constant(value).cloned()).collect() {
@@ -25,6 +66,12 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
     target.tile_bytes = 1 << 48;
     let (graph, mut program, nodes) =
         (Graph::new(target)?, Program::new(), ir.schedule_for(values.iter().copied()));
+    if let Some(node) = costly(ir, &nodes).into_iter().min() {
+        return Err(Error::invalid(
+            ir[node].place(),
+            "may take too long to run while compiling, so it cannot decide a shape",
+        ));
+    }
     let mut lowering = Lowering::new(ir, std::slice::from_ref(&graph), MatMulOptions::default());
 
     let mut bound = ir.bound_inputs.clone();
@@ -87,6 +134,7 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
 /// Replaces what depends only on constants by its result.
 pub(super) fn fold_constants(ir: &mut Ir) -> Result<()> {
     let schedule = ir.schedule();
+    let costly = costly(ir, &schedule);
     let (mut derived, mut foldable) = (FxHashSet::default(), FxHashSet::default());
     for (id, node) in schedule.iter().map(|&id| (id, &ir[id])) {
         let len = |values: &[ValueId]| values.iter().map(|&value| ir[value].ty.len()).sum::<usize>();
@@ -95,8 +143,8 @@ pub(super) fn fold_constants(ir: &mut Ir) -> Result<()> {
         let is_constant = node.inputs().iter().all(|input| {
             (ir.constant(*input).is_some() || derived.contains(input)) && !ir.wants_gradient(*input)
         });
-        // A loop might never end.
         if is_constant
+            && !costly.contains(&id)
             && node.downcast::<Control>().is_none()
             && (is_small || is_view || len(node.outputs()) <= len(node.inputs()))
         {

@@ -14,7 +14,7 @@ use std::fmt;
 use std::io::Write;
 use std::str::FromStr;
 
-pub(crate) use fold::{MAX_BOUND_ELEMENTS, evaluate};
+pub(crate) use fold::{MAX_BOUND_ELEMENTS, can_evaluate, evaluate};
 
 use crate::error::unknown;
 use crate::import::import;
@@ -182,7 +182,7 @@ impl Ir {
             tracing::warn!("the model uses float64, which runs as float32 on the IPU");
         }
         if parts.count > 1 {
-            let twin = split::Twin::new(&ir, whole);
+            let twin = split::Twin::new(&ir, whole, &parts);
             split::split(&mut ir, twin, &parts)?;
         }
         ir.parts = parts;

@@ -30,11 +30,9 @@ impl Parts {
             "do not divide the batch of {size} (the first dimension of `{}`)",
             candidates[0].0
         );
-        let inputs = candidates
-            .iter()
-            .filter(|(_, first)| *first == size)
-            .map(|(name, _)| *name)
-            .chain(options.labels());
+        let inputs = candidates.iter().filter(|(_, first)| *first == size).map(|(name, _)| *name).chain(
+            options.labels().filter(|labels| model.inputs().iter().all(|input| input.name != *labels)),
+        );
         Ok(Self { count, inputs: inputs.map(String::from).collect() })
     }
 
@@ -90,10 +88,10 @@ pub(crate) fn batched_inputs<'a>(model: &'a Model, shapes: &[Vec<usize>]) -> Vec
 /// One result from those of one or more parts.
 pub(super) fn combine(items: &[Data], how: Combine) -> Result<Data> {
     let (first, dtype) = (&items[0], items[0].dtype());
-    let axis = match how {
+    let (axis, runs) = match how {
         _ if items.len() == 1 => return Ok(first.clone()),
         Combine::Same => return Ok(first.clone()),
-        Combine::Join(axis) => axis,
+        Combine::Join { axis, runs } => (axis, runs),
         Combine::Sum if !dtype.is_float() => {
             let add = |sums: Vec<i128>, terms: Vec<i128>| {
                 sums.into_iter().zip(terms).map(|(sum, term)| sum + term).collect()
@@ -112,8 +110,8 @@ pub(super) fn combine(items: &[Data], how: Combine) -> Result<Data> {
         }
     };
     let (mut shape, all) = (first.shape().to_vec(), items.iter().map(Data::to_bytes).collect::<Vec<_>>());
-    let width = shape[axis..].iter().product::<usize>() * dtype.size();
-    let rows = (0..shape[..axis].iter().product())
+    let width = shape[axis..].iter().product::<usize>() / runs * dtype.size();
+    let rows = (0..shape[..axis].iter().product::<usize>() * runs)
         .flat_map(|row: usize| all.iter().map(move |bytes| &bytes[row * width..][..width]));
     let bytes = rows.collect::<Vec<_>>().concat();
     shape[axis] *= items.len();

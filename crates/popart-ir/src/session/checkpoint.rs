@@ -12,6 +12,8 @@ use crate::{Error, Result};
 
 const SIGNATURE: &[u8] = b"popsim checkpoint\n";
 const FORMAT: u32 = 1;
+/// Far more than can be taken, and far from overflow.
+const MAX_STEPS: u64 = 1 << 48;
 
 #[derive(Message)]
 struct CheckpointProto {
@@ -57,6 +59,7 @@ impl Checkpoint {
             "has format {}, but this version reads {FORMAT}",
             proto.format
         );
+        ensure!(proto.steps < MAX_STEPS, PLACE, "claims {} steps", proto.steps);
         let entry = |proto: &TensorProto| {
             let array = tensor::decode(proto)?;
             Ok((proto.name.clone(), array.to_device(array.element_type().on_device())?))

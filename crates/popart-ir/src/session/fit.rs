@@ -50,6 +50,16 @@ pub struct Attempt {
     variable_bytes: u64,
 }
 
+/// What one change of the best attempt costs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct SettingCost {
+    /// The change.
+    pub setting: Setting,
+    /// The attempt that has all the other changes, if that compiles.
+    pub without: Option<Attempt>,
+}
+
 /// What [`SessionOptions::fit`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -58,8 +68,8 @@ pub struct Fit {
     pub options: SessionOptions,
     /// The cheapest attempt that fits, or if none does, the one that comes closest.
     pub best: Attempt,
-    /// Each of its changes, and the attempt without that one, where that compiles.
-    pub without: Vec<(Setting, Option<Attempt>)>,
+    /// What each of its changes costs.
+    pub costs: Vec<SettingCost>,
     /// Why some remedies were not tried, or not further.
     pub limits: Vec<String>,
 }
@@ -80,12 +90,12 @@ impl SessionOptions {
         let mut search = Search { model, batch, base: self, progress: &mut progress, attempts, limits };
         // Only the settings that are chosen deserve their warnings.
         let best = with_default(NoSubscriber::new(), || search.run())?;
-        let without = |&change: &Setting| {
+        let cost = |&change: &Setting| {
             let attempt = best.fits.then(|| search.attempt(&best.changes_but(change))).flatten();
-            (change, attempt)
+            SettingCost { setting: change, without: attempt }
         };
-        let without = with_default(NoSubscriber::new(), || best.changes.iter().map(without).collect());
-        Ok(Fit { options: self.clone().changed(&best.changes), best, without, limits: search.limits })
+        let costs = with_default(NoSubscriber::new(), || best.changes.iter().map(cost).collect());
+        Ok(Fit { options: self.clone().changed(&best.changes), best, costs, limits: search.limits })
     }
 
     fn changed(mut self, changes: &[Setting]) -> Self {
@@ -123,8 +133,8 @@ impl Attempt {
             fits: profile.fits,
             cycles: profile.cycles.total,
             max_tile_bytes: profile.memory.max_tile_bytes,
-            lasting_bytes: tiles().map(|tile| tile.variables + tile.stack).max().unwrap_or(0),
-            variable_bytes: tiles().map(|tile| tile.variables).fold(0, u64::saturating_add),
+            lasting_bytes: tiles().map(|tile| tile.always_live + tile.stack).max().unwrap_or(0),
+            variable_bytes: tiles().map(|tile| tile.always_live).fold(0, u64::saturating_add),
         }
     }
 

@@ -9,6 +9,7 @@ mod fit;
 mod inputs;
 mod options;
 mod replica;
+mod shapes;
 mod training;
 
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use anchors::Anchors;
 pub(crate) use batch::Parts;
 use compile::Compiled;
 pub use data_flow::{AnchorKind, DataFlow};
-pub use fit::{Attempt, Fit, Setting};
+pub use fit::{Attempt, Fit, Setting, SettingCost};
 use indexmap::IndexMap;
 pub use options::{SessionOptions, VirtualGraphMode};
 use poplar_sim::{Data, Engine, Profile, ensure, scramble};
@@ -88,7 +89,7 @@ impl Session {
         self.stop = flag;
     }
 
-    /// Compiles, without allocating any element storage. `inputs` may be partial or empty if the options bind
+    /// Compiles, without allocating storage for inputs, weights or results. `inputs` may be partial or empty if the options bind
     /// every dimension.
     pub fn compile(&mut self, inputs: &[(&str, Array)]) -> Result<&Profile> {
         let batches = inputs::batches(inputs, self.options.data_flow.batches_per_step)?;
@@ -116,7 +117,8 @@ impl Session {
                     "decides a shape, so it must be the same in every batch"
                 );
             }
-            let seed = scramble(options.engine.current_seed()) ^ (runs * count as u64 + number as u64);
+            let seed = scramble(options.engine.current_seed())
+                ^ runs.wrapping_mul(count as u64).wrapping_add(number as u64);
             for part in 0..ir.parts.count {
                 let arrays = ir.parts.part(batch, part)?;
                 for feed in feeds.iter().filter(|feed| feed.replica == part / options.accumulation) {

@@ -6,9 +6,7 @@ use std::path::PathBuf;
 use poplar_sim::{EngineOptions, Target, ensure};
 use poplin::MatMulOptions;
 
-use crate::error::unknown;
-use crate::limits::checked_len;
-use crate::{Array, DataFlow, Dim, Error, Model, Pass, Patterns, Result, Training, ValueInfo};
+use crate::{DataFlow, Pass, Patterns, Result, Training};
 
 /// How nodes are placed on IPUs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -41,9 +39,9 @@ pub struct SessionOptions {
     pub(crate) accumulation: usize,
     pub(crate) pipeline: bool,
     pub(crate) recompute: bool,
-    batch_size: Option<usize>,
-    dims: BTreeMap<String, usize>,
-    shapes: BTreeMap<String, Vec<usize>>,
+    pub(super) batch_size: Option<usize>,
+    pub(super) dims: BTreeMap<String, usize>,
+    pub(super) shapes: BTreeMap<String, Vec<usize>>,
 }
 
 impl Default for SessionOptions {
@@ -211,132 +209,4 @@ impl SessionOptions {
         self.shapes.insert(input.into(), shape.to_vec());
         self
     }
-
-    /// The shape of each of the model's inputs, from these options and from whichever arrays are `given`.
-    pub fn input_shapes(&self, model: &Model, given: &[(&str, Array)]) -> Result<Vec<Vec<usize>>> {
-        let inputs = &self.for_whole_batch(model, given);
-        let dim_names = || {
-            inputs
-                .iter()
-                .flat_map(|input| input.dims.iter().flatten())
-                .filter_map(|dim| if let Dim::Named(name) = dim { Some(&**name) } else { None })
-        };
-        if let Some(name) = self.dims.keys().find(|name| !dim_names().any(|known| known == *name)) {
-            return Err(unknown("dimension", name, dim_names()));
-        }
-        let (mut dims, mut shapes) = (self.dims.clone(), vec![None; inputs.len()]);
-        let options = self.shapes.iter().map(|(name, shape)| (&**name, &**shape));
-        for (name, shape) in options.chain(given.iter().map(|(name, array)| (*name, array.shape()))) {
-            let position = inputs.iter().position(|input| input.name == name);
-            let Some(position) = position else {
-                if self.labels() == Some(name) {
-                    continue;
-                }
-                ensure!(
-                    !model.0.initializers.contains_key(name),
-                    format!("input `{name}`"),
-                    "is an initializer, whose values are part of the model and cannot be fed"
-                );
-                return Err(unknown(
-                    "input",
-                    name,
-                    inputs.iter().map(|input| &*input.name).chain(self.labels()),
-                ));
-            };
-            bind(&inputs[position], shape, &mut dims)?;
-            let earlier = shapes[position].get_or_insert_with(|| shape.to_vec());
-            ensure!(
-                earlier == shape,
-                format!("input `{name}`"),
-                "is given both the shape {earlier:?} and {shape:?}"
-            );
-        }
-        let mut inputs = inputs.to_vec();
-        for (input, shape) in inputs.iter_mut().zip(&shapes) {
-            if let Some(batch_size) = self.batch_size {
-                bind_batch(input, shape.as_deref(), batch_size, &mut dims)?;
-            }
-        }
-        let complete = |(input, shape): (&ValueInfo, Option<Vec<usize>>)| {
-            let shape = shape.map_or_else(|| declared_shape(input, &dims), Ok)?;
-            checked_len(&shape).map_err(|error| error.within(format!("input `{}`", input.name)))?;
-            Ok(shape)
-        };
-        inputs.iter().zip(shapes).map(complete).collect()
-    }
-
-    /// The model's inputs. If it fixes their first dimension at the size of one part, that is widened to the batch's.
-    fn for_whole_batch(&self, model: &Model, given: &[(&str, Array)]) -> Vec<ValueInfo> {
-        let mut inputs = model.inputs().to_vec();
-        for ValueInfo { name, dims, .. } in &mut inputs {
-            let shape = given
-                .iter()
-                .find(|(given, _)| given == name)
-                .map(|(_, array)| array.shape())
-                .or(self.shapes.get(name).map(Vec::as_slice));
-            let batch = shape.and_then(|shape| shape.first().copied()).or(self.batch_size);
-            if let Some(Dim::Fixed(size)) = dims.iter_mut().flatten().next() {
-                *size = batch.filter(|&batch| batch == size.saturating_mul(self.parts())).unwrap_or(*size);
-            }
-        }
-        inputs
-    }
-}
-
-fn describe(dims: &[Dim]) -> String {
-    format!("[{}]", dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(", "))
-}
-
-/// Checks `shape` against what `input` declares, and learns the sizes of its named dimensions.
-fn bind(input: &ValueInfo, shape: &[usize], known: &mut BTreeMap<String, usize>) -> Result<()> {
-    let Some(dims) = &input.dims else { return Ok(()) };
-    let place = format!("input `{}`", input.name);
-    let fits = dims.len() == shape.len()
-        && dims.iter().zip(shape).all(|(dim, size)| !matches!(dim, Dim::Fixed(fixed) if fixed != size));
-    ensure!(fits, place, "has the shape {shape:?}, but the model needs {}", describe(dims));
-    for (dim, &size) in dims.iter().zip(shape) {
-        let Dim::Named(name) = dim else { continue };
-        let bound = *known.entry(name.clone()).or_insert(size);
-        ensure!(
-            bound == size,
-            place,
-            "has the shape {shape:?} for {}, but `{name}` is already {bound}",
-            describe(dims)
-        );
-    }
-    Ok(())
-}
-
-/// Fixes the first dimension of `input`, unless it has another size already.
-fn bind_batch(
-    input: &mut ValueInfo,
-    shape: Option<&[usize]>,
-    batch_size: usize,
-    known: &mut BTreeMap<String, usize>,
-) -> Result<()> {
-    let Some(first) = input.dims.iter_mut().flatten().next() else { return Ok(()) };
-    let size = match std::mem::replace(first, Dim::Fixed(batch_size)) {
-        Dim::Fixed(size) => size,
-        Dim::Named(name) => *known.entry(name).or_insert(batch_size),
-        Dim::Unnamed => shape.map_or(batch_size, |shape| shape[0]),
-    };
-    ensure!(
-        size == batch_size,
-        format!("input `{}`", input.name),
-        "its first dimension is {size}, not the batch size {batch_size}"
-    );
-    Ok(())
-}
-
-fn declared_shape(input: &ValueInfo, known: &BTreeMap<String, usize>) -> Result<Vec<usize>> {
-    let size = |dim: &Dim| match dim {
-        Dim::Fixed(size) => Some(*size),
-        Dim::Named(name) => known.get(name).copied(),
-        Dim::Unnamed => None,
-    };
-    input.dims.as_ref().and_then(|dims| dims.iter().map(size).collect()).ok_or_else(|| Error::UnboundShape {
-        input: input.name.clone(),
-        declared: input.dims.as_deref().map_or_else(|| "of any rank".into(), describe),
-        unbound: input.dims.iter().flatten().filter(|dim| size(dim).is_none()).cloned().collect(),
-    })
 }

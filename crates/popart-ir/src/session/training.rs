@@ -15,19 +15,20 @@ use crate::{Array, Error, Model, Optimizer, Result, Session, SessionOptions, Tra
 /// Trains a model on a simulated device. Weights and optimizer state stay in tile memory from step to step, and
 /// survive if a change of shape makes it compile again.
 ///
-/// It dereferences to its [`Session`], for the profile and the IR.
+/// It dereferences to its [`Session`], for the profile and the IR. A step cannot be stopped, since that would leave
+/// some weights updated and others not.
 ///
 /// ```
 /// use popart_ir::ndarray::{arr1, array};
-/// use popart_ir::{Builder, Loss, Optimizer, SessionOptions, Training, TrainingSession};
+/// use popart_ir::{Builder, DType, Loss, Optimizer, SessionOptions, Training, TrainingSession};
 ///
 /// let mut builder = Builder::new(13);
-/// let x = builder.input("x", poplar_sim::DType::F32, &[2.into()]);
+/// let x = builder.input("x", DType::F32, &[2.into()]);
 /// let w = builder.initializer("w", arr1(&[0.0_f32]));
 /// let y = builder.op("Mul", [x, w]).add();
 /// builder.output(&y);
 ///
-/// let training = Training::new(Loss::MeanSquaredError("target".into()), Optimizer::sgd(0.5));
+/// let training = Training::new(Loss::mean_squared_error("target"), Optimizer::sgd(0.5));
 /// let mut session = TrainingSession::new(builder.model()?, training, SessionOptions::default())?;
 /// session.step(&[("x", array![1.0_f32, -1.0].into()), ("target", array![3.0_f32, -3.0].into())])?;
 /// assert_eq!(session.read_weights()?[0].1, arr1(&[3.0_f32]).into());
@@ -106,8 +107,9 @@ impl TrainingSession {
     }
 
     /// Replaces some weights. If any is refused, none is replaced. The optimizer's state stays as it is.
-    pub fn write_weights(&mut self, weights: &[(&str, Array)]) -> Result<()> {
-        let convert = |(name, array): &(&str, Array)| {
+    pub fn write_weights(&mut self, weights: &[(impl AsRef<str>, Array)]) -> Result<()> {
+        let weights: Vec<_> = weights.iter().map(|(name, array)| (name.as_ref(), array)).collect();
+        let convert = |&(name, array): &(&str, &Array)| {
             let (dtype, shape) = self
                 .weight_type(name)
                 .ok_or_else(|| unknown("weight", name, self.weights.iter().map(String::as_str)))?;

@@ -1,48 +1,61 @@
 //! The loss: a tensor of the model, or one that is added to it.
 
-use std::sync::Arc;
-
 use poplar_sim::{DType, ensure};
 use popnn::{Nll, Reduction};
 use popops::ReduceOp;
 
 use crate::import::Names;
-use crate::ir::{Ir, Origin, Provenance, Type, ValueId};
-use crate::ops::{self, Elementwise, Op};
-use crate::{Array, Error, Model, Result};
+use crate::ir::{Emit, Ir, Origin, Provenance, Type, ValueId};
+use crate::ops::{self, Elementwise};
+use crate::{Array, Model, Result};
 
-/// What training minimises. A string converts to [`Loss::Tensor`].
+/// What training minimises. A string converts to [`Loss::tensor`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Loss {
-    /// A tensor of the model that has one element.
-    Tensor(String),
-    /// The mean cross-entropy between the model's first output, as logits, and the integer labels that this names.
-    /// Classes are on the last axis or on axis 1, whichever the labels' shape allows. If it allows both, they are
-    /// last up to rank 3, and on axis 1 above that.
-    CrossEntropy(String),
-    /// The mean squared difference between the model's first output and the targets that this names.
-    MeanSquaredError(String),
+pub struct Loss {
+    kind: Kind,
+    /// That of the model's own tensor, or else of the labels.
+    array: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Tensor,
+    CrossEntropy,
+    MeanSquaredError,
 }
 
 impl From<&str> for Loss {
     fn from(name: &str) -> Self {
-        Self::Tensor(name.into())
+        Self::tensor(name)
     }
 }
 
 impl Loss {
+    /// A tensor of the model that has one element.
+    pub fn tensor(name: &str) -> Self {
+        Self { kind: Kind::Tensor, array: name.into() }
+    }
+
+    /// The mean cross-entropy between the model's first output, as logits, and the integer array named `labels`.
+    /// Classes are on the last axis or on axis 1, whichever the labels' shape allows. If it allows both, they are
+    /// last up to rank 3, and on axis 1 above that.
+    pub fn cross_entropy(labels: &str) -> Self {
+        Self { kind: Kind::CrossEntropy, array: labels.into() }
+    }
+
+    /// The mean squared difference between the model's first output and the array named `labels`.
+    pub fn mean_squared_error(labels: &str) -> Self {
+        Self { kind: Kind::MeanSquaredError, array: labels.into() }
+    }
+
     /// The name of the loss's tensor, for anchors.
     pub fn name(&self) -> &str {
-        if let Self::Tensor(name) = self { name } else { "Loss___" }
+        if self.kind == Kind::Tensor { &self.array } else { "Loss___" }
     }
 
     /// The name of the array that an added loss compares with. It may be one of the model's inputs.
     pub fn labels(&self) -> Option<&str> {
-        match self {
-            Self::Tensor(_) => None,
-            Self::CrossEntropy(labels) | Self::MeanSquaredError(labels) => Some(labels),
-        }
+        (self.kind != Kind::Tensor).then_some(&self.array)
     }
 
     /// Finds or adds the loss's value.
@@ -55,7 +68,7 @@ impl Loss {
     ) -> Result<ValueId> {
         let Some(name) = self.labels() else { return names.get("loss", self.name()) };
         let output = names.get("output", &model.outputs()[0].name)?;
-        let (ty, is_squared) = (ir[output].ty.clone(), matches!(self, Self::MeanSquaredError(_)));
+        let (ty, is_squared) = (ir[output].ty.clone(), self.kind == Kind::MeanSquaredError);
         ensure!(
             ty.dtype.is_float() && (is_squared || !ty.shape.is_empty()),
             "loss",
@@ -104,29 +117,25 @@ impl Loss {
         );
 
         let provenance = Provenance { name: "loss".into(), ipu: ir.home(output), ..Provenance::default() };
-        let mut add = |op: Arc<dyn Op>, inputs: &[ValueId]| {
-            Ok::<_, Error>(ir.add_node(&provenance, op, inputs).map_err(|error| error.within("loss"))?[0])
-        };
-        let labels = add(Arc::new(ops::Reshape { shape }), &[labels])?;
-        let loss = if is_squared {
-            let difference = add(Arc::new(Elementwise::Sub), &[output, labels])?;
-            let squares = add(Arc::new(Elementwise::Mul), &[difference, difference])?;
-            add(
-                Arc::new(ops::Reduce {
-                    op: ReduceOp::Mean,
-                    axes: (0..ty.shape.len()).collect(),
-                    keep_dims: false,
-                }),
-                &[squares],
-            )?
-        } else {
-            let logits = add(Arc::new(ops::Transpose::to_last(class_axis, rank)), &[output])?;
-            let logarithms = add(Arc::new(ops::Softmax { axis: ty.shape.len() - 1, log: true }), &[logits])?;
-            add(
-                Arc::new(ops::NllOp::Nll(Nll::new(Reduction::Mean).log_probabilities(true))),
-                &[logarithms, labels],
-            )?
-        };
+        let emit = &mut (&mut *ir, provenance);
+        let added = emit.add(ops::Reshape { shape }, &[labels]).and_then(|labels| {
+            if is_squared {
+                let difference = emit.add(Elementwise::Sub, &[output, labels])?;
+                let squares = emit.add(Elementwise::Mul, &[difference, difference])?;
+                emit.add(
+                    ops::Reduce { op: ReduceOp::Mean, axes: (0..rank).collect(), keep_dims: false },
+                    &[squares],
+                )
+            } else {
+                let logits = emit.add(ops::Transpose::to_last(class_axis, rank), &[output])?;
+                let logarithms = emit.add(ops::Softmax { axis: rank - 1, log: true }, &[logits])?;
+                emit.add(
+                    ops::NllOp::Nll(Nll::new(Reduction::Mean).log_probabilities(true)),
+                    &[logarithms, labels],
+                )
+            }
+        });
+        let loss = added.map_err(|error| error.within("loss"))?;
         ir[loss].name = self.name().into();
         Ok(loss)
     }

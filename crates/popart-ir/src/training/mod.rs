@@ -12,10 +12,6 @@ use rustc_hash::FxHashSet;
 use crate::error::unknown;
 use crate::{Array, GRADIENT_PREFIX, Model, Result, ops};
 
-/// The operators through whose first input a parameter may reach the operator that it is for.
-const CONDUITS: [&str; 8] =
-    ["Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"];
-
 /// A loss, an optimizer, and the initializers to leave alone.
 #[derive(Clone, Debug)]
 pub struct Training {
@@ -57,8 +53,8 @@ impl Training {
         }
         let mut fixed: FxHashSet<&str> = self.frozen.iter().map(String::as_str).collect();
         for node in contents.nodes.iter().rev() {
-            let is_conduit = CONDUITS.contains(&&*node.op_type)
-                && node.output.iter().any(|output| fixed.contains(&**output));
+            let is_conduit =
+                ops::is_conduit(node) && node.output.iter().any(|output| fixed.contains(&**output));
             let parameters = ops::find(node).map_or(&[][..], |operator| operator.parameters);
             let is_parameter =
                 |position: &usize| (is_conduit && *position == 0) || parameters.contains(position);

@@ -154,6 +154,17 @@ impl Optimizer {
             "momentum",
             "is only for SGD; Adam and its kin have betas"
         );
+        let plain = Self::sgd(0.0);
+        ensure!(
+            !self.is_sgd() || (self.betas, self.epsilon) == (plain.betas, plain.epsilon),
+            "betas and epsilon",
+            "are only for Adam and its kin"
+        );
+        ensure!(
+            self.method == Method::Lamb || self.max_weight_norm == plain.max_weight_norm,
+            "maximum weight norm",
+            "is only for LAMB"
+        );
         ensure!(
             self.momentum > 0.0 || (!self.nesterov && self.dampening == 0.0),
             "momentum",

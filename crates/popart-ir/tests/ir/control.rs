@@ -153,3 +153,15 @@ fn each_iteration_draws_other_random_numbers() {
     let drawn: Vec<_> = drawn.unwrap().to_f64().into_iter().collect();
     assert!(drawn[0] != drawn[1] && drawn[1] != drawn[2], "{drawn:?}");
 }
+
+#[test]
+fn a_body_hides_no_name_of_the_graph_around_it() {
+    let result = eval(16, &[arr0(true).into(), arr0(3.0_f32).into()], |b| {
+        let (outer, mut branch) = (b.op("Add", ["b", "b"]).add(), b.body());
+        let inner = branch.op("Add", [&outer, "b"]).add();
+        let product = branch.op("Mul", [inner, outer]).add();
+        branch.output(&product);
+        b.op("If", ["a"]).attribute("then_branch", branch.clone()).attribute("else_branch", branch).add()
+    });
+    assert_eq!(result.unwrap(), arr0(54.0_f32).into());
+}

@@ -193,3 +193,17 @@ fn links_may_lead_to_the_blobs_of_a_model_cache_and_nowhere_else() {
     }
     assert!(error_of(output_of(Model::from_bytes(with_external_constant()))).contains("loaded from a file"));
 }
+
+#[test]
+fn a_checkpoint_cannot_claim_steps_that_would_overflow() {
+    use popart_ir::{Optimizer, Training, TrainingSession};
+
+    let model =
+        Model::from_bytes(file(&[node("Neg", &["w"], "y"), field(5, tensor(1, &[field(9, [0; 8])]))]));
+    let training = Training::new("y", Optimizer::sgd(0.1));
+    let mut session = TrainingSession::new(model.unwrap(), training, options(1)).unwrap();
+    let (saved, message) = (tempfile::NamedTempFile::new().unwrap(), [number(1, 1), number(3, -1)].concat());
+    let checksum = xxhash_rust::xxh3::xxh3_64(&message).to_le_bytes();
+    std::fs::write(&saved, [b"popsim checkpoint\n", &message[..], &checksum].concat()).unwrap();
+    assert!(error_of(session.load_checkpoint(&saved)).contains("claims 18446744073709551615 steps"));
+}

@@ -2,12 +2,14 @@
 
 mod control;
 mod expansions;
+mod faults;
 mod files;
 mod gradients;
 mod layer_gradients;
 mod limits;
 mod operators;
 mod patterns;
+mod random_graphs;
 mod scaling;
 mod session;
 mod softmax_grad_direct;

@@ -81,7 +81,7 @@ fn rows(step: usize) -> Vec<(&'static str, Array)> {
 }
 
 fn mse() -> Loss {
-    Loss::MeanSquaredError("target".into())
+    Loss::mean_squared_error("target")
 }
 
 /// The losses of three steps, and then the weights.
@@ -228,7 +228,7 @@ fn recomputation_stays_within_each_stage() {
 #[test]
 fn sharding_evens_memory_and_annotations_win() {
     let sharded = profile(&plain_model(8, 256), on(4).batch_size(2));
-    let variables: Vec<_> = sharded.ipus.iter().map(|ipu| ipu.memory.variables).collect();
+    let variables: Vec<_> = sharded.ipus.iter().map(|ipu| ipu.memory.always_live).collect();
     assert!(variables.iter().max().unwrap() * 4 < variables.iter().min().unwrap() * 5, "{variables:?}");
     assert_eq!(sharded.link_bytes, 3 * 2 * 256 * 4);
 
@@ -305,8 +305,8 @@ fn fit_changes_no_more_than_it_must_and_what_it_finds_fits() {
         activations.best.fits
             && activations.best.changes.iter().all(|change| !matches!(change, Setting::Ipus(_)))
     );
-    assert!(activations.without.iter().all(|(_, other)| {
-        other.as_ref().is_some_and(|other| !other.fits || other.cycles >= activations.best.cycles)
+    assert!(activations.costs.iter().all(|cost| {
+        cost.without.as_ref().is_some_and(|other| !other.fits || other.cycles >= activations.best.cycles)
     }));
 
     let (weights, _) = fit(&plain_model(16, 256), on(1).batch_size(1));
@@ -314,4 +314,45 @@ fn fit_changes_no_more_than_it_must_and_what_it_finds_fits() {
 
     let (hopeless, _) = fit(&plain_model(1, 1024), on(1).batch_size(1));
     assert!(!hopeless.best.fits && hopeless.limits[0].contains("one node cannot span several"));
+}
+
+#[test]
+fn views_that_move_the_examples_are_followed_and_those_that_pick_some_are_refused() {
+    let x = [("x", Array::from(Array2::from_shape_fn((4, 2), |(row, column)| (10 * row + column) as f32)))];
+    let in_halves = |view: &dyn Fn(&mut Builder) -> String| {
+        let mut b = Builder::new(13);
+        b.input("x", DType::F32, &["batch".into(), 2.into()]);
+        [("first", 0), ("last", -1), ("start", i64::MIN)]
+            .iter()
+            .for_each(|&(name, at)| drop(ints(&mut b, name, &[at])));
+        let y = view(&mut b);
+        b.output(&y);
+        run_with(&b.model()?, on(1).accumulate(2), &x)
+            .map(|outputs| outputs[0].to_f64().into_iter().collect::<Vec<_>>())
+    };
+    let by_column = in_halves(&|b| {
+        let transposed = b.op("Transpose", ["x"]).add();
+        b.op("Reshape", [&transposed, "last"]).add()
+    });
+    assert_eq!(by_column.unwrap(), [0.0, 10.0, 20.0, 30.0, 1.0, 11.0, 21.0, 31.0]);
+    let twice = in_halves(&|b| b.op("Concat", ["x", "x"]).attribute("axis", 0).add());
+    assert_eq!(twice.unwrap(), [0.0, 1.0, 10.0, 11.0, 20.0, 21.0, 30.0, 31.0].repeat(2));
+    let reversed = in_halves(&|b| b.op("Slice", ["x", "last", "start", "first", "last"]).name("flip").add());
+    assert!(error_of(reversed).contains("node `flip` (Slice) does more with several examples"));
+    let from_first = in_halves(&|b| {
+        let first = b.op("Gather", ["x", "first"]).name("pick").add();
+        b.op("Sub", ["x", &first]).add()
+    });
+    assert!(error_of(from_first).contains("node `pick`"));
+}
+
+#[test]
+fn a_scalar_target_goes_whole_to_every_part() {
+    let mut b = Builder::new(13);
+    let (x, w) = (b.input("x", DType::F32, &["batch".into()]), b.initializer("w", arr0(2.0_f32)));
+    b.input("target", DType::F32, &[]);
+    [w, x].iter().for_each(|output| b.output(output));
+    let options = on(1).accumulate(2).training(Training::new(mse(), Optimizer::sgd(0.1)));
+    let inputs = [("x", random(0, &[4]).into()), ("target", arr0(5.0_f32).into())];
+    assert_eq!(run_with(&b.model().unwrap(), options, &inputs).unwrap(), [arr0(9.0_f32).into()]);
 }

@@ -105,7 +105,7 @@ fn half_precision_halves_the_weights_clamps_constants_and_keeps_the_output_type(
         let mut session = Session::new(model.as_ref().unwrap().clone(), options(1).half(half)).unwrap();
         (
             session.run(&[("a", x.clone().into())]).unwrap().remove(0).1,
-            session.profile().unwrap().memory.tiles[0].variables,
+            session.profile().unwrap().memory.tiles[0].always_live,
         )
     };
     let ((single, single_bytes), (half, half_bytes)) = (run(false), run(true));

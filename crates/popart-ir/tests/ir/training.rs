@@ -28,7 +28,7 @@ fn linear_model(ipus: [usize; 2]) -> Model {
 fn session(optimizer: Optimizer, options: SessionOptions) -> TrainingSession {
     TrainingSession::new(
         linear_model([0, 0]),
-        Training::new(Loss::MeanSquaredError("target".into()), optimizer),
+        Training::new(Loss::mean_squared_error("target"), optimizer),
         options,
     )
     .unwrap()
@@ -98,7 +98,7 @@ fn each_optimizer_follows_a_host_implementation_over_20_steps() {
             .engine(engine);
         let tuned =
             if is_plain { optimizer.clone() } else { optimizer.clone().clip_norm(6.0).loss_scaling(128.0) };
-        let training = Training::new(Loss::MeanSquaredError("target".into()), tuned);
+        let training = Training::new(Loss::mean_squared_error("target"), tuned);
         let mut session =
             TrainingSession::new(linear_model([usize::from(!is_plain), 0]), training, options).unwrap();
 
@@ -220,7 +220,7 @@ fn a_resumed_run_gives_the_same_bits() {
 
 #[test]
 fn weights_can_be_written_frozen_and_saved() {
-    let training = Training::new(Loss::MeanSquaredError("target".into()), Optimizer::sgd(0.1)).freeze("w");
+    let training = Training::new(Loss::mean_squared_error("target"), Optimizer::sgd(0.1)).freeze("w");
     let mut session = TrainingSession::new(linear_model([0, 0]), training.clone(), options(4)).unwrap();
     let zeros = [
         ("x", ArrayD::<f32>::zeros(&[1, 40][..]).into()),
@@ -276,12 +276,9 @@ fn an_exponent_is_not_a_weight_and_bad_settings_are_refused() {
 fn cross_entropy_finds_the_class_axis_and_survives_large_logits() {
     let logits: Array = (random(1, &[2, 3, 4]) * 200.0).into();
     let model = model_of(13, std::slice::from_ref(&logits), |_| "a".into()).unwrap();
-    let mut session = TrainingSession::new(
-        model,
-        Training::new(Loss::CrossEntropy("y".into()), Optimizer::sgd(0.1)),
-        options(4),
-    )
-    .unwrap();
+    let mut session =
+        TrainingSession::new(model, Training::new(Loss::cross_entropy("y"), Optimizer::sgd(0.1)), options(4))
+            .unwrap();
     for (shape, axis) in [(&[2, 3][..], 2), (&[2, 3, 1], 2), (&[2, 4], 1)] {
         let loss = session
             .step(&[("a", logits.clone()), ("y", ArrayD::from_elem(shape, 1_u8).into())])
@@ -335,7 +332,7 @@ fn where_labels_fit_either_axis_images_have_their_classes_second() {
         let model = model_of(13, std::slice::from_ref(&logits), |_| "a".into()).unwrap();
         let mut session = TrainingSession::new(
             model,
-            Training::new(Loss::CrossEntropy("y".into()), Optimizer::sgd(0.1)),
+            Training::new(Loss::cross_entropy("y"), Optimizer::sgd(0.1)),
             options(4),
         )
         .unwrap();

@@ -7,25 +7,24 @@ use std::ops::{Range, RangeInclusive};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
+use super::fullest::{largest, peak};
 use super::liveness::{Lifetime, Liveness};
 use super::pack::{Packing, Request, pack};
 use super::placement::ALIGNMENT;
 use super::schedule::Schedule;
 use super::tensors::Listing;
 use crate::graph::Variables;
-use crate::{LiveItem, Memory, Target, TileMemory};
+use crate::{Memory, Target, TileMemory};
 
 /// The call of one step in a tile's control program (inferred: a branch and a pointer).
 const CALL_BYTES: u64 = 8;
-/// How many of the fullest tile's items a profile lists.
-const LARGEST_LISTED: usize = 10;
 
 /// Tiles are laid out this many at a time, so that the host never lists all that a large machine holds.
 const TILES_AT_ONCE: u32 = 32;
 
 /// What has an address on a tile, in the order in which a tile lists them.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Owner {
+pub(super) enum Owner {
     Variable(u32),
     Buffers { step: u32 },
 }
@@ -137,7 +136,7 @@ impl Allocation {
         for (need, (always_live, end, by_stage)) in needs.iter_mut().zip(ends) {
             tiles_used += usize::from(need.vertex_state > 0 || end > 0);
             need.code = need.code.saturating_add(data_start(need) - fixed_bytes(need));
-            (need.variables, need.temporaries) = (always_live, end - always_live);
+            (need.always_live, need.temporaries) = (always_live, end - always_live);
             need.total = data_start(need).saturating_add(end);
             for (stage, end) in by_stage {
                 let most = stage_bytes.entry(stage).or_default();
@@ -242,63 +241,4 @@ fn code_and_state(target: &Target, schedule: &Schedule) -> Vec<TileMemory> {
         }
     }
     needs
-}
-
-/// The step at which most is live on a tile, and what is.
-fn peak(
-    owners: &[Owner],
-    requests: &[Request<'_>],
-    variables: &Variables,
-    schedule: &Schedule,
-) -> (Option<String>, Vec<LiveItem>) {
-    let mut changes: BTreeMap<u32, i128> = BTreeMap::new();
-    for request in requests {
-        for span in request.lifetime.spans() {
-            *changes.entry(*span.start()).or_default() += i128::from(request.bytes);
-            *changes.entry(span.end() + 1).or_default() -= i128::from(request.bytes);
-        }
-    }
-    let levels = changes.into_iter().scan(0, |level, (time, change)| {
-        *level += change;
-        Some((time, *level))
-    });
-    let time = levels.min_by_key(|&(_, level)| Reverse(level)).map(|(time, _)| time);
-    let step = time
-        .and_then(|time| schedule.timeline[time as usize])
-        .map(|step| schedule.steps[step].label.to_string());
-
-    let item = |(owner, request): (&Owner, &Request<'_>)| {
-        let always_live = matches!(request.lifetime, Lifetime::Always);
-        let is_live = always_live
-            || request.lifetime.spans().iter().any(|span| time.is_some_and(|time| span.contains(&time)));
-        let name = || match *owner {
-            Owner::Variable(number) => variables.list[number as usize].name.to_string(),
-            Owner::Buffers { step } => schedule.steps[step as usize].buffers_name(),
-        };
-        is_live.then(|| LiveItem { name: name(), bytes: request.bytes, always_live })
-    };
-    (step, owners.iter().zip(requests).filter_map(item).collect())
-}
-
-/// The largest of a tile's items and its code. The variables of one tensor share a name, and count as one.
-fn largest(items: Vec<LiveItem>, need: &TileMemory) -> Vec<LiveItem> {
-    let code = [
-        ("exchange code", need.exchange_code),
-        ("vertex state", need.vertex_state),
-        ("vertex and control code", need.code),
-    ];
-    let mut by_name: BTreeMap<(String, bool), u64> =
-        code.map(|(name, bytes)| ((name.into(), true), bytes)).into();
-    for item in items {
-        let bytes = by_name.entry((item.name, item.always_live)).or_default();
-        *bytes = bytes.saturating_add(item.bytes);
-    }
-    let mut items: Vec<_> = by_name
-        .into_iter()
-        .map(|((name, always_live), bytes)| LiveItem { name, bytes, always_live })
-        .collect();
-    items.retain(|item| item.bytes > 0);
-    items.sort_by_key(|item| Reverse(item.bytes));
-    items.truncate(LARGEST_LISTED);
-    items
 }

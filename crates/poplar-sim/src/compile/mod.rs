@@ -7,6 +7,7 @@
 mod allocate;
 mod clock;
 mod cost;
+mod fullest;
 mod liveness;
 mod occupancy;
 mod operands;
@@ -124,8 +125,9 @@ impl Graph {
 impl Executable {
     /// The profile of one run of the first program.
     ///
-    /// With no data to go on, it counts a while loop once and takes the costliest branch, and has notes that
-    /// say so. [`Engine::profile`](crate::Engine::profile) has what really ran.
+    /// With no data to go on, it counts a while loop once, or as often as
+    /// [expected](Program::repeat_while_expecting), and takes the costliest branch. It has notes that say so.
+    /// [`Engine::profile`](crate::Engine::profile) has what really ran.
     pub fn profile(&self) -> &Profile {
         &self.profile
     }

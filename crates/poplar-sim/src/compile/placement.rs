@@ -95,8 +95,10 @@ impl Action {
             Self::Copy { to, .. } | Self::FromHost { to, .. } | Self::WriteUndef(to) => {
                 Some((to, Access::Out))
             }
-            Self::ToHost { from, .. } | Self::Print { tensor: from, .. } => Some((from, Access::In)),
-            Self::Execute(_) | Self::Test { .. } => None,
+            Self::ToHost { from, .. } | Self::Print { tensor: from, .. } | Self::Test { value: from, .. } => {
+                Some((from, Access::In))
+            }
+            Self::Execute(_) => None,
         }
     }
 }

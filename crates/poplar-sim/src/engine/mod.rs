@@ -14,6 +14,9 @@ use crate::compile::{Action, Compiled, Flow, Tally, Visit, compute_cycles, stret
 use crate::rounding::scramble;
 use crate::{DType, Data, Error, Executable, HalfOverflow, Profile, Result, Rounding, Tensor, ensure};
 
+/// The most host threads that may be asked for.
+pub const MAX_THREADS: usize = 1024;
+
 /// How an engine runs programs. Both run the same vertices and give the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -116,7 +119,6 @@ impl Engine {
 
     /// Loads `executable`.
     pub fn with_options(executable: Executable, options: EngineOptions) -> Result<Self> {
-        const MAX_THREADS: usize = 1024;
         ensure!(options.threads <= MAX_THREADS, "threads", "{} is more than {MAX_THREADS}", options.threads);
         let compiled = executable.compiled;
         let mut executor: Box<dyn Executor> = match options.executor {
@@ -160,6 +162,7 @@ impl Engine {
 
     /// Starts the random numbers afresh from the options' seed and `stream`. What follows then depends on no earlier run.
     #[doc(alias = "setSeed")]
+    #[doc(hidden)]
     pub fn reseed(&mut self, stream: u64) {
         self.random_position = scramble(stream);
     }

@@ -143,6 +143,7 @@ impl Graph {
 
     /// What `plan` returns, computed once for each `key` and number of tiles.
     #[doc(alias = "PlanningCache")]
+    #[doc(hidden)]
     pub fn cached_plan<K: Hash + 'static, P: Clone + Send + 'static>(
         &self,
         key: &K,

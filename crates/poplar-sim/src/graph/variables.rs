@@ -179,6 +179,7 @@ impl Graph {
 
     /// Renames the variables that make up `tensor`, for errors and profiles. If it is only a part of them, they
     /// keep their names.
+    #[doc(hidden)]
     pub fn set_name(&self, tensor: &Tensor, name: &str) -> Result<()> {
         let variables = &mut self.state().variables;
         variables.check(tensor)?;
@@ -198,7 +199,7 @@ impl Graph {
         let size = tensor.dtype().size();
         let mut bytes = crate::engine::zeroed(tensor.len() * size)?;
         for (values, piece) in pieces {
-            let piece = if values.is_splat() { piece.collapsed() } else { piece };
+            let piece = values.stored_piece(piece);
             piece.copy(size, values.stored(), &mut bytes);
         }
         Data::from_bytes(tensor.dtype(), tensor.shape(), bytes).map(Some)
@@ -206,6 +207,7 @@ impl Graph {
 
     /// Checks that no element of `tensor` is constant or appears twice. `place` begins the error's message.
     #[doc(alias = "isParallelWriteable")]
+    #[doc(hidden)]
     pub fn check_writable(&self, tensor: &Tensor, place: &str) -> Result<()> {
         self.state().variables.check_writable(tensor, place)
     }

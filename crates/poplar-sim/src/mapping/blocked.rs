@@ -75,6 +75,10 @@ impl Grid {
     }
 
     /// The elements of `block` in a tensor of the grid's shape.
+    ///
+    /// # Panics
+    ///
+    /// If `block` is of another grid, and does not lie within this one.
     pub fn part(&self, block: &Block) -> Part {
         Part::block(&self.shape, &block.ranges)
     }

@@ -39,7 +39,7 @@ pub struct TileMemory {
     /// The sum of the other fields.
     pub total: u64,
     /// Variables and constants that are always live.
-    pub variables: u64,
+    pub always_live: u64,
     /// The region that other variables and operand buffers take turns in, gaps included.
     pub temporaries: u64,
     /// Vertex and control code.
@@ -92,11 +92,11 @@ impl Memory {
             self.tiles.len(),
             tile_bytes.saturating_mul(self.tiles.len() as u64),
         );
-        if let Some(&TileMemory { total, variables, temporaries, .. }) = self.tiles.get(*fullest_tile) {
-            let code = total.saturating_sub(variables).saturating_sub(temporaries);
+        if let Some(&TileMemory { total, always_live, temporaries, .. }) = self.tiles.get(*fullest_tile) {
+            let code = total.saturating_sub(always_live).saturating_sub(temporaries);
             let _ = write!(
                 text,
-                "\n  tile {fullest_tile} has {variables} B always live, {temporaries} B of temporaries, and {code} B of code, state and stacks"
+                "\n  tile {fullest_tile} has {always_live} B always live, {temporaries} B of temporaries, and {code} B of code, state and stacks"
             );
         }
         if !self.largest.is_empty() {

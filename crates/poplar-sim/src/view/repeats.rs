@@ -27,7 +27,7 @@ impl Repeats {
     }
 
     /// How many stretches there are.
-    pub fn runs(&self) -> usize {
+    pub fn run_count(&self) -> usize {
         self.pieces.iter().map(|piece| (piece.len() / split_inner(piece).0.count) as usize).sum()
     }
 }

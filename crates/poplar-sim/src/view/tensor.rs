@@ -179,6 +179,7 @@ impl Tensor {
     }
 
     /// Undoes broadcasts: each axis that is known only to repeat its first position is cut down to that.
+    #[doc(hidden)]
     pub fn unbroadcast(&self) -> Self {
         let shape_of = |tensor: &Self| {
             let mut hasher = Fingerprinter::new();
@@ -231,11 +232,13 @@ impl Tensor {
 
     /// Whether `other` has an element of this tensor, or this tensor has one twice: that is, whether writing
     /// this tensor can disturb reading `other`.
+    #[doc(hidden)]
     pub fn conflicts_with(&self, other: &Self) -> bool {
         find_overlap(&mut self.claims(true).chain(other.claims(false)).collect::<Vec<_>>()).is_some()
     }
 
     /// Whether the two are views of some variable in common, whichever of its elements they select.
+    #[doc(hidden)]
     pub fn shares_variable_with(&self, other: &Self) -> bool {
         let own: FxHashSet<_> = self.node.vars().collect();
         other.node.vars().any(|id| own.contains(&id))

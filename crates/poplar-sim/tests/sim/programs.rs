@@ -135,7 +135,7 @@ fn a_fill_takes_its_full_size_on_tiles_and_can_be_a_weight() {
         Program::sequence([add(&device.graph, 1, &constant, &sum, 1), bump(&device.graph, 2, &weight, 2)]);
     let run = device.run(&[&sum, &weight]);
     assert_eq!(run.outputs, [vec![8; 1000].into(), vec![9; 1000].into()]);
-    assert_eq!([1, 2].map(|tile| run.profile.memory.tiles[tile].variables), [4000, 4000]);
+    assert_eq!([1, 2].map(|tile| run.profile.memory.tiles[tile].always_live), [4000, 4000]);
 }
 
 #[test]
@@ -328,4 +328,24 @@ proptest! {
         interpret(&sketches, &mut values);
         prop_assert_eq!(device.run(&[&variables[0], &variables[1]]).outputs, [values[0].into(), values[1].into()]);
     }
+}
+
+#[test]
+fn a_branch_with_nothing_in_it_still_reads_its_condition() {
+    let mut device = Device::new(2);
+    let (given, condition) =
+        (device.input([true]), device.graph.add_linear_variable(DType::Bool, &[1], "c").unwrap());
+    device.program.push(Program::copy(&given, &condition));
+    device.program.push(Program::if_else(&condition, Program::new(), Program::new()));
+    assert_eq!(device.eval(&given), [true].into());
+}
+
+#[test]
+fn a_huge_fill_is_compared_but_not_written_out() {
+    use poplar_sim::Data;
+    let huge = |value: f32| Data::scalar(value).splat(&[1 << 47]).unwrap();
+    assert!(huge(1.0) == huge(1.0) && huge(1.0) != huge(2.0));
+    assert!(matches!(huge(1.0).to_vec::<f32>(), Err(poplar_sim::Error::HostMemory(_))));
+    let pair = Data::scalar(1).splat(&[2]).unwrap();
+    assert!(pair == [1, 1].into() && Data::from([1, 2]) != pair);
 }

@@ -188,7 +188,7 @@ fn p4_variables_share_memory_when_their_lifetimes_do_not_meet() {
     let chain: Vec<_> = (0..6).map(|_| integers(&graph, 0, 999, "link")).collect();
     let steps = chain.windows(2).map(|pair| add(&graph, 0, &pair[0], &pair[1], 1));
     let tile = profile(&graph, [fill(&graph, &chain[0])].into_iter().chain(steps)).memory.tiles[0];
-    assert_eq!((tile.variables, tile.temporaries), (0, 2 * 4000));
+    assert_eq!((tile.always_live, tile.temporaries), (0, 2 * 4000));
     assert!(tile.code > 700 && tile.vertex_state > 0 && tile.exchange_code > 0 && tile.stack == 3168);
     assert_eq!(
         tile.total,
@@ -206,7 +206,7 @@ fn p4_only_a_complete_write_or_write_undef_starts_a_lifetime() {
             graph.create_host_read("x", &x).unwrap();
         }
         profile(&graph, undefine.then(|| Program::write_undef(&x)).into_iter().chain(halves)).memory.tiles[0]
-            .variables
+            .always_live
     };
     assert_eq!([always_live(false, false), always_live(true, false), always_live(true, true)], [400, 0, 400]);
 }
@@ -221,7 +221,7 @@ fn p4_liveness_is_per_tile_and_per_call_site() {
     let between = fill(&graph, &integers(&graph, 0, 100, "between"));
     let steps = [Program::call(&function), between, Program::call(&function), bump(&graph, 2, &on_2, 1)];
     let tiles = profile(&graph, steps).memory.tiles;
-    assert_eq!([tiles[0].variables, tiles[0].temporaries, tiles[2].variables], [0, 400, 400]);
+    assert_eq!([tiles[0].always_live, tiles[0].temporaries, tiles[2].always_live], [0, 400, 400]);
 }
 
 #[test]

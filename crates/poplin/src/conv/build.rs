@@ -5,7 +5,6 @@ use popops::support::transpose;
 
 use super::codelet::Sides;
 use super::{AXES, ConvPlan, FIELD, GROUP, KERNEL, Role};
-use crate::Window;
 use crate::product::{Build, CODE_FRACTION, Problem, RESULT, Share, Split};
 
 impl ConvPlan {
@@ -48,7 +47,7 @@ impl ConvPlan {
                 [shape[..channels].iter().product(), shape[channels], shape[channels + 1..].iter().product()];
             given = transpose(cx, &given.reshape(&sides)?)?.dim_shuffle(&[0, 2, 1])?.reshape(&shape)?;
         }
-        let last = Window::channels_last(&given)?;
+        let last = crate::support::channels_last(&given)?;
         let ordered = if role == Role::Weights { last.dim_shuffle(&[1, 2, 3, 4, 0])? } else { last };
         ordered.reshape(&self.problem.shape(position, &self.problem.sizes))
     }
@@ -59,7 +58,7 @@ impl ConvPlan {
         if self.geometry.pass.roles()[position] == Role::Weights {
             last = last.dim_shuffle(&[4, 0, 1, 2, 3])?;
         }
-        Window::channels_second(&last, self.shapes[position].len() - 2)
+        crate::support::channels_second(&last, self.shapes[position].len() - 2)
     }
 }
 

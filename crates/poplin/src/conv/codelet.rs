@@ -5,8 +5,9 @@ use popops::support::Floats;
 
 use super::kernel::Block;
 use super::{AXES, BATCH, ConvPass, GROUP, IN, OUT};
+use crate::Window;
 use crate::matmul::Multiply;
-use crate::{Reach, Window};
+use crate::support::Reach;
 
 #[derive(Clone, Copy)]
 pub(super) struct Convolve {

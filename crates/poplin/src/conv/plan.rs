@@ -9,7 +9,8 @@ use super::codelet::{Convolve, Sides};
 use super::{AXES, BATCH, ConvParams, ConvPass, FIELD, GROUP, IN, KERNEL, OUT, Role};
 use crate::matmul::Multiply;
 use crate::product::{Problem, Search, Split};
-use crate::{MatMulOptions, Reach, Window};
+use crate::support::{Reach, three};
+use crate::{MatMulOptions, Window};
 
 /// How one pass of a convolution is split. It can create operands in the layout that it needs, and build the pass.
 #[derive(Clone, Debug)]
@@ -34,8 +35,7 @@ impl ConvPlan {
         let (shapes, [input, weights, output]) = (params.shapes(pass)?, params.shapes(ConvPass::Forward)?);
         let (partials, budget) = options.resolve(graph, params.dtype, "convolution")?;
         let with_field = |shape: &[usize]| {
-            let ([depth, height, width], kernel) =
-                (Window::three(&shape[2..], 1), Window::three(&weights[2..], 1));
+            let ([depth, height, width], kernel) = (three(&shape[2..], 1), three(&weights[2..], 1));
             [
                 input[0],
                 depth,
@@ -63,8 +63,7 @@ impl ConvPlan {
             tiles: graph.tiles(),
             budget,
         };
-        let mut geometry =
-            Geometry { pass, windows: Window::three(&params.windows, Window::new(1)), skips: [1; 3] };
+        let mut geometry = Geometry { pass, windows: three(&params.windows, Window::new(1)), skips: [1; 3] };
         for (window, skip) in geometry.windows.iter_mut().zip(&mut geometry.skips) {
             if window.size == 1 && window.padding[0] == 0 && pass != ConvPass::InputGradient {
                 *skip = std::mem::replace(&mut window.stride, 1);

@@ -55,7 +55,7 @@ pub struct MatMulOptions {
 
 impl Default for MatMulOptions {
     fn default() -> Self {
-        Self { partials: DType::F32, memory_proportion: 0.6 }
+        Self { partials: DType::F32, memory_proportion: popops::support::MEMORY_PROPORTION }
     }
 }
 
@@ -103,7 +103,6 @@ pub fn matmul_with(cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor, options: MatMulO
 }
 
 /// The cycles of one vertex that multiplies `[m, k] × [k, n]` floats into f32. It is for the other op crates.
-#[doc(hidden)]
 pub fn block_cycles(target: &Target, dtype: DType, [m, k, n]: [usize; 3]) -> u64 {
     codelet::Multiply { dtype, partials: DType::F32, accumulates: false }.cycles(target, [1, m, k, n])
 }

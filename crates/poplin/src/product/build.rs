@@ -1,7 +1,7 @@
 //! Lays out a planned product's tensors, and adds its passes.
 
 use poplar_sim::{Block, Cx, Graph, Grid, Program, Result, Tensor};
-use popops::support::{choose_slice, counted_loop, sum_partials, update_chosen};
+use popops::support::{choose_slice, counted_loop, sum_partials, update_chosen, zeros};
 use popops::zero;
 
 use super::{Problem, RESULT, Share, Split};
@@ -52,8 +52,7 @@ pub(crate) trait Build<const A: usize> {
     fn product(&self, cx: &mut Cx<'_>, operands: &[Tensor; 2]) -> Result<Tensor> {
         let (problem, split) = self.planned();
         if problem.extents.as_flattened().contains(&0) {
-            let out = cx.add_linear_variable(problem.dtype, &problem.shape(RESULT, &problem.sizes), "out")?;
-            return zero(cx, &out).map(|()| out);
+            return zeros(cx, problem.dtype, &problem.shape(RESULT, &problem.sizes), "out");
         }
         match problem.serial_axis(&split.pass) {
             None => self.whole_pass(cx, operands, &split.pass),

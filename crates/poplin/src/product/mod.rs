@@ -61,14 +61,9 @@ impl MatMulOptions {
     pub(crate) fn resolve(self, graph: &Graph, dtype: DType, place: &str) -> Result<(DType, u64)> {
         let Self { partials, memory_proportion: proportion } = self;
         ensure!(partials.is_float(), place, "partials must be f16 or f32, not {partials}");
-        ensure!(
-            proportion > 0.0 && proportion <= 1.0,
-            place,
-            "the memory proportion must be above 0 and at most 1, not {proportion}"
-        );
         Ok((
             if dtype == DType::F16 { partials } else { dtype },
-            (graph.target().tile_bytes as f64 * proportion) as u64,
+            popops::support::memory_budget(graph.target(), proportion, place)?,
         ))
     }
 }

@@ -5,21 +5,40 @@ use poplin::Window;
 use popops::{Expr, arg, map};
 
 use super::wide;
-use crate::{Pool, PoolKind};
+use crate::{Pool, PoolKind, check_gradient};
 
 /// Divides each element of `[batch, channels, …]` by `(bias + alpha × s / size)^beta`, where `s` is the sum of squares
 /// over `size` channels around it. Of an even size, more come after it than before.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 #[doc(alias = "LRN")]
 pub struct LocalResponseNorm {
-    pub size: usize,
-    pub alpha: f32,
-    pub beta: f32,
-    pub bias: f32,
+    size: usize,
+    alpha: f32,
+    beta: f32,
+    bias: f32,
 }
 
 impl LocalResponseNorm {
+    /// Over `size` channels.
+    pub fn new(size: usize) -> Self {
+        Self { size, alpha: 1e-4, beta: 0.75, bias: 1.0 }
+    }
+
+    /// The scale of the mean square. The default is 1e-4.
+    pub fn alpha(self, alpha: f32) -> Self {
+        Self { alpha, ..self }
+    }
+
+    /// The exponent. The default is 0.75.
+    pub fn beta(self, beta: f32) -> Self {
+        Self { beta, ..self }
+    }
+
+    /// What is added before the power is taken. The default is 1.
+    pub fn bias(self, bias: f32) -> Self {
+        Self { bias, ..self }
+    }
+
     /// Normalises `x`.
     pub fn apply(&self, cx: &mut Cx<'_>, x: &Tensor) -> Result<Tensor> {
         let sums = self.sums_of_squares(cx, x)?;
@@ -27,7 +46,8 @@ impl LocalResponseNorm {
     }
 
     /// The gradient of `x`, from that of the result.
-    pub fn gradient(&self, cx: &mut Cx<'_>, x: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+    pub fn input_gradient(&self, cx: &mut Cx<'_>, x: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        check_gradient("LRN", x, gradient)?;
         let sums = self.sums_of_squares(cx, x)?;
         let terms = map(cx, &(wide(0) * wide(2) * self.power(arg(1), 1.0)), &[x, &sums, gradient])?;
         let shared = self.window_sums(cx, &terms, self.size / 2)?;

@@ -25,11 +25,19 @@ enum Kind {
 
 /// What a normalisation found, in f32, for each set of elements.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Statistics {
     /// The mean, or 0 for an RMS norm.
     pub mean: Tensor,
     /// `1 / sqrt(variance + epsilon)`
     pub inverse_deviation: Tensor,
+}
+
+impl Statistics {
+    /// Statistics that were kept from an earlier [`Norm::apply`].
+    pub fn new(mean: Tensor, inverse_deviation: Tensor) -> Self {
+        Self { mean, inverse_deviation }
+    }
 }
 
 /// A shape for the input in which whole axes are normalised.
@@ -140,7 +148,7 @@ impl Norm {
         statistics: &Statistics,
         gradient: &Tensor,
     ) -> Result<Tensor> {
-        let frame = self.frame(x.shape())?;
+        let frame = self.backward_frame(x, statistics, gradient)?;
         let (framed, gradient) = (x.reshape(&frame.shape)?, gradient.reshape(&frame.shape)?);
         let scaled = match scale {
             Some(scale) => map(cx, &(wide(0) * wide(1)), &[&gradient, &frame.affine(x, scale)?])?,
@@ -167,7 +175,7 @@ impl Norm {
         statistics: &Statistics,
         gradient: &Tensor,
     ) -> Result<Tensor> {
-        let frame = self.frame(x.shape())?;
+        let frame = self.backward_frame(x, statistics, gradient)?;
         let args = [
             &x.reshape(&frame.shape)?,
             &statistics.mean,
@@ -181,8 +189,21 @@ impl Norm {
         reduce_as(cx, &products, &axes, ReduceOp::Sum, x.dtype())?.reshape(shape)
     }
 
+    fn backward_frame(&self, x: &Tensor, statistics: &Statistics, gradient: &Tensor) -> Result<Frame> {
+        crate::check_gradient("norm", x, gradient)?;
+        let frame = self.frame(x.shape())?;
+        let (shape, given) = (frame.statistics_shape(), [&statistics.mean, &statistics.inverse_deviation]);
+        ensure!(
+            given.iter().all(|given| given.shape() == shape),
+            "norm",
+            "needs statistics of the shape {shape:?}, not {given:?}"
+        );
+        Ok(frame)
+    }
+
     fn frame(&self, shape: &[usize]) -> Result<Frame> {
-        let rank = shape.len();
+        let (rank, epsilon) = (shape.len(), self.epsilon);
+        ensure!(epsilon.is_finite() && epsilon >= 0.0, "norm", "cannot have the epsilon {epsilon}");
         if let Kind::Layer(first_axis) | Kind::Rms(first_axis) = self.kind {
             ensure!(first_axis < rank, "norm", "{shape:?} has no axis {first_axis}");
             return Ok(Frame {

@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use poplin::{Reach, Window};
+use poplin::Window;
+use poplin::support::Reach;
 use popops::ReduceOp;
 use popops::support::{Floats, Number, write_floats};
 

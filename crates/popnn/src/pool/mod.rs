@@ -7,6 +7,7 @@ use codelet::{Fold, Pooling};
 use plan::Layout;
 use poplar_sim::{Cx, DType, Result, Tensor, ensure};
 use poplin::Window;
+use poplin::support::three;
 use popops::{ReduceOp, arg, cast, map, reduce, reduce_as};
 
 /// What a window's elements become. Padding is not among them.
@@ -113,7 +114,13 @@ impl Pool {
 
     /// The gradient of the floats `x`, from the result `y` and the gradient of that.
     #[doc(alias = "poolInputGradient")]
-    pub fn gradient(&self, cx: &mut Cx<'_>, x: &Tensor, y: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+    pub fn input_gradient(
+        &self,
+        cx: &mut Cx<'_>,
+        x: &Tensor,
+        y: &Tensor,
+        gradient: &Tensor,
+    ) -> Result<Tensor> {
         let shape = self.shape(x.dtype(), x.shape())?;
         let fit = x.dtype().is_float()
             && [y, gradient].iter().all(|given| (given.dtype(), given.shape()) == (x.dtype(), &shape));
@@ -146,8 +153,7 @@ impl Pool {
     }
 
     fn codelet(&self, x: &Tensor, fold: Fold, dtype: DType, is_backward: bool) -> Pooling {
-        let (windows, field) =
-            (Window::three(&self.windows, Window::new(1)), Window::three(&x.shape()[2..], 1));
+        let (windows, field) = (three(&self.windows, Window::new(1)), three(&x.shape()[2..], 1));
         Pooling { fold, windows, field, from: dtype, to: dtype, is_backward }
     }
 

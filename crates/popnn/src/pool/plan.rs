@@ -2,6 +2,7 @@
 
 use poplar_sim::{Block, Cx, DType, Graph, Grid, Part, Result, Tensor, Vertices};
 use poplin::Window;
+use poplin::support::{channels_last, channels_second, three};
 use popops::support::{block_sizes, first_tile, sum_partials_cycles};
 
 use super::codelet::{Fold, Pooling, Sides};
@@ -24,11 +25,11 @@ impl Layout {
     }
 
     fn arrange(&self, images: &Tensor) -> Result<Tensor> {
-        Window::channels_last(&images.reshape(&[&self.outer(), &images.shape()[2..]].concat())?)
+        channels_last(&images.reshape(&[&self.outer(), &images.shape()[2..]].concat())?)
     }
 
     pub(super) fn restore(&self, result: &Tensor) -> Result<Tensor> {
-        Window::channels_second(result, 3)?.reshape(&self.shape)
+        channels_second(result, 3)?.reshape(&self.shape)
     }
 }
 
@@ -41,8 +42,7 @@ impl Pooling {
         operands: &[Tensor],
     ) -> Result<Vec<Tensor>> {
         let operands = operands.iter().map(|operand| layout.arrange(operand)).collect::<Result<Vec<_>>>()?;
-        let ([batch, channels], [depth, height, width]) =
-            (layout.outer(), Window::three(&layout.shape[2..], 1));
+        let ([batch, channels], [depth, height, width]) = (layout.outer(), three(&layout.shape[2..], 1));
         let (sizes, seen) = ([batch, depth, height, width, channels], operands[0].shape().to_vec());
         let (kernel_block, block) = cx.cached_plan(&(self, sizes, seen.clone()), || {
             self.search(cx, sizes.map(|size| size.max(1)), &seen)

@@ -2,8 +2,9 @@
 
 use poplar_sim::{Cx, DType, Program, Result, Tensor, ensure};
 use poplin::{MatMulOptions, matmul_with};
+use popops::support::zeros;
 use popops::support::{Sequence, counted_loop};
-use popops::{Expr, ReduceOp, arg, map, map_in_place, reduce_as, zero};
+use popops::{Expr, ReduceOp, arg, map, map_in_place, reduce_as};
 
 use super::cell::Action;
 use super::{Factor, Recurrent, RecurrentInputs, Runner, columns, evaluate};
@@ -13,11 +14,6 @@ struct Record {
     transposed: Factor,
     sources: Sequence,
     gradients: Sequence,
-}
-
-fn zeros(cx: &mut Cx<'_>, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-    let tensor = cx.add_linear_variable(dtype, shape, "gradient")?;
-    zero(cx, &tensor).map(|()| tensor)
 }
 
 impl Recurrent {
@@ -41,17 +37,19 @@ impl Recurrent {
             "recurrent layer",
             "needs states of {dtype}{sizes:?}, not {states:?} and {gradients:?}"
         );
-        let carried =
-            states.iter().map(|_| zeros(cx, dtype, &[batch, hidden])).collect::<Result<Vec<_>>>()?;
+        let carried = states
+            .iter()
+            .map(|_| zeros(cx, dtype, &[batch, hidden], "gradient"))
+            .collect::<Result<Vec<_>>>()?;
         let of_vectors = inputs
             .vectors
             .as_ref()
-            .map(|vectors| zeros(cx, DType::F32, &[vectors.shape()[0], batch, hidden]))
+            .map(|vectors| zeros(cx, DType::F32, &[vectors.shape()[0], batch, hidden], "gradient"))
             .transpose()?;
         let of_projected = Sequence::zeros(cx, dtype, inputs.projected.shape())?;
 
         let of_recurrence = if inputs.projected.is_empty() {
-            zeros(cx, dtype, inputs.recurrence.shape())?
+            zeros(cx, dtype, inputs.recurrence.shape(), "gradient")?
         } else {
             let runner = Runner::new(cx, self, inputs, options)?;
             let mut records = Vec::new();
@@ -171,7 +169,7 @@ impl Sums {
     fn joined(&self, cx: &mut Cx<'_>, values: std::ops::Range<usize>, axis: usize) -> Result<Tensor> {
         let model = &self.values[0];
         let totals = values.map(|value| {
-            self.totals[value].clone().map_or_else(|| zeros(cx, model.dtype(), model.shape()), Ok)
+            self.totals[value].clone().map_or_else(|| zeros(cx, model.dtype(), model.shape(), "gradient"), Ok)
         });
         Tensor::concat(&totals.collect::<Result<Vec<_>>>()?, axis)
     }

@@ -86,12 +86,12 @@ fn local_response_norm_and_its_gradient_match_its_definition() {
             })
         };
         let (norm, mut device) =
-            (LocalResponseNorm { size, alpha: 3.0, beta: 0.75, bias: 2.0 }, Device::new(tiles));
+            (LocalResponseNorm::new(size).alpha(3.0).beta(0.75).bias(2.0), Device::new(tiles));
         let values = [random(1, &shape), random(2, &shape)];
         let [x, gradient] = values.each_ref().map(|values| device.scattered_input(values.clone()));
         let (y, of_x) = (
             norm.apply(&mut device.cx(), &x).unwrap(),
-            norm.gradient(&mut device.cx(), &x, &gradient).unwrap(),
+            norm.input_gradient(&mut device.cx(), &x, &gradient).unwrap(),
         );
         let (outputs, [x, gradient]) =
             (device.run(&[&y, &of_x]).outputs, values.map(|values| values.mapv(f64::from)));
@@ -116,5 +116,30 @@ fn a_mean_far_above_the_spread_does_no_harm() {
     assert_eq!(
         device.run(&[&by_row, &by_column, &statistics.mean]).outputs,
         expected.map(poplar_sim::Data::from)
+    );
+}
+
+#[test]
+fn gradients_and_statistics_of_other_shapes_are_refused() {
+    let mut device = Device::new(4);
+    let [x, column, transposed] = [[4, 6], [4, 1], [6, 4]].map(|shape| device.input(random(0, &shape)));
+    let cx = &mut device.cx();
+    let (_, statistics) = Norm::layer(1).apply(cx, &x, None, None).unwrap();
+    for refused in [
+        Norm::layer(1).input_gradient(cx, &x, None, &statistics, &transposed),
+        Norm::layer(1).scale_gradient(cx, &x, &[6], &statistics, &transposed),
+        LocalResponseNorm::new(3).input_gradient(cx, &x, &column),
+        popnn::softmax_gradient(cx, &x, &column, 1),
+        popnn::log_softmax_gradient(cx, &x, &column, 1),
+    ] {
+        assert!(test_device::error_of(refused).contains("is not a gradient of"));
+    }
+    assert!(
+        test_device::error_of(Norm::batch().input_gradient(cx, &x, None, &statistics, &x))
+            .contains("needs statistics")
+    );
+    assert!(
+        test_device::error_of(Norm::batch().epsilon(f32::NAN).apply(cx, &x, None, None))
+            .contains("epsilon NaN")
     );
 }

@@ -108,7 +108,7 @@ fn non_linearities_match_their_definitions_and_saturate() {
     for (function, definition) in definitions {
         for (mut device, convert, tolerance) in settings().take(4) {
             let x = device.scattered_input(convert(&values));
-            let out = non_linearity(&mut device.cx(), function, &x).unwrap();
+            let out = non_linearity(&mut device.cx(), &x, function).unwrap();
             let slope = popops::map(
                 &mut device.cx(),
                 &function.input_gradient(arg(0), arg(1), popops::Expr::from(1).cast(x.dtype())),
@@ -142,7 +142,7 @@ fn the_loss_and_its_gradients_match_their_definitions_when_rows_are_split() {
             let seed = device.input(convert(&ArrayD::from_elem(nll.shape(&[rows]), 2.0)));
             let (loss, of_logits) =
                 nll.loss_and_logits_gradient(&mut device.cx(), &p, &label_tensor, &seed).unwrap();
-            let of_probabilities = nll.gradient(&mut device.cx(), &p, &label_tensor, &seed).unwrap();
+            let of_probabilities = nll.input_gradient(&mut device.cx(), &p, &label_tensor, &seed).unwrap();
 
             let (p, share) = (
                 floats(&convert(&values)),

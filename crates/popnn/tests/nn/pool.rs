@@ -89,7 +89,7 @@ proptest! {
             tensor.dim_shuffle(&order).unwrap()
         });
         let y = pool.apply(&mut device.cx(), &x).unwrap();
-        let slopes = pool.gradient(&mut device.cx(), &x, &y, &gradient).unwrap();
+        let slopes = pool.input_gradient(&mut device.cx(), &x, &y, &gradient).unwrap();
         let expected = on_host(kind, &axes, &values[0].mapv(f64::from), &values[1].mapv(f64::from));
         for (actual, expected) in device.run(&[&y, &slopes]).outputs.iter().zip(&expected) {
             assert_close(actual, expected, if is_half { 4e-3 } else { 1e-4 });

@@ -26,11 +26,21 @@ pub(super) struct LookupParams {
     pub inner: usize,
 }
 
-/// Two slots a vector, 19 a row and 180 cycles a vertex (vendor's estimates).
+/// The vendor's estimates.
+const VERTEX_CYCLES: u64 = 180;
+const SLOTS_PER_ROW: u64 = 19;
+const SLOTS_PER_VECTOR: u64 = 2;
+
+/// The cycles of a vertex whose workers share one row of `inner` elements.
+pub(crate) fn row_lookup_cycles(target: &Target, dtype: DType, inner: usize) -> u64 {
+    let vectors = inner.div_ceil(target.vector_width(dtype));
+    VERTEX_CYCLES + SLOTS_PER_ROW * target.workers + target.worker_cycles(vectors, SLOTS_PER_VECTOR)
+}
+
 pub(super) fn lookup_cycles(target: &Target, dtype: DType, rows: usize, inner: usize) -> u64 {
     let vectors = inner.div_ceil(target.vector_width(dtype));
-    let a_worker_each = target.worker_cycles(rows, 19 + 2 * vectors as u64);
-    180 + a_worker_each.min(rows as u64 * (19 * target.workers + target.worker_cycles(vectors, 2)))
+    let a_worker_each = target.worker_cycles(rows, SLOTS_PER_ROW + SLOTS_PER_VECTOR * vectors as u64);
+    VERTEX_CYCLES + a_worker_each.min(rows as u64 * (row_lookup_cycles(target, dtype, inner) - VERTEX_CYCLES))
 }
 
 impl Lookup {

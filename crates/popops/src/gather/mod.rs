@@ -9,6 +9,7 @@ mod update;
 
 use std::ops::Range;
 
+pub(crate) use codelets::row_lookup_cycles;
 use codelets::{Lookup, LookupParams, Merge};
 pub use plan::GatherPlan;
 use poplar_sim::{Block, Cx, Graph, Grid, Part, Result, Tensor, Vertices, ensure};

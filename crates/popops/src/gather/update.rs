@@ -33,7 +33,7 @@ pub fn scatter(
     op: ScatterOp,
 ) -> Result<Tensor> {
     GatherPlan::new(cx, table.dtype(), table.shape(), axis, indices.len())?
-        .updated(cx, table, slices, indices, op)
+        .updated(cx, table, indices, slices, op)
 }
 
 /// As [`scatter`], with an index for each element as in [`gather_elements`](super::gather_elements).
@@ -45,20 +45,20 @@ pub fn scatter_elements(
     elements: &Tensor,
     op: ScatterOp,
 ) -> Result<Tensor> {
-    GatherPlan::for_elements(cx, table, indices, axis)?.updated(cx, table, elements, indices, op)
+    GatherPlan::for_elements(cx, table, indices, axis)?.updated(cx, table, indices, elements, op)
 }
 
 impl GatherPlan {
     /// A table in the plan's layout, in which each entry is the sum of the `slices` whose index names it. `slices`
     /// has the shape that [`build`](Self::build) returns, so this is the gradient of a gather.
     #[doc(alias = "multiUpdateAdd")]
-    pub fn scatter_sum(&self, cx: &mut Cx<'_>, slices: &Tensor, indices: &Tensor) -> Result<Tensor> {
-        self.check_slices(slices, indices, ScatterOp::Reduce(ReduceOp::Sum))?;
+    pub fn scatter_sum(&self, cx: &mut Cx<'_>, indices: &Tensor, slices: &Tensor) -> Result<Tensor> {
+        self.check_slices(indices, slices, ScatterOp::Reduce(ReduceOp::Sum))?;
         if slices.is_empty() {
             let table = self.create_table(cx, "out")?;
             return crate::zero(cx, &table).map(|()| table);
         }
-        self.reduced(cx, slices, indices, ReduceOp::Sum)
+        self.reduced(cx, indices, slices, ReduceOp::Sum)
     }
 
     /// Puts `slices` at `indices` in `table`, which is best created by the plan.
@@ -67,11 +67,11 @@ impl GatherPlan {
         &self,
         cx: &mut Cx<'_>,
         table: &Tensor,
-        slices: &Tensor,
         indices: &Tensor,
+        slices: &Tensor,
         op: ScatterOp,
     ) -> Result<()> {
-        self.check_slices(slices, indices, op)?;
+        self.check_slices(indices, slices, op)?;
         ensure!(
             (table.dtype(), table.shape()) == (self.dtype, &self.shape),
             "scatter",
@@ -81,11 +81,11 @@ impl GatherPlan {
             return Ok(());
         }
         if self.counts()[2] == 1 {
-            return self.add_updates(cx, table, slices, indices, op, false);
+            return self.add_updates(cx, table, indices, slices, op, false);
         }
         // Several tiles share each block's indices, so their results must be combined.
-        let ScatterOp::Reduce(op) = op else { return self.replace_by_last(cx, table, slices, indices) };
-        let reduced = self.reduced(cx, slices, indices, op)?;
+        let ScatterOp::Reduce(op) = op else { return self.replace_by_last(cx, table, indices, slices) };
+        let reduced = self.reduced(cx, indices, slices, op)?;
         map_in_place(cx, &op.of(arg(0), arg(1)), &[table, &reduced])
     }
 
@@ -93,16 +93,16 @@ impl GatherPlan {
         &self,
         cx: &mut Cx<'_>,
         table: &Tensor,
-        slices: &Tensor,
         indices: &Tensor,
+        slices: &Tensor,
         op: ScatterOp,
     ) -> Result<Tensor> {
         let out = self.create_table(cx, "out")?;
         cx.push(Program::copy(table, &out));
-        self.update(cx, &out, slices, indices, op).map(|()| out)
+        self.update(cx, &out, indices, slices, op).map(|()| out)
     }
 
-    fn check_slices(&self, slices: &Tensor, indices: &Tensor, op: ScatterOp) -> Result<()> {
+    fn check_slices(&self, indices: &Tensor, slices: &Tensor, op: ScatterOp) -> Result<()> {
         let as_planned = (slices.dtype(), slices.shape()) == (self.dtype, &self.result_shape(indices)?);
         ensure!(
             as_planned,
@@ -121,11 +121,11 @@ impl GatherPlan {
     }
 
     /// What the slices alone reduce to. An entry that no index names has the identity.
-    fn reduced(&self, cx: &mut Cx<'_>, slices: &Tensor, indices: &Tensor, op: ReduceOp) -> Result<Tensor> {
+    fn reduced(&self, cx: &mut Cx<'_>, indices: &Tensor, slices: &Tensor, op: ReduceOp) -> Result<Tensor> {
         let partials = cx.add_blocked_variable(self.dtype, &self.copies()?, "partials", |block| {
             [self.tile_of_copy(block)]
         })?;
-        self.add_updates(cx, &partials, slices, indices, ScatterOp::Reduce(op), true)?;
+        self.add_updates(cx, &partials, indices, slices, ScatterOp::Reduce(op), true)?;
         if self.counts()[2] == 1 {
             return partials.reshape(&self.shape);
         }
@@ -138,8 +138,8 @@ impl GatherPlan {
         &self,
         cx: &mut Cx<'_>,
         table: &Tensor,
-        slices: &Tensor,
         indices: &Tensor,
+        slices: &Tensor,
     ) -> Result<()> {
         let ([outer, entries, inner], by_index) = (self.table_shape(), self.index_shape());
         let (by_entry, by_slice) = ([by_index[0], entries, by_index[2]], [outer, self.lookups, inner]);
@@ -153,8 +153,8 @@ impl GatherPlan {
         let positions = positions(cx, &by_index, 1)?.broadcast_to(&by_index)?;
         let last = plan(cx, positions.dtype(), &by_entry, self.lookups)?.reduced(
             cx,
-            &positions,
             &as_indices(indices, &by_index)?,
+            &positions,
             ReduceOp::Max,
         )?;
         let sources = as_indices(&map(cx, &arg(0).max(0), &[&last])?, &by_entry)?;
@@ -182,8 +182,8 @@ impl GatherPlan {
         &self,
         cx: &mut Cx<'_>,
         copies: &Tensor,
-        slices: &Tensor,
         indices: &Tensor,
+        slices: &Tensor,
         op: ScatterOp,
         clears: bool,
     ) -> Result<()> {

@@ -106,7 +106,7 @@ impl Codelet for Map {
 
     fn estimate(&self, patterns: u32, sizes: &VertexSizes<'_>) -> Cost {
         let (target, len) = (sizes.target(), sizes.elements(0));
-        let repeats = self.patterns[patterns as usize].iter().map(Repeats::runs).sum();
+        let repeats = self.patterns[patterns as usize].iter().map(Repeats::run_count).sum();
         Cost::cycles(self.work.cycles(target, len) + target.worker_cycles(repeats, SLOTS_PER_REPEAT))
             .flops(self.work.flops_per_element * len as u64)
     }

@@ -31,7 +31,8 @@ impl Chain {
         let (op, operands) = match &*expr.0 {
             Term::Arg(position) => return (*position == self.position).then(|| self.gradient.clone()),
             Term::Number(..) => return None,
-            Term::Apply(op, operands) => (*op, operands),
+            Term::TooDeep => return Some(expr.clone()),
+            Term::Apply(op, operands, _) => (*op, operands),
         };
         if let Some(known) = self.done.get(&Arc::as_ptr(&expr.0)) {
             return known.clone();

@@ -18,6 +18,7 @@ use crate::support::load_integers;
 /// The operands of an operation must have one type, which a plain number takes on. Integers wrap, and divide
 /// towards zero, so `%` has the sign of the dividend. `&`, `|`, `^` and `!` take bools or integers, and a shift by the
 /// type's width or more leaves none of the bits. A half-precision result is rounded after every operation, as on the hardware.
+/// Operations may be nested 512 deep.
 #[derive(Clone)]
 pub struct Expr(pub(super) Arc<Term>);
 
@@ -25,8 +26,14 @@ pub(super) enum Term {
     Arg(usize),
     /// Without a type of its own, it takes that of the operands beside it.
     Number(Number, Option<DType>),
-    Apply(Op, Vec<Expr>),
+    /// The last field is its depth.
+    Apply(Op, Vec<Expr>, usize),
+    /// It stands for any expression beyond the limit, which every use of it refuses.
+    TooDeep,
 }
+
+/// Expressions are walked and dropped by recursion.
+pub(super) const MAX_DEPTH: usize = 512;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Number {
@@ -165,6 +172,7 @@ impl Expr {
     }
 
     /// The positions of the arguments that it uses, in rising order.
+    #[doc(hidden)]
     pub fn arguments(&self) -> Vec<usize> {
         let used = self
             .terms()
@@ -174,6 +182,7 @@ impl Expr {
     }
 
     /// This with the arguments that it uses numbered from 0, and their former positions.
+    #[doc(hidden)]
     pub fn without_unused_arguments(&self) -> (Self, Vec<usize>) {
         let used = self.arguments();
         let positions = 0..used.last().map_or(0, |last| last + 1);
@@ -183,6 +192,7 @@ impl Expr {
     }
 
     /// The number of operations in it. One that is used twice counts once.
+    #[doc(hidden)]
     pub fn operations(&self) -> usize {
         self.terms().into_iter().filter(|term| matches!(term, Term::Apply(..))).count()
     }
@@ -190,7 +200,8 @@ impl Expr {
     fn terms(&self) -> Vec<&Term> {
         let (mut seen, mut pending) = (FxHashMap::default(), vec![self]);
         while let Some(expr) = pending.pop() {
-            if let (None, Term::Apply(_, operands)) = (seen.insert(Arc::as_ptr(&expr.0), &*expr.0), &*expr.0)
+            if let (None, Term::Apply(_, operands, _)) =
+                (seen.insert(Arc::as_ptr(&expr.0), &*expr.0), &*expr.0)
             {
                 pending.extend(operands);
             }
@@ -206,8 +217,8 @@ impl Expr {
     fn substitute_once(&self, args: &[Self], done: &mut FxHashMap<*const Term, Self>) -> Self {
         match &*self.0 {
             Term::Arg(position) => args.get(*position).unwrap_or(self).clone(),
-            Term::Number(..) => self.clone(),
-            Term::Apply(op, operands) => done.get(&Arc::as_ptr(&self.0)).cloned().unwrap_or_else(|| {
+            Term::Number(..) | Term::TooDeep => self.clone(),
+            Term::Apply(op, operands, _) => done.get(&Arc::as_ptr(&self.0)).cloned().unwrap_or_else(|| {
                 let replaced =
                     Self::apply(*op, operands.iter().map(|operand| operand.substitute_once(args, done)));
                 done.insert(Arc::as_ptr(&self.0), replaced.clone());
@@ -225,7 +236,14 @@ impl Expr {
     }
 
     pub(super) fn apply(op: Op, operands: impl IntoIterator<Item = Self>) -> Self {
-        Self(Arc::new(Term::Apply(op, operands.into_iter().collect())))
+        let operands: Vec<_> = operands.into_iter().collect();
+        let depth_of = |operand: &Self| match *operand.0 {
+            Term::Arg(_) | Term::Number(..) => 0,
+            Term::Apply(.., depth) => depth,
+            Term::TooDeep => MAX_DEPTH,
+        };
+        let depth = 1 + operands.iter().map(depth_of).max().unwrap_or(0);
+        Self(Arc::new(if depth > MAX_DEPTH { Term::TooDeep } else { Term::Apply(op, operands, depth) }))
     }
 
     /// Terms below `depth` are left out, as shared ones would make the text grow exponentially.
@@ -234,8 +252,9 @@ impl Expr {
             Term::Arg(position) => write!(f, "${position}"),
             Term::Number(Number::Float(value), _) => write!(f, "{:?}", *value as f32),
             Term::Number(Number::Integer(value), _) => write!(f, "{value}"),
+            Term::TooDeep => f.write_str(".."),
             Term::Apply(..) if depth == 0 => f.write_str(".."),
-            Term::Apply(op, operands) => {
+            Term::Apply(op, operands, _) => {
                 write!(f, "{op}")?;
                 for (position, operand) in operands.iter().enumerate() {
                     f.write_str(if position == 0 { "(" } else { ", " })?;

@@ -6,7 +6,7 @@ use poplar_sim::half::f16;
 use poplar_sim::{DType, Error, Result, ensure};
 use rustc_hash::FxHashMap;
 
-use super::expr::{Expr, Number, Op, Term};
+use super::expr::{Expr, MAX_DEPTH, Number, Op, Term};
 use crate::support::integers::limits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,11 +65,12 @@ impl Builder {
         let dtype = match &*expr.0 {
             Term::Arg(position) => self.typed.args.get(*position).copied(),
             Term::Number(_, dtype) => *dtype,
-            Term::Apply(Op::Cast(dtype), _) => Some(*dtype),
-            Term::Apply(Op::Equal | Op::Less | Op::LessEqual, _) => Some(DType::Bool),
-            Term::Apply(Op::CastLike, operands) => self.own_type(&operands[1]),
-            Term::Apply(Op::Index | Op::Position, _) => Some(DType::I64),
-            Term::Apply(op, operands) => self.common_type(&operands[usize::from(*op == Op::Select)..]),
+            Term::TooDeep => None,
+            Term::Apply(Op::Cast(dtype), ..) => Some(*dtype),
+            Term::Apply(Op::Equal | Op::Less | Op::LessEqual, ..) => Some(DType::Bool),
+            Term::Apply(Op::CastLike, operands, _) => self.own_type(&operands[1]),
+            Term::Apply(Op::Index | Op::Position, ..) => Some(DType::I64),
+            Term::Apply(op, operands, _) => self.common_type(&operands[usize::from(*op == Op::Select)..]),
         };
         self.own_types.insert(Arc::as_ptr(&expr.0), dtype);
         dtype
@@ -101,7 +102,13 @@ impl Builder {
                     ),
                 )
             }
-            Term::Apply(op, operands) => self.apply(*op, operands, wanted)?,
+            Term::TooDeep => {
+                return Err(poplar_sim::Error::invalid(
+                    "expression",
+                    format!("is nested more than {MAX_DEPTH} deep"),
+                ));
+            }
+            Term::Apply(op, operands, _) => self.apply(*op, operands, wanted)?,
         };
         self.emitted.insert((Arc::as_ptr(&expr.0), wanted), register);
         Ok(register)

@@ -97,7 +97,9 @@ impl Reduce {
         let to = match self.from {
             DType::F32 | DType::F16 => DType::F32,
             from if self.divisor.is_some() && from != DType::U64 => DType::I64,
-            from if from.size() < self.to.size() => self.to,
+            from if from.size() < self.to.size() && !matches!(self.op, ReduceOp::Max | ReduceOp::Min) => {
+                self.to
+            }
             from => from,
         };
         Self { to, divisor: None, ..self }

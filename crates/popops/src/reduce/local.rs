@@ -121,7 +121,7 @@ impl Codelet for ReduceInPlace {
     fn estimate(&self, pattern: u32, sizes: &VertexSizes<'_>) -> Cost {
         let (target, terms, results) = (sizes.target(), sizes.elements(0), sizes.elements(1));
         let cycles = self.reduce.cycles(target, terms.div_ceil(results), results)
-            + target.worker_cycles(self.patterns[pattern as usize].runs(), 2);
+            + target.worker_cycles(self.patterns[pattern as usize].run_count(), 2);
         Cost::cycles(cycles).flops(self.reduce.flops(terms, results))
     }
 

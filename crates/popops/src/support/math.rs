@@ -1,7 +1,7 @@
 //! Transcendental functions on eight floats at once.
 //!
 //! Every step is exactly rounded, so each SIMD level gives the same bits. The polynomials are minimax fits, and
-//! each function is within 3 units in the last place.
+//! `exp`, `erf`, `tanh` and `sigmoid` are within 3 units in the last place.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x8, i32x8};

@@ -4,6 +4,7 @@ mod floats;
 pub(crate) mod integers;
 pub mod math;
 mod numbers;
+pub mod rows;
 mod scratch;
 mod splits;
 
@@ -11,11 +12,12 @@ pub use floats::{Floats, fold_lanes, sum, write_floats};
 pub use integers::{load_integers, store_integers, widened};
 pub use numbers::Number;
 pub use scratch::Scratch;
-pub use splits::{block_sizes, first_tile};
+pub use splits::{MEMORY_PROPORTION, block_sizes, first_tile, memory_budget};
 
-pub use crate::fill::fill_cycles;
-pub use crate::loops::{Sequence, choose_slice, choose_slice_cycles, counted_loop, update_chosen};
+pub use crate::fill::{fill_cycles, zeros};
+pub use crate::loops::{choose_slice, choose_slice_cycles, counted_loop, update_chosen};
 pub use crate::map::map_reusing;
-pub use crate::rearrange::{transpose, transpose_cycles};
 pub use crate::reduce::{sum_partials, sum_partials_cycles};
+pub use crate::sequence::Sequence;
 pub use crate::stash::Stash;
+pub use crate::transpose::{transpose, transpose_cycles};

@@ -1,5 +1,20 @@
 //! Helpers for planners.
 
+use poplar_sim::{Result, Target, ensure};
+
+/// The share of a tile that a plan's temporaries may take, unless the user chooses.
+pub const MEMORY_PROPORTION: f64 = 0.6;
+
+/// That share in bytes.
+pub fn memory_budget(target: &Target, proportion: f64, place: &str) -> Result<u64> {
+    ensure!(
+        proportion > 0.0 && proportion <= 1.0,
+        place,
+        "the memory proportion must be above 0 and at most 1, not {proportion}"
+    );
+    Ok((target.tile_bytes as f64 * proportion) as u64)
+}
+
 /// The sizes of block worth trying when `len` is cut into at most `max_blocks` at multiples of `grain`: for each
 /// number of blocks, the smallest size that gives it. Largest first.
 pub fn block_sizes(len: usize, grain: usize, max_blocks: usize) -> impl Iterator<Item = usize> + Clone {

@@ -58,7 +58,7 @@ proptest! {
         let marks = ArrayD::from_shape_fn(&*shape, |at| greatest.broadcast(&*shape).unwrap()[&at] == at[axis] as i64);
         let x = device.scattered_input(in_type(&values, kind));
         let [max, min] = [popops::arg_max, popops::arg_min].map(|find| find(&mut device.cx(), &x, axis).unwrap());
-        let hot = popops::one_hot(&mut device.cx(), &max, shape[axis], axis).unwrap();
+        let hot = popops::one_hot(&mut device.cx(), &max, axis, shape[axis]).unwrap();
         prop_assert_eq!(device.run(&[&max, &min, &hot]).outputs, [first(-1).into(), first(1).into(), marks.into()]);
     }
 
@@ -78,7 +78,8 @@ proptest! {
             values
         }
         let inputs = [device.scattered_input(floats.clone()), device.scattered_input(integers.clone())];
-        let [of_floats, of_integers] = inputs.map(|x| popops::cumulative(&mut device.cx(), &x, axis, op, exclusive).unwrap());
+        let cumulative = if exclusive { popops::cumulative_exclusive } else { popops::cumulative };
+        let [of_floats, of_integers] = inputs.map(|x| cumulative(&mut device.cx(), &x, axis, op).unwrap());
         let run = device.run(&[&of_floats, &of_integers]);
         assert_close(&run.outputs[0], &scan(floats.mapv(f64::from), axis, exclusive, is_product.into(), |a, b| if is_product { a * b } else { a + b }), 1e-4);
         prop_assert_eq!(&run.outputs[1], &scan(integers, axis, exclusive, is_product.into(), if is_product { i64::wrapping_mul } else { i64::wrapping_add }).into());
@@ -150,7 +151,7 @@ fn a_long_axis_is_never_gathered_onto_one_tile() {
         |cx, x, _| popops::arg_max(cx, x, 0),
         |cx, x, _| Ok(popops::top_k(cx, x, 0, 10, SortOrder::Descending)?.values),
         |cx, x, _| Ok(popops::sort(cx, x, 0, SortOrder::Ascending)?.values),
-        |cx, x, _| popops::cumulative(cx, x, 0, ReduceOp::Sum, false),
+        |cx, x, _| popops::cumulative(cx, x, 0, ReduceOp::Sum),
         |cx, x, indices| popops::gather_elements(cx, x, indices, 0),
         |cx, x, indices| popops::scatter(cx, x, indices, 0, x, ScatterOp::Replace),
     ];
@@ -164,5 +165,14 @@ fn a_long_axis_is_never_gathered_onto_one_tile() {
             bytes < LEN as u64 * 4 / if number < 4 { 40 } else { 3 },
             "operation {number} needs {bytes} B on a tile"
         );
+    }
+}
+
+#[test]
+fn iota_counts_only_as_far_as_its_type() {
+    use poplar_sim::DType::{F16, I8, U8};
+    for (dtype, most) in [(U8, 256), (I8, 128), (F16, 2049)] {
+        let fits = |len| popops::iota(&mut Device::new(1).cx(), dtype, len).is_ok();
+        assert!(fits(most) && !fits(most + 1));
     }
 }

@@ -78,3 +78,15 @@ fn each_half_of_it_works_alone() {
         .iter()
         .for_each(|output| assert_close(output, &expected, 0.0));
 }
+
+#[test]
+fn a_mean_stays_within_the_range_of_its_terms() {
+    let (mut device, large) = (Device::new(2), [poplar_sim::half::f16::from_f32(40_000.0); 2]);
+    let replicas = [0, 1].map(|tile| device.input_on(tile, large));
+    all_reduce(&mut device.cx(), &replicas, ReduceOp::Mean).unwrap();
+    let bytes = [0, 1].map(|tile| device.input_on(tile, [200_u8; 2]));
+    assert!(
+        test_device::error_of(all_reduce(&mut device.cx(), &bytes, ReduceOp::Mean)).contains("needs floats")
+    );
+    assert_eq!(device.eval(&replicas[1]), large.into());
+}

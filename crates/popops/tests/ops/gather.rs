@@ -21,7 +21,7 @@ proptest! {
         let table = if planned { plan.create_table(&device.graph, "table").unwrap() } else { device.scattered_input(values.view()) };
         device.graph.set_initial_value(&table, values.view()).unwrap();
         let out = plan.build(&mut device.cx(), &table, &indices).unwrap();
-        let scattered = plan.scatter_sum(&mut device.cx(), &out, &indices).unwrap();
+        let scattered = plan.scatter_sum(&mut device.cx(), &indices, &out).unwrap();
         let mut sums = values.mapv(f64::from);
         sums.axis_iter_mut(Axis(axis)).enumerate().for_each(|(at, mut slice)| slice *= positions.iter().filter(|&&pick| pick == at).count() as f64);
         let run = device.run(&[&out, &scattered]);
@@ -88,7 +88,7 @@ fn a_scatter_that_is_split_over_time_keeps_its_sums() {
     let (ones, indices) =
         (device.input(vec![f16::ONE; 3001]), device.input((0..3001).map(|at| at % 5).collect::<Vec<i32>>()));
     let plan = GatherPlan::new(&device.graph, DType::F16, &[6], 0, 3001).unwrap();
-    let counts = plan.scatter_sum(&mut device.cx(), &ones, &indices).unwrap();
+    let counts = plan.scatter_sum(&mut device.cx(), &indices, &ones).unwrap();
     let run = device.run(&[&counts]);
     assert_eq!(run.outputs[0], [601.0, 600.0, 600.0, 600.0, 600.0, 0.0].map(f16::from_f32).into());
     assert!(run.profile.steps.iter().filter(|step| step.name == "scatter").count() > 1);

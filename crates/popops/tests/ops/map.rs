@@ -195,3 +195,14 @@ fn heavy_or_bulky_work_leaves_a_crowded_operand() {
         [1, 64, 64]
     );
 }
+
+#[test]
+fn an_expression_too_deep_for_the_stack_is_refused() {
+    let mut device = Device::new(1);
+    let (x, counted) = (device.input([0_i32]), |depth| (0..depth).fold(arg(0), |sum, _| sum + 1));
+    assert!(
+        error_of(map(&mut device.cx(), &counted(1_000_000), &[&x])).contains("nested more than 512 deep")
+    );
+    let deepest = map(&mut device.cx(), &counted(512), &[&x]).unwrap();
+    assert_eq!(device.eval(&deepest), [512].into());
+}

@@ -96,3 +96,14 @@ fn large_shares_are_reduced_where_they_lie() {
         );
     }
 }
+
+#[test]
+fn a_maximum_is_found_before_it_is_converted() {
+    for tiles in [1, 2, 5] {
+        let mut device = Device::new(tiles);
+        let x = device.input([[-1_i32; 512], [5; 512]].concat());
+        let max =
+            popops::reduce_as(&mut device.cx(), &x, &[0], ReduceOp::Max, poplar_sim::DType::U64).unwrap();
+        assert_eq!(device.eval(&max).to_vec::<u64>().unwrap(), [5]);
+    }
+}

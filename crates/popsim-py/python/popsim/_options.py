@@ -1,4 +1,4 @@
-"""The keyword options. Each means what the command's flag of that name does."""
+"""The keyword options. Each means what the command's flag of that name does, but `batch_size` cuts no data."""
 
 import json
 import os

@@ -79,12 +79,12 @@ class Profile:
 
     @property
     def tiles(self) -> dict[str, NDArray[np.int64]]:
-        """Bytes on each tile: `total`, `variables`, `temporaries`, `code`, `exchange_code`, `vertex_state`, `stack`."""
+        """Each tile's bytes: `total`, `always_live`, `temporaries`, `code`, `exchange_code`, `vertex_state`, `stack`."""
         tiles = self._data["memory"]["tiles"]
         return {part: np.array([min(tile[part], 2**63 - 1) for tile in tiles], np.int64) for part in tiles[0]}
 
     @property
-    def nodes(self) -> list[Record]:
+    def ops(self) -> list[Record]:
         """A flat record for each ONNX node, as `pandas.DataFrame` takes them."""
         return [
             {key: value for key, value in _record(op).items() if key != "plans"} | {"plan": "; ".join(op["plans"])}
@@ -93,7 +93,7 @@ class Profile:
 
     @property
     def steps(self) -> list[Record]:
-        """A flat record for each step. Its `op` is a position in `nodes`."""
+        """A flat record for each step. Its `op` is a position in `ops`."""
         return [_record(step) for step in self._data["steps"]]
 
     def tensors(self, tile: int | None = None) -> list[Record]:

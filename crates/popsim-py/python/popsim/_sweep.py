@@ -75,16 +75,16 @@ def _measure_bytes(model: bytes, options: str) -> Record:
     return _measure(_native.Model.from_bytes(model, ""), options)
 
 
-def _on_threads(model: _native.Model, jobs: list[str], workers: int | None) -> list[Record]:
-    pool = ThreadPoolExecutor(workers or os.cpu_count())
+def _on_threads(model: _native.Model, encoded: list[str], jobs: int | None) -> list[Record]:
+    pool = ThreadPoolExecutor(jobs or os.cpu_count())
     try:
-        return list(pool.map(_measure, itertools.repeat(model), jobs))
+        return list(pool.map(_measure, itertools.repeat(model), encoded))
     finally:
         # After Ctrl-C, the points that have not begun never do.
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _on_ray(model: _native.Model, jobs: list[str], workers: int | None) -> list[Record]:
+def _on_ray(model: _native.Model, encoded: list[str], jobs: int | None) -> list[Record]:
     try:
         import ray
     except ImportError as error:
@@ -93,11 +93,11 @@ def _on_ray(model: _native.Model, jobs: list[str], workers: int | None) -> list[
     shared, measure = ray.put(model.to_bytes()), ray.remote(_measure_bytes)
     records: dict[int, Record] = {}
     running: dict[Any, int] = {}
-    waiting = enumerate(jobs)
+    waiting = enumerate(encoded)
     try:
-        while len(records) < len(jobs):
-            for number, job in itertools.islice(waiting, (workers or len(jobs)) - len(running)):
-                running[measure.remote(shared, job)] = number
+        while len(records) < len(encoded):
+            for number, options in itertools.islice(waiting, (jobs or len(encoded)) - len(running)):
+                running[measure.remote(shared, options)] = number
             (done,), _ = ray.wait(list(running))
             number = running.pop(done)
             try:
@@ -107,7 +107,7 @@ def _on_ray(model: _native.Model, jobs: list[str], workers: int | None) -> list[
     finally:
         for task in running:
             ray.cancel(task)
-    return [records[number] for number in range(len(jobs))]
+    return [records[number] for number in range(len(encoded))]
 
 
 def sweep(
@@ -115,7 +115,7 @@ def sweep(
     grid: Mapping[str, Any] | Iterable[Point],
     *,
     backend: Literal["threads", "ray"] = "threads",
-    workers: int | None = None,
+    jobs: int | None = None,
     **options: Unpack[TrainingOptions],
 ) -> list[Record]:
     """Profiles each point of `grid`, and returns a flat record for each, in order.
@@ -124,30 +124,30 @@ def sweep(
     the model's dimensions, an option, or a key of the target. `options` hold for every point.
 
     A record has its point's keys, `fits`, `error`, and the cycles and memory. Where a point fails, `error` says why and
-    the rest is None. `workers` points run at once: by default one for each core, here or on the Ray cluster.
+    the rest is None. `jobs` points run at once: by default one for each core, here or on the Ray cluster.
     """
     backends = {"threads": _on_threads, "ray": _on_ray}
     if backend not in backends:
         raise InvalidError(f"`backend` is `{backend}`, but must be one of {', '.join(backends)}")
-    if workers is not None and workers < 1:
-        raise InvalidError(f"`workers` must be at least 1, not {workers}")
+    if jobs is not None and jobs < 1:
+        raise InvalidError(f"`jobs` must be at least 1, not {jobs}")
     for key in options.keys() & (Target.__annotations__.keys() - TrainingOptions.__annotations__.keys()):
         raise TypeError(f"`{key}` is a key of the target: put it in the grid, or give target=Target({key}=...)")
     check_names(options, TrainingOptions)
     loaded, points = _model.load(model), _points(grid)
     dimensions = {dim for given in _model.signature(loaded)[0] for dim in given.shape if isinstance(dim, str)}
     # Points run side by side, so each takes one thread unless there are few.
-    at_once = min(workers or len(points), len(points)) or 1
+    at_once = min(jobs or len(points), len(points)) or 1
     fixed = {"threads": max(1, (os.cpu_count() or 1) // at_once) if backend == "threads" else 1, **options}
 
-    jobs: dict[int, str] = {}
+    encoded: dict[int, str] = {}
     records: dict[int, Record] = {}
     for number, point in enumerate(points):
         try:
-            jobs[number] = _options_at(point, fixed, dimensions)
+            encoded[number] = _options_at(point, fixed, dimensions)
         except (PopsimError, TypeError) as error:
             records[number] = _failure(error)
-    records.update(zip(jobs, backends[backend](loaded, list(jobs.values()), workers), strict=True))
+    records.update(zip(encoded, backends[backend](loaded, list(encoded.values()), jobs), strict=True))
     return [
         {key: _label(value) if isinstance(value, Target) else value for key, value in point.items()} | records[number]
         for number, point in enumerate(points)

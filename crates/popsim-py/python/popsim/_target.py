@@ -49,6 +49,8 @@ class Target:
     control_code_bytes: int
 
     def __init__(self, source: str | os.PathLike[str] = "ipu2", /, **changes: str | float) -> None:
+        if "base" in changes and source != "ipu2":
+            raise InvalidError(f"target: cannot start from both {os.fspath(source)} and a `base`")
         vars(self).update(json.loads(_native.load_target(str(changes.pop("base", os.fspath(source))))))
         self._change(changes)
 

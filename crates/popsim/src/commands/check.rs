@@ -10,7 +10,7 @@ use popart_ir::{
 use poplar_sim::HalfOverflow;
 use serde::Deserialize;
 
-use crate::flags::{Device, DeviceFlags};
+use crate::flags::{Device, DeviceFlags, PatternFlags};
 use crate::{Failed, console, files};
 
 /// How far below a given folder cases are looked for. It also ends a loop of links.
@@ -29,6 +29,8 @@ pub(crate) struct Args {
     atol: Option<f64>,
     #[command(flatten)]
     device: DeviceFlags,
+    #[command(flatten)]
+    patterns: PatternFlags,
 }
 
 fn tolerance(text: &str) -> Result<f64, String> {
@@ -52,7 +54,7 @@ impl Default for Tolerance {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let device = args.device.open(HalfOverflow::Infinity)?;
+    let device = args.device.open(HalfOverflow::Infinity)?.with_patterns(&args.patterns)?;
     let (mut cases, mut seen) = (Vec::new(), std::collections::HashSet::new());
     for folder in &args.folders {
         let found = find_cases(folder, 0)?;

@@ -8,7 +8,7 @@ use popart_ir::{Array, Builder, Model, Optimizer, Session, Training, TrainingSes
 use poplar_sim::{DType, HalfOverflow};
 use popsim_jobs::random;
 
-use crate::flags::{DeviceFlags, OutputFlags};
+use crate::flags::{DeviceFlags, OutputFlags, PatternFlags};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, train};
 use crate::{console, files, summary};
@@ -27,13 +27,15 @@ pub(crate) struct Args {
     #[command(flatten)]
     device: DeviceFlags,
     #[command(flatten)]
+    patterns: PatternFlags,
+    #[command(flatten)]
     output: OutputFlags,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     let mut output = args.output.clone();
     let page = output.report.get_or_insert_with(default_page).clone();
-    let device = args.device.open(HalfOverflow::Saturate)?;
+    let device = args.device.open(HalfOverflow::Saturate)?.with_patterns(&args.patterns)?;
     let mut report = Report::new(&output, "Demo: a training step of a digit classifier".into())?;
     console::note(
         "Training a classifier of handwritten digits (data: E. Alpaydin and C. Kaynak, CC BY 4.0).\n",

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use poplar_sim::Profile;
 
 use crate::flags::OutputFlags;
@@ -28,11 +28,7 @@ fn read(path: &Path) -> Result<Profile> {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     files::check_writable(args.output.files())?;
-    for input in args.against.iter().chain([&args.saved]).filter_map(|path| path.canonicalize().ok()) {
-        let is_replaced =
-            args.output.files().any(|output| output.canonicalize().is_ok_and(|output| output == input));
-        ensure!(!is_replaced, "cannot write over {}, which is being read", input.display());
-    }
+    files::check_not_read(args.output.files(), args.against.iter().chain([&args.saved]).cloned())?;
     let (mut profile, mut against) = (read(&args.saved)?, args.against.as_deref().map(read).transpose()?);
     // Two profiles of one model are told apart by their files.
     if let Some((other, path)) =

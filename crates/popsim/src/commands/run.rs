@@ -10,7 +10,9 @@ use popsim_jobs::random;
 use crate::console;
 use crate::files::{self, borrowed};
 use crate::fit::FitFlag;
-use crate::flags::{DeviceFlags, InputFlags, OutputFlags, ScalingFlags, ShapeFlags, TrainingFlags};
+use crate::flags::{
+    DeviceFlags, InputFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags,
+};
 use crate::report::{Report, timed};
 
 /// Random inputs up to this size are made before compiling, in case their values decide a shape. Larger ones wait
@@ -31,6 +33,8 @@ struct CommonArgs {
     fit: FitFlag,
     #[command(flatten)]
     device: DeviceFlags,
+    #[command(flatten)]
+    patterns: PatternFlags,
     #[command(flatten)]
     output: OutputFlags,
 }
@@ -59,9 +63,15 @@ pub(crate) struct RunArgs {
 }
 
 impl CommonArgs {
-    fn open(&self) -> Result<(Report<'_>, Model, SessionOptions)> {
+    fn open(&self, out: Option<&PathBuf>) -> Result<(Report<'_>, Model, SessionOptions)> {
+        let written = || out.into_iter().chain(self.output.files());
+        files::check_writable(written())?;
+        files::check_not_read(
+            written(),
+            self.inputs.files().chain([self.model.clone(), self.device.target_file()]),
+        )?;
         let (device, mut report) = (
-            self.device.open(HalfOverflow::Saturate)?,
+            self.device.open(HalfOverflow::Saturate)?.with_patterns(&self.patterns)?,
             Report::new(&self.output, popsim_jobs::title(&self.model))?,
         );
         let file = files::model_file(&self.model)?;
@@ -73,7 +83,7 @@ impl CommonArgs {
 }
 
 pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
-    let (mut report, model, options) = args.common.open()?;
+    let (mut report, model, options) = args.common.open(None)?;
     let inputs = args.common.inputs.read(&model)?;
     let options =
         args.common.fit.apply(&model, args.training.apply(options)?, &borrowed(&inputs), &mut report)?;
@@ -83,8 +93,7 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
 }
 
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
-    let (mut report, model, options) = args.common.open()?;
-    files::check_writable(args.out.iter().chain(args.common.output.files()))?;
+    let (mut report, model, options) = args.common.open(args.out.as_ref())?;
     let mut inputs = args.common.inputs.read(&model)?;
     let lacks = |inputs: &[(String, Array)], name: &str| inputs.iter().all(|(given, _)| given != name);
     let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {

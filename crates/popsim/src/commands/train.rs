@@ -8,7 +8,8 @@ use popart_ir::{Array, Model, TrainingSession};
 use poplar_sim::HalfOverflow;
 
 use crate::fit::FitFlag;
-use crate::flags::{DeviceFlags, OutputFlags, ScalingFlags, ShapeFlags, TrainingFlags};
+use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags};
+use crate::interrupt::{Interrupt, Interrupted};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, train};
 use crate::{Failed, console, files};
@@ -35,7 +36,7 @@ pub(crate) struct Args {
     /// Write the model with its trained weights
     #[arg(long, value_name = "FILE.onnx")]
     save: Option<PathBuf>,
-    /// Write the weights and the optimizer's state, every minute and at the end
+    /// Write the weights and the optimizer's state, every minute, at the end, and on Ctrl-C
     #[arg(long, value_name = "FILE")]
     checkpoint: Option<PathBuf>,
     /// Continue from a checkpoint, for --steps or --epochs more
@@ -52,6 +53,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     device: DeviceFlags,
     #[command(flatten)]
+    patterns: PatternFlags,
+    #[command(flatten)]
     output: OutputFlags,
 }
 
@@ -61,10 +64,18 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .loss(true)?
         .context("train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME")?;
     let (device, mut report) = (
-        args.device.open(HalfOverflow::Saturate)?,
+        args.device.open(HalfOverflow::Saturate)?.with_patterns(&args.patterns)?,
         Report::new(&args.output, popsim_jobs::title(&args.model))?,
     );
     files::check_writable(args.save.iter().chain(&args.checkpoint).chain(args.output.files()))?;
+    // A model may be saved over itself, and a checkpoint over the one that was resumed.
+    let read = || args.data.iter().cloned().chain([args.device.target_file()]);
+    files::check_not_read(&args.save, read().chain(args.resume.clone()))?;
+    files::check_not_read(&args.checkpoint, read().chain([args.model.clone()]))?;
+    files::check_not_read(
+        args.output.files(),
+        read().chain([args.model.clone()]).chain(args.resume.clone()),
+    )?;
     let file = files::model_file(&args.model)?;
     let model = timed(&mut report.wall.load_s, || Model::load(file))?;
     let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
@@ -74,7 +85,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let steps = args.steps.into_iter().chain(by_epochs).min().unwrap_or(batches.per_epoch());
 
     let options = args.shapes.bind(args.scaling.apply(device.options_for(&model, args.scaling.replicas)))?;
-    let training = args.training.training(loss);
+    let training = args.training.training(loss)?;
     let options = args.fit.apply(&model, options.training(training.clone()), &batches.at(0)?, &mut report)?;
     let mut session = TrainingSession::new(model, training, options)?;
     ensure!(
@@ -104,11 +115,18 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         Ok(args.checkpoint.iter().try_for_each(|path| session.save_checkpoint(path)).and(saved)?)
     };
     let mut last_checkpoint = Instant::now();
+    let mut interrupt = None;
     train(&mut session, &mut batches, steps, &mut report, |session| {
-        if last_checkpoint.elapsed() >= CHECKPOINT_PERIOD {
+        // Until a step has been taken, there is nothing to keep.
+        if interrupt.is_none() && args.checkpoint.is_some() {
+            interrupt = Some(Interrupt::catch()?);
+        }
+        let is_interrupted = interrupt.as_ref().is_some_and(Interrupt::has_come);
+        if is_interrupted || last_checkpoint.elapsed() >= CHECKPOINT_PERIOD {
             save(session, None)?;
             last_checkpoint = Instant::now();
         }
+        ensure!(!is_interrupted, Interrupted(session.steps()));
         Ok(())
     })?;
     save(&session, args.save.as_deref())?;
@@ -117,13 +135,19 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
 fn weights_that_are_not_finite(session: &TrainingSession) -> Result<Vec<String>> {
     let weights = session.read_weights()?.into_iter();
+    // A fill may claim any size.
+    let stored = |weight: &Array| {
+        if let Array::Device(data) = weight { data.as_splat().map(Array::from) } else { None }
+    };
     Ok(weights
-        .filter(|(_, weight)| weight.to_f64().iter().any(|value| !value.is_finite()))
+        .filter(|(_, weight)| {
+            stored(weight).as_ref().unwrap_or(weight).to_f64().iter().any(|value| !value.is_finite())
+        })
         .map(|(name, _)| name)
         .collect())
 }
 
-/// The arrays that the model and the loss need, in the types that the model declares.
+/// The arrays that the model and the loss need.
 fn read_data(path: Option<&Path>, model: &Model, labels: Option<&str>) -> Result<Vec<(String, Array)>> {
     let needed: Vec<_> = model.inputs().iter().map(|input| &*input.name).chain(labels).collect();
     let mut arrays = path

@@ -75,6 +75,20 @@ pub(crate) fn check_writable<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -
     Ok(())
 }
 
+/// Refuses to write over what the command reads.
+pub(crate) fn check_not_read<'a>(
+    written: impl IntoIterator<Item = &'a PathBuf>,
+    read: impl IntoIterator<Item = PathBuf>,
+) -> Result<()> {
+    let read: Vec<_> =
+        read.into_iter().filter_map(|path| path.canonicalize().ok()).filter(|path| path.is_file()).collect();
+    for path in written {
+        let is_read = path.canonicalize().is_ok_and(|path| read.contains(&path));
+        ensure!(!is_read, "cannot write over {}, which is being read", path.display());
+    }
+    Ok(())
+}
+
 pub(crate) fn borrowed(arrays: &[(String, Array)]) -> Vec<(&str, Array)> {
     arrays.iter().map(|(name, array)| (&**name, array.clone())).collect()
 }

@@ -19,6 +19,13 @@ pub(crate) struct InputFlags {
 }
 
 impl InputFlags {
+    /// Every path that the flags might mean.
+    pub(crate) fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let named =
+            self.input.iter().flat_map(|text| text.match_indices('=').map(|(at, _)| text[at + 1..].into()));
+        named.chain(self.inputs.clone())
+    }
+
     /// `--input` takes the place of an array of the same name in `--inputs`.
     pub(crate) fn read(&self, model: &Model) -> Result<Vec<(String, Array)>> {
         let mut arrays = self

@@ -1,16 +1,9 @@
-//! Flags that say what to train, and which patterns to use.
+//! Flags that say what to train.
 
-use anyhow::{Result, bail, ensure};
-use clap::{Args, ValueEnum};
-use popart_ir::{Loss, Optimizer, PatternLevel, Patterns, SessionOptions, Training};
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Method {
-    Sgd,
-    Adam,
-    Adamw,
-    Lamb,
-}
+use anyhow::{Result, ensure};
+use clap::Args;
+use popart_ir::{Loss, Optimizer, SessionOptions, Training};
+use popsim_jobs::options::{self, OPTIMIZERS};
 
 #[derive(Args)]
 #[command(next_help_heading = "Training")]
@@ -25,8 +18,8 @@ pub(crate) struct TrainingFlags {
     #[arg(long, value_name = "N", value_parser = super::at_least_one())]
     pub batch_size: Option<usize>,
     /// [default: sgd]
-    #[arg(long, value_enum, requires = "loss")]
-    optimizer: Option<Method>,
+    #[arg(long, value_parser = OPTIMIZERS, requires = "loss")]
+    optimizer: Option<String>,
     /// The learning rate [default: 0.01 for sgd, else 0.001]
     #[arg(long, value_name = "X", requires = "loss")]
     pub lr: Option<f32>,
@@ -53,83 +46,30 @@ pub(crate) struct TrainingFlags {
 impl TrainingFlags {
     /// `needs_data` is false where labels only need a shape, so that they need no name either.
     pub(crate) fn loss(&self, needs_data: bool) -> Result<Option<Loss>> {
-        let Some(loss) = &self.loss else { return Ok(None) };
-        let added = match &**loss {
-            "cross-entropy" => Loss::CrossEntropy,
-            "mse" => Loss::MeanSquaredError,
-            tensor => {
-                ensure!(
-                    self.labels.is_none(),
-                    "--labels goes with --loss cross-entropy or mse, not with `{tensor}`"
-                );
-                return Ok(Some(tensor.into()));
-            }
-        };
-        if needs_data && self.labels.is_none() {
-            bail!("--loss {loss} needs --labels NAME");
-        }
-        Ok(Some(added(self.labels.clone().unwrap_or_else(|| "labels".into()))))
+        let Some(name) = &self.loss else { return Ok(None) };
+        let loss = options::loss(name, self.labels.as_deref())?;
+        ensure!(
+            !needs_data || self.labels.is_some() || loss.labels().is_none(),
+            "--loss {name} needs --labels NAME"
+        );
+        Ok(Some(loss))
     }
 
-    pub(crate) fn training(&self, loss: Loss) -> Training {
-        let optimizer = match self.optimizer.unwrap_or(Method::Sgd) {
-            Method::Sgd => Optimizer::sgd(self.lr.unwrap_or(0.01)),
-            Method::Adam => Optimizer::adam(self.lr.unwrap_or(0.001)),
-            Method::Adamw => Optimizer::adamw(self.lr.unwrap_or(0.001)),
-            Method::Lamb => Optimizer::lamb(self.lr.unwrap_or(0.001)),
-        };
-        let optimizer = optimizer
+    pub(crate) fn training(&self, loss: Loss) -> Result<Training> {
+        let optimizer = options::optimizer(self.optimizer.as_deref(), self.lr)?
             .momentum(self.momentum)
             .nesterov(self.nesterov)
             .weight_decay(self.weight_decay)
             .loss_scaling(self.loss_scaling);
         let optimizer = self.clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm);
-        self.freeze.iter().fold(Training::new(loss, optimizer), |training, name| training.freeze(name))
+        Ok(self.freeze.iter().fold(Training::new(loss, optimizer), |training, name| training.freeze(name)))
     }
 
     /// For commands that only compile.
     pub(crate) fn apply(&self, options: SessionOptions) -> Result<SessionOptions> {
         let options = self.batch_size.into_iter().fold(options, SessionOptions::batch_size);
-        Ok(self.loss(false)?.into_iter().fold(options, |options, loss| options.training(self.training(loss))))
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Level {
-    None,
-    Minimal,
-    Default,
-    All,
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Patterns")]
-pub(crate) struct PatternFlags {
-    /// The patterns to start from
-    #[arg(long, value_enum, value_name = "LEVEL", default_value = "default")]
-    patterns: Level,
-    /// Switch a pattern on
-    #[arg(long, value_name = "NAME")]
-    enable_pattern: Vec<String>,
-    /// Switch a pattern off
-    #[arg(long, value_name = "NAME")]
-    disable_pattern: Vec<String>,
-}
-
-impl PatternFlags {
-    pub(crate) fn patterns(&self) -> Result<Patterns> {
-        let level = match self.patterns {
-            Level::None => PatternLevel::None,
-            Level::Minimal => PatternLevel::Minimal,
-            Level::Default => PatternLevel::Default,
-            Level::All => PatternLevel::All,
-        };
-        let mut switches = self
-            .enable_pattern
-            .iter()
-            .map(|name| (name, true))
-            .chain(self.disable_pattern.iter().map(|name| (name, false)));
-        Ok(switches
-            .try_fold(Patterns::new(level), |patterns, (name, enabled)| patterns.with(name, enabled))?)
+        self.loss(false)?
+            .into_iter()
+            .try_fold(options, |options, loss| Ok(options.training(self.training(loss)?)))
     }
 }

@@ -1,5 +1,7 @@
 //! The command as a script sees it: flags, JSON keys, files and exit statuses.
 
+mod bad_input;
+mod fixtures;
 mod hub;
 mod reports;
 

@@ -49,7 +49,7 @@ impl Serve {
                 target.worker_cycles(blocks, batch.div_ceil(target.vector_width(self.dtype)) as u64 + 8)
             }
             Pass::WeightGradient => {
-                blocks as u64 * poplin::block_cycles(target, self.dtype, [height, batch, width])
+                blocks as u64 * poplin::support::block_cycles(target, self.dtype, [height, batch, width])
             }
             _ => self.product().cycles_if(
                 true,

@@ -49,7 +49,7 @@ impl DynamicParams {
             limit,
             input_gradient: false,
             weight_gradient: false,
-            memory_proportion: 0.6,
+            memory_proportion: popops::support::MEMORY_PROPORTION,
         }
     }
 

@@ -70,7 +70,13 @@ impl SparseMatrix {
                 place,
                 "({row}, {column}) is outside {rows}×{columns}, counting from 1"
             );
-            *entries.entry([row - 1, column - 1]).or_default() += value;
+            let sum = entries.entry([row - 1, column - 1]).or_default();
+            *sum += value;
+            ensure!(
+                sum.is_finite(),
+                place,
+                "the entries at ({row}, {column}) add up to more than an f32 holds"
+            );
             if let Some(sign) = mirror.filter(|_| row != column) {
                 *entries.entry([column - 1, row - 1]).or_default() += sign * value;
             }

@@ -2,10 +2,10 @@
 
 mod matrix_market;
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use poplar_sim::ndarray::Array2;
-use poplar_sim::{Result, element_count, ensure};
+use poplar_sim::{Error, Result, bytemuck, element_count, ensure};
 
 use crate::Pattern;
 
@@ -97,33 +97,35 @@ impl SparseMatrix {
     }
 
     /// The matrix in compressed row format.
-    pub fn to_csr(&self) -> Compressed {
+    pub fn to_csr(&self) -> Result<Compressed> {
         self.compressed(0)
     }
 
     /// The matrix in compressed column format.
-    pub fn to_csc(&self) -> Compressed {
+    pub fn to_csc(&self) -> Result<Compressed> {
         self.compressed(1)
     }
 
     /// The matrix with its zeros written out.
-    pub fn to_dense(&self) -> Array2<f32> {
-        let mut dense = Array2::zeros(self.pattern.shape());
-        self.elements().for_each(|(position, value)| dense[position] = value);
-        dense
+    pub fn to_dense(&self) -> Result<Array2<f32>> {
+        let shape = self.pattern.shape();
+        let mut dense = zeros(element_count(&shape)?)?;
+        self.elements().for_each(|([row, column], value)| dense[row * shape[1] + column] = value);
+        Array2::from_shape_vec(shape, dense).map_err(|error| Error::invalid("sparse matrix", error))
     }
 
     /// The same matrix in blocks of another size. A block is present if any of its elements was.
     pub fn with_block(&self, block: [usize; 2]) -> Result<Self> {
-        let (area, mut blocks) = (Pattern::new(self.pattern.shape(), block, [])?.area(), BTreeMap::new());
-        for ([row, column], value) in self.elements() {
-            let values = blocks.entry([row / block[0], column / block[1]]).or_insert_with(|| vec![0.0; area]);
-            values[row % block[0] * block[1] + column % block[1]] = value;
+        let block_of = |[row, column]: [usize; 2]| [row / block[0], column / block[1]];
+        let area = Pattern::new(self.pattern.shape(), block, [])?.area();
+        let present: BTreeSet<_> = self.elements().map(|(position, _)| block_of(position)).collect();
+        let pattern = Pattern::new(self.pattern.shape(), block, present)?;
+        let mut values = zeros(element_count(&pattern.tensor_shape())?)?;
+        for (position @ [row, column], value) in self.elements() {
+            let number = pattern.positions().partition_point(|&other| other < block_of(position));
+            values[number * area + row % block[0] * block[1] + column % block[1]] = value;
         }
-        Self::new(
-            Pattern::new(self.pattern.shape(), block, blocks.keys().copied())?,
-            blocks.into_values().flatten().collect(),
-        )
+        Self::new(pattern, values)
     }
 
     fn elements(&self) -> impl Iterator<Item = ([usize; 2], f32)> {
@@ -142,18 +144,25 @@ impl SparseMatrix {
             .collect()
     }
 
-    fn compressed(&self, axis: usize) -> Compressed {
+    fn compressed(&self, axis: usize) -> Result<Compressed> {
         let positions = self.pattern.positions();
         let mut order: Vec<_> = (0..positions.len()).collect();
         order.sort_by_key(|&number| positions[number][axis]);
-        Compressed {
-            starts: (0..=self.pattern.grid()[axis])
-                .map(|line| order.partition_point(|&number| positions[number][axis] < line))
-                .collect(),
+        let mut starts = zeros(self.pattern.grid()[axis] + 1)?;
+        for (line, start) in starts.iter_mut().enumerate() {
+            *start = order.partition_point(|&number| positions[number][axis] < line);
+        }
+        Ok(Compressed {
+            starts,
             indices: order.iter().map(|&number| positions[number][1 - axis]).collect(),
             values: self.values_of(&order),
-        }
+        })
     }
+}
+
+/// A shape is only a claim, which may be far beyond the host's memory.
+fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| Error::HostMemory((len * size_of::<T>()) as u64))
 }
 
 impl Compressed {

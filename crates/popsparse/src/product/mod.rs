@@ -9,7 +9,7 @@ mod plan;
 use std::ops::Range;
 
 pub(crate) use codelet::Multiply;
-pub use plan::StaticPlan;
+pub use plan::{StaticParams, StaticPlan};
 use poplar_sim::{Block, Cx, DType, Data, Graph, Grid, Part, Result, Tensor, Vertices, ensure};
 use popops::support::sum_partials;
 
@@ -49,14 +49,14 @@ impl Product {
 #[doc(alias = "bsMatMul", alias = "spmm")]
 pub fn matmul(
     cx: &mut Cx<'_>,
-    product: Product,
     pattern: &Pattern,
+    product: Product,
     sparse: &Tensor,
     dense: &Tensor,
 ) -> Result<Tensor> {
     ensure!(dense.rank() == 2, "sparse matmul", "needs a dense matrix, not {dense:?}");
     let [_, batch] = product.arrange([dense.shape()[0], dense.shape()[1]]);
-    StaticPlan::new(cx, pattern, product, dense.dtype(), batch)?.build(cx, sparse, dense)
+    StaticPlan::new(cx, StaticParams::new(dense.dtype(), pattern, product, batch))?.build(cx, sparse, dense)
 }
 
 impl StaticPlan {
@@ -95,8 +95,7 @@ impl StaticPlan {
         );
         let holders = |output, share| (0..self.counts()[1]).map(move |input| [output, input, share]);
         if self.sizes().contains(&0) {
-            let out = cx.add_linear_variable(self.dtype, &product.arrange([outputs, batch]), "out")?;
-            return popops::zero(cx, &out).map(|()| out);
+            return popops::support::zeros(cx, self.dtype, &product.arrange([outputs, batch]), "out");
         }
         let of_input = |input| {
             self.create(cx, 0, DType::F32, "partials", |output, share| [[output, input, share]])

@@ -4,19 +4,39 @@ use std::fmt;
 use std::ops::Range;
 
 use poplar_sim::{DType, Graph, Result, Target, element_count, ensure};
-use popops::support::block_sizes;
+use popops::support::{MEMORY_PROPORTION, block_sizes, memory_budget};
 
 use super::Product;
 use super::codelet::Multiply;
 use crate::Pattern;
 use crate::summing::summing_cost;
 
-/// The share of a tile that buffers and partials may take.
-const MEMORY_PROPORTION: f64 = 0.6;
 /// This many splits that look best for an even pattern are priced again on the real one.
 const FINALISTS: usize = 24;
 /// Each block has a row and a column within its cell, nearly always of 16 bits each.
 const POSITION_BYTES: usize = 4;
+
+/// A product with a sparse matrix whose pattern is known when compiling.
+#[derive(Clone, Debug, PartialEq)]
+pub struct StaticParams {
+    dtype: DType,
+    pattern: Pattern,
+    product: Product,
+    batch: usize,
+    memory_proportion: f64,
+}
+
+impl StaticParams {
+    /// For a dense operand whose free dimension is `batch`.
+    pub fn new(dtype: DType, pattern: &Pattern, product: Product, batch: usize) -> Self {
+        Self { dtype, pattern: pattern.clone(), product, batch, memory_proportion: MEMORY_PROPORTION }
+    }
+
+    /// The share of a tile's memory that temporaries may take. The default is 0.6.
+    pub fn memory_proportion(self, memory_proportion: f64) -> Self {
+        Self { memory_proportion, ..self }
+    }
+}
 
 /// How a product with a known pattern is split over tiles. It can create the operands, and build the product.
 #[derive(Clone, Debug)]
@@ -33,18 +53,13 @@ pub struct StaticPlan {
 }
 
 impl StaticPlan {
-    /// Plans for a dense operand whose free dimension is `batch`. If no split is within the budget, this is the smallest.
-    pub fn new(
-        graph: &Graph,
-        pattern: &Pattern,
-        product: Product,
-        dtype: DType,
-        batch: usize,
-    ) -> Result<Self> {
+    /// The fastest plan within the memory proportion, or else the smallest.
+    pub fn new(graph: &Graph, params: StaticParams) -> Result<Self> {
+        let StaticParams { dtype, pattern, product, batch, memory_proportion } = params;
         ensure!(dtype.is_float(), "sparse matmul", "needs floats, not {dtype}");
         pattern.shape().into_iter().try_for_each(|features| element_count(&[features, batch]).map(drop))?;
         let (target, tiles) = (graph.target(), graph.tiles());
-        let budget = (target.tile_bytes as f64 * MEMORY_PROPORTION) as u64;
+        let budget = memory_budget(target, memory_proportion, "sparse matmul")?;
         let mut whole = Self {
             pattern: pattern.clone(),
             product,
@@ -88,7 +103,12 @@ impl StaticPlan {
         self.cycles
     }
 
-    /// Whether even this plan needs more than 0.6 of a tile for temporaries.
+    /// The bytes of buffers and partials on the tile that has most.
+    pub fn temporary_bytes(&self) -> u64 {
+        self.temporary_bytes
+    }
+
+    /// Whether even this plan needs more than the memory proportion.
     pub fn is_over_budget(&self) -> bool {
         self.temporary_bytes > self.budget
     }

@@ -82,12 +82,18 @@ impl Layer {
         for (group, (matrix, gradient)) in
             matrices.iter().zip(buckets.unpack(&results[2]).unwrap()).enumerate()
         {
-            let (w, x, dy) = (matrix.to_dense().mapv(f64::from), of_group(0, group), of_group(1, group));
+            let (w, x, dy) =
+                (matrix.to_dense().unwrap().mapv(f64::from), of_group(0, group), of_group(1, group));
             let present = SparseMatrix::new(matrix.pattern().clone(), vec![1.0; matrix.values().len()])
                 .unwrap()
                 .to_dense()
+                .unwrap()
                 .mapv(f64::from);
-            assert_close(&gradient.to_dense().into(), &(dy.dot(&x.t()) * present).into_dyn(), self.tolerance);
+            assert_close(
+                &gradient.to_dense().unwrap().into(),
+                &(dy.dot(&x.t()) * present).into_dyn(),
+                self.tolerance,
+            );
             y.push(w.dot(&x));
             dx.push(w.t().dot(&dy));
         }

@@ -24,9 +24,9 @@ fn a_row_and_a_column_are_views_that_can_be_read_without_running() {
 fn formats_convert_to_each_other() {
     let coo = Coo { rows: vec![2, 0, 0], columns: vec![0, 1, 0], values: vec![5.0, 6.0, 3.0, 4.0, 1.0, 2.0] };
     let matrix = SparseMatrix::from_coo([3, 4], [1, 2], &coo).unwrap();
-    assert_eq!(matrix.to_dense(), array![[1.0, 2.0, 3.0, 4.0], [0.0; 4], [5.0, 6.0, 0.0, 0.0]]);
+    assert_eq!(matrix.to_dense().unwrap(), array![[1.0, 2.0, 3.0, 4.0], [0.0; 4], [5.0, 6.0, 0.0, 0.0]]);
     assert_eq!(
-        matrix.to_csr(),
+        matrix.to_csr().unwrap(),
         Compressed {
             starts: vec![0, 2, 2, 3],
             indices: vec![0, 1, 0],
@@ -34,21 +34,24 @@ fn formats_convert_to_each_other() {
         }
     );
     assert_eq!(
-        matrix.to_csc(),
+        matrix.to_csc().unwrap(),
         Compressed {
             starts: vec![0, 2, 3],
             indices: vec![0, 2, 0],
             values: vec![1.0, 2.0, 5.0, 6.0, 3.0, 4.0]
         }
     );
-    assert_eq!(SparseMatrix::from_csr([3, 4], [1, 2], &matrix.to_csr()).unwrap(), matrix);
-    assert_eq!(SparseMatrix::from_csc([3, 4], [1, 2], &matrix.to_csc()).unwrap(), matrix);
+    assert_eq!(SparseMatrix::from_csr([3, 4], [1, 2], &matrix.to_csr().unwrap()).unwrap(), matrix);
+    assert_eq!(SparseMatrix::from_csc([3, 4], [1, 2], &matrix.to_csc().unwrap()).unwrap(), matrix);
     assert_eq!(SparseMatrix::from_coo([3, 4], [1, 2], &matrix.to_coo()).unwrap(), matrix);
-    assert_eq!(matrix.with_block([3, 2]).unwrap().to_dense(), matrix.to_dense());
+    assert_eq!(matrix.with_block([3, 2]).unwrap().to_dense().unwrap(), matrix.to_dense().unwrap());
 
     assert!(error_of(matrix.with_block([2, 2])).contains("cannot be cut"));
     assert!(error_of(SparseMatrix::from_coo([3, 4], [1, 1], &coo)).contains("need 3 values, not 6"));
-    assert!(error_of(SparseMatrix::from_csr([3, 4], [1, 2], &matrix.to_csc())).contains("needs 4 starts"));
+    assert!(
+        error_of(SparseMatrix::from_csr([3, 4], [1, 2], &matrix.to_csc().unwrap()))
+            .contains("needs 4 starts")
+    );
     assert!(error_of(Pattern::new([2, 2], [1, 1], [[0, 2]])).contains("outside"));
     assert!(error_of(Pattern::new([2, 2], [1, 1], [[1, 1], [0, 0], [1, 1]])).contains("listed twice"));
 }
@@ -60,7 +63,7 @@ fn matrix_market_files_are_read_as_people_save_them() {
             "\u{feff}%%MatrixMarket matrix coordinate {kind}\r\n% note\r\n\r\n{body}"
         ))
     };
-    let dense = |kind, body| read(kind, body).unwrap().to_dense();
+    let dense = |kind, body| read(kind, body).unwrap().to_dense().unwrap();
     assert_eq!(
         dense("Real General", "2 2 3\n1\t2  1.5D1\n2 1 -1\n2 1 -1\n"),
         array![[0.0, 15.0], [-2.0, 0.0]]
@@ -78,4 +81,15 @@ fn matrix_market_files_are_read_as_people_save_them() {
     assert!(error_of(read("real general", "2 2 1\n1 1 1,5")).contains("not `1 1 1,5`"));
     assert!(error_of(read("complex general", "")).contains("`complex` values are not supported"));
     assert!(error_of(SparseMatrix::from_matrix_market("2 2 0")).contains("is not a banner"));
+}
+
+#[test]
+fn a_size_that_a_file_only_claims_is_not_allocated() {
+    let read = |body: &str| {
+        SparseMatrix::from_matrix_market(&format!("%%MatrixMarket matrix coordinate real general\n{body}"))
+    };
+    let huge = read("16777216 16777216 1\n1 1 1").unwrap();
+    assert!(error_of(huge.to_dense()).contains("cannot allocate"));
+    assert!(error_of(huge.with_block([1 << 24; 2])).contains("cannot allocate"));
+    assert!(error_of(read("1 1 2\n1 1 3e38\n1 1 3e38")).contains("add up to more than an f32 holds"));
 }

@@ -3,7 +3,7 @@
 use poplar_sim::ndarray::{Array2, ArrayD};
 use poplar_sim::{DType, Target};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
-use popsparse::{Pattern, Product, SparseMatrix, StaticPlan};
+use popsparse::{Pattern, Product, SparseMatrix, StaticParams, StaticPlan};
 use proptest::prelude::*;
 use proptest::sample::select;
 use test_device::{Device, TILE_COUNTS, assert_close, error_of, random, seeded};
@@ -47,7 +47,7 @@ proptest! {
         dtype in select(vec![DType::F32, DType::F16]), created: bool,
     ) {
         let (blocks, mut device) = (random(1, &pattern.tensor_shape()), Device::new(tiles));
-        let s = SparseMatrix::new(pattern.clone(), blocks.flatten().to_vec()).unwrap().to_dense().mapv(f64::from);
+        let s = SparseMatrix::new(pattern.clone(), blocks.flatten().to_vec()).unwrap().to_dense().unwrap().mapv(f64::from);
         let [rows, columns] = pattern.shape();
         let x = random(2, &[[columns, batch], [rows, batch], [batch, rows], [batch, columns]][form]);
         let (product, expected) = match form {
@@ -57,14 +57,14 @@ proptest! {
             _ => (Product::DenseTransposedSparse, matrix(&x).dot(&s.t())),
         };
         let out = if created {
-            let plan = StaticPlan::new(&device.graph, &pattern, product, dtype, batch).unwrap();
+            let plan = StaticPlan::new(&device.graph, StaticParams::new(dtype, &pattern, product, batch)).unwrap();
             let (sparse, dense) = (plan.create_sparse(&device.graph, "s").unwrap(), plan.create_dense(&device.graph, "x").unwrap());
             device.graph.set_initial_value(&sparse, typed(&blocks, dtype)).unwrap();
             device.graph.set_initial_value(&dense, typed(&x, dtype)).unwrap();
             plan.build(&mut device.cx(), &sparse, &dense)
         } else {
             let (sparse, dense) = (device.scattered_input(typed(&blocks, dtype)), device.scattered_input(typed(&x, dtype)));
-            popsparse::matmul(&mut device.cx(), product, &pattern, &sparse, &dense)
+            popsparse::matmul(&mut device.cx(), &pattern, product, &sparse, &dense)
         };
         assert_close(&device.eval(&out.unwrap()), &expected.into_dyn(), if dtype == DType::F16 { 1e-3 } else { 1e-5 });
     }
@@ -90,7 +90,8 @@ proptest! {
 /// The plan, and the cycles of the compiled product.
 fn compiled(pattern: &Pattern, dtype: DType, batch: usize) -> (StaticPlan, u64) {
     let mut device = Device::on(Target::built_in("bow").unwrap());
-    let plan = StaticPlan::new(&device.graph, pattern, Product::SparseDense, dtype, batch).unwrap();
+    let plan = StaticPlan::new(&device.graph, StaticParams::new(dtype, pattern, Product::SparseDense, batch))
+        .unwrap();
     let (sparse, dense) =
         (plan.create_sparse(&device.graph, "s").unwrap(), plan.create_dense(&device.graph, "x").unwrap());
     assert!(error_of(plan.build(&mut device.cx(), &sparse, &sparse)).contains("cannot take SparseDense"));

@@ -22,7 +22,7 @@ fn stored(pattern: &Pattern) -> Vec<Vec<(usize, usize)>> {
             .map(|(column, place)| (column, place as usize - 1))
             .collect()
     };
-    places.unwrap().to_dense().axis_iter(Axis(0)).map(|row| of_row(row.to_vec())).collect()
+    places.unwrap().to_dense().unwrap().axis_iter(Axis(0)).map(|row| of_row(row.to_vec())).collect()
 }
 
 fn check(

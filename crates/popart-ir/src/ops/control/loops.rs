@@ -8,8 +8,6 @@ use crate::onnx::proto::GraphProto;
 use crate::ops::prelude::*;
 
 const MAX_UNROLLED: i64 = 10_000;
-/// Loops within loops multiply.
-const MAX_VALUES: usize = 1 << 21;
 
 struct Loop<'a> {
     graph: &'a GraphProto,
@@ -43,6 +41,10 @@ pub(super) fn import(node: &mut Import<'_>) -> Values {
     this.on_device(node).or_else(|problem| {
         node.ir.roll_back(mark);
         this.unrolled(node).map_err(|error| {
+            // Said twice, a cause would double in each loop around this one.
+            if error.to_string() == problem.to_string() {
+                return error;
+            }
             error.within(format!("it cannot run on the device ({problem}), nor be unrolled"))
         })
     })
@@ -67,6 +69,15 @@ pub(super) fn check_carried(node: &Import<'_>, body: &Ir, carried: &[ValueId]) -
 impl Loop<'_> {
     fn has_stacks(&self) -> bool {
         self.graph.output.len() > 1 + self.carried.len()
+    }
+
+    /// Whether it has a condition that the body does more with than pass it on.
+    fn may_end_early(&self) -> bool {
+        let mut source = &self.graph.output[0].name;
+        for node in self.graph.node.iter().rev().filter(|node| node.op_type == "Identity") {
+            source = node.input.first().filter(|_| node.output.first() == Some(source)).unwrap_or(source);
+        }
+        self.condition.is_some() && self.graph.input.get(1).is_none_or(|given| given.name != *source)
     }
 
     /// The body's first two inputs, in the ranks that it declares. While it runs, its condition is true.
@@ -184,12 +195,9 @@ impl Loop<'_> {
             let inputs = [&self.counters(node, iteration)?, state].concat();
             node.inline(self.graph, &inputs, Some(iteration))
         };
+        let is_too_long = limit > MAX_UNROLLED && !self.may_end_early();
         while goes_on && count < limit {
-            ensure!(
-                count < MAX_UNROLLED && node.ir.value_ids().count() < MAX_VALUES,
-                "it",
-                "has more than {MAX_UNROLLED} iterations, or too many nodes"
-            );
+            ensure!(count < MAX_UNROLLED && !is_too_long, "it", "has more than {MAX_UNROLLED} iterations");
             let mut results = iterate(node, count, &state)?;
             items.push(results.split_off(1 + state.len()));
             (state, count) = (results.split_off(1), count + 1);

@@ -70,6 +70,17 @@ enum Flow {
     While { carried: usize },
 }
 
+impl Control {
+    /// How often a body runs, if that is known.
+    pub(crate) fn runs(&self) -> Option<usize> {
+        match self.flow {
+            Flow::Branch => Some(1),
+            Flow::Repeat { count, .. } => Some(count),
+            Flow::While { .. } => None,
+        }
+    }
+}
+
 impl fmt::Debug for Control {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:?}", self.flow)?;
@@ -86,6 +97,7 @@ impl Op for Control {
 
     fn infer(&self, _: &[&Type]) -> Result<Vec<Type>> {
         let mut types = result_types(&self.bodies[0]);
+        ensure!(!types.is_empty(), self.kind(), "gives no outputs");
         if let Flow::Repeat { count, carried, .. } = self.flow {
             types[carried..].iter_mut().for_each(|stacked| stacked.shape.insert(0, count));
         }

@@ -3,6 +3,7 @@
 //! The parts' gradients are simply added, so the loss becomes one part's term of the whole loss. That needs to know
 //! where the model sums or averages over examples, and that it does nothing else with them together.
 
+mod order;
 mod twin;
 
 use poplar_sim::DType;
@@ -246,14 +247,20 @@ impl Split<'_> {
                 format!("would change if the batch were cut into parts, since {why}"),
             )
         };
+        if matches!(sink, Sink::Update(_) | Sink::Assign(_) | Sink::Total(_) | Sink::Keep) {
+            return Ok(());
+        }
+        let mixes = |node| cannot(format!("{node} does more with several examples than add or average them"));
+        if let Class::Tangled(node) = class {
+            return Err(mixes(self.ir[node].place()));
+        }
+        let examples = self.twin.examples_of_output(position).transpose().map_err(mixes)?;
+        let only_axis = axes.as_ref().filter(|axes| axes.len() == 1).map(|axes| axes[0]);
+        let join = only_axis.and_then(|axis| match examples {
+            Some((found, runs)) => (found == axis).then_some(Combine::Join { axis, runs }),
+            None => Some(Combine::Join { axis, runs: 1 }),
+        });
         self.ir.outputs[position].combine = match (sink, class) {
-            (Sink::Update(_) | Sink::Assign(_) | Sink::Total(_) | Sink::Keep, _) => Combine::Same,
-            (_, Class::Tangled(node)) => {
-                return Err(cannot(format!(
-                    "{} does more with several examples than add or average them",
-                    self.ir[node].place()
-                )));
-            }
             (Sink::Loss, Class::Sum) => Combine::Same,
             (Sink::Loss, Class::Rows) => {
                 return Err(cannot("it is not a sum or mean over the examples".into()));
@@ -264,11 +271,11 @@ impl Split<'_> {
                     if self.ir[value].ty.dtype.is_float() { self.share(value)? } else { value };
                 Combine::Same
             }
-            (_, Class::Rows | Class::Fixed) if axes.as_ref().is_some_and(|axes| axes.len() == 1) => {
-                Combine::Join(axes.unwrap_or_default()[0])
+            (_, Class::Rows | Class::Fixed) if let Some(join) = join => join,
+            (_, Class::Rows) if axes.is_none() && !self.ir[value].ty.shape.is_empty() => {
+                Combine::Join { axis: 0, runs: 1 }
             }
-            (_, Class::Rows) if axes.is_none() && !self.ir[value].ty.shape.is_empty() => Combine::Join(0),
-            (_, Class::Rows) => {
+            (_, Class::Rows | Class::Tangled(_)) => {
                 return Err(cannot("it does not have one dimension that counts examples".into()));
             }
             (_, Class::Fixed | Class::Mean) if wants_gradient => Combine::Sum,

@@ -3,16 +3,19 @@
 use poplar_sim::Data;
 use rustc_hash::FxHashMap;
 
+use super::order::{self, Examples};
 use crate::Result;
 use crate::import::Names;
 use crate::ir::{Ir, NodeId, ValueId};
 use crate::ops::Reduce;
-use crate::passes::evaluate;
+use crate::passes::{can_evaluate, evaluate};
+use crate::session::Parts;
 
 /// The same model, imported for the whole batch. There is none if the model is written for the size of a part.
 pub(crate) struct Twin {
     whole: Option<(Ir, Names)>,
     nodes: FxHashMap<NodeId, NodeId>,
+    examples: FxHashMap<ValueId, Examples>,
 }
 
 /// Each node that is not a view, under a key that no size changes. Views come and go with sizes of 1.
@@ -29,10 +32,26 @@ fn differing(own: &[usize], whole: &[usize]) -> Vec<usize> {
 }
 
 impl Twin {
-    pub(crate) fn new(part: &Ir, whole: Option<(Ir, Names)>) -> Self {
+    pub(crate) fn new(part: &Ir, whole: Option<(Ir, Names)>, parts: &Parts) -> Self {
         let by_key: FxHashMap<_, _> = whole.iter().flat_map(|(ir, _)| keyed(ir)).collect();
-        let nodes = keyed(part).filter_map(|(key, node)| Some((node, *by_key.get(&key)?))).collect();
-        Self { whole, nodes }
+        let nodes: FxHashMap<_, _> =
+            keyed(part).filter_map(|(key, node)| Some((node, *by_key.get(&key)?))).collect();
+        let in_part: FxHashMap<_, _> = nodes.iter().map(|(&own, &twin)| (twin, own)).collect();
+        let shapes = |values: &[ValueId]| values.iter().map(|&value| part[value].ty.shape.clone()).collect();
+        let twin_of =
+            |node| in_part.get(&node).map(|&own| [part[own].inputs(), part[own].outputs()].map(shapes));
+        let examples =
+            whole.as_ref().map(|(whole, _)| order::follow(whole, parts, twin_of)).unwrap_or_default();
+        Self { whole, nodes, examples }
+    }
+
+    /// The axis along which the output at `position` has its examples, and that axis's runs; or the node that mixes them.
+    pub(super) fn examples_of_output(&self, position: usize) -> Option<Result<(usize, usize), String>> {
+        let (whole, _) = self.whole.as_ref()?;
+        Some(match *self.examples.get(&whole.outputs.get(position)?.value)? {
+            Examples::Along { axis, runs } => Ok((axis, runs)),
+            Examples::Mixed(node) => Err(whole[node].place()),
+        })
     }
 
     pub(super) fn knows(&self, node: NodeId) -> bool {
@@ -66,7 +85,7 @@ impl Twin {
             .inputs()
             .get(position)
             .copied()
-            .filter(|&operand| whole[operand].ty.len() == 1 && whole.is_fixed(operand));
+            .filter(|&operand| whole[operand].ty.len() == 1 && can_evaluate(whole, operand));
         operand.map(|operand| Ok(evaluate(whole, &[operand], &[])?.remove(0))).transpose()
     }
 }

@@ -237,7 +237,8 @@ impl Executor for Fast {
             .all_pieces()
             .map(|(id, piece)| self.stored(id, piece))
             .map(|(from, piece)| (from, to, piece));
-        // SAFETY: the pieces number the tensor's elements once each, and `bytes` has room for them all.
+        // SAFETY: the pieces number the tensor's elements once each, and `bytes` has room for them all. A variable that
+        // is read is live, so the pool has room for it.
         unsafe { copy_all(tensor.dtype().size(), copies) };
         Data::from_bytes(tensor.dtype(), tensor.shape(), bytes)
     }
@@ -245,7 +246,7 @@ impl Executor for Fast {
     fn write(&mut self, tensor: &Tensor, values: &Data) {
         assert_eq!((tensor.dtype(), tensor.len()), (values.dtype(), values.len()));
         let copies = tensor.all_pieces().map(|(id, piece)| {
-            let piece = if values.is_splat() { piece.swapped().collapsed() } else { piece.swapped() };
+            let piece = values.stored_piece(piece.swapped());
             (Base::read_only(values.stored()), self.memory.variable(id), piece)
         });
         // SAFETY: `values` has the tensor's elements, and the graph checked that the tensor is writable.

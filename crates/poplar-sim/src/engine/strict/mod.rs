@@ -93,7 +93,7 @@ impl Strict {
     fn store(&mut self, pieces: impl IntoIterator<Item = (VarId, Piece)>, values: &Data) {
         let size = values.dtype().size();
         for (tile, start, _, piece) in in_memory(&self.compiled, &self.shares, pieces) {
-            let piece = if values.is_splat() { piece.swapped().collapsed() } else { piece.swapped() };
+            let piece = values.stored_piece(piece.swapped());
             let tile = &mut self.tiles[tile as usize];
             piece.copy(size, values.stored(), &mut tile.bytes_mut()[start..]);
             piece.for_each_run(|at, _, len| tile.mark(start + at * size..start + (at + len) * size, true));

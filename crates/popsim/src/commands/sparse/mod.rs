@@ -4,12 +4,13 @@ mod verify;
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use poplar_sim::{HalfOverflow, Profile};
 use popsim_jobs::sparse::{Layer, Problem, Weights, dense_cycles};
 use popsim_report::text::grouped;
 use verify::verify;
 
+use crate::files;
 use crate::flags::{Device, DeviceFlags, OutputFlags, at_least_one};
 use crate::report::{Report, timed};
 
@@ -22,7 +23,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", value_parser = at_least_one(), required_unless_present = "pattern")]
     cols: Option<usize>,
     /// The columns of the dense operand
-    #[arg(long, value_name = "N", value_parser = at_least_one(), default_value = "1")]
+    #[arg(long, value_name = "N", value_parser = at_least_one(), default_value = "1", alias = "batch-size")]
     batch: usize,
     /// The fraction of blocks that are present, chosen at random
     #[arg(long, value_name = "D", required_unless_present = "pattern")]
@@ -51,7 +52,10 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let (device, mut report) =
         (args.device.open(HalfOverflow::Saturate)?, Report::new(&args.output, "Sparse layer".into())?);
-    ensure!(device.target.ipus == 1, "a sparse layer is planned for one IPU, not {}", device.target.ipus);
+    files::check_not_read(
+        args.output.files(),
+        args.pattern.iter().cloned().chain([args.device.target_file()]),
+    )?;
     let problem = timed(&mut report.wall.load_s, || args.problem(&device))?;
     let layer = timed(&mut report.wall.compile_s, || Layer::new(&problem))?;
     let dense = dense_cycles(&problem)?;

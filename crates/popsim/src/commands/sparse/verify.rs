@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use popart_ir::Array;
 use poplar_sim::{DType, Engine, Executable, Profile};
 use popsim_jobs::random;
-use popsim_jobs::sparse::{Layer, OPERANDS, Problem, RESULTS, on_device};
+use popsim_jobs::sparse::{Layer, OPERANDS, Problem, RESULTS};
 use popsparse::SparseMatrix;
 
 use crate::flags::Device;
@@ -30,7 +30,7 @@ pub(super) fn verify(
     {
         let values =
             random::array(seed, 2 + operand as u64, problem.dtype.into(), &[features * problem.batch])?;
-        engine.feed(OPERANDS[operand], on_device(&values, problem.dtype)?)?;
+        engine.feed(OPERANDS[operand], values.to_device(problem.dtype)?)?;
         operands.push(values.to_f64().into_raw_vec_and_offset().0);
     }
     engine.run(0).map_err(popart_ir::Error::from)?;

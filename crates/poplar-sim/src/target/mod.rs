@@ -1,10 +1,13 @@
-//! The machine that is simulated, and the cost of its basic actions.
+//! The machine that is simulated.
+
+mod cycles;
+mod file;
+mod links;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{DType, Error, Result, ensure};
 
-const FORMAT: i64 = 1;
 const MAX_IPUS: usize = 256;
 const MAX_TILES: usize = 1 << 20;
 
@@ -155,40 +158,6 @@ impl Target {
         Self { tiles_per_ipu, ..self }
     }
 
-    /// Reads a target file. Keys that it leaves out come from its `base`, which defaults to `ipu2`.
-    pub fn from_toml(text: &str) -> Result<Self> {
-        const PLACE: &str = "target file";
-        let mut given: toml::Table = text.parse().map_err(|error| Error::invalid(PLACE, error))?;
-        ensure!(!given.is_empty(), PLACE, "is empty");
-        if let Some(format) = given.remove("format") {
-            ensure!(format.is_integer(), PLACE, "`format` must be a number, not {format}");
-            ensure!(format == FORMAT.into(), PLACE, "has format {format}, but this version reads {FORMAT}");
-        }
-        let base = Self::built_in(given.get("base").and_then(toml::Value::as_str).unwrap_or("ipu2"))?;
-        let mut keys = toml::Table::try_from(&base).map_err(|error| Error::invalid(PLACE, error))?;
-        keys.insert("name".into(), format!("custom {}", base.name).into());
-        for (key, value) in given {
-            if !keys.contains_key(&key) {
-                let nearest =
-                    keys.keys().max_by_key(|known| (1e6 * strsim::jaro_winkler(known, &key)) as u32);
-                let hint = nearest.map(|known| format!("; the nearest is `{known}`")).unwrap_or_default();
-                return Err(Error::invalid(PLACE, format!("there is no key `{key}`{hint}")));
-            }
-            keys.insert(key, value);
-        }
-        let target: Self = keys
-            .try_into()
-            .map_err(|error| Error::invalid(PLACE, error.to_string().trim().replace('\n', " ")))?;
-        target.validate()?;
-        Ok(target)
-    }
-
-    /// The text of a target file that [`from_toml`](Self::from_toml) reads back.
-    pub fn to_toml(&self) -> Result<String> {
-        let keys = toml::to_string(self).map_err(|error| Error::invalid("target", error))?;
-        Ok(format!("format = {FORMAT}\n{keys}"))
-    }
-
     /// Checks that every figure is in a range that can be simulated.
     pub fn validate(&self) -> Result<()> {
         let ranges = [
@@ -245,56 +214,6 @@ impl Target {
     pub(crate) fn peak_flops_per_second(&self, dtype: DType) -> f64 {
         let per_unit = if dtype == DType::F16 { 8.0 } else { 2.0 };
         per_unit * self.amp_units as f64 * self.tiles() as f64 * self.clock_mhz * 1e6
-    }
-
-    /// Tile cycles for `items` shared among the workers, each of which takes `slots` issue slots.
-    pub fn worker_cycles(&self, items: usize, slots: u64) -> u64 {
-        ((items as u64).div_ceil(self.workers) * self.workers).saturating_mul(slots)
-    }
-
-    /// Cycles of an exchange across the chip whose busiest tile sends or receives `bytes`, without the sync before it.
-    pub fn exchange_cycles(&self, bytes: u64) -> u64 {
-        self.exchange_latency_cycles + self.streaming_cycles(bytes)
-    }
-
-    /// Cycles of a step whose busiest tiles receive `bytes` and compute for `cycles`. Planners price with this.
-    pub fn step_cycles(&self, bytes: u64, cycles: u64) -> u64 {
-        let exchange = if bytes == 0 { 0 } else { self.sync_cycles + self.exchange_cycles(bytes) };
-        exchange.saturating_add(self.launch_cycles).saturating_add(cycles)
-    }
-
-    /// The time of a word between tiles whose numbers differ by `distance`. So many tiles cover an area, whose side
-    /// grows with the root of that.
-    pub(crate) fn wire_cycles(&self, distance: u32) -> u64 {
-        let (near, share) = (
-            self.exchange_near_cycles.min(self.exchange_latency_cycles),
-            f64::from(distance) / (self.tiles_per_ipu - 1).max(1) as f64,
-        );
-        near + ((self.exchange_latency_cycles - near) as f64 * share.sqrt()).round() as u64
-    }
-
-    pub(crate) fn streaming_cycles(&self, bytes: u64) -> u64 {
-        (bytes as f64 / self.exchange_bytes_per_cycle).ceil() as u64
-    }
-
-    /// Cycles of a copy within a tile, of `bytes` in `runs` contiguous runs. Each run costs a cycle to address.
-    pub fn copy_cycles(&self, bytes: u64, runs: u64) -> u64 {
-        let streaming = (bytes as f64 / self.copy_bytes_per_cycle).ceil() as u64;
-        self.launch_cycles + self.copy_call_cycles + streaming + runs
-    }
-
-    pub(crate) fn host_cycles(&self, ipu_bytes: u64, tile_bytes: u64) -> u64 {
-        self.off_chip_cycles(
-            self.host_latency_ns,
-            ipu_bytes as f64 / self.host_gigabytes_per_second,
-            tile_bytes,
-        )
-    }
-
-    /// Either the busiest connection or the busiest tile is the limit.
-    pub(crate) fn off_chip_cycles(&self, latency_ns: f64, streaming_ns: f64, tile_bytes: u64) -> u64 {
-        let cycles = |ns: f64| (ns * self.clock_mhz / 1000.0).ceil() as u64;
-        cycles(streaming_ns).max(self.streaming_cycles(tile_bytes)).saturating_add(cycles(latency_ns))
     }
 
     pub(crate) fn ipu_of(&self, tile: u32) -> usize {

@@ -1,0 +1,159 @@
+//! Flags that choose the machine, and how it computes.
+
+use anyhow::{Context, Result};
+use clap::builder::RangedU64ValueParser;
+use clap::{Args, ValueEnum};
+use popart_ir::{Model, SessionOptions};
+use poplar_sim::{
+    CompileOptions, DType, EngineOptions, ExecutorKind, HalfOverflow, MAX_THREADS, Rounding, Target,
+};
+use poplin::MatMulOptions;
+use popsim_jobs::options::{MEMORY_PROPORTION, default_ipus};
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Partials {
+    F16,
+    F32,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Overflow {
+    Saturate,
+    Nan,
+    Inf,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Executor {
+    Fast,
+    Strict,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Device")]
+pub(crate) struct DeviceFlags {
+    /// A built-in target, or a file that `popsim targets NAME` wrote
+    #[arg(long, value_name = "NAME|FILE.toml", default_value = "ipu2")]
+    target: String,
+    /// IPUs in all; a model without annotations is sharded over them [default: as many as the target has, or as the model's annotations and --replicas need]
+    #[arg(long, value_name = "N")]
+    ipus: Option<usize>,
+    /// Tiles on each IPU [default: all that the target has]
+    #[arg(long, value_name = "N")]
+    tiles: Option<usize>,
+    /// Run f32 tensors as f16
+    #[arg(long)]
+    half: bool,
+    /// The type in which f16 matrix products accumulate
+    #[arg(long, value_enum, default_value = "f32")]
+    partials: Partials,
+    /// The share of a tile that a matrix product's temporaries may take
+    #[arg(long, value_name = "P", default_value_t = MEMORY_PROPORTION, value_parser = proportion)]
+    memory_proportion: f64,
+    /// What a half-precision overflow gives [default: saturate; for check, inf]
+    #[arg(long, value_enum)]
+    half_overflow: Option<Overflow>,
+    /// Round to half precision at random, rather than to the nearest
+    #[arg(long)]
+    stochastic_rounding: bool,
+    /// Stop at the first half-precision overflow or NaN
+    #[arg(long)]
+    trap: bool,
+    /// `strict` keeps every tile's memory and carries out every transfer; the bits are the same
+    #[arg(long, value_enum, default_value = "fast")]
+    executor: Executor,
+    /// Host threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_THREADS as u64))]
+    threads: Option<usize>,
+    /// The seed of random inputs, shuffling, dropout, random operators and stochastic rounding
+    #[arg(long, value_name = "N", default_value = "0")]
+    pub seed: u64,
+    /// Go on even if the model does not fit
+    #[arg(long)]
+    allow_out_of_memory: bool,
+}
+
+/// What the device flags ask for, before a model is known.
+pub(crate) struct Device {
+    options: SessionOptions,
+    pub target: Target,
+    pub engine: EngineOptions,
+    pub compile: CompileOptions,
+    pub partials: DType,
+    pub memory_proportion: f64,
+    pub float_type: DType,
+    ipus_are_fixed: bool,
+}
+
+impl Device {
+    pub(crate) fn with_patterns(self, patterns: &super::PatternFlags) -> Result<Self> {
+        Ok(Self { options: self.options.patterns(patterns.patterns()?), ..self })
+    }
+
+    pub(crate) fn options_for(&self, model: &Model, replicas: usize) -> SessionOptions {
+        let ipus = if self.ipus_are_fixed {
+            self.target.ipus
+        } else {
+            default_ipus(self.target.ipus, model, replicas)
+        };
+        self.options.clone().target(self.target.clone().with_ipus(ipus))
+    }
+}
+
+fn proportion(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|&share| share > 0.0 && share <= 1.0)
+        .ok_or_else(|| "must be a number above 0 and at most 1".into())
+}
+
+impl DeviceFlags {
+    /// Where the target would be, if it is a file.
+    pub(crate) fn target_file(&self) -> std::path::PathBuf {
+        self.target.clone().into()
+    }
+
+    /// Also sets the number of threads, for the compiler as for the engine.
+    pub(crate) fn open(&self, default_overflow: HalfOverflow) -> Result<Device> {
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(self.threads.unwrap_or(0))
+            .build_global()
+            .context("cannot start threads")?;
+        let mut target = popsim_jobs::load_target(&self.target)?;
+        target.tiles_per_ipu = self.tiles.unwrap_or(target.tiles_per_ipu);
+        target.ipus = self.ipus.unwrap_or(target.ipus);
+        target.validate().context("--ipus and --tiles")?;
+        let overflow = self.half_overflow.map_or(default_overflow, |overflow| match overflow {
+            Overflow::Saturate => HalfOverflow::Saturate,
+            Overflow::Nan => HalfOverflow::Nan,
+            Overflow::Inf => HalfOverflow::Infinity,
+        });
+        let engine = EngineOptions::default()
+            .executor(if let Executor::Strict = self.executor {
+                ExecutorKind::Strict
+            } else {
+                ExecutorKind::Fast
+            })
+            .rounding(if self.stochastic_rounding { Rounding::Stochastic } else { Rounding::NearestEven })
+            .half_overflow(overflow)
+            .trap(self.trap)
+            .seed(self.seed);
+        let partials = if let Partials::F16 = self.partials { DType::F16 } else { DType::F32 };
+        let matmul = MatMulOptions::default().partials(partials).memory_proportion(self.memory_proportion);
+        let options = SessionOptions::default()
+            .engine(engine)
+            .matmul(matmul)
+            .half(self.half)
+            .allow_out_of_memory(self.allow_out_of_memory);
+        Ok(Device {
+            options,
+            target,
+            engine,
+            compile: CompileOptions::default().allow_out_of_memory(self.allow_out_of_memory),
+            partials,
+            memory_proportion: self.memory_proportion,
+            float_type: if self.half { DType::F16 } else { DType::F32 },
+            ipus_are_fixed: self.ipus.is_some(),
+        })
+    }
+}
