@@ -1,6 +1,8 @@
 //! The project's chores. Run them as `cargo xtask NAME`.
+#![forbid(unsafe_code)]
 #![allow(clippy::print_stdout)]
 
+mod api;
 mod conformance;
 mod operators;
 mod package;
@@ -9,15 +11,20 @@ mod shell;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
-use shell::{built, cargo, run};
+use shell::{built, cargo, root, run, target_dir};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Chore {
-    /// Check formatting, lints and documentation, and run the tests
+    /// Check formatting, lints, documentation and the public API, and run the tests
     Ci,
+    /// Check that the public API has all that a commit's had
+    Api {
+        /// [default: the last release, which xtask/api-baseline.txt names]
+        baseline: Option<String>,
+    },
     /// Write the table in docs/operators.md from the registry
     Operators,
     /// Build and install the wheel, lint all Python and JavaScript, and test the package and the report in Chromium
@@ -45,25 +52,34 @@ enum Chore {
     },
 }
 
+fn ci() -> Result<()> {
+    // The fuzz targets are a workspace of their own.
+    for workspace in [root().to_owned(), root().join("fuzz")] {
+        let cargo = |words: &str| {
+            run(cargo().args(words.split(' ')).current_dir(&workspace).env("CARGO_TARGET_DIR", target_dir()))
+        };
+        cargo("fmt --all --check")?;
+        cargo("clippy --locked --workspace --all-targets -- --deny warnings")?;
+    }
+    run(cargo().args(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
+    run(cargo().args(["test", "--locked", "--workspace"]))?;
+    operators::run(false)?;
+    for example in ["first_graph", "own_codelet", "build_and_train", "causal_attention"] {
+        run(&mut built(&format!("examples/{example}"))?)?;
+    }
+    let Some(baseline) = api::find_commit(api::released()) else {
+        println!("warning: the API is not checked, since this copy lacks the commit {}", api::released());
+        return Ok(());
+    };
+    api::check(&baseline)
+}
+
 fn main() -> Result<()> {
     match Chore::parse() {
-        Chore::Ci => {
-            run(cargo().args(["fmt", "--all", "--check"]))?;
-            run(cargo().args([
-                "clippy",
-                "--locked",
-                "--workspace",
-                "--all-targets",
-                "--",
-                "--deny",
-                "warnings",
-            ]))?;
-            run(cargo().args(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
-            run(cargo().args(["test", "--workspace"]))?;
-            operators::run(false)?;
-            ["first_graph", "own_codelet", "build_and_train", "causal_attention"]
-                .into_iter()
-                .try_for_each(|example| run(&mut built(&format!("examples/{example}"))?))
+        Chore::Ci => ci(),
+        Chore::Api { baseline } => {
+            let name = baseline.as_deref().unwrap_or(api::released());
+            api::check(&api::find_commit(name).with_context(|| format!("git has no commit `{name}`"))?)
         }
         Chore::Operators => operators::run(true),
         Chore::Python => package::check(),
@@ -75,7 +91,7 @@ fn main() -> Result<()> {
         Chore::Bench { threads, rounds } => {
             let python = python::environment("bench", &["numpy", "onnx", "onnxruntime", "huggingface_hub"])?;
             run(cargo().args(["build", "--release", "--package", "popsim"]))?;
-            let target = shell::target_dir();
+            let target = target_dir();
             let paths = [target.join("release/popsim"), target.join("bench")];
             run(cargo().args(["bench", "--package", "popsparse", "--bench", "planning"]))?;
             run(python().arg("xtask/bench_sparse.py").arg(&paths[0]))?;

@@ -25,12 +25,21 @@ const ESLINT: &[&str] = &["eslint@9", "@eslint/js@9", "globals@16"];
 
 pub(crate) fn check() -> Result<()> {
     let (python, wheels) = (environment("check", TOOLS)?, target_dir().join("python/wheels"));
-    run(python().args(["-m", "ruff", "check", "--no-cache", "xtask", "crates"]))?;
-    run(python().args(["-m", "ruff", "format", "--check", "--no-cache", "xtask", "crates"]))?;
+    run(python().args(["-m", "ruff", "check", "--no-cache", "xtask", "crates", "fuzz/seeds.py"]))?;
+    run(python().args([
+        "-m",
+        "ruff",
+        "format",
+        "--check",
+        "--no-cache",
+        "xtask",
+        "crates",
+        "fuzz/seeds.py",
+    ]))?;
     run(python()
         .args(["-m", "mypy", "--strict", "--ignore-missing-imports", "--cache-dir"])
         .arg(target_dir().join("mypy"))
-        .args(["xtask", "crates/popsim-py/python", "crates/popsim-py/examples"]))?;
+        .args(["xtask", "fuzz/seeds.py", "crates/popsim-py/python", "crates/popsim-py/examples"]))?;
     lint_page()?;
 
     // The dev profile shares its build with the tests.

@@ -1,4 +1,5 @@
 //! Compares popsim's figures with published measurements. Run it as `cargo xtask fidelity`.
+#![forbid(unsafe_code)]
 #![allow(clippy::print_stdout)]
 
 mod families;

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use poplar_sim::{DType, Profile};
 use poplin::MatMulOptions;
-use popsparse::{DynamicParams, DynamicPlan, Pattern, Product, StaticPlan};
+use popsparse::{DynamicParams, DynamicPlan, Pattern, Product, StaticParams, StaticPlan};
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
@@ -30,7 +30,8 @@ fn product(row: &Row, batch: usize) -> Result<Profile> {
             let chosen = rand::seq::index::sample(&mut ChaCha8Rng::seed_from_u64(0), all, blocks);
             let pattern =
                 Pattern::new(shape, [block; 2], chosen.into_iter().map(|at| [at / across, at % across]))?;
-            let plan = StaticPlan::new(graph, &pattern, Product::SparseDense, dtype, batch)?;
+            let plan =
+                StaticPlan::new(graph, StaticParams::new(dtype, &pattern, Product::SparseDense, batch))?;
             plan.build(cx, &plan.create_sparse(graph, "weights")?, &plan.create_dense(graph, "input")?)?;
         }
         Ok(())
