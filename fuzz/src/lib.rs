@@ -4,7 +4,7 @@ mod protobuf;
 
 use std::sync::Once;
 
-use popart_ir::{Array, Dim, ElementType, Model, Result, Session, SessionOptions};
+use popart_ir::{Array, Dim, ElementType, Ir, Model, Result, Session, SessionOptions};
 use poplar_sim::{Data, Target};
 pub use protobuf::mutate_message;
 
@@ -17,6 +17,15 @@ pub fn small_device() -> SessionOptions {
     SessionOptions::default().target(Target::ipu2().with_tiles_per_ipu(3))
 }
 
+/// A broadcast costs the device nothing, but as an output it is written out. The IR prints types as `: f32[2, 3]`.
+fn has_large_tensor(ir: &Ir) -> bool {
+    ir.to_string()
+        .split(" : ")
+        .skip(1)
+        .filter_map(|rest| rest.split(['[', ']']).nth(1))
+        .any(|shape| shape.split(", ").filter_map(|size| size.parse::<f64>().ok()).product::<f64>() > 1e6)
+}
+
 /// Compiles, with 2 for every open dimension, and runs on zeros if that is sure to be quick.
 pub fn compile_and_run(model: &Model, mut options: SessionOptions) -> Result<()> {
     for input in model.inputs() {
@@ -27,7 +36,8 @@ pub fn compile_and_run(model: &Model, mut options: SessionOptions) -> Result<()>
     let mut session = Session::new(model.clone(), options)?;
     let profile = session.compile(&[])?;
     // A note may say that a loop's count is not known.
-    if profile.cycles.total > 1_000_000 || profile.host_bytes > 1 << 20 || !profile.notes.is_empty() {
+    let is_slow = profile.cycles.total > 1_000_000 || !profile.notes.is_empty();
+    if is_slow || session.ir().is_some_and(has_large_tensor) {
         return Ok(());
     }
     let mut inputs = Vec::new();

@@ -33,8 +33,7 @@ pub(crate) fn check(commit: &str) -> Result<()> {
     let sources = tempfile::tempdir()?;
     let archive = sources.path().join("sources.tar");
     run(command("git").args(["archive", commit, "--output"]).arg(&archive))?;
-    // Files that are new to cargo are documented again, whatever their commit's date.
-    run(command("tar").arg("-xmf").arg(&archive).current_dir(&sources))?;
+    run(command("tar").arg("-xf").arg(&archive).current_dir(&sources))?;
     describe(sources.path(), &old)?;
     describe(root(), &new)?;
     let is_broken = |name: &&str| {
@@ -57,16 +56,20 @@ fn file_of(name: &str) -> String {
 /// Has rustdoc describe the crates of `workspace`. Left to itself, the tool would build their dependencies for each.
 fn describe(workspace: &Path, into: &Path) -> Result<()> {
     let build = target_dir().join("api/build");
-    run(cargo()
-        .args(["doc", "--quiet", "--no-deps", "--lib", "--target-dir"])
-        .arg(&build)
-        .args(CRATES.iter().flat_map(|name| ["--package", name]))
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env(
-            "RUSTDOCFLAGS",
-            "-Zunstable-options --output-format json --document-private-items --document-hidden-items",
-        )
-        .current_dir(workspace))?;
+    // Cargo goes by dates, and would take the other commit's crates for these.
+    for words in [&["clean"][..], &["doc", "--no-deps", "--lib"]] {
+        run(cargo()
+            .args(words)
+            .args(["--quiet", "--target-dir"])
+            .arg(&build)
+            .args(CRATES.iter().flat_map(|name| ["--package", name]))
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env(
+                "RUSTDOCFLAGS",
+                "-Zunstable-options --output-format json --document-private-items --document-hidden-items",
+            )
+            .current_dir(workspace))?;
+    }
     fs::create_dir_all(into)?;
     CRATES
         .map(file_of)

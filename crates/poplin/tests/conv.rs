@@ -204,3 +204,11 @@ fn a_kernel_as_wide_as_its_input_costs_about_the_same_in_both_directions() {
         .map(|pass| ConvPlan::new(&graph, params.clone(), pass, MatMulOptions::default()).unwrap().cycles());
     assert!(backward < 4 * forward, "{forward} and {backward}");
 }
+
+#[test]
+fn a_convolution_too_large_to_count_is_refused() {
+    let params = ConvParams::new(DType::F32, &[1, 1, 1 << 21, 1 << 21], 1, &[Window::new(1 << 20); 2]);
+    let plan =
+        ConvPlan::new(&Device::new(4).graph, params, ConvPass::InputGradient, MatMulOptions::default());
+    assert!(test_device::error_of(plan).contains("the limit is 2^56"));
+}

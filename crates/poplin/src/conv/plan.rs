@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use poplar_sim::{Graph, Result};
+use poplar_sim::{Graph, Result, ensure};
 use popops::support::block_sizes;
 
 use super::codelet::{Convolve, Sides};
@@ -50,6 +50,12 @@ impl ConvPlan {
             ]
         };
         let sizes = with_field(if pass == ConvPass::InputGradient { &input } else { &output });
+        let multiply_adds: f64 = sizes.iter().map(|&size| size.max(1) as f64).product();
+        ensure!(
+            multiply_adds <= MAX_MULTIPLY_ADDS,
+            "convolution",
+            "has {multiply_adds:.0e} multiply-adds, and the limit is 2^56"
+        );
         let problem = Problem {
             dtype: params.dtype,
             partials,
@@ -207,6 +213,9 @@ impl Geometry {
         search.offer(block, needed, cycles);
     }
 }
+
+/// Beyond this, cycles might not be countable.
+const MAX_MULTIPLY_ADDS: f64 = (1_u64 << 56) as f64;
 
 /// The last axis to be cut has only the tiles that are left, and leaving many of those idle pays only in small problems.
 const LAST_AXIS_CUTS: usize = 6;
