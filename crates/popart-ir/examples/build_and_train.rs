@@ -5,7 +5,7 @@ use popart_ir::ndarray::{Array2, arr1, array};
 use popart_ir::{
     AnchorKind, Builder, DataFlow, Optimizer, Result, SessionOptions, Training, TrainingSession,
 };
-use poplar_sim::{DType, Target};
+use popart_ir::{DType, Target};
 
 fn main() -> Result<()> {
     let mut builder = Builder::new(13);

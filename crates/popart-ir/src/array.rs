@@ -38,7 +38,7 @@ impl fmt::Display for ElementType {
     }
 }
 
-/// An input or output of a model. It converts from any `ndarray` array of numbers or bools.
+/// An input or output of a model. It converts from vectors, and `ndarray` arrays and views, of numbers or bools.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Array {
@@ -256,3 +256,26 @@ macro_rules! from_ndarray {
 }
 
 from_ndarray!(f32, f16, bool, i8, i16, i32, i64, u8, u16, u32, u64);
+
+impl<T> From<Vec<T>> for Array
+where
+    ndarray::Array1<T>: Into<Self>,
+{
+    fn from(elements: Vec<T>) -> Self {
+        ndarray::Array1::from(elements).into()
+    }
+}
+
+impl<T: Clone, D: Dimension> From<ndarray::ArrayView<'_, T, D>> for Array
+where
+    ndarray::Array<T, D>: Into<Self>,
+{
+    fn from(view: ndarray::ArrayView<'_, T, D>) -> Self {
+        view.to_owned().into()
+    }
+}
+
+/// Arrays as a session returns them, in the form in which one takes them.
+pub fn as_inputs(arrays: &[(String, Array)]) -> Vec<(&str, Array)> {
+    arrays.iter().map(|(name, array)| (&**name, array.clone())).collect()
+}

@@ -11,7 +11,7 @@ use crate::onnx::tensor;
 use crate::ops::GRAPHCORE;
 use crate::{Array, Dim, Model, Result, ValueInfo, VirtualGraphMode};
 
-/// The value of a node's attribute. It converts from numbers, strings, lists of them, arrays, and for the body of a
+/// The value of a node's attribute. It converts from numbers, strings, lists of them, an [`Array`], and for the body of a
 /// loop or branch, a [`Builder::body`].
 #[derive(Clone, Debug)]
 pub struct Attribute(AttributeProto);
@@ -30,6 +30,9 @@ attributes! {
     i64 => INT, i = |value| Some(value);
     f32 => FLOAT, f = |value| Some(value);
     &str => STRING, s = |value| Some(value.to_owned().into());
+    String => STRING, s = |value| Some(value.into());
+    &[i64] => INTS, ints = |values| values.to_vec();
+    #[N] [f32; N] => FLOATS, floats = |values| values.to_vec();
     Vec<i64> => INTS, ints = |values| values;
     Vec<f32> => FLOATS, floats = |values| values;
     #[N] [i64; N] => INTS, ints = |values| values.to_vec();
@@ -41,7 +44,7 @@ attributes! {
 /// Builds a model from ONNX's and PopART's operators. Tensors are known by their names, which its methods return.
 ///
 /// Mistakes are reported by [`model`](Self::model), or for shapes, when the model is prepared.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Builder {
     opset: i64,
     graph: GraphProto,
@@ -49,6 +52,15 @@ pub struct Builder {
     scope: String,
     ipu: Option<usize>,
     bodies: usize,
+}
+
+impl std::fmt::Debug for Builder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Builder")
+            .field("opset", &self.opset)
+            .field("nodes", &self.graph.node.len())
+            .finish_non_exhaustive()
+    }
 }
 
 impl Builder {
@@ -195,6 +207,7 @@ fn declared_outputs(model: &Model) -> Option<Vec<ValueInfo>> {
 
 /// A node that is not yet part of its model.
 #[must_use = "the node is only added by `add`"]
+#[derive(Debug)]
 pub struct NodeBuilder<'a> {
     builder: &'a mut Builder,
     node: NodeProto,

@@ -16,6 +16,15 @@ pub enum Error {
         /// What is wrong with it.
         problem: String,
     },
+    /// A model's or checkpoint's file cannot be read or written.
+    #[error("{place}: {problem}")]
+    #[non_exhaustive]
+    Io {
+        /// The file.
+        place: String,
+        /// What the system says.
+        problem: std::io::Error,
+    },
     /// The model uses operators that are not implemented.
     #[error("the model uses unsupported operators: {}", .operators.join(", "))]
     #[non_exhaustive]
@@ -42,6 +51,10 @@ pub enum Error {
 impl Error {
     pub(crate) fn invalid(place: impl ToString, problem: impl ToString) -> Self {
         Self::Invalid { place: place.to_string(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn io(place: impl ToString, problem: std::io::Error) -> Self {
+        Self::Io { place: place.to_string(), problem }
     }
 
     /// Says where an error that only knew its own call happened.

@@ -24,7 +24,7 @@ pub fn write_whole(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>)
         file.as_file().sync_all()?;
         file.persist(path).map(drop).map_err(io::Error::from)
     };
-    attempt().map_err(|error| Error::invalid(format!("cannot write {}", path.display()), error))
+    attempt().map_err(|error| Error::io(format!("cannot write {}", path.display()), error))
 }
 
 #[cfg(test)]

@@ -38,7 +38,7 @@ mod patterns;
 mod session;
 mod training;
 
-pub use array::{Array, ElementType};
+pub use array::{Array, ElementType, as_inputs};
 pub use autodiff::GRADIENT_PREFIX;
 pub use builder::{Attribute, Builder, NodeBuilder};
 pub use error::{Error, Result};

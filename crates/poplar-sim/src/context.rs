@@ -7,6 +7,7 @@ use crate::{Codelet, Graph, Program, Result, Vertices};
 /// A graph, seen through a name scope and a window of tiles, and the program that operations append to.
 ///
 /// It dereferences to its [`Graph`].
+#[derive(Debug)]
 pub struct Cx<'a> {
     graph: Graph,
     program: &'a mut Program,

@@ -22,6 +22,12 @@ pub struct Vertex<'a> {
     pub(crate) added_cycles: u64,
 }
 
+impl std::fmt::Debug for Vertex<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Vertex").field("fields", &self.fields).finish_non_exhaustive()
+    }
+}
+
 impl<'a> Vertex<'a> {
     /// An input field.
     #[inline]

@@ -21,6 +21,15 @@ pub struct Vertices<C: Codelet> {
     every_row_is_whole: bool,
 }
 
+impl<C: Codelet> std::fmt::Debug for Vertices<C> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Vertices")
+            .field("codelet", &self.codelet.name())
+            .field("count", &self.tiles.len())
+            .finish_non_exhaustive()
+    }
+}
+
 impl<C: Codelet> Vertices<C> {
     /// No vertices yet. `tensors` has one tensor for each of the codelet's fields.
     pub fn new<'a>(codelet: C, tensors: impl IntoIterator<Item = &'a Tensor>) -> Self {

@@ -4,7 +4,7 @@
 //! that they are already where the product needs them. [`convolution`] and [`ConvPlan`] work the same way.
 //!
 //! ```
-//! use poplar_sim::{Cx, DType, Graph, Program, Target};
+//! use poplin::poplar_sim::{Cx, DType, Graph, Program, Target};
 //! use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
 //!
 //! let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
@@ -16,7 +16,7 @@
 //!
 //! let cycles = graph.compile(&[program])?.profile().cycles.total;
 //! assert!(cycles.abs_diff(plan.cycles()) < cycles / 10);
-//! # Ok::<(), poplar_sim::Error>(())
+//! # Ok::<(), poplin::poplar_sim::Error>(())
 //! ```
 #![forbid(unsafe_code)]
 

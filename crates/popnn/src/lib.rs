@@ -1,7 +1,7 @@
 //! Neural-network operations on the simulated IPU.
 //!
 //! ```
-//! use poplar_sim::{Cx, Engine, Graph, Program, Target};
+//! use popnn::poplar_sim::{Cx, Engine, Graph, Program, Target};
 //!
 //! let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
 //! let logits = graph.add_constant([1000.0_f32, 1000.0, f32::NEG_INFINITY], "logits");
@@ -12,7 +12,7 @@
 //! let mut engine = Engine::new(graph.compile(&[program])?)?;
 //! engine.run(0)?;
 //! assert_eq!(engine.read("p")?.to_vec::<f32>()?, [0.5, 0.5, 0.0]);
-//! # Ok::<(), poplar_sim::Error>(())
+//! # Ok::<(), popnn::poplar_sim::Error>(())
 //! ```
 #![forbid(unsafe_code)]
 
@@ -28,10 +28,10 @@ pub use loss::{Nll, Reduction};
 pub use non_linearity::{NonLinearity, non_linearity};
 pub use norm::{LocalResponseNorm, Norm, Statistics};
 pub use pool::{Pool, PoolKind};
-pub use poplar_sim;
 pub use poplin::Window;
 pub use recurrent::{Cell, Recurrent, RecurrentInputs};
 pub use softmax::{log_softmax, log_softmax_gradient, softmax, softmax_gradient};
+pub use {poplar_sim, poplin, popops};
 
 /// A gradient that merely broadcast to its tensor would give wrong sums.
 fn check_gradient(

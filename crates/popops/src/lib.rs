@@ -3,7 +3,7 @@
 //! An operation takes a [`Cx`](poplar_sim::Cx) and tensors, adds vertices, and returns tensors.
 //!
 //! ```
-//! use poplar_sim::{Cx, Engine, Graph, Program, Target};
+//! use popops::poplar_sim::{Cx, Engine, Graph, Program, Target};
 //! use popops::{ReduceOp, arg};
 //!
 //! let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
@@ -17,7 +17,7 @@
 //! let mut engine = Engine::new(graph.compile(&[program])?)?;
 //! engine.run(0)?;
 //! assert_eq!(engine.read("sum")?.to_vec::<f32>()?, [17.0]);
-//! # Ok::<(), poplar_sim::Error>(())
+//! # Ok::<(), popops::poplar_sim::Error>(())
 //! ```
 #![forbid(unsafe_code)]
 

@@ -41,7 +41,7 @@ impl Arrays {
     }
 
     pub(crate) fn borrowed(&self) -> Vec<(&str, Array)> {
-        self.0.iter().map(|(name, array)| (&**name, array.clone())).collect()
+        popart_ir::as_inputs(&self.0)
     }
 }
 

@@ -2,7 +2,7 @@
 //! that Perfetto opens.
 //!
 //! ```
-//! use poplar_sim::{DType, Graph, Program, Target};
+//! use popsim_report::poplar_sim::{DType, Graph, Program, Target};
 //!
 //! let graph = Graph::new(Target::ipu2())?;
 //! let from = graph.add_linear_variable(DType::F32, &[4096], "from")?;
@@ -12,7 +12,7 @@
 //! assert!(popsim_report::summary(executable.profile()).starts_with("Fits ipu2"));
 //! let page = popsim_report::html(executable.profile(), None);
 //! assert!(page.starts_with("<!doctype html>"));
-//! # Ok::<(), poplar_sim::Error>(())
+//! # Ok::<(), popsim_report::poplar_sim::Error>(())
 //! ```
 #![forbid(unsafe_code)]
 

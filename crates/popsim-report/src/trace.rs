@@ -28,9 +28,12 @@ pub fn trace(profile: &Profile) -> String {
             json!({ "ph": "M", "pid": ipu, "tid": track, "name": "thread_name", "args": { "name": name } })
         }));
     }
-    let op_of = |event: &Event| profile.steps[event.step].op;
+    let op_of = |event: &Event| profile.steps.get(event.step).map(|step| step.op);
     for run in profile.timeline.chunk_by(|a, b| (a.ipu, op_of(a), 0) == (b.ipu, op_of(b), b.waiting)) {
-        let (ipu, op) = (run[0].ipu, &profile.ops[op_of(&run[0])]);
+        // A profile's fields can be edited.
+        let (ipu, Some(op)) = (run[0].ipu, op_of(&run[0]).and_then(|op| profile.ops.get(op))) else {
+            continue;
+        };
         let mut node =
             slice(ipu, 0, &op.name, "node", [working(&run[0])[0], working(&run[run.len() - 1])[1]]);
         (node["args"]["kind"], node["args"]["plans"]) = (json!(op.kind), json!(op.plans));

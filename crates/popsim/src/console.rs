@@ -36,7 +36,7 @@ pub(crate) fn error(error: &anyhow::Error) {
         }
         Some(popart_ir::Error::UnboundShape { input, unbound, .. }) => {
             let named =
-                unbound.iter().map(|dim| matches!(dim, Dim::Named(_)).then(|| format!("--dim {dim}=N")));
+                unbound.iter().map(|dim| matches!(dim, Dim::Named(_)).then(|| format!("--dim {dim}=SIZE")));
             let flags = named.collect::<Option<Vec<_>>>().filter(|flags| !flags.is_empty());
             note(format_args!(
                 "  try: {}",

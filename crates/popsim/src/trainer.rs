@@ -58,7 +58,7 @@ impl Batches {
 
     /// The batch of a step. It depends on nothing else, so a resumed run sees the same ones.
     pub(crate) fn at(&mut self, step: u64) -> Result<Vec<(&str, Array)>> {
-        let Some((examples, size)) = self.sizes else { return Ok(crate::files::borrowed(&self.arrays)) };
+        let Some((examples, size)) = self.sizes else { return Ok(popart_ir::as_inputs(&self.arrays)) };
         let (epoch, position) = (step / self.per_epoch(), (step % self.per_epoch()) as usize);
         self.order.take_if(|(known, _)| *known != epoch);
         let (_, order) = self.order.get_or_insert_with(|| {

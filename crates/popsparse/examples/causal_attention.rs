@@ -1,8 +1,8 @@
 //! Causal attention in which each block of tokens sees only itself, the block before it and the first block.
 #![allow(clippy::print_stdout)]
 
-use poplar_sim::ndarray::{Array2, Axis};
-use poplar_sim::{Cx, Engine, Graph, Program, Result, Target};
+use popsparse::poplar_sim::ndarray::{Array2, Axis};
+use popsparse::poplar_sim::{Cx, Engine, Graph, Program, Result, Target};
 use popsparse::{Pattern, Product, SoftmaxOptions, SubBlockMask};
 
 const TOKENS: usize = 512;

@@ -5,7 +5,7 @@
 //! change without compiling again, use a [`DynamicPlan`].
 //!
 //! ```
-//! use poplar_sim::{Cx, DType, Engine, Graph, Program, Target};
+//! use popsparse::poplar_sim::{Cx, DType, Engine, Graph, Program, Target};
 //! use popsparse::{Product, SparseMatrix, StaticParams, StaticPlan};
 //!
 //! let matrix = SparseMatrix::from_matrix_market("%%MatrixMarket matrix coordinate real general\n2 3 2\n1 3 10\n2 1 -1")?;
@@ -19,7 +19,7 @@
 //! let mut engine = Engine::new(graph.compile(&[program])?)?;
 //! engine.run(0)?;
 //! assert_eq!(engine.read("y")?.to_vec::<f32>()?, [30.0, -1.0]);
-//! # Ok::<(), poplar_sim::Error>(())
+//! # Ok::<(), popsparse::poplar_sim::Error>(())
 //! ```
 #![forbid(unsafe_code)]
 

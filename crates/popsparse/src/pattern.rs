@@ -15,6 +15,8 @@ pub struct Pattern {
 
 impl Pattern {
     /// A matrix of `shape` elements with blocks of `block` elements, at `positions` that are counted in blocks.
+    ///
+    /// They may come in any order, and are sorted: values always follow the order of [`positions`](Self::positions).
     pub fn new(
         shape: [usize; 2],
         block: [usize; 2],

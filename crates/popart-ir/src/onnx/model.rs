@@ -204,7 +204,7 @@ fn find_unsupported(graph: &GraphProto, of_model: i64, missing: &mut IndexSet<St
 }
 
 fn read(path: &Path) -> Result<ModelProto> {
-    let bytes = std::fs::read(path).map_err(|error| Error::invalid(path.display(), error))?;
+    let bytes = std::fs::read(path).map_err(|error| Error::io(path.display(), error))?;
     decode(bytes.into()).map_err(|error| error.within(path.display()))
 }
 

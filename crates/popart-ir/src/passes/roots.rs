@@ -37,7 +37,13 @@ pub(super) fn add(
     for (name, kind) in anchors {
         let differentiated = name.strip_prefix(GRADIENT_PREFIX).filter(|_| !names.contains(name));
         let (place, tensor) = (format!("anchor `{name}`"), differentiated.unwrap_or(name));
-        let value = names.get("tensor", tensor).map_err(|error| error.within(&place))?;
+        let seems_a_gradient = differentiated.is_none() && name.starts_with("Gradient");
+        let hint = if seems_a_gradient {
+            format!(" (a gradient's name begins with `{GRADIENT_PREFIX}`)")
+        } else {
+            String::new()
+        };
+        let value = names.get("tensor", tensor).map_err(|error| error.within(format!("{place}{hint}")))?;
         let dtype = ir[value].ty.dtype;
         ensure!(
             differentiated.is_none() || options.training.is_some(),

@@ -33,6 +33,7 @@ use crate::{Array, Ir, Model, Result};
 ///
 /// Shapes are fixed when compiling, as on the device. A session compiles when it is first used, and again whenever
 /// the shape of an input changes, or the values of one that decide a shape.
+#[doc(alias = "InferenceSession")]
 pub struct Session {
     model: Model,
     options: SessionOptions,
@@ -45,6 +46,15 @@ pub struct Session {
     /// The runs so far, on which random numbers and stochastic rounding depend.
     runs: u64,
     stop: Arc<AtomicBool>,
+}
+
+impl std::fmt::Debug for Session {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Session")
+            .field("model", &self.model)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Session {
@@ -97,6 +107,7 @@ impl Session {
     }
 
     /// Compiles and loads the device, so that the first run is as fast as later ones.
+    #[doc(alias = "prepareDevice")]
     pub fn load(&mut self, inputs: &[(&str, Array)]) -> Result<()> {
         self.loaded(&inputs::batches(inputs, self.options.data_flow.batches_per_step)?[0]).map(drop)
     }

@@ -34,6 +34,7 @@ use crate::{Array, Error, Model, Optimizer, Result, Session, SessionOptions, Tra
 /// assert_eq!(session.read_weights()?[0].1, arr1(&[3.0_f32]).into());
 /// # Ok::<(), popart_ir::Error>(())
 /// ```
+#[derive(Debug)]
 pub struct TrainingSession {
     session: Session,
     optimizer: Optimizer,
@@ -126,6 +127,7 @@ impl TrainingSession {
     }
 
     /// The model that was given, with the weights as they are now.
+    #[doc(alias = "modelToHost")]
     pub fn trained_model(&self) -> Result<Model> {
         Ok(self.model().with_initializers(self.read_weights()?))
     }
@@ -147,7 +149,7 @@ impl TrainingSession {
     /// with. If it is refused, nothing changes.
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|error| Error::invalid(path.display(), error))?;
+        let bytes = std::fs::read(path).map_err(|error| Error::io(path.display(), error))?;
         let checked = Checkpoint::decode(bytes.into()).and_then(|checkpoint| self.check(checkpoint));
         let Checkpoint { steps, tensors, .. } = checked.map_err(|error| error.within(path.display()))?;
         let session = &mut self.session;

@@ -207,3 +207,11 @@ fn a_checkpoint_cannot_claim_steps_that_would_overflow() {
     std::fs::write(&saved, [b"popsim checkpoint\n", &message[..], &checksum].concat()).unwrap();
     assert!(error_of(session.load_checkpoint(&saved)).contains("claims 18446744073709551615 steps"));
 }
+
+#[test]
+fn a_missing_file_can_be_told_from_a_bad_one() {
+    let error = Model::load(tempfile::tempdir().unwrap().path().join("absent")).unwrap_err();
+    assert!(
+        matches!(error, popart_ir::Error::Io { problem, .. } if problem.kind() == std::io::ErrorKind::NotFound)
+    );
+}

@@ -160,3 +160,12 @@ fn in_half_precision_a_spelt_out_norm_keeps_its_squares_and_epsilon_in_f32() {
     let ir = popart_ir::Ir::prepare(&model, &options(4).half(true), &[]).unwrap().to_string();
     assert!(ir.lines().any(|line| line.contains("= MatMul") && line.contains(": f16[2, 2]")), "{ir}");
 }
+
+#[test]
+fn what_a_session_returns_can_be_fed_again() {
+    let given: Array = popart_ir::ndarray::arr1(&[1.0_f32, 2.0]).view().into();
+    let model = crate::model_of(13, std::slice::from_ref(&given), |_| "a".into()).unwrap();
+    let mut session = Session::new(model, options(1)).unwrap();
+    let outputs = session.run(&[("a", given)]).unwrap();
+    assert_eq!(session.run(&popart_ir::as_inputs(&outputs)).unwrap()[0].1, vec![1.0_f32, 2.0].into());
+}

@@ -81,6 +81,7 @@ impl Compiled {
 
 impl Graph {
     /// Compiles `programs` for the whole target. An engine runs them by their position in this list.
+    #[doc(alias = "compileGraph")]
     pub fn compile(&self, programs: &[Program]) -> Result<Executable> {
         self.compile_with(programs, CompileOptions::default())
     }

@@ -67,6 +67,7 @@ impl EngineOptions {
     }
 
     /// How results are rounded to half precision.
+    #[doc(alias = "enableStochasticRounding")]
     pub fn rounding(self, rounding: Rounding) -> Self {
         Self { rounding, ..self }
     }
@@ -109,6 +110,12 @@ pub struct Engine {
     tally: Tally,
     first_overflow: Option<String>,
     stop: Arc<AtomicBool>,
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine").field("options", &self.options).finish_non_exhaustive()
+    }
 }
 
 impl Engine {

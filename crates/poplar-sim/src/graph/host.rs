@@ -82,7 +82,8 @@ impl Graph {
         Ok(())
     }
 
-    /// Gives `tensor` values when an engine loads. Its variables become always live, and can still be written.
+    /// Gives `tensor` values when an engine loads, in its shape or as a flat list. Its variables become always live, and
+    /// can still be written.
     #[doc(alias = "setInitialValue")]
     pub fn set_initial_value(&self, tensor: &Tensor, values: impl Into<Data>) -> Result<()> {
         let (mut state, values) = (self.state(), values.into());

@@ -36,6 +36,15 @@ pub struct Graph {
     scope: Label,
 }
 
+impl std::fmt::Debug for Graph {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Graph")
+            .field("target", &self.target.name)
+            .field("tiles", &self.window)
+            .finish_non_exhaustive()
+    }
+}
+
 /// Vertices that run at the same time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ComputeSet {

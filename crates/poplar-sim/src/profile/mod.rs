@@ -224,6 +224,11 @@ pub struct OpProfile {
 impl Profile {
     /// The profile as JSON.
     pub fn to_json(&self) -> Result<String> {
+        ensure!(
+            self.losses.iter().all(|loss| loss.is_finite()),
+            "profile",
+            "has a loss that is not finite, which JSON cannot hold"
+        );
         serde_json::to_string(self).map_err(|error| Error::invalid("profile", error))
     }
 

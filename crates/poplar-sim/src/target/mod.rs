@@ -14,6 +14,7 @@ const MAX_TILES: usize = 1 << 20;
 /// A machine of one or more IPUs. Start from a built-in one and change what you need.
 ///
 /// Each figure is marked as *stated* by the vendor, *measured* on hardware, *fitted* to measurements, or *inferred* from such figures.
+#[doc(alias = "IPUModel")]
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Target {

@@ -182,6 +182,11 @@ impl Norm {
             &statistics.inverse_deviation,
             &gradient.reshape(&frame.shape)?,
         ];
+        let fits = match frame.per_channel {
+            Some(_) => shape == &x.shape()[1..2],
+            None => popops::broadcast_shape([shape, x.shape()]).is_ok_and(|joint| joint == x.shape()),
+        };
+        ensure!(fits, "norm", "{x:?} cannot have a scale of the shape {shape:?}");
         let products = map(cx, &(normalised() * wide(3)), &args)?;
         let mut kept = frame.per_channel.as_deref().unwrap_or(shape).iter().rev();
         let axes: Vec<_> =

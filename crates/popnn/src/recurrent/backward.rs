@@ -35,7 +35,8 @@ impl Recurrent {
         ensure!(
             fits(states) && fits(gradients),
             "recurrent layer",
-            "needs states of {dtype}{sizes:?}, not {states:?} and {gradients:?}"
+            "needs {} states and as many gradients, of {dtype}{sizes:?}, not {states:?} and {gradients:?}",
+            self.cell.states()
         );
         let carried = states
             .iter()

@@ -59,7 +59,9 @@ impl GatherPlan {
         ensure!(
             (table.dtype(), table.shape()) == (self.dtype, &self.shape),
             "gather",
-            "the plan is not for {table:?}"
+            "the plan is for a table of {}{:?}, not {table:?}",
+            self.dtype,
+            self.shape
         );
         let shape = self.result_shape(indices)?;
         if shape.contains(&0) {
@@ -78,7 +80,8 @@ impl GatherPlan {
         ensure!(
             indices.len() == self.index_shape().iter().product::<usize>(),
             "gather",
-            "the plan is not for {indices:?}"
+            "the plan is for {} indices, not {indices:?}",
+            self.index_shape().iter().product::<usize>()
         );
         ensure!(indices.dtype().is_integer(), "gather", "indices must be integers, not {}", indices.dtype());
         let named = if self.per_element { &[self.lookups] } else { indices.shape() };

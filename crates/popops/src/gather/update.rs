@@ -75,7 +75,9 @@ impl GatherPlan {
         ensure!(
             (table.dtype(), table.shape()) == (self.dtype, &self.shape),
             "scatter",
-            "the plan is not for {table:?}"
+            "the plan is for a table of {}{:?}, not {table:?}",
+            self.dtype,
+            self.shape
         );
         if slices.is_empty() {
             return Ok(());

@@ -141,6 +141,16 @@ impl Expr {
         self.clone().is_nan().select(self, sign)
     }
 
+    /// Whether this is greater than `other`.
+    pub fn greater(self, other: impl Into<Self>) -> Self {
+        other.into().less(self)
+    }
+
+    /// Whether this is at least `other`.
+    pub fn greater_equal(self, other: impl Into<Self>) -> Self {
+        other.into().less_equal(self)
+    }
+
     /// Whether this is NaN.
     pub fn is_nan(self) -> Self {
         !self.clone().equal(self)

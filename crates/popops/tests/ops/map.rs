@@ -206,3 +206,15 @@ fn an_expression_too_deep_for_the_stack_is_refused() {
     let deepest = map(&mut device.cx(), &counted(512), &[&x]).unwrap();
     assert_eq!(device.eval(&deepest), [512].into());
 }
+
+#[test]
+fn greater_is_false_of_nan() {
+    let mut device = Device::new(1);
+    let x = device.input([0.0_f32, 1.0, 2.0, f32::NAN]);
+    let [above, at_least] =
+        [arg(0).greater(1), arg(0).greater_equal(1)].map(|expr| map(&mut device.cx(), &expr, &[&x]).unwrap());
+    assert_eq!(
+        device.run(&[&above, &at_least]).outputs,
+        [[false, false, true, false].into(), [false, true, true, false].into()]
+    );
+}

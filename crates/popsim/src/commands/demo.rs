@@ -11,7 +11,7 @@ use popsim_jobs::random;
 use crate::flags::{DeviceFlags, OutputFlags, PatternFlags};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, train};
-use crate::{console, files, summary};
+use crate::{console, summary};
 
 /// By E. Alpaydin and C. Kaynak, under CC BY 4.0. The README beside the file has the details.
 const DIGITS: &str = include_str!("../../data/digits.txt");
@@ -50,7 +50,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let steps = EPOCHS * batches.per_epoch();
     train(&mut session, &mut batches, steps, &mut report, |_| Ok(()))?;
 
-    let outputs = Session::new(session.trained_model()?, options)?.run(&files::borrowed(&held_out))?;
+    let outputs = Session::new(session.trained_model()?, options)?.run(&popart_ir::as_inputs(&held_out))?;
     let (probabilities, labels) = (outputs[0].1.to_f64(), held_out[1].1.to_f64());
     let is_right = |(row, &label): (popart_ir::ndarray::ArrayViewD<'_, f64>, &f64)| {
         row.iter().enumerate().all(|(class, &other)| class == label as usize || other < row[label as usize])

@@ -47,7 +47,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .patterns(args.patterns.patterns()?);
     let (options, model) =
         (args.training.apply(args.shapes.bind(options)?)?, Model::load(files::model_file(&args.model)?)?);
-    let ir = Ir::prepare_until(&model, &options, &files::borrowed(&args.inputs.read(&model)?), args.after)?;
+    let ir =
+        Ir::prepare_until(&model, &options, &popart_ir::as_inputs(&args.inputs.read(&model)?), args.after)?;
     if args.dot {
         return console::print(ir.to_dot().trim_end());
     }

@@ -3,17 +3,16 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use popart_ir::{Array, Model, Session, SessionOptions};
+use popart_ir::{Array, Model, Session, SessionOptions, as_inputs};
 use poplar_sim::{Data, HalfOverflow};
 use popsim_jobs::random;
 
-use crate::console;
-use crate::files::{self, borrowed};
 use crate::fit::FitFlag;
 use crate::flags::{
     DeviceFlags, InputFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags,
 };
 use crate::report::{Report, timed};
+use crate::{console, files};
 
 /// Random inputs up to this size are made before compiling, in case their values decide a shape. Larger ones wait
 /// until the model is known to fit.
@@ -86,9 +85,9 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
     let (mut report, model, options) = args.common.open(None)?;
     let inputs = args.common.inputs.read(&model)?;
     let options =
-        args.common.fit.apply(&model, args.training.apply(options)?, &borrowed(&inputs), &mut report)?;
+        args.common.fit.apply(&model, args.training.apply(options)?, &as_inputs(&inputs), &mut report)?;
     let mut session = Session::new(model, options)?;
-    report.compile(|| session.compile(&borrowed(&inputs)).map(drop))?;
+    report.compile(|| session.compile(&as_inputs(&inputs)).map(drop))?;
     report.finish(&session)
 }
 
@@ -98,7 +97,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     let lacks = |inputs: &[(String, Array)], name: &str| inputs.iter().all(|(given, _)| given != name);
     let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {
         let shapes =
-            if args.random_inputs { options.input_shapes(&model, &borrowed(inputs))? } else { Vec::new() };
+            if args.random_inputs { options.input_shapes(&model, &as_inputs(inputs))? } else { Vec::new() };
         for ((input, shape), stream) in model.inputs().iter().zip(shapes).zip(0..) {
             let is_wanted = lacks(inputs, &input.name) && shape.iter().product::<usize>() <= max_elements;
             if let Some(element_type) = input.element_type.filter(|_| is_wanted) {
@@ -112,9 +111,9 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     };
 
     add_random_inputs(&mut inputs, EARLY_RANDOM_ELEMENTS)?;
-    let fitted = args.common.fit.apply(&model, options.clone(), &borrowed(&inputs), &mut report)?;
+    let fitted = args.common.fit.apply(&model, options.clone(), &as_inputs(&inputs), &mut report)?;
     let mut session = Session::new(model.clone(), fitted)?;
-    report.compile(|| session.load(&borrowed(&inputs)))?;
+    report.compile(|| session.load(&as_inputs(&inputs)))?;
     add_random_inputs(&mut inputs, usize::MAX)?;
     if let Some(input) = model.inputs().iter().find(|input| lacks(&inputs, &input.name)) {
         bail!(
@@ -123,7 +122,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         );
     }
 
-    let (inputs, mut outputs) = (borrowed(&inputs), Vec::new());
+    let (inputs, mut outputs) = (as_inputs(&inputs), Vec::new());
     for _ in 0..args.repeat {
         let mut seconds = 0.0;
         outputs.clear();

@@ -88,7 +88,3 @@ pub(crate) fn check_not_read<'a>(
     }
     Ok(())
 }
-
-pub(crate) fn borrowed(arrays: &[(String, Array)]) -> Vec<(&str, Array)> {
-    arrays.iter().map(|(name, array)| (&**name, array.clone())).collect()
-}

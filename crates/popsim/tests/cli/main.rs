@@ -145,7 +145,7 @@ fn bad_usage_exits_with_2_and_names_the_cause() {
     folder.write("short.npy", npy("<f4", "False", "1000000000000, 2", &[0; 8]));
     folder.write("text.npy", npy("<U1", "False", "1, 2", &[0; 8]));
     for (line, cause) in [
-        ("profile model.onnx", "--dim batch=N"),
+        ("profile model.onnx", "--dim batch=SIZE"),
         ("run model.onnx --dim batch=1", "--random-inputs"),
         ("profile model.onnx --dim batch=many", "`many` is not a size"),
         ("profile model.onnx --dim batch=1 --dim batch=2", "two different values"),

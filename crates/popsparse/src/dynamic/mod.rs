@@ -36,8 +36,8 @@ enum Limit {
 }
 
 impl DynamicParams {
-    /// One group with blocks of one element, in which at most the fraction `density` is not zero. It is planned for
-    /// the forward pass alone.
+    /// One group with blocks of one element, with room for a random pattern of this `density`. Buckets have some to
+    /// spare, so a denser pattern may fit too. It is planned for the forward pass alone.
     #[doc(alias = "createWithNzRatio")]
     pub fn new(dtype: DType, outputs: usize, inputs: usize, batch: usize, density: f64) -> Self {
         let (sizes, limit) = ([outputs, inputs, batch], Limit::Density(density));
@@ -53,7 +53,7 @@ impl DynamicParams {
         }
     }
 
-    /// Limits each group to this many blocks, instead of to a density.
+    /// Plans room for this many blocks in each group, instead of for a density.
     #[doc(alias = "createWithNumNonZeroValues")]
     pub fn max_blocks(self, blocks: usize) -> Self {
         Self { limit: Limit::Blocks(blocks), ..self }

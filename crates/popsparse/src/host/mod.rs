@@ -39,7 +39,8 @@ pub struct Compressed {
 }
 
 impl SparseMatrix {
-    /// The matrix with these values, in the order of the pattern's tensor.
+    /// The matrix with these values, in the sorted order of [`Pattern::positions`]. For values in the order of a list of
+    /// your own, use [`from_coo`](Self::from_coo).
     pub fn new(pattern: Pattern, values: Vec<f32>) -> Result<Self> {
         let needed = element_count(&pattern.tensor_shape())?;
         ensure!(
