@@ -16,14 +16,17 @@ use crate::{Error, Result};
 type Visit<'a> = &'a mut dyn FnMut(&mut TensorProto) -> Result<()>;
 
 /// Reads all external data of the model at `path` into its tensors, so that nothing later depends on those files.
-pub(super) fn read_all(model: &mut ModelProto, path: &Path) -> Result<()> {
+/// Gives the files.
+pub(super) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBuf>> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let allowed = allowed_folders(path, folder);
+    let (allowed, mut files) = (allowed_folders(path, folder), IndexSet::new());
     visit_model(model, &mut |tensor| {
         tensor.raw_data = Some(read(tensor, folder, &allowed)?);
+        files.extend(entry(tensor, "location").map(|location| folder.join(location)));
         (tensor.external_data, tensor.data_location) = (Vec::new(), 0);
         Ok(())
-    })
+    })?;
+    Ok(files.into_iter().collect())
 }
 
 /// The files that the model names, but for those that would leave its folder.

@@ -27,7 +27,9 @@ impl Model {
         for node in self.0.nodes.iter().rev() {
             let affine = if ["Add", "Mul"].contains(&&*node.op_type) { &[0, 1][..] } else { &[] };
             for (names, positions) in uses.iter_mut().zip([weight_positions(node), affine]) {
+                // A fill that is expanded is a constant of the model's code.
                 let passes_on = crate::ops::is_conduit(node)
+                    && node.op_type != "Expand"
                     && node.output.first().is_some_and(|output| names.contains(output));
                 names.extend(
                     positions

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io::Write;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -36,6 +36,7 @@ pub(crate) struct Contents {
     pub initializers: IndexMap<String, Array>,
     inputs: Vec<ValueInfo>,
     outputs: Vec<ValueInfo>,
+    data_files: Vec<PathBuf>,
 }
 
 impl Model {
@@ -43,9 +44,19 @@ impl Model {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut proto = read(path)?;
-        external::read_all(&mut proto, path)
-            .and_then(|()| Self::new(proto))
-            .map_err(|error| error.within(path.display()))
+        let files = external::read_all(&mut proto, path);
+        let load = |files| {
+            let mut model = Self::new(proto)?;
+            Arc::make_mut(&mut model.0).data_files = files;
+            Ok(model)
+        };
+        files.and_then(load).map_err(|error: Error| error.within(path.display()))
+    }
+
+    /// The files from which its external data was read.
+    #[doc(hidden)]
+    pub fn data_files(&self) -> &[PathBuf] {
+        &self.0.data_files
     }
 
     /// The files in which the model at `path` keeps tensors, relative to its folder. Any that would leave it is left out.
@@ -169,6 +180,7 @@ impl Model {
             initializers,
             inputs,
             outputs,
+            data_files: Vec::new(),
         })))
     }
 }

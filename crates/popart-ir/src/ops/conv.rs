@@ -177,4 +177,8 @@ impl Op for Conv {
         let plan = self.plan(graph, site)?;
         if position == 0 { plan.create_first(graph, name) } else { plan.create_second(graph, name) }
     }
+
+    fn works_along(&self, axis: usize) -> bool {
+        axis > 0
+    }
 }

@@ -53,8 +53,8 @@ impl Op for Cumulative {
         })
     }
 
-    fn works_along(&self) -> Option<usize> {
-        Some(self.axis)
+    fn works_along(&self, axis: usize) -> bool {
+        axis == self.axis
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

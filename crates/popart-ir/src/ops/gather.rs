@@ -94,6 +94,10 @@ impl Op for Gather {
     fn create_input(&self, graph: &Graph, site: &Site<'_>, _: usize, name: &str) -> Result<Tensor> {
         self.plan(graph, site)?.create_table(graph, name)
     }
+
+    fn looks_up_along(&self) -> Option<usize> {
+        Some(self.axis)
+    }
 }
 
 /// Takes the gradient of what was gathered, and the indices. Gives the gradient of a table of `shape`.
@@ -194,5 +198,9 @@ impl Op for Scatter {
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let scatter = if self.per_element { popops::scatter_elements } else { popops::scatter };
         Ok(vec![scatter(cx, &inputs[0], &inputs[1], self.axis, &inputs[2], self.op)?])
+    }
+
+    fn looks_up_along(&self) -> Option<usize> {
+        Some(self.axis)
     }
 }

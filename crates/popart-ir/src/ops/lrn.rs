@@ -78,4 +78,8 @@ impl Op for Lrn {
             self.norm.apply(cx, &inputs[0])
         }?])
     }
+
+    fn works_along(&self, axis: usize) -> bool {
+        axis == 1
+    }
 }

@@ -141,8 +141,13 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         false
     }
 
-    /// The axis along which elements affect each other, if there is one and the result has it too.
-    fn works_along(&self) -> Option<usize> {
+    /// Whether elements affect each other along this axis of the result.
+    fn works_along(&self, _axis: usize) -> bool {
+        false
+    }
+
+    /// The axis of its first input in which it looks up positions, if it does.
+    fn looks_up_along(&self) -> Option<usize> {
         None
     }
 

@@ -108,6 +108,10 @@ impl Op for Pooling {
             vec![self.pool.apply(cx, &inputs[0])?]
         })
     }
+
+    fn works_along(&self, axis: usize) -> bool {
+        axis > 1
+    }
 }
 
 /// Takes the forward input, the result and its gradient.

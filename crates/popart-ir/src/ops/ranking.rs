@@ -110,8 +110,8 @@ impl Op for TopK {
         })
     }
 
-    fn works_along(&self) -> Option<usize> {
-        Some(self.axis)
+    fn works_along(&self, axis: usize) -> bool {
+        axis == self.axis
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -236,8 +236,8 @@ impl Op for Recurrence {
         g.each_input(|_, position, _| Ok(gradients[position]))
     }
 
-    fn works_along(&self) -> Option<usize> {
-        Some(0)
+    fn works_along(&self, axis: usize) -> bool {
+        axis != 1
     }
 
     fn multiply_adds(&self, inputs: &[&Type], result: &Type) -> f64 {

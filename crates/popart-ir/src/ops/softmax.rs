@@ -49,8 +49,8 @@ impl Op for Softmax {
         })
     }
 
-    fn works_along(&self) -> Option<usize> {
-        Some(self.axis)
+    fn works_along(&self, axis: usize) -> bool {
+        axis == self.axis
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

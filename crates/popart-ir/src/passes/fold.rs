@@ -47,7 +47,9 @@ fn costly(ir: &Ir, nodes: &[NodeId]) -> FxHashSet<NodeId> {
         };
         let all: usize = ir[node].inputs().iter().map(stored).sum();
         backed.extend(ir[node].outputs().iter().map(|&output| (output, all.min(ir[output].ty.len()))));
-        work(ir, node) > MAX_WORK + 4.0 * all as f64
+        // The product of two stored matrices takes their size to the power of 1.5.
+        let products = ir[node].op.multiply_adds(&ir.input_types(node), &ir[ir[node].outputs()[0]].ty);
+        work(ir, node) > MAX_WORK + 4.0 * all as f64 + products.min((all as f64).powf(1.5)) / 16.0
     };
     nodes.iter().copied().filter(is_costly).collect()
 }

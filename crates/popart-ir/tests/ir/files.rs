@@ -133,6 +133,7 @@ fn external_data_must_be_inside_the_models_folder_and_its_file() {
         .unwrap();
         Model::load(folder.join("model.onnx"))
     };
+    assert_eq!(load("data.bin", "2").unwrap().data_files(), [folder.join("data.bin")]);
     let whole_file = load("data.bin", "2").unwrap().to_bytes();
     assert_eq!(output_of(Model::from_bytes(whole_file)).unwrap(), arr1(&[1_u8, 2]).into());
     assert!(

@@ -105,6 +105,18 @@ fn compiling_does_not_run_what_may_never_end() {
 }
 
 #[test]
+fn a_product_of_stored_constants_is_folded_however_large() {
+    let b = with_constants(|b| {
+        let stored = b.initializer("stored", popart_ir::ndarray::Array2::<f32>::eye(1300));
+        b.op("MatMul", [&stored, &stored]).add()
+    });
+    assert_eq!(
+        popart_ir::Ir::prepare(&b.model().unwrap(), &crate::options(2), &[]).unwrap().ops().count(),
+        0
+    );
+}
+
+#[test]
 fn a_branch_must_give_something() {
     let empty = with_constants(|b| {
         let (condition, branch) = (b.input("condition", DType::Bool, &[]), b.body());

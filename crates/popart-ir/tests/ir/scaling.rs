@@ -337,6 +337,20 @@ fn views_that_move_the_examples_are_followed_and_those_that_pick_some_are_refuse
     assert_eq!(by_column.unwrap(), [0.0, 10.0, 20.0, 30.0, 1.0, 11.0, 21.0, 31.0]);
     let twice = in_halves(&|b| b.op("Concat", ["x", "x"]).attribute("axis", 0).add());
     assert_eq!(twice.unwrap(), [0.0, 1.0, 10.0, 11.0, 20.0, 21.0, 30.0, 31.0].repeat(2));
+    let two_towers = in_halves(&|b| {
+        let negated = b.op("Neg", ["x"]).add();
+        let both = b.op("Concat", ["x", &negated]).attribute("axis", 0).add();
+        let shared = b.op("Relu", [both]).add();
+        let towers = b.op("Split", [shared]).add_with_outputs::<2>();
+        b.op("Sub", towers).add()
+    });
+    assert_eq!(two_towers.unwrap(), [0.0, 1.0, 10.0, 11.0, 20.0, 21.0, 30.0, 31.0]);
+    let sliding = in_halves(&|b| {
+        let (transposed, shape) = (b.op("Transpose", ["x"]).add(), ints(b, "shape", &[1, 2, -1]));
+        let signal = b.op("Reshape", [transposed, shape]).add();
+        b.op("MaxPool", [signal]).attribute("kernel_shape", [3]).attribute("pads", [1, 1]).add()
+    });
+    assert!(error_of(sliding).contains("(MaxPool) does more with several examples"));
     let reversed = in_halves(&|b| b.op("Slice", ["x", "last", "start", "first", "last"]).name("flip").add());
     assert!(error_of(reversed).contains("node `flip` (Slice) does more with several examples"));
     let from_first = in_halves(&|b| {

@@ -75,6 +75,7 @@ impl CommonArgs {
         );
         let file = files::model_file(&self.model)?;
         let model = timed(&mut report.wall.load_s, || Model::load(file))?;
+        files::check_not_read(written(), model.data_files().to_vec())?;
         let options =
             self.shapes.bind(self.scaling.apply(device.options_for(&model, self.scaling.replicas)))?;
         Ok((report, model, options))

@@ -67,7 +67,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         args.device.open(HalfOverflow::Saturate)?.with_patterns(&args.patterns)?,
         Report::new(&args.output, popsim_jobs::title(&args.model))?,
     );
-    files::check_writable(args.save.iter().chain(&args.checkpoint).chain(args.output.files()))?;
+    let written = || args.save.iter().chain(&args.checkpoint).chain(args.output.files());
+    files::check_writable(written())?;
     // A model may be saved over itself, and a checkpoint over the one that was resumed.
     let read = || args.data.iter().cloned().chain([args.device.target_file()]);
     files::check_not_read(&args.save, read().chain(args.resume.clone()))?;
@@ -78,6 +79,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     )?;
     let file = files::model_file(&args.model)?;
     let model = timed(&mut report.wall.load_s, || Model::load(file))?;
+    files::check_not_read(written(), model.data_files().to_vec())?;
     let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
     let mut batches =
         Batches::new(arrays, args.training.batch_size, args.shuffle.then_some(args.device.seed))?;

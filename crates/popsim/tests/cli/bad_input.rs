@@ -119,3 +119,28 @@ fn ctrl_c_ends_training_with_a_whole_checkpoint_of_its_last_step() {
     let losses = |flags: &str| folder.popsim(&format!("{TRAIN} --lr 1e-6 {flags}")).json(0)["losses"].take();
     assert_eq!(losses("--resume saved --steps 1")[0], losses(&format!("--steps {}", steps + 1))[steps]);
 }
+
+#[test]
+fn a_batch_in_parts_warns_where_an_example_may_meet_another() {
+    let warnings = |build: &dyn Fn(&mut Builder) -> String| {
+        let (folder, mut b) = (Folder::new(), Builder::new(15));
+        b.input("x", DType::F32, &["batch".into(), 2.into()]);
+        b.input("order", DType::I64, &["batch".into()]);
+        b.initializer("table", popart_ir::ndarray::Array2::from_shape_fn((9, 2), |(row, _)| row as f32));
+        b.initializer("zero", arr1(&[0_i64]));
+        let y = build(&mut b);
+        b.output(&y);
+        folder.write("parts.onnx", b.model().unwrap().to_bytes());
+        let outcome = folder.popsim("profile parts.onnx --batch-size 4 --accumulate 2 --tiles 2 --json");
+        outcome.json(0);
+        outcome.err
+    };
+    assert_eq!(warnings(&|b| b.op("Gather", ["table", "order"]).add()), "");
+    assert!(warnings(&|b| b.op("Gather", ["x", "order"]).add()).contains("indexes along the examples"));
+    let by_position = warnings(&|b| {
+        let rows = b.op("Shape", ["x"]).attribute("end", 1).add();
+        let first = b.op("Slice", ["table", "zero", &rows]).add();
+        b.op("Add", ["x", &first]).add()
+    });
+    assert!(by_position.contains("depend on the size of the batch"), "{by_position}");
+}

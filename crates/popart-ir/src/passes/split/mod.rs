@@ -3,6 +3,7 @@
 //! The parts' gradients are simply added, so the loss becomes one part's term of the whole loss. That needs to know
 //! where the model sums or averages over examples, and that it does nothing else with them together.
 
+mod doubts;
 mod order;
 mod twin;
 
@@ -14,7 +15,7 @@ pub(super) use twin::Twin;
 
 use crate::import::RANDOM_SEED;
 use crate::ir::{Combine, Emit, Ir, NodeId, Origin, Output, Provenance, Sink, ValueId};
-use crate::ops::{Elementwise, NllOp, Reduce};
+use crate::ops::{Control, Elementwise, NllOp, Reduce};
 use crate::session::Parts;
 use crate::{Error, Result};
 
@@ -116,6 +117,9 @@ impl Split<'_> {
             return Ok(Class::Fixed);
         }
         self.use_whole_batch_constants(node)?;
+        if let Some(what) = self.doubt(node) {
+            doubts::warn(&self.ir[node].place(), what);
+        }
         // From the last operand, so that a divisor is tried before what it divides.
         for (position, class) in classes.into_iter().enumerate().rev() {
             if matches!(class, Class::Mean | Class::Sum) && !self.is_linear(node) {
@@ -144,6 +148,28 @@ impl Split<'_> {
             }
         }
         Ok(Class::Sum)
+    }
+
+    fn doubt(&self, id: NodeId) -> Option<&'static str> {
+        let (node, classes) = (&self.ir[id], self.input_classes(id));
+        // A float of one element has been given its value for the whole batch.
+        let is_mended = |input: ValueId| self.ir[input].ty.len() == 1 && self.ir[input].ty.dtype.is_float();
+        let depends_on_size = |(position, &input): (usize, &ValueId)| {
+            classes[position] == Class::Fixed
+                && !is_mended(input)
+                && self.twin.operand_differs(self.ir, id, position)
+        };
+        if node.downcast::<Control>().is_some() && classes.contains(&Class::Rows) {
+            Some("has a body that is not inspected")
+        } else if node.op.looks_up_along().is_some_and(|axis| self.twin.examples_axis(id, 0) == Some(axis)) {
+            Some("indexes along the examples")
+        } else {
+            node.inputs()
+                .iter()
+                .enumerate()
+                .any(depends_on_size)
+                .then_some("uses numbers that depend on the size of the batch")
+        }
     }
 
     fn adds(&self, node: NodeId) -> bool {
@@ -203,7 +229,7 @@ impl Split<'_> {
             return Ok(Class::Rows);
         }
         let axes = self.twin.batch_axes(self.ir, id, node.outputs().len() - 1);
-        let mixes = self.twin.knows(id) && node.op.works_along().is_some_and(|axis| axes.contains(&axis));
+        let mixes = self.twin.knows(id) && axes.iter().any(|&axis| node.op.works_along(axis));
         let is_float = self.ir[node.outputs()[0]].ty.dtype.is_float();
         Ok(match (axes.len(), node.downcast::<Reduce>().map(|reduce| reduce.op), node.downcast::<NllOp>()) {
             (1, ..) if !mixes => Class::Rows,
@@ -254,8 +280,14 @@ impl Split<'_> {
         if let Class::Tangled(node) = class {
             return Err(mixes(self.ir[node].place()));
         }
+        if class == Class::Fixed && self.twin.output_differs(self.ir, position) {
+            doubts::warn(&format!("`{name}`"), "depends on the size of the batch");
+        }
         let examples = self.twin.examples_of_output(position).transpose().map_err(mixes)?;
         let only_axis = axes.as_ref().filter(|axes| axes.len() == 1).map(|axes| axes[0]);
+        let only_axis = only_axis.filter(|_| {
+            self.twin.output_len(position) == Some(self.ir[value].ty.len() * self.parts as usize)
+        });
         let join = only_axis.and_then(|axis| match examples {
             Some((found, runs)) => (found == axis).then_some(Combine::Join { axis, runs }),
             None => Some(Combine::Join { axis, runs: 1 }),

@@ -5,7 +5,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::ir::{Ir, NodeId, Origin, ValueId};
-use crate::ops::{Concat, Expand, Slice, Transpose};
+use crate::ops::{Concat, Cut, Expand, Slice, Transpose};
 use crate::session::Parts;
 
 /// Where a value has its examples.
@@ -79,7 +79,10 @@ impl Step<'_> {
         let is_cut_alike = |(position, shape, axis, _): (usize, &[usize], usize, usize)| {
             part_inputs.get(position).is_none_or(|part| self.is_share(part, shape, axis))
         };
-        if !self.operands().all(is_cut_alike) {
+        let are_in_one_order = self.operands().all(|(_, shape, axis, runs)| {
+            self.operands().all(|(_, other, own, own_runs)| other[own] != shape[axis] || own_runs == runs)
+        });
+        if !(are_in_one_order && self.operands().all(is_cut_alike)) {
             return Some(Examples::Mixed(self.node));
         }
         let shape = &self.whole[output].ty.shape;
@@ -96,9 +99,8 @@ impl Step<'_> {
         let place = if let Some(Transpose { order }) = node.downcast() {
             order.iter().position(|&from| from == axis).map(|axis| (axis, runs))
         } else if let Some(Slice { cuts }) = node.downcast() {
-            let keeps_all =
-                result[axis] == shape[axis] && cuts.iter().all(|cut| cut.axis != axis || cut.step > 0);
-            keeps_all.then_some((axis, runs))
+            let cut = cuts.iter().find(|cut| cut.axis == axis);
+            cut.map_or(Some(runs), |cut| self.runs_left(cut, shape[axis], runs)).map(|runs| (axis, runs))
         } else if let Some(&Concat { axis: joined }) = node.downcast() {
             let run = shape[axis] / runs;
             let are_alike =
@@ -112,6 +114,17 @@ impl Step<'_> {
             self.reshaped(shape[..axis].iter().product::<usize>() * runs, result)
         };
         Some(place.map_or(Examples::Mixed(self.node), |(axis, runs)| Examples::Along { axis, runs }))
+    }
+
+    /// The runs that `cut` leaves of an axis of `size`, if it takes whole ones, or the same positions of every part.
+    fn runs_left(&self, Cut { range, step, .. }: &Cut, size: usize, runs: usize) -> Option<usize> {
+        let (run, step) = (size / runs, usize::try_from(*step).ok()?);
+        if step == 1 {
+            return (range.start.is_multiple_of(run) && range.end.is_multiple_of(run))
+                .then_some(range.len() / run);
+        }
+        let is_even = (run / self.parts).is_multiple_of(step) && range.start < step;
+        (is_even && range.len().div_ceil(step) == size / step).then_some(runs)
     }
 
     /// The axis and its runs, in a `shape` whose elements in row-major order are `all_runs` runs.

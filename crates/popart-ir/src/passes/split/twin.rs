@@ -3,6 +3,7 @@
 use poplar_sim::Data;
 use rustc_hash::FxHashMap;
 
+use super::doubts::ingredients;
 use super::order::{self, Examples};
 use crate::Result;
 use crate::import::Names;
@@ -51,6 +52,40 @@ impl Twin {
         Some(match *self.examples.get(&whole.outputs.get(position)?.value)? {
             Examples::Along { axis, runs } => Ok((axis, runs)),
             Examples::Mixed(node) => Err(whole[node].place()),
+        })
+    }
+
+    pub(super) fn output_len(&self, position: usize) -> Option<usize> {
+        let (whole, _) = self.whole.as_ref()?;
+        Some(whole[whole.outputs.get(position)?.value].ty.len())
+    }
+
+    fn operand(&self, node: NodeId, position: usize) -> Option<(&Ir, ValueId)> {
+        let (whole, _) = self.whole.as_ref()?;
+        Some((whole, *whole[*self.nodes.get(&node)?].inputs().get(position)?))
+    }
+
+    /// The axis along which a node's operand has its examples.
+    pub(super) fn examples_axis(&self, node: NodeId, position: usize) -> Option<usize> {
+        let Examples::Along { axis, .. } = self.examples.get(&self.operand(node, position)?.1)? else {
+            return None;
+        };
+        Some(*axis)
+    }
+
+    /// Whether an operand that depends on no example has other numbers for the whole batch.
+    pub(super) fn operand_differs(&self, ir: &Ir, node: NodeId, position: usize) -> bool {
+        let own = ir[node].inputs()[position];
+        self.operand(node, position)
+            .is_some_and(|(whole, twin)| ingredients(ir, own) != ingredients(whole, twin))
+    }
+
+    /// The same for an output.
+    pub(super) fn output_differs(&self, ir: &Ir, position: usize) -> bool {
+        let twin =
+            self.whole.as_ref().and_then(|(whole, _)| Some((whole, whole.outputs.get(position)?.value)));
+        twin.is_some_and(|(whole, twin)| {
+            ingredients(ir, ir.outputs[position].value) != ingredients(whole, twin)
         })
     }
 
