@@ -12,11 +12,19 @@ use crate::{arg, map};
 #[non_exhaustive]
 pub enum Distribution {
     /// Floats from `low` up to `high`.
-    #[allow(missing_docs)]
-    Uniform { low: f32, high: f32 },
+    Uniform {
+        /// The lower bound.
+        low: f32,
+        /// The upper bound.
+        high: f32,
+    },
     /// Floats.
-    #[allow(missing_docs)]
-    Normal { mean: f32, deviation: f32 },
+    Normal {
+        /// The mean.
+        mean: f32,
+        /// The standard deviation.
+        deviation: f32,
+    },
     /// 1 with this probability and otherwise 0, in any type.
     Bernoulli(f32),
 }

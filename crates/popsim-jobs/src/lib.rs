@@ -1,4 +1,9 @@
 //! What the `popsim` command and the `popsim` Python package both do. It is theirs alone, and not a stable interface.
+//!
+//! ```
+//! assert_eq!(popsim_jobs::load_target("bow")?.name, "bow");
+//! # Ok::<(), popart_ir::Error>(())
+//! ```
 #![doc(hidden)]
 #![forbid(unsafe_code)]
 

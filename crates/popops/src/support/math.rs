@@ -25,7 +25,7 @@ fn power_of_two<S: Simd>(n: i32x8<S>) -> f32x8<S> {
 
 /// `e^x`.
 #[inline(always)]
-pub fn exp<S: Simd>(x: f32x8<S>) -> f32x8<S> {
+pub(crate) fn exp<S: Simd>(x: f32x8<S>) -> f32x8<S> {
     /// `ln 2` in two parts, of which the first has few enough bits to multiply exactly.
     const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     let zero = f32x8::splat(x.simd, 0.0);
@@ -42,7 +42,7 @@ pub fn exp<S: Simd>(x: f32x8<S>) -> f32x8<S> {
 
 /// The error function.
 #[inline(always)]
-pub fn erf<S: Simd>(x: f32x8<S>) -> f32x8<S> {
+pub(crate) fn erf<S: Simd>(x: f32x8<S>) -> f32x8<S> {
     const OVER_X: [f32; 7] = [
         7.889_119e-5,
         -8.020_841e-4,
@@ -68,7 +68,7 @@ pub fn erf<S: Simd>(x: f32x8<S>) -> f32x8<S> {
 
 /// The hyperbolic tangent.
 #[inline(always)]
-pub fn tanh<S: Simd>(x: f32x8<S>) -> f32x8<S> {
+pub(crate) fn tanh<S: Simd>(x: f32x8<S>) -> f32x8<S> {
     const NEAR: [f32; 6] = [-0.005_763_190_3, 0.020_696_9, -0.053_759_82, 0.133_317_25, -0.333_332_96, 1.0];
     let (one, magnitude) = (f32x8::splat(x.simd, 1.0), x.abs());
     let far = one - (one + one) / (exp(magnitude + magnitude) + one);
@@ -77,7 +77,7 @@ pub fn tanh<S: Simd>(x: f32x8<S>) -> f32x8<S> {
 
 /// `1 / (1 + e^-x)`.
 #[inline(always)]
-pub fn sigmoid<S: Simd>(x: f32x8<S>) -> f32x8<S> {
+pub(crate) fn sigmoid<S: Simd>(x: f32x8<S>) -> f32x8<S> {
     let (one, small) = (f32x8::splat(x.simd, 1.0), exp(-x.abs()));
     x.simd_lt(0.0).select(small, one) / (one + small)
 }
