@@ -11,11 +11,12 @@ permissions:
 jobs:
   rust:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
         with:
           # The API is checked against an earlier commit.
           fetch-depth: 0
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
+      - run: cargo install --locked cargo-semver-checks --version 0.51.0
       - run: cargo xtask ci

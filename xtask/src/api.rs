@@ -1,17 +1,20 @@
-//! Checks with cargo-semver-checks that what a baseline commit offered is all still there.
+//! Checks that what a baseline commit offered is all still there.
+//!
+//! Comparing signatures finds what is gone or has another type. cargo-semver-checks also finds additions that break
+//! programs, such as a trait method without a default, but takes many minutes to build.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::shell::{cargo, command, root, run, target_dir};
 
 /// The crates whose API is stable.
 const CRATES: [&str; 7] =
     ["poplar-sim", "popops", "poplin", "popnn", "popsparse", "popart-ir", "popsim-report"];
-const TOOL: &str = "cargo-semver-checks";
-const TOOL_VERSION: &str = "0.51.0";
+const SEMVER_CHECKS: &str = "cargo-semver-checks";
 
 /// The commit of the last release.
 pub(crate) fn released() -> &'static str {
@@ -28,34 +31,62 @@ pub(crate) fn find_commit(name: &str) -> Option<String> {
 }
 
 pub(crate) fn check(commit: &str) -> Result<()> {
-    let (tool, folder) = (tool()?, target_dir().join("api"));
-    let (old, new) = (folder.join("baseline"), folder.join("current"));
     let sources = tempfile::tempdir()?;
     let archive = sources.path().join("sources.tar");
     run(command("git").args(["archive", commit, "--output"]).arg(&archive))?;
     run(command("tar").arg("-xf").arg(&archive).current_dir(&sources))?;
-    describe(sources.path(), &old)?;
-    describe(root(), &new)?;
-    let is_broken = |name: &&str| {
-        // Before 1.0 a new version number would excuse anything, so every change counts as a minor one.
-        let mut check = command(&tool);
-        check
-            .args(["semver-checks", "--release-type", "minor", "--baseline-rustdoc"])
-            .arg(old.join(file_of(name)));
-        run(check.arg("--current-rustdoc").arg(new.join(file_of(name)))).is_err()
+    let described = |flags: &str| {
+        anyhow::Ok([describe(sources.path(), "baseline", flags)?, describe(root(), "current", flags)?])
     };
-    let broken: Vec<_> = CRATES.into_iter().filter(is_broken).collect();
-    ensure!(broken.is_empty(), "programs written for {commit} would break with {}", broken.join(", "));
-    Ok(())
+
+    let [old, new] = described("")?.map(|folder| signatures(&folder));
+    let (old, new) = (old?, new?);
+    let lost: Vec<_> = old.difference(&new).map(String::as_str).collect();
+    ensure!(lost.is_empty(), "these items of {commit} are gone or have changed:\n{}", lost.join("\n"));
+    println!("All {} public items of {commit} are unchanged.", old.len());
+
+    if command(SEMVER_CHECKS).arg("--version").output().is_err() {
+        println!("{SEMVER_CHECKS} is not installed, so additions are not checked.");
+        return Ok(());
+    }
+    let [old, new] = described("--document-private-items --document-hidden-items")?;
+    CRATES.map(file_of).iter().try_for_each(|file| {
+        // Before 1.0 a new version number would excuse anything, so every change counts as a minor one.
+        run(command(SEMVER_CHECKS)
+            .args(["semver-checks", "--release-type", "minor", "--baseline-rustdoc"])
+            .arg(old.join(file))
+            .arg("--current-rustdoc")
+            .arg(new.join(file)))
+    })
 }
 
 fn file_of(name: &str) -> String {
     format!("{}.json", name.replace('-', "_"))
 }
 
-/// Has rustdoc describe the crates of `workspace`. Left to itself, the tool would build their dependencies for each.
-fn describe(workspace: &Path, into: &Path) -> Result<()> {
-    let build = target_dir().join("api/build");
+/// One line for each documented item and trait implementation. The names of arguments are no part of it.
+fn signatures(folder: &Path) -> Result<BTreeSet<String>> {
+    let mut lines = BTreeSet::new();
+    for name in CRATES {
+        let api = public_api::Builder::from_rustdoc_json(folder.join(file_of(name)))
+            .omit_blanket_impls(true)
+            .build()
+            .context("the public-api crate must be of a version that reads this rustdoc's JSON")?;
+        lines.extend(api.items().map(|item| without_modules(&item.to_string())));
+    }
+    Ok(lines)
+}
+
+/// Another crate's type is printed with the private module that defines it, which is free to change.
+fn without_modules(line: &str) -> String {
+    let (path, last) = line.rsplit_once("::").unwrap_or(("", line));
+    let is_module = |part: &str| part.chars().all(|each| each.is_ascii_lowercase() || each == '_');
+    path.split("::").filter(|part| !is_module(part)).chain([last]).collect::<Vec<_>>().join("::")
+}
+
+/// Has rustdoc describe the crates of `workspace` as JSON, in a folder that it returns.
+fn describe(workspace: &Path, name: &str, flags: &str) -> Result<PathBuf> {
+    let [build, folder] = ["build", name].map(|name| target_dir().join("api").join(name));
     // Cargo goes by dates, and would take the other commit's crates for these.
     for words in [&["clean"][..], &["doc", "--no-deps", "--lib"]] {
         run(cargo()
@@ -64,36 +95,12 @@ fn describe(workspace: &Path, into: &Path) -> Result<()> {
             .arg(&build)
             .args(CRATES.iter().flat_map(|name| ["--package", name]))
             .env("RUSTC_BOOTSTRAP", "1")
-            .env(
-                "RUSTDOCFLAGS",
-                "-Zunstable-options --output-format json --document-private-items --document-hidden-items",
-            )
+            .env("RUSTDOCFLAGS", format!("-Zunstable-options --output-format json {flags}"))
             .current_dir(workspace))?;
     }
-    fs::create_dir_all(into)?;
-    CRATES
-        .map(file_of)
-        .iter()
-        .try_for_each(|file| Ok(fs::rename(build.join("doc").join(file), into.join(file))?))
-}
-
-/// The tool on the path, or else a copy in the target folder. Without optimisation, that is built much sooner.
-fn tool() -> Result<PathBuf> {
-    let tools = target_dir().join("tools");
-    let own = tools.join("bin").join(TOOL);
-    let is_right = |tool: &PathBuf| {
-        command(tool)
-            .arg("--version")
-            .output()
-            .is_ok_and(|said| said.stdout.trim_ascii().ends_with(TOOL_VERSION.as_bytes()))
-    };
-    if let Some(found) = [TOOL.into(), own.clone()].into_iter().find(is_right) {
-        return Ok(found);
+    fs::create_dir_all(&folder)?;
+    for file in CRATES.map(file_of) {
+        fs::rename(build.join("doc").join(&file), folder.join(file))?;
     }
-    run(cargo()
-        .args(["install", "--quiet", "--locked", "--debug", TOOL, "--version", TOOL_VERSION, "--root"])
-        .arg(tools)
-        .env("CARGO_PROFILE_DEV_DEBUG", "false")
-        .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0"))?;
-    Ok(own)
+    Ok(folder)
 }
