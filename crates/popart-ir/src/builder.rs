@@ -163,7 +163,8 @@ impl Builder {
         let ir_version = 8 + [19, 21, 23, 24, 25].iter().filter(|&&first| self.opset >= first).count() as i64;
         let header =
             ModelProto { ir_version, producer_name: "popsim".into(), opset_import, ..ModelProto::default() };
-        let with_graph = |graph: GraphProto| Model::new(ModelProto { graph: Some(graph), ..header.clone() });
+        let with_graph =
+            |graph: GraphProto| Model::new(ModelProto { graph: Some(graph), ..header.clone() }, Vec::new());
         let model = with_graph(self.graph.clone())?;
         match declared_outputs(&model) {
             Some(outputs) => with_graph(GraphProto {

@@ -6,6 +6,11 @@ use std::path::Path;
 
 use crate::{Error, Result};
 
+/// The folder that holds a file. For a bare name, that is the working folder.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
 /// Has `write` fill a new file, which replaces `path` only once it is complete.
 pub fn write_whole(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
     let attempt = || {
@@ -14,7 +19,7 @@ pub fn write_whole(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>)
         if path.exists() && !path.is_file() {
             return write(&mut File::create(path)?);
         }
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let folder = folder_of(path);
         let mut file =
             tempfile::Builder::new().prefix(".popsim-").make_in(folder, |path| File::create_new(path))?;
         if let Ok(old) = path.metadata() {

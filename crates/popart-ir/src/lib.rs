@@ -43,7 +43,7 @@ pub use autodiff::GRADIENT_PREFIX;
 pub use builder::{Attribute, Builder, NodeBuilder};
 pub use error::{Error, Result};
 #[doc(hidden)]
-pub use files::write_whole;
+pub use files::{folder_of, write_whole};
 pub use ir::Ir;
 pub use onnx::{Dim, Model, ValueInfo};
 #[doc(hidden)]

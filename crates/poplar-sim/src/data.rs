@@ -5,6 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use ndarray::{Array, ArrayD, ArrayView, Dimension};
 
+use crate::host_memory::reserved;
 use crate::view::{Piece, element_count};
 use crate::{DType, Element, Error, Result, ensure, with_element};
 
@@ -97,10 +98,7 @@ impl Data {
     /// The elements in row-major order. `T` must be their type.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         ensure!(T::DTYPE == self.dtype, "array", "holds {}, not {}", self.dtype, T::DTYPE);
-        let mut elements = Vec::new();
-        elements
-            .try_reserve_exact(self.len())
-            .map_err(|_| Error::HostMemory((self.len() * size_of::<T>()) as u64))?;
+        let mut elements = reserved(self.len())?;
         elements.extend(self.stored.chunks_exact(size_of::<T>()).map(T::from_bytes));
         if self.is_splat() {
             elements.resize(self.len(), elements[0]);

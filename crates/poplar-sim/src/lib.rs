@@ -35,6 +35,8 @@ mod error;
 mod fingerprint;
 mod graph;
 mod halves;
+#[doc(hidden)]
+pub mod host_memory;
 mod mapping;
 mod profile;
 mod program;

@@ -1,7 +1,8 @@
 //! Seeded arrays.
 
 use popart_ir::{Array, ElementType, Result};
-use poplar_sim::{Data, Element, Error, element_count};
+use poplar_sim::host_memory::reserved;
+use poplar_sim::{Data, Element, element_count};
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
@@ -24,8 +25,8 @@ pub fn array(seed: u64, stream: u64, element_type: ElementType, shape: &[usize])
 }
 
 fn filled<T: Element>(shape: &[usize], next: impl FnMut() -> T) -> poplar_sim::Result<Data> {
-    let (len, mut values) = (element_count(shape)?, Vec::new());
-    values.try_reserve_exact(len).map_err(|_| Error::HostMemory((len * size_of::<T>()) as u64))?;
+    let len = element_count(shape)?;
+    let mut values = reserved(len)?;
     values.resize_with(len, next);
     Data::from(values).reshape(shape)
 }

@@ -11,14 +11,14 @@ use prost::Message;
 
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto};
 use super::tensor;
-use crate::{Error, Result};
+use crate::{Error, Result, folder_of};
 
 type Visit<'a> = &'a mut dyn FnMut(&mut TensorProto) -> Result<()>;
 
 /// Reads all external data of the model at `path` into its tensors, so that nothing later depends on those files.
 /// Gives the files.
 pub(super) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBuf>> {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = folder_of(path);
     let (allowed, mut files) = (allowed_folders(path, folder), IndexSet::new());
     visit_model(model, &mut |tensor| {
         tensor.raw_data = Some(read(tensor, folder, &allowed)?);

@@ -44,13 +44,9 @@ impl Model {
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let mut proto = read(path)?;
-        let files = external::read_all(&mut proto, path);
-        let load = |files| {
-            let mut model = Self::new(proto)?;
-            Arc::make_mut(&mut model.0).data_files = files;
-            Ok(model)
-        };
-        files.and_then(load).map_err(|error: Error| error.within(path.display()))
+        external::read_all(&mut proto, path)
+            .and_then(|data_files| Self::new(proto, data_files))
+            .map_err(|error| error.within(path.display()))
     }
 
     /// The files from which its external data was read.
@@ -67,7 +63,7 @@ impl Model {
 
     /// Reads a model that has no external data.
     pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
-        Self::new(decode(bytes.into())?)
+        Self::new(decode(bytes.into())?, Vec::new())
     }
 
     /// The model as one ONNX file, with all its data inside.
@@ -118,7 +114,7 @@ impl Model {
         &self.0.outputs
     }
 
-    pub(crate) fn new(mut header: ModelProto) -> Result<Self> {
+    pub(crate) fn new(mut header: ModelProto, data_files: Vec<PathBuf>) -> Result<Self> {
         let mut graph =
             header.graph.take().ok_or_else(|| Error::invalid("not an ONNX model", "it has no graph"))?;
         let imported = standard_opset(&header.opset_import);
@@ -180,7 +176,7 @@ impl Model {
             initializers,
             inputs,
             outputs,
-            data_files: Vec::new(),
+            data_files,
         })))
     }
 }

@@ -335,9 +335,3 @@ fn integer(value: &Data) -> i128 {
         _ => bytes[0].into(),
     }
 }
-
-/// `len` zeros, or an error if the host has no room for them.
-pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len)
-        .map_err(|()| Error::HostMemory((len as u64).saturating_mul(size_of::<T>() as u64)))
-}

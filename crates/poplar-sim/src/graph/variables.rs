@@ -197,7 +197,7 @@ impl Graph {
         let pieces = tensor.all_pieces().map(|(id, piece)| Some((variables[id].constant.as_ref()?, piece)));
         let Some(pieces) = pieces.collect::<Option<Vec<_>>>() else { return Ok(None) };
         let size = tensor.dtype().size();
-        let mut bytes = crate::engine::zeroed(tensor.len() * size)?;
+        let mut bytes = crate::host_memory::zeroed(tensor.len() * size)?;
         for (values, piece) in pieces {
             let piece = values.stored_piece(piece);
             piece.copy(size, values.stored(), &mut bytes);

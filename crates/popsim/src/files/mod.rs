@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 pub(crate) use numpy::write_npz;
-use popart_ir::Array;
+use popart_ir::{Array, folder_of};
 use popsim_jobs::Progress;
 use popsim_report::text::size;
 
@@ -24,7 +24,7 @@ pub(crate) fn read_arrays(path: &Path, is_needed: impl Fn(&str) -> bool) -> Resu
         if bytes.starts_with(b"PK") {
             numpy::read_npz(&bytes, &is_needed)
         } else if bytes.starts_with(b"\x93NUMPY") {
-            Ok(vec![(String::new(), numpy::read_npy(&*bytes)?)])
+            Ok(vec![(String::new(), numpy::read_npy(std::io::Cursor::new(bytes))?)])
         } else {
             Ok(vec![
                 Array::from_onnx(bytes).context("it is not .npy or .npz, so it was read as an ONNX .pb")?,
@@ -52,10 +52,6 @@ pub(crate) fn model_file(name: &Path) -> Result<PathBuf> {
         current.get_or_insert_with(start).set_position(done);
         true
     })?)
-}
-
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
 /// Catches mistaken destinations before the work rather than after it.

@@ -71,6 +71,8 @@ pub(super) fn read_npy(mut file: impl Read) -> Result<Array> {
     );
     // An archive checks its checksum at the end of the entry.
     next_bytes(&mut file, 1)?;
+    // It may hold a whole copy of the bytes.
+    drop(file);
     read(NpyFile::with_header(header, &bytes), &shape)
 }
 

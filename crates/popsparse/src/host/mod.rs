@@ -4,8 +4,9 @@ mod matrix_market;
 
 use std::collections::BTreeSet;
 
+use poplar_sim::host_memory::zeroed;
 use poplar_sim::ndarray::Array2;
-use poplar_sim::{Error, Result, bytemuck, element_count, ensure};
+use poplar_sim::{Error, Result, element_count, ensure};
 
 use crate::Pattern;
 
@@ -110,7 +111,7 @@ impl SparseMatrix {
     /// The matrix with its zeros written out.
     pub fn to_dense(&self) -> Result<Array2<f32>> {
         let shape = self.pattern.shape();
-        let mut dense = zeros(element_count(&shape)?)?;
+        let mut dense = zeroed(element_count(&shape)?)?;
         self.elements().for_each(|([row, column], value)| dense[row * shape[1] + column] = value);
         Array2::from_shape_vec(shape, dense).map_err(|error| Error::invalid("sparse matrix", error))
     }
@@ -121,7 +122,7 @@ impl SparseMatrix {
         let area = Pattern::new(self.pattern.shape(), block, [])?.area();
         let present: BTreeSet<_> = self.elements().map(|(position, _)| block_of(position)).collect();
         let pattern = Pattern::new(self.pattern.shape(), block, present)?;
-        let mut values = zeros(element_count(&pattern.tensor_shape())?)?;
+        let mut values = zeroed(element_count(&pattern.tensor_shape())?)?;
         for (position @ [row, column], value) in self.elements() {
             let number = pattern.positions().partition_point(|&other| other < block_of(position));
             values[number * area + row % block[0] * block[1] + column % block[1]] = value;
@@ -149,7 +150,7 @@ impl SparseMatrix {
         let positions = self.pattern.positions();
         let mut order: Vec<_> = (0..positions.len()).collect();
         order.sort_by_key(|&number| positions[number][axis]);
-        let mut starts = zeros(self.pattern.grid()[axis] + 1)?;
+        let mut starts = zeroed(self.pattern.grid()[axis] + 1)?;
         for (line, start) in starts.iter_mut().enumerate() {
             *start = order.partition_point(|&number| positions[number][axis] < line);
         }
@@ -159,11 +160,6 @@ impl SparseMatrix {
             values: self.values_of(&order),
         })
     }
-}
-
-/// A shape is only a claim, which may be far beyond the host's memory.
-fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| Error::HostMemory((len * size_of::<T>()) as u64))
 }
 
 impl Compressed {

@@ -48,12 +48,7 @@ pub(super) fn split(ir: &mut Ir, twin: Twin, parts: &Parts) -> Result<()> {
             "decides a shape, so it cannot be cut into parts of a batch",
         ));
     }
-    let is_cut = |&value: &ValueId| {
-        matches!(ir[value].origin, Origin::Input)
-            && ir[value].name != RANDOM_SEED
-            && parts.cuts(&ir[value].name)
-    };
-    let classes = ir.value_ids().filter(is_cut).map(|input| (input, Class::Rows)).collect();
+    let classes = cut_inputs(ir, parts).map(|input| (input, Class::Rows)).collect();
     let mut split = Split { ir, twin, parts: parts.count as f32, classes };
     for node in split.ir.schedule() {
         let class = split.classify(node)?;
@@ -62,6 +57,15 @@ pub(super) fn split(ir: &mut Ir, twin: Twin, parts: &Parts) -> Result<()> {
         }
     }
     (0..split.ir.outputs.len()).try_for_each(|position| split.finish(position))
+}
+
+/// The inputs of which each part has its own rows.
+fn cut_inputs(ir: &Ir, parts: &Parts) -> impl Iterator<Item = ValueId> {
+    ir.value_ids().filter(|&value| {
+        matches!(ir[value].origin, Origin::Input)
+            && ir[value].name != RANDOM_SEED
+            && parts.cuts(&ir[value].name)
+    })
 }
 
 impl Split<'_> {
@@ -152,11 +156,9 @@ impl Split<'_> {
 
     fn doubt(&self, id: NodeId) -> Option<&'static str> {
         let (node, classes) = (&self.ir[id], self.input_classes(id));
-        // A float of one element has been given its value for the whole batch.
-        let is_mended = |input: ValueId| self.ir[input].ty.len() == 1 && self.ir[input].ty.dtype.is_float();
         let depends_on_size = |(position, &input): (usize, &ValueId)| {
             classes[position] == Class::Fixed
-                && !is_mended(input)
+                && !self.is_one_float(input)
                 && self.twin.operand_differs(self.ir, id, position)
         };
         if node.downcast::<Control>().is_some() && classes.contains(&Class::Rows) {
@@ -192,6 +194,11 @@ impl Split<'_> {
             }
     }
 
+    /// Such a constant can be given the value that it has for the whole batch.
+    fn is_one_float(&self, value: ValueId) -> bool {
+        self.ir[value].ty.len() == 1 && self.ir[value].ty.dtype.is_float()
+    }
+
     fn use_whole_batch_constants(&mut self, node: NodeId) -> Result<()> {
         let inputs = self.ir[node].inputs().to_vec();
         for (position, &input) in inputs
@@ -200,9 +207,7 @@ impl Split<'_> {
             .filter(|_| self.ir[node].op.expr(inputs.len()).is_some())
             .collect::<Vec<_>>()
         {
-            let is_candidate = self.ir[input].ty.len() == 1
-                && self.ir[input].ty.dtype.is_float()
-                && self.class(input) == Class::Fixed;
+            let is_candidate = self.is_one_float(input) && self.class(input) == Class::Fixed;
             let Some(whole) = is_candidate.then(|| self.twin.constant(node, position)).transpose()?.flatten()
             else {
                 continue;

@@ -4,7 +4,8 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Ir, NodeId, Origin, ValueId};
+use super::cut_inputs;
+use crate::ir::{Ir, NodeId, ValueId};
 use crate::ops::{Concat, Cut, Expand, Slice, Transpose};
 use crate::session::Parts;
 
@@ -24,10 +25,8 @@ pub(super) fn follow(
     parts: &Parts,
     twin_of: impl Fn(NodeId) -> Option<[Vec<Vec<usize>>; 2]>,
 ) -> FxHashMap<ValueId, Examples> {
-    let is_cut =
-        |&value: &ValueId| matches!(whole[value].origin, Origin::Input) && parts.cuts(&whole[value].name);
     let mut found: FxHashMap<_, _> =
-        whole.value_ids().filter(is_cut).map(|input| (input, Examples::Along { axis: 0, runs: 1 })).collect();
+        cut_inputs(whole, parts).map(|input| (input, Examples::Along { axis: 0, runs: 1 })).collect();
     for node in whole.schedule() {
         let given: Vec<_> = whole[node].inputs().iter().map(|input| found.get(input).copied()).collect();
         let mixed = given.iter().flatten().copied().find(|given| matches!(given, Examples::Mixed(_)));

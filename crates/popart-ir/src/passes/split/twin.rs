@@ -48,16 +48,20 @@ impl Twin {
 
     /// The axis along which the output at `position` has its examples, and that axis's runs; or the node that mixes them.
     pub(super) fn examples_of_output(&self, position: usize) -> Option<Result<(usize, usize), String>> {
-        let (whole, _) = self.whole.as_ref()?;
-        Some(match *self.examples.get(&whole.outputs.get(position)?.value)? {
+        let (whole, value) = self.output(position)?;
+        Some(match *self.examples.get(&value)? {
             Examples::Along { axis, runs } => Ok((axis, runs)),
             Examples::Mixed(node) => Err(whole[node].place()),
         })
     }
 
     pub(super) fn output_len(&self, position: usize) -> Option<usize> {
+        self.output(position).map(|(whole, value)| whole[value].ty.len())
+    }
+
+    fn output(&self, position: usize) -> Option<(&Ir, ValueId)> {
         let (whole, _) = self.whole.as_ref()?;
-        Some(whole[whole.outputs.get(position)?.value].ty.len())
+        Some((whole, whole.outputs.get(position)?.value))
     }
 
     fn operand(&self, node: NodeId, position: usize) -> Option<(&Ir, ValueId)> {
@@ -82,9 +86,7 @@ impl Twin {
 
     /// The same for an output.
     pub(super) fn output_differs(&self, ir: &Ir, position: usize) -> bool {
-        let twin =
-            self.whole.as_ref().and_then(|(whole, _)| Some((whole, whole.outputs.get(position)?.value)));
-        twin.is_some_and(|(whole, twin)| {
+        self.output(position).is_some_and(|(whole, twin)| {
             ingredients(ir, ir.outputs[position].value) != ingredients(whole, twin)
         })
     }

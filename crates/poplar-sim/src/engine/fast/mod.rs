@@ -19,8 +19,9 @@ use rustc_hash::FxHashMap;
 use script::{Batch, Joined, Script, Source};
 
 use super::launch::{Findings, Launch, Outcome, Site};
-use super::{EngineOptions, Executor, zeroed};
+use super::{EngineOptions, Executor};
 use crate::compile::{Action, Compiled, Step};
+use crate::host_memory::zeroed;
 use crate::vertex::Slice;
 use crate::view::{Piece, VarId};
 use crate::{Data, Result, Rounding, Tensor};

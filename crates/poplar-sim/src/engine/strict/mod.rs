@@ -14,9 +14,10 @@ use indexmap::IndexMap;
 use rayon::prelude::*;
 use tile::Store;
 
+use super::Executor;
 use super::launch::{Findings, Launch, Outcome, Site};
-use super::{Executor, zeroed};
 use crate::compile::{Action, Address, Compiled, Direction, Place, Plan, Step};
+use crate::host_memory::zeroed;
 use crate::view::{Piece, VarId};
 use crate::{Data, Error, Result, Tensor};
 

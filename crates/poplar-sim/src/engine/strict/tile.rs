@@ -5,7 +5,7 @@ use std::ops::Range;
 use fixedbitset::FixedBitSet;
 
 use crate::engine::launch::{Ending, Launch, Site};
-use crate::engine::zeroed;
+use crate::host_memory::zeroed;
 use crate::vertex::Slice;
 use crate::view::Piece;
 use crate::{Fault, Result};
