@@ -5,30 +5,25 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::server::Remote;
-use super::{Result, is_plain, setting};
+use super::{Result, is_plain, settings};
 
 pub(super) struct Cache {
     folder: PathBuf,
     locks: PathBuf,
 }
 
-/// Where Hugging Face's clients keep their cache and token.
-pub(super) fn home() -> Option<PathBuf> {
-    let caches = || {
-        setting("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")))
-    };
-    setting("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
-}
-
 fn with_folder(path: &Path) -> io::Result<&Path> {
     path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
 }
 
+/// A download is read back for its hash.
+fn create_readable(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(true).open(path)
+}
+
 impl Cache {
     pub(super) fn new(owner: &str, name: &str) -> Result<Self> {
-        let chosen = setting("HF_HUB_CACHE").or_else(|| setting("HUGGINGFACE_HUB_CACHE")).map(PathBuf::from);
-        let root =
-            chosen.or_else(|| Some(home()?.join("hub"))).ok_or("there is no home folder; set HF_HOME")?;
+        let root = settings::cache_folder()?;
         let repository = format!("models--{owner}--{name}");
         Ok(Self { folder: root.join(&repository), locks: root.join(".locks").join(repository) })
     }
@@ -58,11 +53,11 @@ impl Cache {
     pub(super) fn store(
         &self,
         remote: &Remote,
-        file: &str,
         download: impl FnOnce(&mut File) -> Result<()>,
     ) -> Result<PathBuf> {
-        let (link, blob) =
-            (self.snapshot(&remote.commit, file), self.folder.join("blobs").join(&remote.etag));
+        let file = &remote.file;
+        let link = self.snapshot(&remote.commit, file);
+        let blob = self.folder.join("blobs").join(&remote.etag);
         let is_whole = |path: &Path| {
             path.metadata().is_ok_and(|found| remote.size.is_none_or(|size| size == found.len()))
         };
@@ -80,7 +75,7 @@ impl Cache {
         }
         if !is_whole(&blob) {
             let partial = blob.with_file_name(format!("{}.incomplete", remote.etag));
-            let mut out = with_folder(&partial).and_then(File::create).map_err(failed)?;
+            let mut out = with_folder(&partial).and_then(create_readable).map_err(failed)?;
             download(&mut out).inspect_err(|_| _ = fs::remove_file(&partial))?;
             out.sync_all().and_then(|()| fs::rename(&partial, &blob)).map_err(failed)?;
         }

@@ -1,13 +1,22 @@
-//! Downloads from Hugging Face into the cache that its own clients use.
+//! Downloads from Hugging Face into the cache that its own clients use, and with their settings.
 
+mod address;
 mod cache;
+mod checksum;
+mod client;
+mod download;
+mod proxy;
+mod retry;
 mod server;
+mod settings;
 
 use std::path::{Path, PathBuf};
 
+use address::Address;
 use cache::Cache;
 use popart_ir::Model;
-use server::{Refusal, Server};
+use retry::Failure;
+use server::{Remote, Server};
 
 /// How far a download has come. Whoever hears of it says whether to go on.
 #[derive(Clone, Copy)]
@@ -20,12 +29,11 @@ pub struct Progress<'a> {
     pub total: u64,
 }
 
-/// Errors here are plain sentences, to which the caller adds the model's name.
-type Result<T> = std::result::Result<T, String>;
+type Listener<'a> = &'a mut dyn FnMut(Progress<'_>) -> bool;
 
-fn setting(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
-}
+/// Errors here are plain sentences, to which the caller adds the model's name. Of a URL they give only the scheme,
+/// host and port, since any other part may be a secret.
+type Result<T, E = String> = std::result::Result<T, E>;
 
 /// Whether a name can be one part of a path, and leads nowhere else.
 fn is_plain(name: &str) -> bool {
@@ -33,48 +41,81 @@ fn is_plain(name: &str) -> bool {
 }
 
 /// Takes `OWNER/REPO/PATH` or `OWNER/REPO@REVISION/PATH`, and gives the model's file in the cache.
-pub(crate) fn fetch_model(address: &str, progress: &mut dyn FnMut(Progress<'_>) -> bool) -> Result<PathBuf> {
-    let usage =
-        || "is not like hf:OWNER/REPO/PATH, such as hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx".to_owned();
-    let [owner, name, file] = address.splitn(3, '/').collect::<Vec<_>>()[..] else { return Err(usage()) };
-    let (name, revision) = name.split_once('@').unwrap_or((name, "main"));
-    let revision = &revision.replace("%2F", "/");
-    if ![owner, name].into_iter().chain(revision.split('/')).chain(file.split('/')).all(is_plain) {
-        return Err(usage());
+pub(crate) fn fetch_model(address: &str, progress: Listener<'_>) -> Result<PathBuf> {
+    let address = Address::parse(address)
+        .ok_or("is not like hf:OWNER/REPO/PATH, such as hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx")?;
+    let file = address.file;
+    let cache = Cache::new(address.owner, address.name)?;
+    let cached = || cached_model(&cache, &address);
+    if let Some(setting) = settings::offline_because() {
+        return cached().ok_or_else(|| format!("is not in the cache, and {setting} is set"));
     }
-    let cache = Cache::new(owner, name)?;
-    let server = Server::new(owner, name);
-    let is_offline = setting("HF_HUB_OFFLINE")
-        .is_some_and(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
-    let cached = || {
-        cache.commit_of(revision).map(|commit| cache.snapshot(&commit, file)).filter(|path| path.is_file())
-    };
-    if is_offline {
-        return cached().ok_or_else(|| "is not in the cache, and HF_HUB_OFFLINE is set".into());
+    // What a commit holds never changes, so there is nothing to ask.
+    if address.names_a_commit()
+        && let Some(path) = cached()
+    {
+        return Ok(path);
     }
-    let remote = match (server.describe(revision, file), cached()) {
-        (Ok(remote), _) => remote,
-        (Err(Refusal::Unreachable(problem)), Some(path)) => {
-            tracing::warn!("{problem}; using the copy of {file} in the cache");
-            return Ok(path);
-        }
-        (Err(Refusal::Unreachable(problem) | Refusal::Denied(problem)), _) => return Err(problem),
-    };
-    let path = cache.store(&remote, file, |out| server.download(&remote, file, out, progress))?;
 
-    // A file that is no model is left for the loader to explain.
-    for location in Model::external_files(&path).unwrap_or_default() {
-        let beside = Path::new(file).with_file_name(location);
-        let parts: Vec<_> = beside.components().map(|part| part.as_os_str().to_string_lossy()).collect();
-        let data = parts.join("/");
-        let failed = |problem| format!("its data file {data}: {problem}");
-        let described = server.describe(&remote.commit, &data);
-        let mut own = described
-            .map_err(|(Refusal::Unreachable(problem) | Refusal::Denied(problem))| failed(problem))?;
-        own.commit.clone_from(&remote.commit);
-        cache.store(&own, &data, |out| server.download(&own, &data, out, progress)).map_err(failed)?;
+    let server = Server::new(address.owner, address.name)?;
+    let remote = match server.describe(&address.revision, file) {
+        Ok(remote) => remote,
+        Err(Failure::Final(problem)) => return Err(problem),
+        Err(failure) => match cached() {
+            Some(path) => {
+                tracing::warn!("{failure}; using the copy of {file} in the cache");
+                return Ok(path);
+            }
+            None => server.describe_again(&address.revision, file, failure)?,
+        },
+    };
+    let path = store(&server, &cache, &remote, progress)?;
+    for data in data_files(&path, file) {
+        fetch_data(&server, &cache, &remote.commit, &data, progress)
+            .map_err(|problem| format!("its data file {data}: {problem}"))?;
     }
     // Only now can the revision stand for a whole model when the server cannot be asked.
-    cache.set_commit(revision, &remote.commit)?;
+    cache.set_commit(&address.revision, &remote.commit)?;
     Ok(path)
+}
+
+/// The model as its revision last stood, if the cache has it with all its data.
+fn cached_model(cache: &Cache, address: &Address<'_>) -> Option<PathBuf> {
+    let commit = cache.commit_of(&address.revision)?;
+    let path = cache.snapshot(&commit, address.file);
+    let has = |file: &str| cache.snapshot(&commit, file).is_file();
+    let is_whole = has(address.file) && data_files(&path, address.file).iter().all(|data| has(data));
+    is_whole.then_some(path)
+}
+
+/// Where the repository has the external data of `file`, whose copy is at `path`.
+fn data_files(path: &Path, file: &str) -> Vec<String> {
+    // A file that is no model is left for the loader to explain.
+    let locations = Model::external_files(path).unwrap_or_default();
+    let in_repository = |location| {
+        let beside = Path::new(file).with_file_name(location);
+        let parts: Vec<_> = beside.components().map(|part| part.as_os_str().to_string_lossy()).collect();
+        parts.join("/")
+    };
+    locations.into_iter().map(in_repository).collect()
+}
+
+fn fetch_data(
+    server: &Server,
+    cache: &Cache,
+    commit: &str,
+    file: &str,
+    progress: Listener<'_>,
+) -> Result<()> {
+    let remote = match server.describe(commit, file) {
+        Ok(remote) => remote,
+        // A copy from the same commit is the same file.
+        Err(_) if cache.snapshot(commit, file).is_file() => return Ok(()),
+        Err(failure) => server.describe_again(commit, file, failure)?,
+    };
+    store(server, cache, &Remote { commit: commit.into(), ..remote }, progress).map(drop)
+}
+
+fn store(server: &Server, cache: &Cache, remote: &Remote, progress: Listener<'_>) -> Result<PathBuf> {
+    cache.store(remote, |out| download::download(server.client(), remote, out, progress))
 }
