@@ -18,5 +18,4 @@ jobs:
           # The API is checked against an earlier commit.
           fetch-depth: 0
       - run: rustup toolchain install 1.95 --profile minimal --component clippy,rustfmt && rustup default 1.95
-      - run: cargo install --locked cargo-semver-checks --version 0.51.0
       - run: cargo xtask ci

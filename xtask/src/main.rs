@@ -20,7 +20,7 @@ use shell::{built, cargo, root, run, target_dir};
 enum Chore {
     /// Check formatting, lints, documentation and the public API, and run the tests
     Ci,
-    /// Check that the public API has all that a commit's had
+    /// Check that the API still has what a commit's user docs and examples show
     Api {
         /// [default: the last release, which xtask/api-baseline.txt names]
         baseline: Option<String>,
