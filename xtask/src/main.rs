@@ -28,7 +28,11 @@ enum Chore {
     /// Write the table in docs/operators.md from the registry
     Operators,
     /// Build and install the wheel, lint all Python and JavaScript, and test the package and the report in Chromium
-    Python,
+    Python {
+        /// The interpreter of an environment with PyTorch, to compare training with that too
+        #[arg(long, value_name = "PYTHON")]
+        pytorch: Option<PathBuf>,
+    },
     /// Run ONNX cases on both executors
     Conformance {
         /// Folders of cases
@@ -82,7 +86,7 @@ fn main() -> Result<()> {
             api::check(&api::find_commit(name).with_context(|| format!("git has no commit `{name}`"))?)
         }
         Chore::Operators => operators::run(true),
-        Chore::Python => package::check(),
+        Chore::Python { pytorch } => package::check(pytorch.as_deref()),
         Chore::Conformance { folders } => conformance::run(&folders),
         Chore::Fidelity { args } => {
             let has_folder = args.first().is_some_and(|first| !first.starts_with('-'));

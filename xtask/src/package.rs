@@ -21,9 +21,10 @@ const TOOLS: &[&str] = &[
     "playwright==1.66.1",
     "ray==2.61.0",
 ];
+const EXPORT_TOOLS: &[&str] = &["pytest==9.2.0", "onnx==1.24.0", "onnxruntime==1.32.0", "onnxscript==0.7.2"];
 const ESLINT: &[&str] = &["eslint@9", "@eslint/js@9", "globals@16"];
 
-pub(crate) fn check() -> Result<()> {
+pub(crate) fn check(pytorch: Option<&Path>) -> Result<()> {
     let (python, wheels) = (environment("check", TOOLS)?, target_dir().join("python/wheels"));
     run(python().args(["-m", "ruff", "check", "--no-cache", "xtask", "crates", "fuzz/seeds.py"]))?;
     run(python().args([
@@ -61,11 +62,37 @@ pub(crate) fn check() -> Result<()> {
             "--force-reinstall",
             "--no-deps",
         ])
-        .arg(wheel))?;
+        .arg(&wheel))?;
     run(python()
         .args(["-m", "mypy.stubtest", "--ignore-disjoint-bases", "popsim._native"])
         .current_dir(target_dir()))?;
-    run(python().args(["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "crates/popsim-py/tests"]))
+    run(python().args(["-m", "pytest", "--quiet", "-p", "no:cacheprovider", "crates/popsim-py/tests"]))?;
+    pytorch.map_or(Ok(()), |python| compare_with_pytorch(python, &wheel))
+}
+
+fn compare_with_pytorch(python: &Path, wheel: &Path) -> Result<()> {
+    let install = || {
+        let mut pip = command(python);
+        pip.args([
+            "-m",
+            "pip",
+            "install",
+            "--quiet",
+            "--disable-pip-version-check",
+            "--root-user-action=ignore",
+        ]);
+        pip
+    };
+    run(install().args(EXPORT_TOOLS))?;
+    run(install().args(["--force-reinstall", "--no-deps"]).arg(wheel))?;
+    run(command(python).args([
+        "-m",
+        "pytest",
+        "--quiet",
+        "-p",
+        "no:cacheprovider",
+        "crates/popsim-py/pytorch_tests",
+    ]))
 }
 
 /// The wheel must bring all that it needs.

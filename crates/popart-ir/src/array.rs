@@ -153,6 +153,44 @@ impl Array {
         Ok(Data::from_bytes(data.dtype(), &[&[rows.len()], &shape[1..]].concat(), picked)?.into())
     }
 
+    /// These rows and then those of `other`, which has the same type.
+    pub(crate) fn followed_by(&self, other: &Self) -> Result<Self> {
+        let mut shape = self.shape().to_vec();
+        shape[0] += other.shape()[0];
+        let bytes = [self.to_bytes(), other.to_bytes()].concat();
+        crate::onnx::tensor::from_bytes(self.element_type(), &shape, bytes.into())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    pub(crate) fn byte_len(&self) -> u64 {
+        self.len() as u64 * self.element_type().size() as u64
+    }
+
+    pub(crate) fn is_float(&self) -> bool {
+        self.element_type().on_device().is_float()
+    }
+
+    /// The first element that `is_wanted`. A fill may claim any size, so it is looked at once.
+    pub(crate) fn find(&self, is_wanted: impl Fn(f64) -> bool) -> Option<f64> {
+        let data = match self {
+            Self::Device(data) => data.as_splat().unwrap_or_else(|| data.clone()),
+            Self::F64(array) => return array.iter().copied().find(|&value| is_wanted(value)),
+        };
+        if data.dtype() != DType::F32 {
+            return Self::Device(data).to_f64().into_iter().find(|&value| is_wanted(value));
+        }
+        let bytes = data.to_bytes();
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| f32::from_ne_bytes(bytes).into())
+            .find(|&value| is_wanted(value))
+    }
+
     pub(crate) fn reshape(&self, shape: &[usize]) -> Result<Self> {
         match self {
             Self::Device(data) => Ok(data.reshape(shape)?.into()),

@@ -184,7 +184,7 @@ fn declared_outputs(model: &Model) -> Option<Vec<ValueInfo>> {
         let shapes: Vec<Vec<_>> =
             model.inputs().iter().map(|input| input.dims.iter().flatten().map(size).collect()).collect();
         let (ir, names) =
-            import(model, &shapes, &[], &[], VirtualGraphMode::Off).ok().filter(|(ir, _)| !ir.uses_f64)?;
+            import(model, &shapes, &[], None, VirtualGraphMode::Off).ok().filter(|(ir, _)| !ir.uses_f64)?;
         model
             .outputs()
             .iter()

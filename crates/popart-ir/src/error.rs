@@ -43,6 +43,15 @@ pub enum Error {
         /// Those of its dimensions that have no size.
         unbound: Vec<crate::Dim>,
     },
+    /// Training has made a weight NaN or infinite, so it is not worth saving.
+    #[error("`{weight}` is not finite after step {step}, so nothing is saved")]
+    #[non_exhaustive]
+    Diverged {
+        /// The first such weight.
+        weight: String,
+        /// The steps so far.
+        step: u64,
+    },
     /// The program does not fit the device, or went wrong on it.
     #[error(transparent)]
     Device(poplar_sim::Error),

@@ -33,6 +33,7 @@ mod limits;
 mod lower;
 mod onnx;
 mod ops;
+mod parameters;
 mod passes;
 mod patterns;
 mod session;
@@ -43,7 +44,7 @@ pub use autodiff::GRADIENT_PREFIX;
 pub use builder::{Attribute, Builder, NodeBuilder};
 pub use error::{Error, Result};
 #[doc(hidden)]
-pub use files::{folder_of, write_whole};
+pub use files::{check_writable, folder_of, write_whole};
 pub use ir::Ir;
 pub use onnx::{Dim, Model, ValueInfo};
 #[doc(hidden)]

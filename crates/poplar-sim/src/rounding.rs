@@ -19,6 +19,14 @@ pub enum HalfOverflow {
     Nan,
     /// Infinity, as IEEE 754 and other runtimes have it. The hardware has no such mode.
     Infinity,
+    /// ±65504, but an infinite operand or result stays infinite, as it would in f32. The hardware has no such mode.
+    SaturateFinite,
+}
+
+impl HalfOverflow {
+    fn has_infinities(self) -> bool {
+        matches!(self, Self::Infinity | Self::SaturateFinite)
+    }
 }
 
 /// How results are rounded to half precision.
@@ -69,17 +77,17 @@ impl HalfUnit {
         }
     }
 
-    /// Turns infinities into NaN, as half arithmetic and casts to half do, except in IEEE mode.
+    /// Turns infinities into NaN, as half arithmetic and casts to half do, unless the mode has infinities.
     #[doc(hidden)]
     pub fn reject_infinities(&self, values: &mut [f32]) {
-        if self.overflow != HalfOverflow::Infinity {
+        if !self.overflow.has_infinities() {
             for value in values {
                 *value = if value.is_infinite() { f32::NAN } else { *value };
             }
         }
     }
 
-    /// Rounds results of arithmetic. An infinity counts as an overflow.
+    /// Rounds results of arithmetic. An infinity counts as an overflow, unless the mode has infinities.
     ///
     /// # Panics
     /// If the lengths differ.
@@ -95,11 +103,12 @@ impl HalfUnit {
             return;
         }
         for (value, rounded) in from.iter().zip(to).filter(|(_, rounded)| !rounded.is_finite()) {
-            let ieee = self.overflow == HalfOverflow::Infinity;
-            self.overflowed |= if ieee { value.is_finite() } else { !value.is_nan() };
+            self.overflowed |=
+                if self.overflow.has_infinities() { value.is_finite() } else { !value.is_nan() };
             *rounded = match self.overflow {
                 _ if value.is_nan() => QUIET_NAN,
-                HalfOverflow::Saturate => f16::MAX.copysign(*rounded),
+                HalfOverflow::SaturateFinite if value.is_infinite() => *rounded,
+                HalfOverflow::Saturate | HalfOverflow::SaturateFinite => f16::MAX.copysign(*rounded),
                 HalfOverflow::Nan => QUIET_NAN,
                 HalfOverflow::Infinity => *rounded,
             };

@@ -34,7 +34,7 @@ pub fn softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
 
 fn spread(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
     let max = per_row(cx, x, axis, ReduceOp::Max)?;
-    let powers = popops::map(cx, &(arg(0) - arg(1).cast(x.dtype())).exp(), &[x, &max])?;
+    let powers = popops::map(cx, &arg(0).score_sub(arg(1).cast(x.dtype())).exp(), &[x, &max])?;
     let total = per_row(cx, &powers, axis, ReduceOp::Sum)?;
     popops::map_in_place(cx, &(arg(0).cast(DType::F32) / arg(1)).cast(x.dtype()), &[&powers, &total])?;
     Ok(powers)

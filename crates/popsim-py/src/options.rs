@@ -100,11 +100,14 @@ impl Options {
             ("nan", HalfOverflow::Nan),
             ("inf", HalfOverflow::Infinity),
         ];
-        Ok(EngineOptions::default()
+        let mut engine = EngineOptions::default();
+        if self.get::<String>("half_overflow")?.is_some() {
+            engine = engine.half_overflow(self.choice("half_overflow", &overflows)?);
+        }
+        Ok(engine
             .executor(
                 self.choice("executor", &[("fast", ExecutorKind::Fast), ("strict", ExecutorKind::Strict)])?,
             )
-            .half_overflow(self.choice("half_overflow", &overflows)?)
             .rounding(if self.or("stochastic_rounding", false)? {
                 Rounding::Stochastic
             } else {
@@ -131,7 +134,7 @@ impl Options {
 
     /// What to train, if there is a loss.
     pub(crate) fn training(&self) -> Result<Option<Training>> {
-        const NEED_A_LOSS: [&str; 9] = [
+        const NEED_A_LOSS: [&str; 10] = [
             "labels",
             "optimizer",
             "lr",
@@ -141,6 +144,7 @@ impl Options {
             "loss_scaling",
             "clip_norm",
             "freeze",
+            "train",
         ];
         let (loss, labels) = (self.get::<String>("loss")?, self.get::<String>("labels")?);
         let Some(loss) = loss else {
@@ -156,10 +160,8 @@ impl Options {
             .loss_scaling(self.or("loss_scaling", 1.0)?);
         let training =
             Training::new(loss, self.get("clip_norm")?.into_iter().fold(optimizer, Optimizer::clip_norm));
-        Ok(Some(
-            self.or("freeze", Vec::<String>::new())?
-                .iter()
-                .fold(training, |training, name| training.freeze(name)),
-        ))
+        let names = |option| self.or(option, Vec::<String>::new());
+        let training = names("freeze")?.iter().fold(training, |training, name| training.freeze(name));
+        Ok(Some(names("train")?.iter().fold(training, |training, name| training.train(name))))
     }
 }

@@ -52,6 +52,12 @@ impl Trainer {
         self.workers.with(py, &self.state, |state, _| Ok(state.session.steps()))
     }
 
+    fn trained(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        self.workers.with(py, &self.state, |state, _| {
+            Ok(state.session.trained().into_iter().map(|(name, _)| name.to_owned()).collect())
+        })
+    }
+
     fn losses(&self, py: Python<'_>) -> PyResult<Vec<f64>> {
         self.workers.with(py, &self.state, |state, _| Ok(state.losses.clone()))
     }
@@ -70,11 +76,11 @@ impl Trainer {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        self.workers.with(py, &self.state, |state, _| state.session.trained_model()?.save(path))
+        self.workers.to_the_end(py, &self.state, |state| state.session.trained_model()?.save(path))
     }
 
     fn save_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        self.workers.with(py, &self.state, |state, _| state.session.save_checkpoint(path))
+        self.workers.to_the_end(py, &self.state, |state| state.session.save_checkpoint(path))
     }
 
     fn load_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

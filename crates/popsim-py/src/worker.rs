@@ -105,6 +105,20 @@ impl Workers {
         })
     }
 
+    /// As [`with`](Self::with), but Ctrl-C waits for it, so that a file is not left half written when Python exits.
+    pub(crate) fn to_the_end<S: Send>(
+        &self,
+        py: Python<'_>,
+        state: &Mutex<S>,
+        work: impl FnOnce(&mut S) -> popart_ir::Result<()> + Send,
+    ) -> PyResult<()> {
+        let run = || {
+            let state = &mut *locked(state);
+            self.install(|| work(state))
+        };
+        py.detach(run).map_err(raise)
+    }
+
     fn install<T: Send>(&self, work: impl FnOnce() -> popart_ir::Result<T> + Send) -> popart_ir::Result<T> {
         let logger = tracing::dispatcher::get_default(Clone::clone);
         self.pool()?.install(|| tracing::dispatcher::with_default(&logger, work))

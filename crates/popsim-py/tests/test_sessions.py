@@ -142,3 +142,26 @@ def test_a_training_step_is_that_of_a_plain_loop(tmp_path):
     assert [session.step(feed) for _ in range(3)] == losses
     session.write_weights({"w1": np.zeros((8, 64), np.float32).T})
     assert session.step(feed) == 1
+
+
+def test_weights_that_are_not_finite_are_not_saved(tmp_path):
+    session = popsim.TrainingSession(mlp(), loss="mse", tiles=4)
+    session.step({"x": X, "labels": np.full((6, 8), np.nan, np.float32)})
+    assert session.trained == ["w0", "w1"]
+    for save in (session.save, session.save_checkpoint):
+        with pytest.raises(popsim.InvalidError, match="`w0` is not finite"):
+            save(tmp_path / "saved")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_saved_model_differs_only_in_its_weights(tmp_path):
+    given = mlp()
+    graph = given.graph
+    for part in (given, graph, graph.node[0], graph.input[0], graph.output[0], graph.initializer[0]):
+        part.doc_string = "text"
+        part.metadata_props.add(key="key", value="value")
+    graph.input[0].type.denotation = "TENSOR"
+    graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+    graph.quantization_annotation.add(tensor_name="y")
+    popsim.TrainingSession(given, loss="mse").save(tmp_path / "saved.onnx")
+    assert onnx.load(tmp_path / "saved.onnx") == given

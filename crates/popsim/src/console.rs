@@ -34,6 +34,7 @@ pub(crate) fn error(error: &anyhow::Error) {
         Some(popart_ir::Error::Device(poplar_sim::Error::OutOfMemory(profile))) => {
             note(crate::summary::remedies(profile))
         }
+        Some(popart_ir::Error::Diverged { .. }) => note("  try: a lower --lr, or --clip-norm"),
         Some(popart_ir::Error::UnboundShape { input, unbound, .. }) => {
             let named =
                 unbound.iter().map(|dim| matches!(dim, Dim::Named(_)).then(|| format!("--dim {dim}=SIZE")));

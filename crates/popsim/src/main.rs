@@ -63,6 +63,7 @@ fn exit_status(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(popart_ir::Error::Device(OutOfMemory(_))) => 3,
         Some(popart_ir::Error::Device(Fault { .. } | HostMemory(_))) => 1,
+        Some(popart_ir::Error::Diverged { .. }) => 1,
         _ if error.is::<Failed>() => 1,
         _ if error.is::<interrupt::Interrupted>() => interrupt::STATUS,
         _ => 2,

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use popart_ir::{Array, TrainingSession};
 use popsim_jobs::random;
+use popsim_report::text::grouped;
 use rand::seq::SliceRandom;
 
 use crate::report::{Report, timed};
@@ -14,6 +15,8 @@ pub(crate) struct Batches {
     arrays: Vec<(String, Array)>,
     /// The number of examples and the size of a batch, unless the arrays are one batch as they are.
     sizes: Option<(usize, usize)>,
+    /// Whether examples that do not fill a last batch are left out.
+    drops_last: bool,
     /// The seed that each epoch's order comes from, if they are shuffled.
     seed: Option<u64>,
     /// An epoch, and the order of its examples.
@@ -25,6 +28,7 @@ impl Batches {
         arrays: Vec<(String, Array)>,
         batch_size: Option<usize>,
         seed: Option<u64>,
+        drops_last: bool,
     ) -> Result<Self> {
         let mut sizes = None;
         // A scalar has no examples, and is the same in every batch.
@@ -43,17 +47,20 @@ impl Batches {
             );
             ensure!(examples >= size, "the batch size {size} is more than the {examples} examples");
         }
-        if let Some((examples, size)) = sizes.filter(|(examples, size)| examples % size != 0) {
-            console::note(format_args!(
-                "warning: batches have a fixed size, so each epoch leaves out the last {} of {examples} examples",
-                examples % size
-            ));
-        }
-        Ok(Self { arrays, sizes, seed, order: None })
+        Ok(Self { arrays, sizes, drops_last, seed, order: None })
     }
 
     pub(crate) fn per_epoch(&self) -> u64 {
-        self.sizes.map_or(1, |(examples, size)| (examples / size) as u64)
+        let count = |(examples, size): (usize, usize)| {
+            if self.drops_last { examples / size } else { examples.div_ceil(size) }
+        };
+        self.sizes.map_or(1, count) as u64
+    }
+
+    /// The first step from `start` on whose batch is not full.
+    fn next_short_step(&self, start: u64) -> Option<u64> {
+        let has_rest = self.sizes.is_some_and(|(examples, size)| examples % size != 0) && !self.drops_last;
+        has_rest.then(|| (start + 1).next_multiple_of(self.per_epoch()) - 1)
     }
 
     /// The batch of a step. It depends on nothing else, so a resumed run sees the same ones.
@@ -66,11 +73,45 @@ impl Batches {
             self.seed.into_iter().for_each(|seed| order.shuffle(&mut random::generator(seed, epoch)));
             (epoch, order)
         });
-        let rows = &order[position * size..][..size];
+        let rows = &order[position * size..examples.min((position + 1) * size)];
         let pick =
             |array: &Array| if array.shape().is_empty() { Ok(array.clone()) } else { array.rows(rows) };
         self.arrays.iter().map(|(name, array)| Ok((&**name, pick(array)?))).collect()
     }
+}
+
+/// Loads the device, and finds whatever would stop one of the next `steps`.
+pub(crate) fn prepare(
+    session: &mut TrainingSession,
+    batches: &mut Batches,
+    steps: u64,
+    report: &mut Report<'_>,
+) -> Result<()> {
+    report.losses = Some(Vec::new());
+    let full_batch = batches.at(0)?;
+    report.compile(|| session.load(&full_batch))?;
+    let trained = session.trained();
+    ensure!(
+        !trained.is_empty(),
+        "there is nothing to train: the loss depends on no parameter that is not frozen"
+    );
+    let values: usize = trained.iter().map(|(_, values)| values).sum();
+    let counted =
+        |count: usize, what| format!("{} {what}{}", grouped(count as u64), if count == 1 { "" } else { "s" });
+    report.lines.push(format!(
+        "Training changes {} with {}.",
+        counted(trained.len(), "tensor"),
+        counted(values, "value")
+    ));
+    report.extra.insert("trained".into(), trained.iter().map(|(name, _)| *name).collect());
+
+    let start = session.steps();
+    if let Some(step) = batches.next_short_step(start).filter(|step| step - start < steps) {
+        let short_batch = batches.at(step)?;
+        let checked = report.compile(|| session.check_aside(&short_batch));
+        checked.context("cannot train on the last batch of an epoch, which --drop-last would leave out")?;
+    }
+    Ok(())
 }
 
 /// Takes `steps` more steps, calling `after_step` after each, and adds their losses and times to the report.
@@ -81,22 +122,20 @@ pub(crate) fn train(
     report: &mut Report<'_>,
     mut after_step: impl FnMut(&TrainingSession) -> Result<()>,
 ) -> Result<()> {
-    report.losses = Some(Vec::new());
-    let first_batch = batches.at(session.steps())?;
-    report.compile(|| session.load(&first_batch))?;
     let bar = ProgressBar::new(steps)
         .with_style(ProgressStyle::with_template("{bar:30} step {pos}/{len}  loss {msg}  {eta} left")?);
     let mut losses = Vec::new();
     for _ in 0..steps {
         let (batch, step, mut seconds) = (batches.at(session.steps())?, session.steps() + 1, 0.0);
-        let anchors = timed(&mut seconds, || session.step(&batch)).with_context(|| format!("step {step}"))?;
+        let anchors =
+            timed(&mut seconds, || session.step_aside(&batch)).with_context(|| format!("step {step}"))?;
         let loss = anchors[0].1.to_f64().sum();
         if !loss.is_finite() {
             bar.abandon();
             report.losses = Some([&losses[..], &[loss]].concat());
             report.finish(session)?;
             let hint = if losses.is_empty() {
-                "check the data and the weights for NaN and infinity, and with --half try --half-overflow inf"
+                "check the data and the weights for NaN and infinity"
             } else {
                 "try a lower --lr, or --clip-norm"
             };

@@ -5,17 +5,17 @@ mod node;
 
 use std::cell::Cell;
 
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 pub(crate) use node::{Import, axes, axis, required, sizes};
 use poplar_sim::{DType, ensure};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::error::unknown;
 use crate::ir::{Ir, Origin, Type, ValueId};
 use crate::limits::{MAX_NODES, MAX_SUBGRAPHS};
 use crate::onnx::proto::{GraphProto, NodeProto};
 use crate::onnx::tensor;
-use crate::{Array, ElementType, Model, Result, VirtualGraphMode};
+use crate::{Array, ElementType, Error, Model, Result, VirtualGraphMode};
 
 /// The input from which random numbers are drawn. The session feeds it a seed for each batch, and the number
 /// of the part of that batch.
@@ -45,7 +45,9 @@ struct Scope<'a> {
     model: &'a Model,
     given: &'a [(&'a str, Array)],
     mode: VirtualGraphMode,
+    is_training: bool,
     names: Names,
+    sequences: FxHashMap<String, Vec<ValueId>>,
     outer: Option<&'a Scope<'a>>,
     /// What comes before the names of its nodes.
     prefix: String,
@@ -57,12 +59,12 @@ struct Scope<'a> {
 }
 
 /// Gives IR that has no outputs yet. `shapes` has the shape of each of the model's inputs, `given` is consulted if an
-/// input's value decides a shape, and `weights` names the initializers that are not constant.
+/// input's value decides a shape, and when training, `weights` names the initializers that are not constant.
 pub(crate) fn import(
     model: &Model,
     shapes: &[Vec<usize>],
     given: &[(&str, Array)],
-    weights: &[&str],
+    weights: Option<&IndexSet<String>>,
     mode: VirtualGraphMode,
 ) -> Result<(Ir, Names)> {
     let (mut ir, mut names) = (Ir::default(), Names::default());
@@ -77,19 +79,41 @@ pub(crate) fn import(
         let values = array.to_device(on_device(&mut ir, array.element_type()))?;
         let (ty, origin) = (
             Type::new(values.dtype(), values.shape()),
-            if weights.contains(&&**name) { Origin::Weight } else { Origin::Constant },
+            if weights.is_some_and(|weights| weights.contains(name)) {
+                Origin::Weight
+            } else {
+                Origin::Constant
+            },
         );
         names.insert(name, ir.add_value(name, ty, origin(values)));
     }
     let inlined = &Cell::default();
-    let mut scope =
-        Scope { model, given, mode, names, outer: None, prefix: String::new(), ipu: 0, seed, inlined };
+    let mut scope = Scope {
+        model,
+        given,
+        mode,
+        is_training: weights.is_some(),
+        names,
+        sequences: FxHashMap::default(),
+        outer: None,
+        prefix: String::new(),
+        ipu: 0,
+        seed,
+        inlined,
+    };
     scope.import(&mut ir, &model.0.nodes)?;
+    if let Some(output) = model.outputs().iter().find(|output| scope.sequences.contains_key(&output.name)) {
+        return Err(Error::invalid(
+            format!("output `{}`", output.name),
+            "is a sequence, which cannot be returned",
+        ));
+    }
     Ok((ir, scope.names))
 }
 
 fn on_device(ir: &mut Ir, element_type: ElementType) -> DType {
     ir.uses_f64 |= element_type == ElementType::F64;
+    ir.has_own_halves |= element_type == DType::F16.into();
     element_type.on_device()
 }
 
@@ -98,11 +122,17 @@ impl Scope<'_> {
         self.names.0.get(name).copied().or_else(|| self.outer?.find(name)).filter(|_| !name.is_empty())
     }
 
+    fn find_sequence(&self, name: &str) -> Option<&[ValueId]> {
+        self.sequences.get(name).map(Vec::as_slice).or_else(|| self.outer?.find_sequence(name))
+    }
+
     fn import(&mut self, ir: &mut Ir, nodes: &[NodeProto]) -> Result<()> {
         for proto in nodes {
             let mut node = Import::new(ir, self, proto);
             let results = node.read().map_err(|error| error.within(proto.place()))?;
-            self.ipu = node.provenance.ipu;
+            let Import { provenance, sequence, .. } = node;
+            self.ipu = provenance.ipu;
+            self.sequences.extend(proto.output.first().cloned().zip(sequence));
             for (name, value) in proto.output.iter().zip(results).filter(|(name, _)| !name.is_empty()) {
                 self.names.insert(name, value);
                 ir[value].name = format!("{}{name}", self.prefix);
@@ -151,7 +181,15 @@ impl Import<'_> {
         let mix = arg(0) * 0x2545_F491_4F6C_DD1D_i64 + arg(1).cast(DType::U64);
         let seed = iteration.map_or(Ok(outer.seed), |iteration| self.map(mix, &[outer.seed, iteration]))?;
         let prefix = format!("{}/", self.provenance.name);
-        let mut scope = Scope { names, outer: Some(outer), prefix, ipu: self.provenance.ipu, seed, ..*outer };
+        let mut scope = Scope {
+            names,
+            sequences: FxHashMap::default(),
+            outer: Some(outer),
+            prefix,
+            ipu: self.provenance.ipu,
+            seed,
+            ..*outer
+        };
         scope.import(self.ir, &graph.node).map_err(|error| error.within(&place))?;
         let find = |name: &str| scope.find(name).map_or_else(|| scope.names.get("output", name), Ok);
         graph.output.iter().map(|output| find(&output.name)).collect()

@@ -20,6 +20,8 @@ pub(crate) struct Import<'a> {
     inputs_read: usize,
     unread: Vec<&'a AttributeProto>,
     pub(super) provenance: Provenance,
+    /// Its result, if that is a sequence.
+    pub(super) sequence: Option<Vec<ValueId>>,
 }
 
 impl Emit for Import<'_> {
@@ -40,7 +42,7 @@ impl<'a> Import<'a> {
         let provenance =
             Provenance { name: format!("{}{}", scope.prefix, proto.label()), ipu, ..Provenance::default() };
         let unread = proto.attribute.iter().filter(|attribute| !attribute.name.starts_with("__")).collect();
-        Self { ir, scope, proto, inputs, inputs_read: 0, unread, provenance }
+        Self { ir, scope, proto, inputs, inputs_read: 0, unread, provenance, sequence: None }
     }
 
     /// Imports the node. Each result is a new value, so that it can have a name and a gradient of its own.
@@ -55,9 +57,16 @@ impl<'a> Import<'a> {
                 operator.takes.name()
             );
         }
+        let mut tensors = self.proto.input.iter().skip(usize::from(self.proto.op_type == "SequenceAt"));
+        if let Some(name) = tensors.find(|name| self.scope.find_sequence(name).is_some()) {
+            return Err(Error::invalid(
+                format!("input `{name}`"),
+                "is a sequence, which only SequenceAt takes",
+            ));
+        }
         let first_new = self.ir.next_value();
         let mut results = (operator.import)(self)?;
-        self.finish(results.len())?;
+        self.finish(results.len() + usize::from(self.sequence.is_some()))?;
         results.truncate(self.outputs());
         for position in 0..results.len() {
             if results[position] < first_new || results[..position].contains(&results[position]) {
@@ -74,6 +83,11 @@ impl<'a> Import<'a> {
 
     pub(crate) fn proto(&self) -> &'a NodeProto {
         self.proto
+    }
+
+    /// Whether the session trains the model.
+    pub(crate) fn is_training(&self) -> bool {
+        self.scope.is_training
     }
 
     /// What the node's random numbers are drawn from.
@@ -168,6 +182,16 @@ impl<'a> Import<'a> {
     pub(crate) fn optional_input(&mut self, position: usize) -> Option<ValueId> {
         self.inputs_read = self.inputs_read.max(position + 1);
         self.inputs.get(position).copied().flatten()
+    }
+
+    pub(crate) fn sequence_input(&mut self, position: usize) -> Result<&'a [ValueId]> {
+        let found = self.proto.input.get(position).and_then(|name| self.scope.find_sequence(name));
+        found.ok_or_else(|| Error::invalid(format!("input {position}"), "must come from SplitToSequence"))
+    }
+
+    /// Makes the node's one output a sequence of these values.
+    pub(crate) fn give_sequence(&mut self, values: Vec<ValueId>) {
+        self.sequence = Some(values);
     }
 
     /// One or more inputs.

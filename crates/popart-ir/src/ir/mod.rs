@@ -110,6 +110,10 @@ pub struct Ir {
     pub(crate) bound_inputs: Vec<(String, Data)>,
     pub(crate) events: Vec<PatternEvent>,
     pub(crate) uses_f64: bool,
+    /// Whether the file itself has float16 tensors, which must then behave as ONNX says.
+    pub(crate) has_own_halves: bool,
+    /// The inputs that have become f16, and are only added to the scores of a softmax.
+    pub(crate) mask_inputs: Vec<ValueId>,
     /// How a batch is cut. The IR is that of one part.
     pub(crate) parts: Parts,
     pub(crate) last_forward_stage: usize,

@@ -13,6 +13,7 @@ use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 use super::tensor;
 use crate::{Error, Result, folder_of};
 
+type Choose = fn(&TensorProto) -> bool;
 type Visit<'a> = &'a mut dyn FnMut(&mut TensorProto) -> Result<()>;
 
 /// Reads all external data of the model at `path` into its tensors, so that nothing later depends on those files.
@@ -20,7 +21,7 @@ type Visit<'a> = &'a mut dyn FnMut(&mut TensorProto) -> Result<()>;
 pub(super) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBuf>> {
     let folder = folder_of(path);
     let (allowed, mut files) = (allowed_folders(path, folder), IndexSet::new());
-    visit_model(model, &mut |tensor| {
+    visit_model(model, TensorProto::is_external, &mut |tensor| {
         tensor.raw_data = Some(read(tensor, folder, &allowed)?);
         files.extend(entry(tensor, "location").map(|location| folder.join(location)));
         (tensor.external_data, tensor.data_location) = (Vec::new(), 0);
@@ -32,19 +33,20 @@ pub(super) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBu
 /// The files that the model names, but for those that would leave its folder.
 pub(super) fn files(mut model: ModelProto) -> Result<Vec<String>> {
     let mut files = IndexSet::new();
-    visit_model(&mut model, &mut |tensor| {
+    visit_model(&mut model, TensorProto::is_external, &mut |tensor| {
         files.extend(entry(tensor, "location").filter(|location| leads_down(location)).map(String::from));
         Ok(())
     })?;
     Ok(files.into_iter().collect())
 }
 
-fn visit_model(model: &mut ModelProto, visit: Visit<'_>) -> Result<()> {
+/// Visits each chosen tensor, wherever in the model it is.
+pub(super) fn visit_model(model: &mut ModelProto, is_chosen: Choose, visit: Visit<'_>) -> Result<()> {
     for bytes in &mut model.functions {
         // One that cannot be read is reported where functions are written out.
         let Ok(mut function) = FunctionProto::decode(bytes.clone()) else { continue };
         let mut has_any = false;
-        visit_nodes(&mut function.node, &mut |tensor| {
+        visit_nodes(&mut function.node, is_chosen, &mut |tensor| {
             has_any = true;
             visit(tensor)
         })?;
@@ -52,17 +54,17 @@ fn visit_model(model: &mut ModelProto, visit: Visit<'_>) -> Result<()> {
             *bytes = function.encode_to_vec().into();
         }
     }
-    model.graph.iter_mut().try_for_each(|graph| visit_graph(graph, visit))
+    model.graph.iter_mut().try_for_each(|graph| visit_graph(graph, is_chosen, visit))
 }
 
-fn visit_graph(graph: &mut GraphProto, visit: Visit<'_>) -> Result<()> {
-    for tensor in graph.initializer.iter_mut().filter(|tensor| tensor.is_external()) {
+fn visit_graph(graph: &mut GraphProto, is_chosen: Choose, visit: Visit<'_>) -> Result<()> {
+    for tensor in graph.initializer.iter_mut().filter(|tensor| is_chosen(tensor)) {
         visit(tensor).map_err(|error| error.within(format!("initializer `{}`", tensor.name)))?;
     }
-    visit_nodes(&mut graph.node, visit)
+    visit_nodes(&mut graph.node, is_chosen, visit)
 }
 
-fn visit_nodes(nodes: &mut [NodeProto], visit: Visit<'_>) -> Result<()> {
+fn visit_nodes(nodes: &mut [NodeProto], is_chosen: Choose, visit: Visit<'_>) -> Result<()> {
     for node in nodes {
         let visited = node.attribute.iter_mut().try_for_each(|attribute| {
             let sparse = attribute
@@ -70,8 +72,8 @@ fn visit_nodes(nodes: &mut [NodeProto], visit: Visit<'_>) -> Result<()> {
                 .iter_mut()
                 .flat_map(|sparse| [&mut sparse.values, &mut sparse.indices]);
             let tensors = sparse.chain([&mut attribute.t]).flatten();
-            tensors.filter(|tensor| tensor.is_external()).try_for_each(&mut *visit)?;
-            attribute.g.iter_mut().try_for_each(|graph| visit_graph(graph, visit))
+            tensors.filter(|tensor| is_chosen(tensor)).try_for_each(&mut *visit)?;
+            attribute.g.iter_mut().try_for_each(|graph| visit_graph(graph, is_chosen, visit))
         });
         visited.map_err(|error| error.within(node.place()))?;
     }

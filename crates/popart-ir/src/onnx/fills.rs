@@ -70,15 +70,10 @@ impl Model {
             return Ok(self.clone());
         }
         let names: FxHashSet<_> = fills.iter().map(|(name, _)| name.clone()).collect();
-        let (mut model, is_kept) = (self.with_initializers(fills), |node: &NodeProto| {
-            !node.output.iter().any(|output| names.contains(output))
-        });
-        let contents = std::sync::Arc::make_mut(&mut model.0);
-        contents.nodes.retain(is_kept);
-        contents.graph.node.retain(is_kept);
-        // Before version 4 of the format, every initializer had to be an input too.
-        contents.header.ir_version = contents.header.ir_version.max(4);
-        Ok(model)
+        let is_kept = |node: &&NodeProto| !node.output.iter().any(|output| names.contains(output));
+        let mut initializers = self.0.initializers.clone();
+        initializers.extend(fills);
+        self.with_graph(nodes.iter().filter(is_kept).cloned().collect(), initializers)
     }
 
     fn value_of(&self, node: &NodeProto) -> Result<Option<Array>> {

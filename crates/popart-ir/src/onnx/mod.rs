@@ -6,6 +6,7 @@ mod functions;
 mod model;
 mod order;
 pub(crate) mod proto;
+mod save;
 pub(crate) mod tensor;
 mod value_info;
 

@@ -1,20 +1,21 @@
 //! A model that has been read, and checked as far as that is possible without knowing its shapes.
 
 use std::fmt;
-use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use indexmap::{IndexMap, IndexSet};
 use poplar_sim::ensure;
 use prost::Message;
+use rustc_hash::FxHashMap;
 
 use super::functions::Functions;
-use super::proto::{GraphProto, ModelProto, NodeProto, standard_opset};
+use super::proto::{GraphProto, ModelProto, NodeProto, TensorProto, standard_opset};
 use super::{external, order, tensor};
 use crate::limits::MAX_NODES;
 use crate::ops;
+use crate::parameters::Trainable;
 use crate::{Array, Error, Result, ValueInfo};
 
 pub(crate) const NEWEST_OPSET: i64 = 27;
@@ -27,6 +28,7 @@ pub struct Model(pub(crate) Arc<Contents>);
 pub(crate) struct Contents {
     /// Everything but the graph.
     pub header: ModelProto,
+    /// Its initializers are only labels. Their elements are in `initializers`.
     pub graph: GraphProto,
     pub opset: i64,
     /// The annotation that names a node's IPU.
@@ -37,6 +39,8 @@ pub(crate) struct Contents {
     inputs: Vec<ValueInfo>,
     outputs: Vec<ValueInfo>,
     data_files: Vec<PathBuf>,
+    /// Found when the model is first trained.
+    pub trainable: OnceLock<Arc<Trainable>>,
 }
 
 impl Model {
@@ -68,24 +72,20 @@ impl Model {
 
     /// The model as one ONNX file, with all its data inside.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let initializer =
-            self.0.initializers.iter().map(|(name, array)| tensor::encode(name, array)).collect();
-        ModelProto {
-            graph: Some(GraphProto { initializer, ..self.0.graph.clone() }),
-            ..self.0.header.clone()
-        }
-        .encode_to_vec()
+        self.to_proto().encode_to_vec()
     }
 
-    /// Writes [`to_bytes`](Self::to_bytes) to a file, whole or not at all.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let (path, bytes) = (path.as_ref(), self.to_bytes());
-        ensure!(
-            bytes.len() <= i32::MAX as usize,
-            path.display(),
-            "would be over the 2 GiB that an ONNX file can have"
-        );
-        crate::write_whole(path, |file| file.write_all(&bytes))
+    pub(super) fn to_proto(&self) -> ModelProto {
+        let labels: FxHashMap<_, _> =
+            self.0.graph.initializer.iter().map(|label| (&label.name, label)).collect();
+        let encode = |(name, array): (&String, &Array)| {
+            let TensorProto { doc_string, metadata_props, .. } =
+                labels.get(name).copied().cloned().unwrap_or_default();
+            TensorProto { doc_string, metadata_props, ..tensor::encode(name, array) }
+        };
+        let initializer = self.0.initializers.iter().map(encode).collect();
+        let graph = GraphProto { initializer, ..self.0.graph.clone() };
+        ModelProto { graph: Some(graph), ..self.0.header.clone() }
     }
 
     /// How many IPUs the nodes' `__ipu_number` annotations need, or 0 if there are none. Without those, each
@@ -98,10 +98,42 @@ impl Model {
             .map_or(0, |last| last.saturating_add(1))
     }
 
-    pub(crate) fn with_initializers(&self, replacements: Vec<(String, Array)>) -> Self {
-        let mut contents = Contents::clone(&self.0);
-        contents.initializers.extend(replacements);
+    /// A copy in which `edit` has changed something.
+    pub(crate) fn edited(&self, edit: impl FnOnce(&mut Contents)) -> Self {
+        let mut contents = Contents { trainable: OnceLock::new(), ..Contents::clone(&self.0) };
+        edit(&mut contents);
         Self(Arc::new(contents))
+    }
+
+    pub(crate) fn with_initializers(&self, replacements: Vec<(String, Array)>) -> Self {
+        self.edited(|contents| contents.initializers.extend(replacements))
+    }
+
+    /// This model with other nodes and initializers, which compute the same outputs.
+    pub(crate) fn with_graph(
+        &self,
+        nodes: Vec<NodeProto>,
+        initializers: IndexMap<String, Array>,
+    ) -> Result<Self> {
+        let mut graph = GraphProto { node: nodes, ..self.0.graph.clone() };
+        let is_gone =
+            |name: &String| self.0.initializers.contains_key(name) && !initializers.contains_key(name);
+        graph.input.retain(|input| !is_gone(&input.name));
+        graph.initializer.retain(|label| !is_gone(&label.name));
+        let added = initializers.keys().filter(|name| !self.0.initializers.contains_key(*name));
+        graph
+            .initializer
+            .extend(added.map(|name| TensorProto { name: name.clone(), ..TensorProto::default() }));
+        let mut runnable = graph.clone();
+        Functions::of(&self.0.header)?.inline(&mut runnable)?;
+        order::sort(&mut runnable, false)?;
+        Ok(self.edited(|contents| {
+            // Before version 4 of the format, every initializer had to be an input too.
+            contents.header.ir_version = contents.header.ir_version.max(4);
+            contents.graph = graph;
+            contents.nodes = runnable.node;
+            contents.initializers = initializers;
+        }))
     }
 
     /// The inputs that must be fed. Initializers are not among them, even if the file lists them.
@@ -149,7 +181,8 @@ impl Model {
         for proto in std::mem::take(&mut graph.initializer) {
             let place = format!("initializer `{}`", proto.name);
             let array = tensor::decode(&proto).map_err(|error| error.within(&place))?;
-            ensure!(initializers.insert(proto.name, array).is_none(), place, "is defined twice");
+            ensure!(initializers.insert(proto.name.clone(), array).is_none(), place, "is defined twice");
+            graph.initializer.push(proto.into_label());
         }
         let fed = graph.input.iter().filter(|input| !initializers.contains_key(&input.name));
         let inputs = fed.map(ValueInfo::from_proto).collect::<Result<Vec<_>>>()?;
@@ -177,6 +210,7 @@ impl Model {
             inputs,
             outputs,
             data_files,
+            trainable: OnceLock::new(),
         })))
     }
 }

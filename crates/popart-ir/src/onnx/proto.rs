@@ -26,6 +26,10 @@ pub(crate) struct ModelProto {
     pub metadata_props: Vec<Bytes>,
     #[prost(bytes = "bytes", repeated, tag = "25")]
     pub functions: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "20")]
+    pub training_info: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "26")]
+    pub configuration: Vec<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -56,6 +60,8 @@ pub(crate) struct GraphProto {
     pub sparse_initializer: Vec<Bytes>,
     #[prost(bytes = "bytes", repeated, tag = "16")]
     pub metadata_props: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "14")]
+    pub quantization_annotation: Vec<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -78,6 +84,8 @@ pub(crate) struct NodeProto {
     pub overload: String,
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub metadata_props: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "10")]
+    pub device_configurations: Vec<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -101,11 +109,23 @@ pub(crate) struct FunctionProto {
     pub attribute_proto: Vec<AttributeProto>,
     #[prost(string, tag = "13")]
     pub overload: String,
+    #[prost(bytes = "bytes", tag = "8")]
+    pub doc_string: Bytes,
+    #[prost(bytes = "bytes", repeated, tag = "12")]
+    pub value_info: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "14")]
+    pub metadata_props: Vec<Bytes>,
 }
 
 /// The version of ONNX's own operators, if it is among `sets`.
 pub(crate) fn standard_opset(sets: &[OperatorSetId]) -> Option<i64> {
     sets.iter().filter(|set| crate::ops::is_standard(&set.domain)).map(|set| set.version).max()
+}
+
+/// The value of a key among a message's `metadata_props`.
+pub(crate) fn metadata(props: &[Bytes], key: &str) -> Option<String> {
+    let mut entries = props.iter().filter_map(|entry| KeyValue::decode(entry.clone()).ok());
+    entries.find(|entry| entry.key == key).map(|entry| entry.value)
 }
 
 impl GraphProto {
@@ -116,6 +136,32 @@ impl GraphProto {
 }
 
 impl NodeProto {
+    /// One of ONNX's own operators, named after its only output.
+    pub(crate) fn new(op_type: &str, inputs: &[&str], output: &str) -> Self {
+        Self {
+            name: output.into(),
+            op_type: op_type.into(),
+            input: inputs.iter().map(|&input| input.into()).collect(),
+            output: vec![output.into()],
+            ..Self::default()
+        }
+    }
+
+    /// This with an attribute that is one integer.
+    pub(crate) fn with_int(mut self, name: &str, value: i64) -> Self {
+        self.attribute.retain(|attribute| attribute.name != name);
+        let named = AttributeProto { name: name.into(), ..AttributeProto::default() };
+        self.attribute.push(AttributeProto { i: Some(value), kind: attribute_kind::INT, ..named });
+        self
+    }
+
+    /// A Constant node. Unlike an initializer, it is never taken for a weight.
+    pub(crate) fn constant(output: &str, value: TensorProto) -> Self {
+        let named = AttributeProto { name: "value".into(), ..AttributeProto::default() };
+        let attribute = vec![AttributeProto { t: Some(value), kind: attribute_kind::TENSOR, ..named }];
+        Self { attribute, ..Self::new("Constant", &[], output) }
+    }
+
     /// The node's name, or one made from its operator and first output if it has none.
     pub(crate) fn label(&self) -> String {
         if self.name.is_empty() {
@@ -164,6 +210,12 @@ impl NodeProto {
 }
 
 impl TensorProto {
+    /// Its name and what is said about it, without its type and elements.
+    pub(crate) fn into_label(self) -> Self {
+        let Self { name, doc_string, metadata_props, .. } = self;
+        Self { name, doc_string, metadata_props, ..Self::default() }
+    }
+
     pub(crate) fn is_external(&self) -> bool {
         self.data_location == 1
     }
@@ -209,6 +261,8 @@ pub(crate) struct AttributeProto {
     pub ref_attr_name: String,
     #[prost(message, optional, tag = "22")]
     pub sparse_tensor: Option<SparseTensorProto>,
+    #[prost(bytes = "bytes", tag = "13")]
+    pub doc_string: Bytes,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -236,6 +290,10 @@ pub(crate) struct TensorProto {
     /// 1 if the elements are in another file.
     #[prost(int32, tag = "14")]
     pub data_location: i32,
+    #[prost(bytes = "bytes", tag = "12")]
+    pub doc_string: Bytes,
+    #[prost(bytes = "bytes", repeated, tag = "16")]
+    pub metadata_props: Vec<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -264,6 +322,8 @@ pub(crate) struct ValueInfoProto {
     pub value_type: Option<TypeProto>,
     #[prost(bytes = "bytes", tag = "3")]
     pub doc_string: Bytes,
+    #[prost(bytes = "bytes", repeated, tag = "4")]
+    pub metadata_props: Vec<Bytes>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -271,6 +331,8 @@ pub(crate) struct TypeProto {
     /// Absent for a sequence, a map or an optional.
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorType>,
+    #[prost(bytes = "bytes", tag = "6")]
+    pub denotation: Bytes,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -293,4 +355,6 @@ pub(crate) struct DimensionProto {
     pub dim_value: Option<i64>,
     #[prost(string, optional, tag = "2")]
     pub dim_param: Option<String>,
+    #[prost(bytes = "bytes", tag = "3")]
+    pub denotation: Bytes,
 }

@@ -75,7 +75,7 @@ impl ElementType {
         SUPPORTED.iter().find(|(_, element_type)| *element_type == self).map_or(0, |&(number, _)| number)
     }
 
-    fn size(self) -> usize {
+    pub(crate) fn size(self) -> usize {
         if self == Self::F64 { 8 } else { self.on_device().size() }
     }
 }
@@ -123,7 +123,7 @@ pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
     from_bytes(element_type, &shape, bytes)
 }
 
-fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Result<Array> {
+pub(crate) fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Result<Array> {
     let (needed, held) = (checked_len(shape)? * element_type.size(), bytes.len());
     ensure!(needed == held, format!("{element_type}{shape:?}"), "needs {needed} bytes but has {held}");
     Ok(match element_type {

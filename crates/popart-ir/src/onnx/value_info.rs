@@ -76,6 +76,7 @@ impl ValueInfo {
 
     pub(crate) fn to_proto(&self) -> ValueInfoProto {
         let dim = |dim: &Dim| DimensionProto {
+            denotation: Default::default(),
             dim_value: if let Dim::Fixed(size) = dim { Some(*size as i64) } else { None },
             dim_param: if let Dim::Named(name) = dim { Some(name.clone()) } else { None },
         };
@@ -84,7 +85,7 @@ impl ValueInfo {
             self.element_type.map(|element_type| TensorType { elem_type: element_type.to_onnx(), shape });
         ValueInfoProto {
             name: self.name.clone(),
-            value_type: Some(TypeProto { tensor_type }),
+            value_type: Some(TypeProto { tensor_type, ..TypeProto::default() }),
             ..ValueInfoProto::default()
         }
     }

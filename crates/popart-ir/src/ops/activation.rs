@@ -37,7 +37,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     operator("PRelu", 6, Numbers, prelu),
     operator("Shrink", 9, Numbers, shrink),
-    operator("Clip", 1, Numbers, clip).with_parameters(&[1, 2]),
+    operator("Clip", 1, Numbers, clip),
     graphcore("Gelu", Floats, |node| unary(node, "GeluTanh", Expr::gelu_tanh)),
     graphcore("GeluErf", Floats, |node| unary(node, "Gelu", Expr::gelu)),
 ];
@@ -92,6 +92,10 @@ fn prelu(node: &mut Import<'_>) -> Values {
 fn shrink(node: &mut Import<'_>) -> Values {
     let (bias, lambda) =
         (f64::from(node.float("bias")?.unwrap_or(0.0)), f64::from(node.float("lambd")?.unwrap_or(0.5)));
+    let x = node.input(0)?;
+    if node.dtype(x).is_integer() {
+        return unary(node, "Shrink", |x| shrink_integers(x, bias, lambda));
+    }
     unary(node, "Shrink", |x| {
         let wide = x.clone().cast(DType::F32);
         let above = Expr::from(lambda).less(wide.clone()).select(wide.clone() - bias, 0);
@@ -99,16 +103,26 @@ fn shrink(node: &mut Import<'_>) -> Values {
     })
 }
 
+/// f32 would lose the last digits of large integers, so only the bias's fraction goes through it.
+fn shrink_integers(x: Expr, bias: f64, lambda: f64) -> Expr {
+    let wide = x.clone().cast(DType::F32);
+    let shifted = |by: f64| {
+        let floor = x.clone().cast(DType::I64) + by.floor() as i64;
+        let towards_zero = floor.clone().less(0).cast(DType::I64) * i64::from(by.fract() != 0.0);
+        (floor + towards_zero).cast_like(x.clone())
+    };
+    wide.clone().less(-lambda).select(shifted(bias), wide.greater(lambda).select(shifted(-bias), 0))
+}
+
 /// A lower bound above the upper one gives the upper one.
 fn clip(node: &mut Import<'_>) -> Values {
     let (mut expr, mut inputs) = (arg(0), vec![node.input(0)?]);
-    for (position, name) in [(1, "min"), (2, "max")] {
-        let bound = match node.opset() {
-            ..11 => node
-                .float(name)?
-                .map(|bound| node.float_constant(bound, node.dtype(inputs[0])))
-                .transpose()?,
-            _ => node.optional_input(position),
+    for (position, name, default) in [(1, "min", f32::MIN), (2, "max", f32::MAX)] {
+        let bound = if node.opset() < 11 {
+            let bound = node.float(name)?.unwrap_or(default);
+            Some(node.float_constant(bound, node.dtype(inputs[0]))?)
+        } else {
+            node.optional_input(position)
         };
         let Some(bound) = bound else { continue };
         ensure!(node.ty(bound).len() == 1, name, "must be one number, not {}", node.ty(bound));

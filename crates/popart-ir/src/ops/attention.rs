@@ -6,8 +6,8 @@ use super::prelude::*;
 use super::{Elementwise, Softmax, broadcasts_to};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("Attention", 23, Floats, attention).with_parameters(&[3]),
-    operator("RotaryEmbedding", 23, Floats, rotary).with_parameters(&[1, 2]),
+    operator("Attention", 23, Floats, attention).with_settings(&[3]),
+    operator("RotaryEmbedding", 23, Floats, rotary).with_settings(&[1, 2]),
 ];
 
 /// The input at `position` as `[batch, heads, sequence, size]`. One of three dimensions has its heads side by side.
@@ -71,14 +71,14 @@ fn attention(node: &mut Import<'_>) -> Values {
         node.add(Elementwise::Scale(scale.abs().sqrt()), &[k])?,
     ];
     let operands = [node.reshaped(scaled[0], &[batch, shared, rows, size])?, node.moved(scaled[1], 3, 2)?];
-    let (product, shape) = (node.add(MatMul, &operands)?, [batch, heads, queries, keys]);
+    let (product, shape) = (node.add(MatMul::PLAIN, &operands)?, [batch, heads, queries, keys]);
     let raw = node.reshaped(product, &shape)?;
     let cap = f64::from(node.float("softcap")?.unwrap_or(0.0));
     let capped = if cap == 0.0 { raw } else { node.map((arg(0) / cap).tanh() * cap, &[raw])? };
     let [biased, weights] = masked_softmax(node, capped, keys - new_keys)?;
 
     let grouped = node.reshaped(weights, &[batch, shared, rows, keys])?;
-    let y = node.add(MatMul, &[grouped, v])?;
+    let y = node.add(MatMul::PLAIN, &[grouped, v])?;
     let y = node.reshaped(y, &[batch, heads, queries, width])?;
     let stage =
         [raw, capped, biased, weights].get(node.count("qk_matmul_output_mode")?.unwrap_or(0)).copied();

@@ -8,7 +8,7 @@ use super::prelude::*;
 use crate::onnx::proto::{AttributeProto, NodeProto};
 
 pub(super) const OPERATORS: &[Operator] = &[operator("BatchNormalization", 6, Floats, import)
-    .with_parameters(&[3, 4])
+    .with_settings(&[3, 4])
     .updating(|node, opset| if is_training(node, opset) { &[3, 4] } else { &[] })];
 
 /// The kind of the operation that applies running statistics. It takes the input, mean, factor and bias.

@@ -195,7 +195,7 @@ impl Term {
         let product = if inner.is_empty() {
             node.add(Elementwise::Mul, &operands)
         } else {
-            node.add(MatMul, &operands)
+            node.add(MatMul::PLAIN, &operands)
         }?;
         let labels = [groups, rows, columns].concat();
         Ok(Self { value: node.reshaped(product, &size_of(&labels))?, labels })

@@ -12,7 +12,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("Sub", 1, Numbers, |node| arithmetic(node, Elementwise::Sub)),
     operator("Mul", 1, Numbers, |node| arithmetic(node, Elementwise::Mul)),
     operator("Div", 1, Numbers, |node| arithmetic(node, Elementwise::Div)),
-    operator("Pow", 1, Numbers, |node| arithmetic(node, Elementwise::Pow)).with_parameters(&[1]),
+    operator("Pow", 1, Numbers, |node| arithmetic(node, Elementwise::Pow)),
     operator("Mod", 10, Numbers, modulo),
     operator("Neg", 1, Numbers, |node| unary(node, "Neg", |x| -x)),
     operator("Abs", 1, Numbers, |node| unary(node, "Abs", Expr::abs)),

@@ -3,10 +3,10 @@
 use super::prelude::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("Range", 11, Numbers, range).with_parameters(&[0, 1, 2]).without_gradient(),
+    operator("Range", 11, Numbers, range).with_settings(&[0, 1, 2]).without_gradient(),
     operator("EyeLike", 9, Any, eye).without_gradient(),
     operator("Trilu", 14, Any, triangle),
-    operator("OneHot", 9, Numbers, one_hot).with_parameters(&[0, 1]),
+    operator("OneHot", 9, Numbers, one_hot).with_settings(&[0, 1]),
 ];
 
 fn range(node: &mut Import<'_>) -> Values {

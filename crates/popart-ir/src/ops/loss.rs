@@ -6,8 +6,8 @@ use super::prelude::*;
 use super::{Elementwise, Expand, Identity, Reduce, Softmax, Transpose, inverse};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("NegativeLogLikelihoodLoss", 12, Floats, |node| onnx_loss(node, false)).with_parameters(&[2]),
-    operator("SoftmaxCrossEntropyLoss", 12, Floats, |node| onnx_loss(node, true)).with_parameters(&[2]),
+    operator("NegativeLogLikelihoodLoss", 12, Floats, |node| onnx_loss(node, false)).with_settings(&[2]),
+    operator("SoftmaxCrossEntropyLoss", 12, Floats, |node| onnx_loss(node, true)).with_settings(&[2]),
     graphcore("Nll", Floats, |node| {
         let nll = Nll::new(reduction(node, None)?)
             .ignore_index(node.int("ignoreIndex")?)

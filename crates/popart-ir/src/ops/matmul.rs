@@ -16,7 +16,7 @@ fn import(node: &mut Import<'_>) -> Values {
     let (left, right) = (node.shape(a), node.shape(b));
     let a = if let [k] = left[..] { node.reshaped(a, &[1, k])? } else { a };
     let b = if let [k] = right[..] { node.reshaped(b, &[k, 1])? } else { b };
-    let product = node.add(MatMul, &[a, b])?;
+    let product = node.add(MatMul::PLAIN, &[a, b])?;
     let mut shape = node.shape(product);
     if left.len() == 1 {
         shape.remove(shape.len() - 2);
@@ -34,10 +34,7 @@ fn gemm(node: &mut Import<'_>) -> Values {
         *operand = if node.flag(flag, false)? { node.transposed(*operand, &[1, 0])? } else { *operand };
     }
     let [alpha, beta] = [node.float("alpha")?, node.float("beta")?].map(|factor| factor.unwrap_or(1.0));
-    let scaled = |node: &mut Import<'_>, value, factor| {
-        if factor == 1.0 { Ok(value) } else { node.add(Elementwise::Scale(factor), &[value]) }
-    };
-    let product = node.add(MatMul, &operands).and_then(|product| scaled(node, product, alpha))?;
+    let product = node.add(MatMul { scale: alpha }, &operands)?;
     let broadcasts = node.opset() >= 7 || node.flag("broadcast", false)?;
     let Some(bias) = node.optional_input(2) else { return Ok(vec![product]) };
     let (own, full) = (node.shape(bias), node.shape(product));
@@ -47,13 +44,47 @@ fn gemm(node: &mut Import<'_>) -> Values {
         "{own:?} does not match {full:?}"
     );
     // As in BLAS, a beta of 0 leaves the bias unread.
-    let bias = scaled(node, bias, beta)?;
-    Ok(vec![if beta == 0.0 { product } else { node.add(Elementwise::Add, &[product, bias])? }])
+    if beta == 0.0 {
+        return Ok(vec![product]);
+    }
+    let bias = if beta == 1.0 { bias } else { node.map(scaled(beta, node.dtype(bias)), &[bias])? };
+    Ok(vec![node.add(Elementwise::Add, &[product, bias])?])
+}
+
+/// The argument times `factor`, which need not be a value of f16.
+fn scaled(factor: f32, dtype: DType) -> Expr {
+    let wide = if dtype == DType::F16 { arg(0).cast(DType::F32) } else { arg(0) };
+    (wide * f64::from(factor)).cast_like(arg(0))
 }
 
 /// Both operands have at least two dimensions.
-#[derive(Debug)]
-pub(super) struct MatMul;
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct MatMul {
+    /// It is applied before the product is rounded to f16, since that alone might overflow.
+    scale: f32,
+}
+
+impl MatMul {
+    pub(super) const PLAIN: Self = Self { scale: 1.0 };
+
+    fn plan(self, graph: &Graph, site: &Site<'_>) -> Result<MatMulPlan> {
+        let [[groups, m, k], [.., n], _] = Grouped::all(&site.inputs).each_ref().map(Grouped::sizes);
+        let params = MatMulParams::new(site.inputs[0].dtype, m, k, n)
+            .groups(groups)
+            .created_operands(site.created[0], site.created[1]);
+        MatMulPlan::new(graph, if self == Self::PLAIN { params } else { params.unrounded() }, site.matmul)
+    }
+}
+
+impl std::fmt::Debug for MatMul {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        if *self == Self::PLAIN {
+            f.write_str("MatMul")
+        } else {
+            write!(f, "MatMul {{ scale: {} }}", self.scale)
+        }
+    }
+}
 
 /// How a tensor's dimensions are gathered into the three of a grouped product.
 struct Grouped {
@@ -98,14 +129,6 @@ impl Grouped {
     }
 }
 
-fn plan(graph: &Graph, site: &Site<'_>) -> Result<MatMulPlan> {
-    let [[groups, m, k], [.., n], _] = Grouped::all(&site.inputs).each_ref().map(Grouped::sizes);
-    let params = MatMulParams::new(site.inputs[0].dtype, m, k, n)
-        .groups(groups)
-        .created_operands(site.created[0], site.created[1]);
-    MatMulPlan::new(graph, params, site.matmul)
-}
-
 impl Op for MatMul {
     fn kind(&self) -> &'static str {
         "MatMul"
@@ -137,7 +160,7 @@ impl Op for MatMul {
             }
             let rank = g.ty(operands[1]).shape.len();
             let transposed = g.add(Transpose::to_last(rank - 2, rank), &operands[1..])?;
-            g.add(Self, &if position == 0 { [operands[0], transposed] } else { [transposed, operands[0]] })
+            g.add(*self, &if position == 0 { [operands[0], transposed] } else { [transposed, operands[0]] })
         })
     }
 
@@ -147,11 +170,13 @@ impl Op for MatMul {
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let [lhs, rhs, out] = Grouped::all(&site.inputs);
-        Ok(vec![out.restore(&plan(cx, site)?.build(
-            cx,
-            &lhs.gather(&inputs[0])?,
-            &rhs.gather(&inputs[1])?,
-        )?)?])
+        let mut product =
+            self.plan(cx, site)?.build(cx, &lhs.gather(&inputs[0])?, &rhs.gather(&inputs[1])?)?;
+        if *self != Self::PLAIN {
+            let scaled = arg(0) * f64::from(self.scale);
+            product = popops::map(cx, &scaled.cast(inputs[0].dtype()), &[&product])?;
+        }
+        Ok(vec![out.restore(&product)?])
     }
 
     fn layout_priority(&self, _: usize) -> u8 {
@@ -159,7 +184,7 @@ impl Op for MatMul {
     }
 
     fn create_input(&self, graph: &Graph, site: &Site<'_>, position: usize, name: &str) -> Result<Tensor> {
-        let plan = plan(graph, site)?;
+        let plan = self.plan(graph, site)?;
         let created =
             if position == 0 { plan.create_lhs(graph, name)? } else { plan.create_rhs(graph, name)? };
         Grouped::all(&site.inputs)[position].restore(&created)?.reshape(&site.inputs[position].shape)

@@ -33,6 +33,7 @@ mod reduce;
 mod registry;
 mod reshape;
 mod resize;
+mod sequence;
 mod slice;
 mod softmax;
 mod sum;
@@ -54,6 +55,7 @@ pub(crate) use fused::Fused;
 pub(crate) use generate::Iota;
 pub(crate) use identity::{Detach, Identity, IpuCopy};
 pub(crate) use loss::NllOp;
+pub(crate) use matmul::MatMul;
 pub(crate) use norm::Normalize;
 use poplar_sim::{Cx, Error, Graph, Result, Target, Tensor};
 use popops::Expr;
@@ -102,6 +104,7 @@ const REGISTRY: &[&[Operator]] = &[
     reduce::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,
+    sequence::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
     sum::OPERATORS,

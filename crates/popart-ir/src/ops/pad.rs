@@ -3,7 +3,7 @@
 use super::prelude::*;
 use super::rearrange::repeated;
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Pad", 2, Any, import).with_parameters(&[2])];
+pub(super) const OPERATORS: &[Operator] = &[operator("Pad", 2, Any, import).with_settings(&[2])];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Mode {

@@ -9,7 +9,7 @@ use super::Fused;
 use super::prelude::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("Dropout", 6, Floats, dropout).with_parameters(&[1]),
+    operator("Dropout", 6, Floats, dropout).with_settings(&[1]),
     operator("RandomUniform", 1, Any, |node| draw(node, uniform, false)).without_gradient(),
     operator("RandomUniformLike", 1, Any, |node| draw(node, uniform, true)).without_gradient(),
     operator("RandomNormal", 1, Any, |node| draw(node, normal, false)).without_gradient(),
@@ -59,13 +59,13 @@ fn random(
     node.add(Random { distribution, dtype, stream }, &[node.random_seed(), like])
 }
 
-/// From opset 7 to 11 nothing in a model says that it is training, so there it changes nothing.
+/// From opset 7 to 11 nothing in a model says that it is training, so there it follows the session.
 fn dropout(node: &mut Import<'_>) -> Values {
     let (x, seed) = (node.input(0)?, node.int("seed")?.map(|seed| seed as u64));
     let ratio = match node.opset() {
         ..12 => {
-            let (ratio, is_active) =
-                (node.float("ratio")?.unwrap_or(0.5), node.opset() < 7 && !node.flag("is_test", false)?);
+            let ratio = node.float("ratio")?.unwrap_or(0.5);
+            let is_active = if node.opset() < 7 { !node.flag("is_test", false)? } else { node.is_training() };
             if is_active { ratio.into() } else { 0.0 }
         }
         _ if node.known_number("training_mode", 2)?.unwrap_or(0.0) == 0.0 => 0.0,

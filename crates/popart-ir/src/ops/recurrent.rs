@@ -144,7 +144,7 @@ impl Layer {
             node.transposed(rows, &[1, 0])
         };
         let (weights, recurrence) = (matrix(1, shape[2])?, matrix(2, hidden)?);
-        let (mut projected, mut vectors) = (node.add(MatMul, &[self.x, weights])?, None);
+        let (mut projected, mut vectors) = (node.add(MatMul::PLAIN, &[self.x, weights])?, None);
         if let Some(biases) = self.operand(node, 3, number, &[2 * width])? {
             let (of_input, mut of_state) =
                 (node.sliced(biases, 0, 0..width)?, node.sliced(biases, 0, width..2 * width)?);

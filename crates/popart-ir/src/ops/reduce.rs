@@ -11,7 +11,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("ReduceMin", 1, Any, |node| plain(node, ReduceOp::Min, 18)),
     operator("ReduceL1", 1, Numbers, |node| around_sum(node, arg(0).abs(), None)),
     operator("ReduceSumSquare", 1, Numbers, |node| around_sum(node, arg(0).pow(2), None)),
-    operator("ReduceL2", 1, Numbers, |node| around_sum(node, arg(0).pow(2), Some(root(arg(0))))),
+    operator("ReduceL2", 1, Numbers, length),
     operator("ReduceLogSum", 1, Numbers, |node| around_sum(node, arg(0), Some(arg(0).log()))),
     operator("ReduceLogSumExp", 1, Numbers, log_sum_exp),
 ];
@@ -45,6 +45,33 @@ fn around_sum(node: &mut Import<'_>, before: Expr, after: Option<Expr>) -> Value
     Ok(vec![if needs_floats { node.in_f32(x, build) } else { build(node, x) }?])
 }
 
+fn length(node: &mut Import<'_>) -> Values {
+    /// Below this, f32's estimate is so near that the error of its square fits 64 bits.
+    const LIMIT: f64 = (1_u64 << 40) as f64;
+    let x = node.input(0)?;
+    if node.dtype(x).is_float() {
+        return around_sum(node, arg(0).pow(2), Some(root(arg(0))));
+    }
+    let (x, sum) = read(node, 18)?;
+    let estimate = node.widened(x, |node, x| {
+        let squares = node.map(arg(0).pow(2), &[x])?;
+        let total = node.add(sum.clone(), &[squares])?;
+        let rounded = arg(0).sqrt().cast(DType::I64);
+        node.map(
+            rounded.require(arg(0).less(LIMIT * LIMIT), "a length of integers is 2^40 or more"),
+            &[total],
+        )
+    })?;
+    // The sum may wrap, but its distance from a square that is near does not.
+    let squares = node.map(arg(0).cast(DType::I64).pow(2), &[x])?;
+    let total = node.add(sum, &[squares])?;
+    let excess = |root: &Expr| arg(0) - root.clone().pow(2);
+    let newton = |root: Expr| root.clone() + excess(&root) / (root * 2).max(1);
+    let near = newton(newton(arg(1)));
+    let exact = near.clone() - excess(&near).less(0).cast(DType::I64);
+    Ok(vec![node.map(exact.cast(node.dtype(x)), &[total, estimate])?])
+}
+
 /// A square root whose gradient at 0 is 0, as befits the length of a vector.
 pub(super) fn root(x: Expr) -> Expr {
     let is_zero = x.clone().equal(0);
@@ -60,12 +87,30 @@ pub(super) fn detached_maximum(node: &mut Import<'_>, x: ValueId, axes: &[usize]
 
 fn log_sum_exp(node: &mut Import<'_>) -> Values {
     let (x, sum) = read(node, 18)?;
+    if node.dtype(x).is_integer() {
+        return log_sum_exp_of_integers(node, x, sum);
+    }
     let result = node.in_f32(x, |node, x| {
         let maximum = detached_maximum(node, x, &sum.axes)?;
         let powers = node.map((arg(0) - arg(1)).exp(), &[x, maximum])?;
         let total = node.add(sum, &[powers])?;
         let maximum = node.reshaped(maximum, &node.shape(total))?;
         node.map(arg(0).log() + arg(1), &[total, maximum])
+    });
+    Ok(vec![result?])
+}
+
+/// The maximum stays an integer, since f32 would lose its last digits.
+fn log_sum_exp_of_integers(node: &mut Import<'_>, x: ValueId, sum: Reduce) -> Values {
+    let maximum = node.reduced(x, ReduceOp::Max, &sum.axes)?;
+    let gaps = node.map(arg(1).cast(DType::U64) - arg(0).cast(DType::U64), &[x, maximum])?;
+    let result = node.widened(gaps, |node, gaps| {
+        let powers = node.map((-arg(0)).exp(), &[gaps])?;
+        let total = node.add(sum, &[powers])?;
+        let maximum = node.reshaped(maximum, &node.shape(total))?;
+        let floor = arg(1) + arg(0).log().cast_like(arg(1));
+        let towards_zero = floor.clone().less(0) & arg(0).greater(1);
+        node.map(floor + towards_zero.cast_like(arg(1)), &[total, maximum])
     });
     Ok(vec![result?])
 }

@@ -49,8 +49,9 @@ pub(crate) struct Operator {
     pub since: i64,
     pub takes: Takes,
     pub import: Importer,
-    /// The inputs that are settings or statistics rather than data, so that an initializer there is not trained.
-    pub parameters: &'static [usize],
+    /// The inputs that are settings or statistics rather than data, so that an initializer there is not trained,
+    /// unless the file records that it is a parameter.
+    pub settings: &'static [usize],
     /// Those of them that a node gives new values while training.
     pub updates: fn(&NodeProto, i64) -> &'static [usize],
     has_gradient: bool,
@@ -58,7 +59,7 @@ pub(crate) struct Operator {
 
 pub(super) const fn operator(name: &'static str, since: i64, takes: Takes, import: Importer) -> Operator {
     let has_gradient = !matches!(takes, Takes::Integers | Takes::Bools);
-    Operator { domain: "", name, since, takes, import, parameters: &[], updates: |_, _| &[], has_gradient }
+    Operator { domain: "", name, since, takes, import, settings: &[], updates: |_, _| &[], has_gradient }
 }
 
 pub(super) const fn graphcore(name: &'static str, takes: Takes, import: Importer) -> Operator {
@@ -66,8 +67,8 @@ pub(super) const fn graphcore(name: &'static str, takes: Takes, import: Importer
 }
 
 impl Operator {
-    pub(super) const fn with_parameters(self, parameters: &'static [usize]) -> Self {
-        Self { parameters, ..self }
+    pub(super) const fn with_settings(self, settings: &'static [usize]) -> Self {
+        Self { settings, ..self }
     }
 
     pub(super) const fn updating(self, updates: fn(&NodeProto, i64) -> &'static [usize]) -> Self {
@@ -84,7 +85,7 @@ pub(crate) fn is_standard(domain: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
 }
 
-/// Whether a weight or parameter may pass through the node's first input, to the operator that it is for.
+/// Whether a weight or setting may pass through the node's first input, to the operator that it is for.
 pub(crate) fn is_conduit(node: &NodeProto) -> bool {
     ["Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"]
         .contains(&&*node.op_type)

@@ -2,7 +2,7 @@
 
 mod cuts;
 mod fold;
-mod halve;
+mod half;
 mod place;
 mod recompute;
 mod roots;
@@ -32,7 +32,7 @@ pub enum Pass {
     Fold,
     /// Simplifies, then applies the patterns that recognise spelt-out operators, and folds again.
     Recognize,
-    /// Turns f32 into f16, if that is asked for.
+    /// Turns f32 into f16, if that is asked for, and lets masks in f16 saturate.
     Half,
     /// Places the nodes on IPUs, unless the model does, and in the stages of a pipeline.
     Shard,
@@ -81,7 +81,7 @@ impl Pass {
                     .try_for_each(|stage| patterns.apply(ir, stage))?;
                 fold::fold_constants(ir)
             }
-            (Self::Half, _) if options.half => halve::halve(ir),
+            (Self::Half, _) => half::run(ir, options.half),
             (Self::Shard, _) => {
                 if options.virtual_graph_mode == VirtualGraphMode::Auto
                     && options.ipus_per_replica() > 1
@@ -115,7 +115,7 @@ impl Pass {
                 [Stage::Fuse, Stage::Memory].into_iter().try_for_each(|stage| patterns.apply(ir, stage))
             }
             (Self::Place, _) => place::insert_copies(ir, options.pipeline),
-            (Self::Import | Self::Half | Self::Autodiff, _) => Ok(()),
+            (Self::Import | Self::Autodiff, _) => Ok(()),
         }
     }
 }
@@ -155,15 +155,11 @@ impl Ir {
         last: Pass,
     ) -> Result<Self> {
         options.validate()?;
-        let model = &if options.training.is_some() { model.with_fills_as_weights()? } else { model.clone() };
-        let weights = options
-            .training
-            .as_ref()
-            .map(|training| training.weights(model))
-            .transpose()?
-            .unwrap_or_default();
+        let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
+        let model = weights.as_ref().map_or(model, |weights| &weights.trainable.running);
+        let changing = weights.as_ref().map(|weights| &weights.names);
         let with_roots = |shapes: &[Vec<usize>], inputs: &[(&str, Array)]| {
-            let (mut ir, mut names) = import(model, shapes, inputs, &weights, options.virtual_graph_mode)?;
+            let (mut ir, mut names) = import(model, shapes, inputs, changing, options.virtual_graph_mode)?;
             roots::add(&mut ir, &mut names, model, options, inputs)?;
             Ok::<_, Error>((ir, names))
         };

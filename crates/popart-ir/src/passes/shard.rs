@@ -1,7 +1,7 @@
 //! Places a model that has no annotations on several IPUs. Each gets a stretch of the forward pass, so that their
 //! memory and cycles are about even and little data crosses between them.
 
-use poplar_sim::Target;
+use poplar_sim::{DType, Target};
 use rustc_hash::FxHashSet;
 
 use super::cuts::{Cut, bytes, candidates, running_sums};
@@ -57,7 +57,10 @@ fn new_weights(ir: &Ir, node: NodeId, options: &SessionOptions, seen: &mut FxHas
         match &ir[value].origin {
             _ if !seen.insert(value) => {}
             Origin::Node(producer) => pending.extend(ir[*producer].inputs()),
-            Origin::Weight(_) => total += bytes(ir, value) + (4 * (1 + moments) * ir[value].ty.len()) as f64,
+            Origin::Weight(_) => {
+                let masters = usize::from(options.keeps_masters() && ir[value].ty.dtype == DType::F16);
+                total += bytes(ir, value) + (4 * (1 + moments + masters) * ir[value].ty.len()) as f64;
+            }
             _ => total += bytes(ir, value),
         }
     }

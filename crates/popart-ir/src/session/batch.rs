@@ -31,7 +31,7 @@ impl Parts {
             candidates[0].0
         );
         let inputs = candidates.iter().filter(|(_, first)| *first == size).map(|(name, _)| *name).chain(
-            options.labels().filter(|labels| model.inputs().iter().all(|input| input.name != *labels)),
+            options.loss_inputs().filter(|labels| model.inputs().iter().all(|input| input.name != *labels)),
         );
         Ok(Self { count, inputs: inputs.map(String::from).collect() })
     }

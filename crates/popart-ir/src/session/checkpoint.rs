@@ -8,10 +8,10 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::onnx::proto::TensorProto;
 use crate::onnx::tensor;
-use crate::{Error, Result};
+use crate::{Array, Error, Result};
 
 const SIGNATURE: &[u8] = b"popsim checkpoint\n";
-const FORMAT: u32 = 1;
+pub(super) const FORMAT: u32 = 2;
 /// Far more than can be taken, and far from overflow.
 const MAX_STEPS: u64 = 1 << 48;
 
@@ -25,21 +25,33 @@ struct CheckpointProto {
     steps: u64,
     #[prost(message, repeated, tag = "4")]
     tensors: Vec<TensorProto>,
+    #[prost(message, repeated, tag = "5")]
+    replaced: Vec<TensorProto>,
 }
 
 pub(super) struct Checkpoint {
+    pub format: u32,
     pub optimizer: String,
     pub steps: u64,
     pub tensors: IndexMap<String, Data>,
+    /// Values for the file's own initializers, from which the parameters are found. A run has them if it began in
+    /// format 1, which trained the initializers as they were stored.
+    pub replaced: Vec<(String, Array)>,
 }
 
 impl Checkpoint {
     pub(super) fn encode(self) -> Vec<u8> {
         let tensors =
             self.tensors.into_iter().map(|(name, values)| tensor::encode(&name, &values.into())).collect();
-        let message =
-            CheckpointProto { format: FORMAT, optimizer: self.optimizer, steps: self.steps, tensors }
-                .encode_to_vec();
+        let replaced = self.replaced.iter().map(|(name, array)| tensor::encode(name, array)).collect();
+        let message = CheckpointProto {
+            format: self.format,
+            optimizer: self.optimizer,
+            steps: self.steps,
+            tensors,
+            replaced,
+        }
+        .encode_to_vec();
         [SIGNATURE, &message, &xxh3_64(&message).to_le_bytes()].concat()
     }
 
@@ -54,9 +66,9 @@ impl Checkpoint {
         let proto = CheckpointProto::decode(bytes.slice_ref(message))
             .map_err(|error| Error::invalid(PLACE, error))?;
         ensure!(
-            proto.format == FORMAT,
+            (1..=FORMAT).contains(&proto.format),
             PLACE,
-            "has format {}, but this version reads {FORMAT}",
+            "has format {}, but this version reads up to {FORMAT}",
             proto.format
         );
         ensure!(proto.steps < MAX_STEPS, PLACE, "claims {} steps", proto.steps);
@@ -64,7 +76,10 @@ impl Checkpoint {
             let array = tensor::decode(proto)?;
             Ok((proto.name.clone(), array.to_device(array.element_type().on_device())?))
         };
+        let replaced = proto.replaced.iter().map(|proto| Ok((proto.name.clone(), tensor::decode(proto)?)));
         Ok(Self {
+            format: proto.format,
+            replaced: replaced.collect::<Result<_>>()?,
             tensors: proto.tensors.iter().map(entry).collect::<Result<_>>()?,
             optimizer: proto.optimizer,
             steps: proto.steps,

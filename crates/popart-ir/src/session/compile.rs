@@ -2,14 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use poplar_sim::{CompileOptions, Cx, Data, Engine, Executable, Graph, Program, Tensor, ensure};
+use indexmap::IndexMap;
+use poplar_sim::{CompileOptions, Cx, DType, Data, Engine, Executable, Graph, Program, Tensor, ensure};
 use popops::{ReduceOp, all_reduce, arg, map_in_place};
+use rustc_hash::FxHashSet;
 
 use super::anchors::Anchors;
 use super::inputs;
 use super::replica::{Feed, Replica};
-use crate::ir::ValueId;
-use crate::training::update::{self, Update};
+use crate::ir::{Sink, ValueId};
+use crate::training::Weights;
+use crate::training::update::{self, HALF_COPY, Update};
 use crate::{Array, Ir, Model, Result, SessionOptions};
 
 /// Small gradients are reduced together until they have this many bytes, since each step of a ring has its latency.
@@ -19,10 +22,13 @@ pub(super) struct Compiled {
     pub ir: Ir,
     pub executable: Executable,
     pub feeds: Vec<Feed>,
-    /// The names of the weights and the optimizer's state on the device.
-    pub state: Vec<String>,
+    /// The names and types of the weights and the optimizer's state on the device.
+    pub state: IndexMap<String, DType>,
+    /// The weights that are f32 for the optimizer, and have a copy in f16 for the model.
+    with_half_copy: FxHashSet<String>,
+    pub weights: Option<Weights>,
     /// Those of the model's inputs and then of any other labels, for a whole batch.
-    shapes: Vec<Vec<usize>>,
+    pub shapes: Vec<Vec<usize>>,
     replicas: usize,
 }
 
@@ -62,31 +68,30 @@ impl Compiled {
         for replica in &mut replicas {
             program.push(replica.passes(&mut anchors)?);
         }
+        let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
+        let masters = weights.as_ref().filter(|_| options.keeps_masters());
         let updates = replicas
             .iter_mut()
-            .map(|replica| updates(&ir, replica, &mut program))
+            .map(|replica| updates(&ir, replica, masters, &mut program))
             .collect::<Result<Vec<_>>>()?;
         sum_over_replicas(&mut Cx::new(&graph.scoped("all-reduce"), &mut program), &updates)?;
 
-        let mut state = Vec::new();
+        let with_master = updates[0].iter().filter(|update| update.master.is_some());
+        let with_half_copy: FxHashSet<_> = with_master.map(|update| update.name.to_owned()).collect();
+        let mut state = IndexMap::new();
         for (number, (replica, updates)) in replicas.iter().zip(&updates).enumerate() {
-            state.clear();
             for (name, weight) in replica.lowering.weights() {
-                update::keep(&graph, name, number, weight)?;
-                state.push(name.to_owned());
+                let prefix = if with_half_copy.contains(name) { HALF_COPY } else { "" };
+                update::keep(&graph, &format!("{prefix}{name}"), number, weight)?;
+                state.insert(name.to_owned(), weight.dtype());
             }
             if let Some(training) = &options.training {
-                if updates.is_empty() && !state.is_empty() {
-                    tracing::warn!("no gradient reaches any weight, so training changes nothing");
-                }
-                state.extend(update::lower(
-                    &training.optimizer,
-                    updates,
-                    replica.ipus,
-                    number,
-                    &mut program,
-                )?);
+                let own = update::lower(&training.optimizer, updates, replica.ipus, number, &mut program)?;
+                state.extend(own.into_iter().map(|name| (name, DType::F32)));
             }
+        }
+        if options.training.is_some() && updates[0].is_empty() && !state.is_empty() {
+            tracing::warn!("no gradient reaches any weight, so training changes nothing");
         }
         let feeds = replicas.into_iter().flat_map(|replica| replica.feeds).collect();
         let program = Program::sequence([
@@ -100,7 +105,7 @@ impl Compiled {
         )?;
         let mut shapes = options.input_shapes(model, batch)?;
         shapes.extend(ir.added_labels(model, options));
-        Ok(Self { ir, executable, feeds, state, shapes, replicas: options.replicas })
+        Ok(Self { ir, executable, feeds, state, with_half_copy, weights, shapes, replicas: options.replicas })
     }
 
     /// Whether this program is right for a batch, whose model inputs have these `shapes`.
@@ -126,13 +131,32 @@ impl Compiled {
 
     /// Sets a part of the state in every replica.
     pub(super) fn write(&self, engine: &mut Engine, name: &str, values: &Data) -> Result<()> {
-        Ok((0..self.replicas)
-            .try_for_each(|replica| engine.write(&update::host_name(name, replica), values.clone()))?)
+        let half_copy =
+            self.with_half_copy.contains(name).then(|| (format!("{HALF_COPY}{name}"), DType::F16));
+        for (holder, dtype) in [(name.to_owned(), self.state[name])].into_iter().chain(half_copy) {
+            let values = Array::from(values.clone()).to_device(dtype)?;
+            for replica in 0..self.replicas {
+                engine.write(&update::host_name(&holder, replica), values.clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The weights that a gradient reaches.
+    pub(super) fn updated(&self) -> FxHashSet<&str> {
+        let updates = self.ir.outputs.iter().filter(|output| matches!(output.sink, Sink::Update(_)));
+        updates.map(|output| &*output.name).collect()
     }
 }
 
 /// Each weight's whole gradient in one replica. A weight that several IPUs use has a sum on each.
-fn updates<'a>(ir: &'a Ir, replica: &mut Replica<'_>, program: &mut Program) -> Result<Vec<Update<'a>>> {
+/// An f16 weight gets a master copy, if there are `masters` to start it from.
+fn updates<'a>(
+    ir: &'a Ir,
+    replica: &mut Replica<'_>,
+    masters: Option<&Weights>,
+    program: &mut Program,
+) -> Result<Vec<Update<'a>>> {
     let mut gradients = std::mem::take(&mut replica.gradients);
     gradients.sort_keys();
     let of_weight = |(weight, mut sums): (ValueId, BTreeMap<usize, Tensor>)| {
@@ -143,7 +167,9 @@ fn updates<'a>(ir: &'a Ir, replica: &mut Replica<'_>, program: &mut Program) -> 
             .expect("a weight is listed for its gradient");
         let cx = &mut Cx::new(&replica.ipus[at].scoped(&format!("update {name}")), program);
         sums.values().try_for_each(|other| map_in_place(cx, &(arg(0) + arg(1)), &[&gradient, other]))?;
-        Ok(Update { name, weight: replica.lowering.tensor(weight)?, gradient, ipu })
+        let masters = masters.filter(|_| ir[weight].ty.dtype == DType::F16);
+        let master = masters.map(|weights| weights.initializers()[name].to_device(DType::F32)).transpose()?;
+        Ok(Update { name, weight: replica.lowering.tensor(weight)?, gradient, ipu, master })
     };
     gradients.into_iter().map(of_weight).collect()
 }

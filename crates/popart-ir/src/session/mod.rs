@@ -9,7 +9,9 @@ mod fit;
 mod inputs;
 mod options;
 mod replica;
+mod restore;
 mod shapes;
+mod short_batch;
 mod training;
 
 use std::sync::Arc;
@@ -22,7 +24,7 @@ pub use data_flow::{AnchorKind, DataFlow};
 pub use fit::{Attempt, Fit, Setting, SettingCost};
 use indexmap::IndexMap;
 pub use options::{SessionOptions, VirtualGraphMode};
-use poplar_sim::{Data, Engine, Profile, ensure, scramble};
+use poplar_sim::{DType, Data, Engine, HalfOverflow, Profile, ensure, scramble};
 pub use training::TrainingSession;
 
 use crate::import::RANDOM_SEED;
@@ -116,8 +118,7 @@ impl Session {
     pub fn run(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
         let (options, runs) = (&self.options.clone(), self.runs);
         let count = options.data_flow.batches_per_step;
-        let batches =
-            inputs::batches(&inputs::in_declared_types(&self.model, options.labels(), inputs)?, count)?;
+        let batches = inputs::batches(&inputs::in_declared_types(&self.model, options, inputs)?, count)?;
         let (Compiled { ir, feeds, .. }, engine) = self.loaded(&batches[0])?;
         let mut items = Vec::new();
         for (number, batch) in (0..count).map(|number| (number, &batches[number % batches.len()])) {
@@ -134,6 +135,10 @@ impl Session {
                 let arrays = ir.parts.part(batch, part)?;
                 for feed in feeds.iter().filter(|feed| feed.replica == part / options.accumulation) {
                     let input = &ir[feed.input];
+                    if input.ty.dtype == DType::F16 && options.engine.chosen_half_overflow().is_none() {
+                        let is_mask = ir.mask_inputs.contains(&feed.input);
+                        inputs::check_fits_half(&input.name, inputs::find(&arrays, &input.name)?, is_mask)?;
+                    }
                     let values = match &*input.name {
                         RANDOM_SEED => Ok([seed, part as u64].into()),
                         name => inputs::find(&arrays, name)?.to_device(input.ty.dtype),
@@ -147,18 +152,23 @@ impl Session {
         }
         items.into_iter().try_for_each(|(stream, values)| engine.feed(stream, values))?;
         engine.reseed(runs);
-        let (had_overflowed, result) = (engine.first_overflow().is_some(), engine.run(0));
-        if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed) {
-            tracing::warn!(
-                "half precision overflowed in `{step}`; unless that applies a mask, results may be far off"
-            );
-        }
+        let had_overflowed = engine.first_overflow().is_some();
+        let result = engine.run(0);
 
         let mut anchors = Vec::new();
         for (number, output) in ir.outputs.iter().enumerate().filter(|_| result.is_ok()) {
             let Sink::Anchor(kind, element_type) = output.sink else { continue };
             let values = Anchors::collect(engine, options, number, output, kind)?;
             anchors.push((output.name.clone(), Array::from(values).convert(element_type)?));
+        }
+        if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed) {
+            // A float16 model's own overflow gives what ONNX says, and may be meant.
+            let is_as_written = !options.half && options.engine.chosen_half_overflow().is_none();
+            if !is_as_written
+                || anchors.iter().any(|(_, array)| array.find(|value| !value.is_finite()).is_some())
+            {
+                tracing::warn!("half precision overflowed in `{step}`, so results may be far off");
+            }
         }
         self.has_run = result.is_ok();
         result?;
@@ -187,11 +197,23 @@ impl Session {
         self.compiled(batch)?;
         let compiled = self.compiled.as_ref().expect("it has just compiled");
         if self.engine.is_none() {
-            let mut engine = Engine::with_options(compiled.executable.clone(), self.options.engine)?;
-            for (name, values) in self.parked.iter().filter(|(name, _)| compiled.state.contains(name)) {
+            if let Some(weights) = &compiled.weights {
+                let updated = compiled.updated();
+                weights.require_certain(|name| updated.contains(name))?;
+            }
+            // The hardware's own modes have no infinities, which masks and ONNX's float16 need.
+            let natural = if compiled.ir.has_own_halves {
+                HalfOverflow::Infinity
+            } else {
+                HalfOverflow::SaturateFinite
+            };
+            let overflow = self.options.engine.chosen_half_overflow().unwrap_or(natural);
+            let options = self.options.engine.half_overflow(overflow);
+            let mut engine = Engine::with_options(compiled.executable.clone(), options)?;
+            for (name, values) in self.parked.iter().filter(|(name, _)| compiled.state.contains_key(*name)) {
                 compiled.write(&mut engine, name, values)?;
             }
-            self.parked.retain(|name, _| !compiled.state.contains(name));
+            self.parked.retain(|name, _| !compiled.state.contains_key(name));
             self.engine = Some(engine);
         }
         let engine = self.engine.as_mut().expect("it has just loaded");
@@ -210,7 +232,7 @@ impl Session {
     fn state(&self) -> Result<IndexMap<String, Data>> {
         let mut state = self.parked.clone();
         if let (Some(compiled), Some(engine)) = (&self.compiled, &self.engine) {
-            for name in &compiled.state {
+            for name in compiled.state.keys() {
                 state.insert(name.clone(), engine.read(name)?);
             }
         }
@@ -220,7 +242,7 @@ impl Session {
     /// Sets a part of the state, on the device if it is there now.
     fn set_state(&mut self, name: &str, values: Data) -> Result<()> {
         match (&self.compiled, &mut self.engine) {
-            (Some(compiled), Some(engine)) if compiled.state.iter().any(|held| held == name) => {
+            (Some(compiled), Some(engine)) if compiled.state.contains_key(name) => {
                 compiled.write(engine, name, &values)?
             }
             _ => drop(self.parked.insert(name.into(), values)),

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use poplar_sim::{EngineOptions, Target, ensure};
+use poplar_sim::{EngineOptions, Rounding, Target, ensure};
 use poplin::MatMulOptions;
 
+use crate::training::KEPT_ROWS;
 use crate::{DataFlow, Pass, Patterns, Result, Training};
 
 /// How nodes are placed on IPUs.
@@ -89,8 +90,8 @@ impl SessionOptions {
         Self { patterns, ..self }
     }
 
-    /// Runs f32 tensors as f16. Finite constants and inputs clamp to ±65504, a norm's statistics stay f32, and
-    /// outputs come back in the model's own types.
+    /// Runs f32 tensors as f16, except where that would lose more than their last digits. Outputs come back in the
+    /// model's own types.
     pub fn half(self, half: bool) -> Self {
         Self { half, ..self }
     }
@@ -196,6 +197,17 @@ impl SessionOptions {
     /// The name of the array that an added loss needs.
     pub(crate) fn labels(&self) -> Option<&str> {
         self.training.as_ref()?.loss.labels()
+    }
+
+    /// The arrays that the loss needs. Any of them may be an input of the model too.
+    pub(crate) fn loss_inputs(&self) -> impl Iterator<Item = &str> + Clone {
+        let is_padded = self.training.as_ref().is_some_and(|training| training.loss.is_padded);
+        self.labels().into_iter().chain(is_padded.then_some(KEPT_ROWS))
+    }
+
+    /// Whether the optimizer keeps f16 weights in f32 too. Rounding at random loses no update on average.
+    pub(crate) fn keeps_masters(&self) -> bool {
+        self.engine.current_rounding() != Rounding::Stochastic
     }
 
     /// Binds a named dimension of the model's inputs.

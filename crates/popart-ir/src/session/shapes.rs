@@ -26,7 +26,7 @@ impl SessionOptions {
         for (name, shape) in options.chain(given.iter().map(|(name, array)| (*name, array.shape()))) {
             let position = inputs.iter().position(|input| input.name == name);
             let Some(position) = position else {
-                if self.labels() == Some(name) {
+                if self.loss_inputs().any(|input| input == name) {
                     continue;
                 }
                 ensure!(

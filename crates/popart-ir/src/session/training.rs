@@ -6,11 +6,16 @@ use std::path::Path;
 
 use poplar_sim::{DType, Data, Profile, ensure};
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, FORMAT};
+use super::restore::{Restored, restore};
+use super::short_batch::{Outcome, ShortBatch};
 use crate::error::unknown;
-use crate::training::running_statistics;
-use crate::training::update::{BIASES, LEARNING_RATE, MOMENTS};
-use crate::{Array, Error, Model, Optimizer, Result, Session, SessionOptions, Training, write_whole};
+use crate::training::Weights;
+use crate::training::update::LEARNING_RATE;
+use crate::{
+    Array, Error, Model, Optimizer, Result, Session, SessionOptions, Training, as_inputs, check_writable,
+    write_whole,
+};
 
 /// Trains a model on a simulated device. Weights and optimizer state stay in tile memory from step to step, and
 /// survive if a change of shape makes it compile again.
@@ -34,11 +39,22 @@ use crate::{Array, Error, Model, Optimizer, Result, Session, SessionOptions, Tra
 /// assert_eq!(session.read_weights()?[0].1, arr1(&[3.0_f32]).into());
 /// # Ok::<(), popart_ir::Error>(())
 /// ```
-#[derive(Debug)]
 pub struct TrainingSession {
     session: Session,
-    optimizer: Optimizer,
-    weights: Vec<String>,
+    given: Model,
+    training: Training,
+    weights: Weights,
+    /// What a checkpoint has put in the place of the given model's initializers.
+    replaced: Vec<(String, Array)>,
+    short: Option<ShortBatch>,
+    /// The last full batch.
+    full_batch: Vec<(String, Array)>,
+}
+
+impl std::fmt::Debug for TrainingSession {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TrainingSession").field("session", &self.session).finish_non_exhaustive()
+    }
 }
 
 impl Deref for TrainingSession {
@@ -52,10 +68,15 @@ impl Deref for TrainingSession {
 impl TrainingSession {
     /// A session that has not compiled yet.
     pub fn new(model: Model, training: Training, options: SessionOptions) -> Result<Self> {
-        let model = model.with_fills_as_weights()?;
-        let (weights, optimizer) =
-            (training.weights(&model)?.into_iter().map(String::from).collect(), training.optimizer.clone());
-        Ok(Self { session: Session::new(model, options.training(training))?, optimizer, weights })
+        Ok(Self {
+            weights: training.weights(&model)?,
+            session: Session::new(model.clone(), options.training(training.clone()))?,
+            given: model,
+            training,
+            replaced: Vec::new(),
+            short: None,
+            full_batch: Vec::new(),
+        })
     }
 
     /// As [`Session::compile`].
@@ -63,14 +84,54 @@ impl TrainingSession {
         self.session.compile(inputs)
     }
 
-    /// As [`Session::load`].
+    /// As [`Session::load`]. It refuses a model whose file leaves in doubt what is to be trained.
     pub fn load(&mut self, inputs: &[(&str, Array)]) -> Result<()> {
-        self.session.load(inputs)
+        self.session.load(inputs)?;
+        self.full_batch = inputs.iter().map(|(name, array)| ((*name).into(), array.clone())).collect();
+        Ok(())
     }
 
     /// Updates the weights once for each batch, and returns the anchors: by default, the loss before the update.
+    ///
+    /// A batch may have fewer examples than the one before, even if the model fixes their number.
     pub fn step(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
-        self.session.run(inputs)
+        if self.session.shortage(inputs).is_some_and(|sizes| !self.session.takes(inputs, sizes)) {
+            return self.step_aside(inputs);
+        }
+        let anchors = self.session.run(inputs)?;
+        self.full_batch = inputs.iter().map(|(name, array)| ((*name).into(), array.clone())).collect();
+        Ok(anchors)
+    }
+
+    /// As [`step`](Self::step), but a short batch leaves the full one's program loaded, and its profile as it is.
+    pub fn step_aside(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
+        let Some(Outcome { anchors, state }) = self.try_aside(inputs)? else { return self.step(inputs) };
+        state.into_iter().try_for_each(|(name, values)| self.session.set_state(&name, values))?;
+        self.session.runs += 1;
+        Ok(anchors)
+    }
+
+    /// Finds now whatever would stop [`step_aside`](Self::step_aside) later, without changing any weight.
+    pub fn check_aside(&mut self, inputs: &[(&str, Array)]) -> Result<()> {
+        self.try_aside(inputs).map(drop)
+    }
+
+    fn try_aside(&mut self, inputs: &[(&str, Array)]) -> Result<Option<Outcome>> {
+        let Some(sizes) = self.session.shortage(inputs) else { return Ok(None) };
+        let short = match self.short.take().filter(|short| short.serves(sizes)) {
+            Some(short) => short,
+            None => ShortBatch::new(&self.session, inputs, sizes)?,
+        };
+        self.short.insert(short).step(&self.session, inputs, &as_inputs(&self.full_batch)).map(Some)
+    }
+
+    /// The name and the number of values of each tensor that the optimizer updates. Before the session has compiled,
+    /// that includes any which no gradient reaches.
+    pub fn trained(&self) -> Vec<(&str, usize)> {
+        let updated = self.session.compiled.as_ref().map(|compiled| compiled.updated());
+        let is_updated = |name: &&String| updated.as_ref().is_none_or(|updated| updated.contains(&***name));
+        let names = self.weights.names.iter().filter(is_updated);
+        names.map(|name| (&**name, self.weights.initializers()[name].len())).collect()
     }
 
     /// The steps so far, those before a checkpoint included.
@@ -81,7 +142,7 @@ impl TrainingSession {
     /// Changes the learning rate without compiling again.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
         ensure!(
-            !self.optimizer.is_constant(),
+            !self.training.optimizer.is_constant(),
             "learning rate",
             "is compiled into ConstSGD; use SGD to change it"
         );
@@ -93,7 +154,7 @@ impl TrainingSession {
     pub fn read_weights(&self) -> Result<Vec<(String, Array)>> {
         let state = self.session.state()?;
         let read = |name: &String| {
-            let initial = &self.model().0.initializers[name];
+            let initial = &self.weights.initializers()[name];
             // One that training has not changed keeps the precision that the device lacks.
             let changed = state
                 .get(name)
@@ -104,45 +165,69 @@ impl TrainingSession {
             )?;
             Ok((name.clone(), array))
         };
-        self.weights.iter().map(read).collect()
+        self.weights.names.iter().map(read).collect()
     }
 
     /// Replaces some weights. If any is refused, none is replaced. The optimizer's state stays as it is.
     pub fn write_weights(&mut self, weights: &[(impl AsRef<str>, Array)]) -> Result<()> {
         let weights: Vec<_> = weights.iter().map(|(name, array)| (name.as_ref(), array)).collect();
         let convert = |&(name, array): &(&str, &Array)| {
-            let (dtype, shape) = self
-                .weight_type(name)
-                .ok_or_else(|| unknown("weight", name, self.weights.iter().map(String::as_str)))?;
+            if !self.weights.names.contains(name) {
+                return Err(unknown("weight", name, self.weights.names.iter().map(String::as_str)));
+            }
+            let shape = self.weights.initializers()[name].shape();
             ensure!(
                 array.shape() == shape,
                 format!("weight `{name}`"),
                 "has the shape {shape:?}, not {:?}",
                 array.shape()
             );
-            array.to_device(dtype)
+            array.to_device(DType::F32)
         };
         let converted = weights.iter().map(convert).collect::<Result<Vec<_>>>()?;
         weights.iter().zip(converted).try_for_each(|((name, _), values)| self.session.set_state(name, values))
     }
 
-    /// The model that was given, with the weights as they are now.
+    /// The model that was given, with the weights as they are now, each under its own name. It refuses weights that
+    /// have become NaN or infinite.
     #[doc(alias = "modelToHost")]
     pub fn trained_model(&self) -> Result<Model> {
-        Ok(self.model().with_initializers(self.read_weights()?))
+        let weights = self.read_weights()?;
+        weights.iter().try_for_each(|(name, values)| self.require_finite(name, values))?;
+        let trained: Vec<_> = self.trained().into_iter().map(|(name, _)| name.to_owned()).collect();
+        Ok(self.weights.trainable.saved(self.model(), weights, &trained))
     }
 
-    /// Saves the weights, the optimizer's state and the number of steps, so that a run can be resumed bit for bit.
+    /// Saves the weights, the optimizer's state and the number of steps, so that a run can be resumed bit for bit. It
+    /// refuses weights that have become NaN or infinite.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
         let mut tensors = self.session.state()?;
-        for name in &self.weights {
-            if let Some((dtype, _)) = self.weight_type(name).filter(|_| !tensors.contains_key(name)) {
-                tensors.insert(name.clone(), self.model().0.initializers[name].to_device(dtype)?);
+        for name in &self.weights.names {
+            if !tensors.contains_key(name) {
+                let initial = &self.weights.initializers()[name];
+                tensors.insert(name.clone(), initial.to_device(initial.element_type().on_device())?);
             }
+            self.require_finite(name, &tensors[name].clone().into())?;
         }
-        let bytes =
-            Checkpoint { optimizer: self.optimizer.describe_state(), steps: self.steps(), tensors }.encode();
+        let checkpoint = Checkpoint {
+            format: FORMAT,
+            optimizer: self.training.optimizer.describe_state(),
+            steps: self.steps(),
+            tensors,
+            replaced: self.replaced.clone(),
+        };
+        let bytes = checkpoint.encode();
         write_whole(path.as_ref(), |file| file.write_all(&bytes))
+    }
+
+    /// Finds now whatever would stop the trained model and a checkpoint from being saved at these places later.
+    pub fn check_saveable(&self, model: Option<&Path>, checkpoint: Option<&Path>) -> Result<()> {
+        let values: usize =
+            self.weights.names.iter().map(|name| self.weights.initializers()[name].len()).sum();
+        let copies = 1 + self.training.optimizer.moments() + usize::from(!self.replaced.is_empty());
+        let bytes = (values * size_of::<f32>()).saturating_mul(copies) as u64;
+        checkpoint.into_iter().try_for_each(|path| check_writable(path, bytes))?;
+        model.into_iter().try_for_each(|path| self.weights.trainable.stored.check_saveable(path))
     }
 
     /// Continues from a checkpoint of the same model and kind of optimizer, at the learning rate that it was saved
@@ -150,57 +235,33 @@ impl TrainingSession {
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(|error| Error::io(path.display(), error))?;
-        let checked = Checkpoint::decode(bytes.into()).and_then(|checkpoint| self.check(checkpoint));
-        let Checkpoint { steps, tensors, .. } = checked.map_err(|error| error.within(path.display()))?;
+        let restored =
+            Checkpoint::decode(bytes.into()).and_then(|read| restore(&self.given, &self.training, read));
+        let Restored { model, training, weights, checkpoint } =
+            restored.map_err(|error| error.within(path.display()))?;
         let session = &mut self.session;
-        (session.engine, session.has_run, session.parked, session.runs) = (None, false, tensors, steps);
+        if !self.replaced.is_empty() || !checkpoint.replaced.is_empty() {
+            *session = Session::new(model, session.options.clone().training(training))?;
+            self.short = None;
+        }
+        session.engine = None;
+        session.has_run = false;
+        session.parked = checkpoint.tensors;
+        session.runs = checkpoint.steps;
+        self.weights = weights;
+        self.replaced = checkpoint.replaced;
         Ok(())
     }
 
-    fn check(&self, mut checkpoint: Checkpoint) -> Result<Checkpoint> {
-        let (saved, own) = (&checkpoint.optimizer, self.optimizer.describe_state());
-        ensure!(*saved == own, "checkpoint", "was saved by {saved}, but this session uses {own}");
-        if let Some(name) = self.weights.iter().find(|name| !checkpoint.tensors.contains_key(*name)) {
-            return Err(Error::invalid("checkpoint", format!("has no weight `{name}`")));
+    /// A weight may have infinities from the start, which are then there on purpose.
+    fn require_finite(&self, name: &str, values: &Array) -> Result<()> {
+        let has = |array: &Array, is_odd: fn(f64) -> bool| array.find(is_odd).is_some();
+        let has_gained = |is_odd| has(values, is_odd) && !has(&self.weights.initializers()[name], is_odd);
+        if has(values, |value| !value.is_finite())
+            && (has_gained(f64::is_nan) || has_gained(f64::is_infinite))
+        {
+            return Err(Error::Diverged { weight: name.into(), step: self.steps() });
         }
-        for (name, values) in &mut checkpoint.tensors {
-            let moment_of = MOMENTS.iter().find_map(|prefix| name.strip_prefix(prefix));
-            let wanted = match moment_of {
-                _ if name == LEARNING_RATE || BIASES.contains(&&**name) => Some((DType::F32, &[][..])),
-                Some(weight) => self.weight_type(weight).map(|(_, shape)| (DType::F32, shape)),
-                None => self.weight_type(name),
-            };
-            let (dtype, shape) = wanted.ok_or_else(|| {
-                Error::invalid("checkpoint", format!("has `{name}`, which this session does not train"))
-            })?;
-            ensure!(
-                values.shape() == shape,
-                "checkpoint",
-                "has `{name}` in the shape {:?}, not {shape:?}",
-                values.shape()
-            );
-            *values = Array::from(values.clone()).to_device(dtype)?;
-        }
-        Ok(checkpoint)
-    }
-
-    /// A weight's type and shape on the device.
-    fn weight_type(&self, name: &str) -> Option<(DType, &[usize])> {
-        let initial = self
-            .model()
-            .0
-            .initializers
-            .get(name)
-            .filter(|_| self.weights.iter().any(|weight| weight == name))?;
-        Some((
-            if self.session.options.half
-                && running_statistics(self.model()).all(|statistic| statistic != name)
-            {
-                DType::F16
-            } else {
-                initial.element_type().on_device()
-            },
-            initial.shape(),
-        ))
+        Ok(())
     }
 }

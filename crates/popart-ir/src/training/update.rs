@@ -13,15 +13,28 @@ pub(crate) const LEARNING_RATE: &str = "learningRate___";
 pub(crate) const BIASES: [&str; 2] = ["Bias1___", "Bias2___"];
 /// What comes before a weight's name in the names of its state.
 pub(crate) const MOMENTS: [&str; 2] = ["Accl1___", "Accl2___"];
+/// What comes before a weight's name in that of its f16 copy, where the optimizer keeps it in f32.
+pub(crate) const HALF_COPY: &str = "Half___";
 const REPLICA: &str = "___replica";
-pub(crate) const RESERVED: [&str; 7] =
-    [LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], "Loss___", REPLICA];
+pub(crate) const RESERVED: [&str; 9] = [
+    LEARNING_RATE,
+    BIASES[0],
+    BIASES[1],
+    MOMENTS[0],
+    MOMENTS[1],
+    HALF_COPY,
+    "Loss___",
+    super::KEPT_ROWS,
+    REPLICA,
+];
 
 pub(crate) struct Update<'a> {
     pub name: &'a str,
     pub weight: Tensor,
     pub gradient: Tensor,
     pub ipu: usize,
+    /// The first values of a master copy in f32, if the weight has too few digits for small updates.
+    pub master: Option<Data>,
 }
 
 /// A number that every weight's update uses.
@@ -113,7 +126,10 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     fn add_state(&mut self, graph: &Graph, name: String, tensor: Tensor, value: Data) -> Result<Tensor> {
-        graph.set_initial_value(&tensor, value.splat(tensor.shape())?)?;
+        graph.set_initial_value(
+            &tensor,
+            if value.len() == 1 { value.splat(tensor.shape())? } else { value },
+        )?;
         keep(graph, &name, self.replica, &tensor)?;
         self.state.push(name);
         Ok(tensor)
@@ -164,7 +180,23 @@ impl Builder<'_> {
     }
 
     fn update(&mut self, cx: &mut Cx<'_>, update: &Update<'_>, factors: &[Factor]) -> Result<()> {
-        let (optimizer, weight) = (self.optimizer, &update.weight);
+        let Some(values) = update.master.clone() else {
+            return self.step(cx, update, &update.weight, factors);
+        };
+        let master = cx.add_variable_like(&update.weight, DType::F32, "Master___")?;
+        let master = self.add_state(cx, update.name.into(), master, values)?;
+        self.step(cx, update, &master, factors)?;
+        map_in_place(cx, &arg(1).cast(DType::F16), &[&update.weight, &master])
+    }
+
+    fn step(
+        &mut self,
+        cx: &mut Cx<'_>,
+        update: &Update<'_>,
+        weight: &Tensor,
+        factors: &[Factor],
+    ) -> Result<()> {
+        let optimizer = self.optimizer;
         let [decay, momentum, dampening, epsilon] =
             [optimizer.weight_decay, optimizer.momentum, optimizer.dampening, optimizer.epsilon]
                 .map(f64::from);

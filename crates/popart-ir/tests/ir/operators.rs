@@ -213,3 +213,27 @@ fn layer_normalization_takes_a_scale_that_varies_by_row() {
         eval(17, &arrays, |b| b.op("LayerNormalization", ["a", "b", "c"]).attribute("epsilon", 0.0).add());
     assert_eq!(result.unwrap(), array![[8.0_f32, 22.0], [7.0, 23.0]].into());
 }
+
+#[test]
+fn before_opset_11_a_bound_that_is_left_out_is_the_largest_float() {
+    let x = [arr1(&[f32::NEG_INFINITY, 2.0, f32::INFINITY]).into()];
+    assert_eq!(eval(6, &x, |b| b.op("Clip", ["a"]).add()).unwrap(), arr1(&[f32::MIN, 2.0, f32::MAX]).into());
+}
+
+#[test]
+fn a_split_into_a_sequence_can_be_indexed_and_nothing_else() {
+    let x = [arr1(&[1.0_f32, 2.0, 3.0, 4.0, 5.0]).into()];
+    let parts = |b: &mut Builder| {
+        let each = b.initializer("each", popart_ir::ndarray::arr0(2_i64));
+        b.op("SplitToSequence", ["a", &each]).add()
+    };
+    let at = |position: i64| {
+        eval(13, &x, |b| {
+            let inputs = [parts(b), b.initializer("position", popart_ir::ndarray::arr0(position))];
+            b.op("SequenceAt", inputs).add()
+        })
+    };
+    assert_eq!([at(1).unwrap(), at(-1).unwrap()], [arr1(&[3.0_f32, 4.0]).into(), arr1(&[5.0_f32]).into()]);
+    assert!(error_of(at(3)).contains("outside a sequence of 3"));
+    assert!(error_of(eval(13, &x, parts)).contains("is a sequence"));
+}

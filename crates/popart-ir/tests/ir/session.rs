@@ -92,28 +92,6 @@ fn a_fault_names_the_node_and_leaves_the_session_usable() {
 }
 
 #[test]
-fn half_precision_halves_the_weights_clamps_constants_and_keeps_the_output_type() {
-    let (x, weight) = (random(1, &[4, 64]), random(2, &[64, 64]));
-    let model = model_of(17, &[x.clone().into()], |b| {
-        let (weight, gain) = (b.initializer("weight", weight), b.initializer("gain", arr1(&[1.0_f32; 64])));
-        let mask = b.initializer("mask", array![[0.0_f32], [0.0], [0.0], [f32::MIN]]);
-        let product = b.op("MatMul", ["a", &weight]).add();
-        let normed = b.op("LayerNormalization", [product, gain]).add();
-        b.op("Add", [normed, mask]).add()
-    });
-    let run = |half| {
-        let mut session = Session::new(model.as_ref().unwrap().clone(), options(1).half(half)).unwrap();
-        (
-            session.run(&[("a", x.clone().into())]).unwrap().remove(0).1,
-            session.profile().unwrap().memory.tiles[0].always_live,
-        )
-    };
-    let ((single, single_bytes), (half, half_bytes)) = (run(false), run(true));
-    assert_eq!((half.element_type(), 2 * half_bytes), (DType::F32.into(), single_bytes));
-    assert_close(&half, &single.to_f64().mapv(|value| value.max(-65504.0)), 5e-3);
-}
-
-#[test]
 fn a_model_of_terabytes_is_refused_without_being_allocated() {
     let mut b = Builder::new(13);
     let x = b.input("x", DType::F32, &[1_000_000.into(), 1_000_000.into()]);

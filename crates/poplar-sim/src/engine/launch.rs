@@ -50,7 +50,7 @@ impl Launch {
     pub(super) fn run<'a>(&self, site: Site<'a>, slices: &mut Vec<Slice<'a>>) -> Result<Ending, Fault> {
         let Site { group, row, number } = site;
         let half = HalfUnit::new(
-            self.options.half_overflow,
+            self.options.half_overflow.unwrap_or_default(),
             self.options.rounding,
             scramble(self.seed ^ number as u64),
         );

@@ -34,7 +34,7 @@ pub struct EngineOptions {
     executor: ExecutorKind,
     threads: usize,
     seed: u64,
-    half_overflow: HalfOverflow,
+    half_overflow: Option<HalfOverflow>,
     rounding: Rounding,
     trap: bool,
 }
@@ -61,9 +61,22 @@ impl EngineOptions {
         self.seed
     }
 
-    /// What half-precision overflow gives.
+    /// What half-precision overflow gives. Without this an engine saturates, as the hardware does, and an ONNX session
+    /// takes the mode in which its model means what ONNX says.
     pub fn half_overflow(self, half_overflow: HalfOverflow) -> Self {
-        Self { half_overflow, ..self }
+        Self { half_overflow: Some(half_overflow), ..self }
+    }
+
+    /// The overflow mode, if one was set.
+    #[doc(hidden)]
+    pub fn chosen_half_overflow(&self) -> Option<HalfOverflow> {
+        self.half_overflow
+    }
+
+    /// The rounding that was set.
+    #[doc(hidden)]
+    pub fn current_rounding(&self) -> Rounding {
+        self.rounding
     }
 
     /// How results are rounded to half precision.

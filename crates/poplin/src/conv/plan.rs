@@ -58,6 +58,7 @@ impl ConvPlan {
         );
         let problem = Problem {
             dtype: params.dtype,
+            result: params.dtype,
             partials,
             sizes,
             axes: pass.roles().map(|role| &role.axes()[..]),

@@ -22,6 +22,7 @@ const OUT_AXES: [usize; 3] = [G, M, N];
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatMulParams {
     dtype: DType,
+    result: DType,
     sizes: [usize; 4],
     /// For the left and the right operand.
     created: [bool; 2],
@@ -30,13 +31,18 @@ pub struct MatMulParams {
 impl MatMulParams {
     /// `[m, k] × [k, n]` in a float or integer type, with both operands to be created by the plan.
     pub fn new(dtype: DType, m: usize, k: usize, n: usize) -> Self {
-        Self { dtype, sizes: [1, m, k, n], created: [true; 2] }
+        Self { dtype, result: dtype, sizes: [1, m, k, n], created: [true; 2] }
     }
 
     /// This many independent products.
     pub fn groups(mut self, groups: usize) -> Self {
         self.sizes[G] = groups;
         self
+    }
+
+    /// Gives a product of f16 in f32, from f32 partials, so that it can be scaled before it is rounded.
+    pub fn unrounded(self) -> Self {
+        Self { result: if self.dtype == DType::F16 { DType::F32 } else { self.dtype }, ..self }
     }
 
     /// Says which operands the plan will create. It counts on having to fetch the others.

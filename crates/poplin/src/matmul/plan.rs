@@ -18,14 +18,16 @@ pub struct MatMulPlan {
 impl MatMulPlan {
     /// Plans for the tiles of `graph`. If no split is within the memory proportion, this is the smallest.
     pub fn new(graph: &Graph, params: MatMulParams, options: MatMulOptions) -> Result<Self> {
-        let MatMulParams { dtype, sizes, created } = params;
+        let MatMulParams { dtype, result, sizes, created } = params;
         ensure!(dtype != DType::Bool, "matmul", "cannot multiply bools");
+        let options = if result == dtype { options } else { options.partials(result) };
         let (partials, budget) = options.resolve(graph, dtype, "matmul")?;
         for axes in [LHS_AXES, RHS_AXES, OUT_AXES] {
             element_count(&axes.map(|axis| sizes[axis]))?;
         }
         let problem = Problem {
             dtype,
+            result,
             partials,
             sizes,
             axes: [&LHS_AXES, &RHS_AXES, &OUT_AXES],

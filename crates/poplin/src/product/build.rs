@@ -42,7 +42,8 @@ pub(crate) trait Build<const A: usize> {
             problem.axes[tensor].iter().map(|&axis| problem.stored_block(tensor, axis, split.block[axis]));
         let (grid, counts) =
             (Grid::new(&problem.shape(tensor, pass), &block.collect::<Vec<_>>())?, split.counts());
-        graph.add_blocked_variable(problem.dtype, &grid, name, |block| {
+        let dtype = if tensor == RESULT { problem.result } else { problem.dtype };
+        graph.add_blocked_variable(dtype, &grid, name, |block| {
             let position = block.position().to_vec();
             (0..problem.users(&counts, tensor))
                 .map(move |user| problem.user(&counts, tensor, &position, user))
@@ -52,7 +53,7 @@ pub(crate) trait Build<const A: usize> {
     fn product(&self, cx: &mut Cx<'_>, operands: &[Tensor; 2]) -> Result<Tensor> {
         let (problem, split) = self.planned();
         if problem.extents.as_flattened().contains(&0) {
-            return zeros(cx, problem.dtype, &problem.shape(RESULT, &problem.sizes), "out");
+            return zeros(cx, problem.result, &problem.shape(RESULT, &problem.sizes), "out");
         }
         match problem.serial_axis(&split.pass) {
             None => self.whole_pass(cx, operands, &split.pass),
@@ -148,7 +149,7 @@ pub(crate) trait Build<const A: usize> {
     }
 
     fn finish(&self, cx: &mut Cx<'_>, partials: &Tensor, pass: &[usize; A]) -> Result<Tensor> {
-        if partials.shape()[0] == 1 && partials.dtype() == self.planned().0.dtype {
+        if partials.shape()[0] == 1 && partials.dtype() == self.planned().0.result {
             return partials.index(0);
         }
         let out = self.create_for_pass(cx, RESULT, pass, "out")?;

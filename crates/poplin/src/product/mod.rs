@@ -24,6 +24,8 @@ pub(crate) const RESULT: usize = 2;
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct Problem<const A: usize> {
     pub dtype: DType,
+    /// That of the result.
+    pub result: DType,
     pub partials: DType,
     pub sizes: [usize; A],
     /// The axis that each dimension of each tensor follows.

@@ -133,9 +133,12 @@ impl<'a, const A: usize> Search<'a, A> {
         let (results, terms) = (stored(RESULT), problem.users(&counts, RESULT));
         let share = share_of(results, terms);
         let gathered = if terms > 1 { bytes(share * terms, problem.partials) } else { 0 };
-        let needs_sum = terms > 1 || problem.partials != dtype;
+        let needs_sum = terms > 1 || problem.partials != problem.result;
         let sum = if needs_sum {
-            target.step_cycles(gathered, sum_partials_cycles(target, [problem.partials, dtype], terms, share))
+            target.step_cycles(
+                gathered,
+                sum_partials_cycles(target, [problem.partials, problem.result], terms, share),
+            )
         } else {
             0
         };
@@ -147,9 +150,9 @@ impl<'a, const A: usize> Search<'a, A> {
             if self.accumulates() {
                 once += target.step_cycles(0, fill_cycles(target, problem.partials, results));
             } else {
-                once += target.step_cycles(0, fill_cycles(target, dtype, share * loops as usize));
+                once += target.step_cycles(0, fill_cycles(target, problem.result, share * loops as usize));
                 looped += choose_slice(share);
-                held += bytes(share, dtype);
+                held += bytes(share, problem.result);
             }
         }
         let sums = if self.accumulates() { 1 } else { passes };

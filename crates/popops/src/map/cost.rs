@@ -30,7 +30,7 @@ impl Work {
         };
         let is_added = |product: usize| {
             // Only one of an addition's operands can be scaled for free.
-            typed.instructions.get(product + 1).is_some_and(|next| matches!(next.source, Source::Apply(Op::Add | Op::Sub, operands) if operands.contains(&product)))
+            typed.instructions.get(product + 1).is_some_and(|next| matches!(next.source, Source::Apply(Op::Add | Op::Sub | Op::ScoreAdd | Op::ScoreSub, operands) if operands.contains(&product)))
         };
         for (position, instruction) in typed.instructions.iter().enumerate() {
             match instruction.source {
@@ -73,6 +73,7 @@ impl Work {
         let (float, half) = match op {
             Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Equal | Op::Less | Op::Select => (1, 1),
             Op::LessEqual | Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not | Op::Shl | Op::Shr => (1, 1),
+            Op::ScoreAdd | Op::ScoreSub | Op::Require(_) => (1, 1),
             Op::Max | Op::Min | Op::Index | Op::Position => (1, 2),
             Op::Rem => (14, 28),
             Op::Function(function) => function.slots(),

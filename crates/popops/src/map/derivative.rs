@@ -53,8 +53,8 @@ fn partial(op: Op, side: usize, change: Expr, operands: &[Expr], y: Expr) -> Opt
     // Beyond this GELU's slope is 0 or 1 to the last bit, while a cube could overflow half precision.
     let bounded = a.clone().max(-10).min(10);
     Some(match (op, side) {
-        (Op::Add, _) | (Op::Sub | Op::Rem, 0) => change,
-        (Op::Sub | Op::Neg, _) => -change,
+        (Op::Add | Op::ScoreAdd, _) | (Op::Sub | Op::ScoreSub | Op::Rem, 0) => change,
+        (Op::Sub | Op::ScoreSub | Op::Neg, _) => -change,
         (Op::Mul, _) => change * other,
         (Op::Div, 0) => change / b,
         (Op::Div, _) => -(change * y) / b,
@@ -98,6 +98,8 @@ fn partial(op: Op, side: usize, change: Expr, operands: &[Expr], y: Expr) -> Opt
         (Op::Cast(_) | Op::CastLike | Op::Equal | Op::Less | Op::LessEqual | Op::Index | Op::Position, _) => {
             return None;
         }
-        (Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not | Op::Shl | Op::Shr, _) => return None,
+        (Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not | Op::Shl | Op::Shr | Op::Require(_), _) => {
+            return None;
+        }
     })
 }

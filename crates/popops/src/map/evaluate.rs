@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, f32x8};
+use poplar_sim::half::f16;
 use poplar_sim::{DType, Fault, HalfUnit, narrow_to_halves, widen_halves};
 
 use super::expr::Op;
@@ -198,6 +199,11 @@ fn apply<S: Simd>(
                 // Lanes past `len` hold leftovers, and their results are never used.
                 _ => vector_op(simd, op, a.floats, b.floats, &mut out[..len.next_multiple_of(8)]),
             }
+            if dtype == DType::F16 && matches!(op, Op::ScoreAdd | Op::ScoreSub) {
+                for score in &mut out[..len] {
+                    *score = if score.is_finite() { score.max(f16::MIN.to_f32()) } else { *score };
+                }
+            }
             if dtype == DType::F16 && !matches!(op, Op::Max | Op::Min) {
                 round_to_half([a, b], &mut out[..len], half);
             }
@@ -269,8 +275,8 @@ fn vector_op<S: Simd>(simd: S, op: Op, a: &[f32], b: &[f32], out: &mut [f32]) {
         Op::Sigmoid => each!(|a, _| math::sigmoid(a)),
         Op::Gelu => each!(|a, _| math::gelu(a)),
         Op::GeluTanh => each!(|a, _| math::gelu_tanh(a)),
-        Op::Add => each!(|a, b| a + b),
-        Op::Sub => each!(|a, b| a - b),
+        Op::Add | Op::ScoreAdd => each!(|a, b| a + b),
+        Op::Sub | Op::ScoreSub => each!(|a, b| a - b),
         Op::Mul => each!(|a, b| a * b),
         Op::Div => each!(|a, b| a / b),
         Op::Max => each!(|a, b| (a.simd_gt(b) | a.is_nan()).select(a, b)),
@@ -305,6 +311,8 @@ fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Faul
         Op::Shr => a >> if (0..64).contains(&b) { b } else { 64 },
         Op::Position if a < 0 => return Err(Fault::new(format!("position {a} is negative"))),
         Op::Index | Op::Position => wrap_index(a, b)?,
+        Op::Require(problem) if b == 0 => return Err(Fault::new(problem)),
+        Op::Require(_) => a,
         Op::Max => a.max(b),
         Op::Min => a.min(b),
         Op::Pow if b < 0 && a.abs() != 1 => 0_i128.checked_div(a).ok_or_else(by_zero)?,

@@ -55,6 +55,8 @@ pub(super) enum Op {
     GeluTanh,
     Add,
     Sub,
+    ScoreAdd,
+    ScoreSub,
     Mul,
     Div,
     Pow,
@@ -72,6 +74,8 @@ pub(super) enum Op {
     Shr,
     Index,
     Position,
+    /// Passes its first operand on, and faults with this message where its second is false.
+    Require(&'static str),
     /// Becomes a `Cast` once types are known.
     CastLike,
     Select,
@@ -112,6 +116,11 @@ impl Expr {
         gelu_tanh() => GeluTanh;
         /// This to the power of `exponent`, which may have another type.
         pow(exponent) => Pow;
+        /// The sum of two floats on their way into an exponential, such as a score and its mask. In half precision, a
+        /// finite sum below -65504 is -65504 in every mode, and counts as no overflow.
+        score_add(other) => ScoreAdd;
+        /// As [`score_add`](Self::score_add), for a difference.
+        score_sub(other) => ScoreSub;
         /// The greater of the two, or NaN if either is.
         max(other) => Max;
         /// The lesser of the two, or NaN if either is.
@@ -154,6 +163,11 @@ impl Expr {
     /// Whether this is NaN.
     pub fn is_nan(self) -> Self {
         !self.clone().equal(self)
+    }
+
+    /// This integer. Where `holds` is false, the vertex faults and says `problem`.
+    pub fn require(self, holds: Self, problem: &'static str) -> Self {
+        Self::apply(Op::Require(problem), [self, holds])
     }
 
     /// This in another type.
@@ -207,7 +221,7 @@ impl Expr {
         self.terms().into_iter().filter(|term| matches!(term, Term::Apply(..))).count()
     }
 
-    fn terms(&self) -> Vec<&Term> {
+    pub(super) fn terms(&self) -> Vec<&Term> {
         let (mut seen, mut pending) = (FxHashMap::default(), vec![self]);
         while let Some(expr) = pending.pop() {
             if let (None, Term::Apply(_, operands, _)) =
@@ -282,6 +296,9 @@ impl fmt::Display for Op {
             Self::Cast(dtype) => write!(f, "{dtype}"),
             Self::GeluTanh => f.write_str("gelu_tanh"),
             Self::LessEqual => f.write_str("less_equal"),
+            Self::ScoreAdd => f.write_str("score_add"),
+            Self::ScoreSub => f.write_str("score_sub"),
+            Self::Require(_) => f.write_str("require"),
             Self::CastLike => f.write_str("cast_like"),
             Self::Function(function) => f.write_str(&format!("{function:?}").to_lowercase()),
             _ => f.write_str(&format!("{self:?}").to_lowercase()),

@@ -6,6 +6,7 @@ mod derivative;
 mod evaluate;
 mod expr;
 mod functions;
+mod precision;
 mod typed;
 
 use codelet::{Form, Map};

@@ -150,6 +150,8 @@ impl Builder {
             Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not => (!first.is_float() && first == second, first),
             Op::Shl | Op::Shr => (first.is_integer() && first == second, first),
             Op::Index | Op::Position => (first.is_integer() && second.is_integer(), DType::I64),
+            Op::Require(_) => (first.is_integer() && second == DType::Bool, first),
+            Op::ScoreAdd | Op::ScoreSub => (first.is_float() && first == second, first),
             Op::CastLike => unreachable!("it has become a cast"),
             Op::Max | Op::Min => (first == second, first),
             Op::Pow => (is_number && second != DType::Bool, first),

@@ -57,6 +57,7 @@ class TrainingOptions(Options, total=False):
     loss_scaling: float
     clip_norm: float
     freeze: Sequence[str]
+    train: Sequence[str]
 
 
 def as_target(target: str | os.PathLike[str] | Target | None) -> Target:

@@ -88,6 +88,11 @@ class TrainingSession(_HasSignature):
         return self._trainer.steps()
 
     @property
+    def trained(self) -> list[str]:
+        """The tensors that the optimizer updates. Before the first step, that includes any which no gradient reaches."""
+        return self._trainer.trained()
+
+    @property
     def losses(self) -> list[float]:
         """The loss of each step since the session began or loaded a checkpoint."""
         return self._trainer.losses()
@@ -105,7 +110,7 @@ class TrainingSession(_HasSignature):
         self._trainer.write_weights(_model.given(weights))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model with its trained weights, as ONNX."""
+        """Writes the model with its trained weights, as ONNX. Weights that are NaN or infinite are refused."""
         self._trainer.save(os.fspath(path))
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:

@@ -41,8 +41,11 @@ class SparsePlan:
 def _describe(pattern: Any) -> dict[str, object]:
     if isinstance(pattern, str | os.PathLike):
         return {"file": os.fspath(pattern)}
-    # One of SciPy's sparse matrices is never made dense.
-    matrix = pattern if hasattr(pattern, "nonzero") else np.asarray(pattern)
+    if hasattr(pattern, "to_dense") and hasattr(pattern, "detach"):
+        # NumPy cannot read a PyTorch tensor that is sparse, has a gradient, or is of a type that NumPy lacks.
+        pattern = (pattern.detach().to_dense() != 0).cpu()
+    # One of SciPy's sparse matrices is never made dense. Others' `nonzero` may mean something else.
+    matrix = pattern if hasattr(pattern, "tocoo") else np.asarray(pattern)
     if len(matrix.shape) != 2:
         raise InvalidError(f"`pattern` must be a matrix, not of the shape {matrix.shape}")
     return {
@@ -67,7 +70,8 @@ def plan_sparse(
     """Plans and profiles weights of `rows` by `cols` times a dense `cols` by `batch`, as `popsim sparse` does.
 
     The blocks that are present are a random `density` of all, or those where `pattern` is not zero. That is an array,
-    a SciPy sparse matrix or a Matrix Market file. A `dynamic` layer is not run, so its cycles leave spills out.
+    a PyTorch tensor, a SciPy sparse matrix or a Matrix Market file. A `dynamic` layer is not run, so its cycles leave
+    spills out.
     """
     if pattern is not None and (rows, cols, density) != (None, None, None):
         raise InvalidError("`pattern` takes the place of `rows`, `cols` and `density`")

@@ -2,16 +2,16 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{CommandFactory, FromArgMatches, Parser};
 use popart_ir::ndarray::Dimension;
 use popart_ir::{
     AnchorKind, Array, DataFlow, GRADIENT_PREFIX, Model, Optimizer, Session, SessionOptions, Training,
 };
-use poplar_sim::HalfOverflow;
 use serde::Deserialize;
 
-use crate::flags::{Device, DeviceFlags, PatternFlags};
-use crate::{Failed, console, files};
+use crate::flags::{DeviceFlags, PatternFlags, ScalingFlags};
+use crate::{Cli, Command, Failed, console, files};
 
 /// How far below a given folder cases are looked for. It also ends a loop of links.
 const MAX_DEPTH: usize = 8;
@@ -28,9 +28,50 @@ pub(crate) struct Args {
     #[arg(long, value_name = "X", value_parser = tolerance)]
     atol: Option<f64>,
     #[command(flatten)]
+    flags: CaseFlags,
+}
+
+/// How cases are run. Each may have more of these in its `flags.txt`.
+#[derive(clap::Args)]
+struct CaseFlags {
+    #[command(flatten)]
+    scaling: ScalingFlags,
+    #[command(flatten)]
     device: DeviceFlags,
     #[command(flatten)]
     patterns: PatternFlags,
+}
+
+impl CaseFlags {
+    fn options_for(&self, model: &Model) -> Result<SessionOptions> {
+        let device = self.device.device()?.with_patterns(&self.patterns)?;
+        Ok(self.scaling.apply(device.options_for(model, self.scaling.replicas)))
+    }
+
+    /// The command line's flags followed by the case's own, if it has any.
+    fn of_case(case: &Path) -> Result<Option<Self>> {
+        let Some(text) = read_if_there(&case.join("flags.txt"))? else { return Ok(None) };
+        let own = shlex::split(&text.replace('\r', "")).context("a quote is not closed")?;
+        let given = std::env::args_os().filter(|word| word != "--");
+        let command = Cli::command().mut_subcommand("check", |check| check.args_override_self(true));
+        let first_line =
+            |error: clap::Error| anyhow!("{}", error.to_string().lines().next().unwrap_or_default());
+        let matches =
+            command.try_get_matches_from(given.chain(own.into_iter().map(Into::into))).map_err(first_line)?;
+        match (Cli::from_arg_matches(&matches)?.command, Cli::parse().command) {
+            (Command::Check(own), Command::Check(given)) if own.folders == given.folders => {
+                Ok(Some(own.flags))
+            }
+            _ => bail!("it has a word that is neither a flag nor a flag's value"),
+        }
+    }
+}
+
+fn read_if_there(path: &Path) -> Result<Option<String>> {
+    match std::fs::read_to_string(path) {
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Ok(None),
+        text => Ok(Some(text?.trim_start_matches('\u{feff}').into())),
+    }
 }
 
 fn tolerance(text: &str) -> Result<f64, String> {
@@ -54,7 +95,7 @@ impl Default for Tolerance {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let device = args.device.open(HalfOverflow::Infinity)?.with_patterns(&args.patterns)?;
+    args.flags.device.open()?.with_patterns(&args.flags.patterns)?;
     let (mut cases, mut seen) = (Vec::new(), std::collections::HashSet::new());
     for folder in &args.folders {
         let found = find_cases(folder, 0)?;
@@ -71,8 +112,11 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     let mut failed = 0;
     for case in &cases {
-        match check_case(case, args, &device) {
+        match check_case(case, args) {
             Ok(()) => console::print(format_args!("ok    {}", case.display()))?,
+            Err(error) if case.join("may-refuse").exists() && is_refusal(&error) => {
+                console::print(format_args!("ok    {}, which is refused: {error:#}", case.display()))?;
+            }
             Err(error) => {
                 failed += 1;
                 console::print(format_args!("FAIL  {}: {error:#}", case.display()))?;
@@ -81,6 +125,15 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     console::print(format_args!("{} passed, {failed} failed", cases.len() - failed))?;
     if failed > 0 { Err(Failed.into()) } else { Ok(()) }
+}
+
+/// The model's own refusal, as against a wrong value, or a case whose files cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+struct Refusal(popart_ir::Error);
+
+fn is_refusal(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|Refusal(error)| !matches!(error, popart_ir::Error::Io { .. }))
 }
 
 fn subfolders(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -123,16 +176,17 @@ fn numbered(data_set: &Path, kind: &str) -> Result<Vec<(String, Array)>> {
     Ok(arrays.collect::<Result<Vec<_>>>()?.concat())
 }
 
-fn check_case(case: &Path, args: &Args, device: &Device) -> Result<()> {
-    let stated: Tolerance = match std::fs::read_to_string(case.join("data.json")) {
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Tolerance::default(),
-        text => serde_json::from_str(text.context("data.json")?.trim_start_matches('\u{feff}'))
-            .context("data.json")?,
+fn check_case(case: &Path, args: &Args) -> Result<()> {
+    let read_tolerance = || -> Result<Tolerance> {
+        let text = read_if_there(&case.join("data.json"))?;
+        Ok(text.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default())
     };
+    let stated = read_tolerance().context("data.json")?;
+    let own_flags = CaseFlags::of_case(case).context("flags.txt")?;
     let tolerance =
         Tolerance { rtol: args.rtol.unwrap_or(stated.rtol), atol: args.atol.unwrap_or(stated.atol) };
-    let model = Model::load(case.join("model.onnx"))?;
-    let options = device.options_for(&model, 1);
+    let model = Model::load(case.join("model.onnx")).map_err(Refusal)?;
+    let options = own_flags.as_ref().unwrap_or(&args.flags).options_for(&model)?;
     let (mut session, data_sets) = (Session::new(model.clone(), options.clone())?, data_sets(case)?);
     ensure!(!data_sets.is_empty(), "there is no test_data_set_N folder");
     for data_set in data_sets {
@@ -152,7 +206,7 @@ fn check_case(case: &Path, args: &Args, device: &Device) -> Result<()> {
             );
             let inputs: Vec<_> =
                 model.inputs().iter().zip(given).map(|(input, (_, array))| (&*input.name, array)).collect();
-            compare_all(session.run(&inputs)?, expected, &tolerance)?;
+            compare_all(session.run(&inputs).map_err(Refusal)?, expected, &tolerance)?;
             let expected = numbered(&data_set, "gradient")?;
             if expected.is_empty() {
                 Ok(())
@@ -181,8 +235,9 @@ fn gradients(
         );
         data_flow = data_flow.anchor(name, AnchorKind::All);
     }
-    let training = Training::new(&*model.outputs()[0].name, Optimizer::const_sgd(0.0));
-    Ok(Session::new(model.clone(), options.clone().training(training).data_flow(data_flow))?.run(inputs)?)
+    let training = Training::new(&*model.outputs()[0].name, Optimizer::const_sgd(0.0)).train("*");
+    let mut session = Session::new(model.clone(), options.clone().training(training).data_flow(data_flow))?;
+    Ok(session.run(inputs).map_err(Refusal)?)
 }
 
 fn compare_all(

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use popart_ir::ndarray::{Array1, Array2, Axis};
 use popart_ir::{Array, Builder, Model, Optimizer, Session, Training, TrainingSession};
-use poplar_sim::{DType, HalfOverflow};
+use poplar_sim::DType;
 use popsim_jobs::random;
 
 use crate::flags::{DeviceFlags, OutputFlags, PatternFlags};
 use crate::report::{Report, timed};
-use crate::trainer::{Batches, train};
+use crate::trainer::{Batches, prepare, train};
 use crate::{console, summary};
 
 /// By E. Alpaydin and C. Kaynak, under CC BY 4.0. The README beside the file has the details.
@@ -35,7 +35,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let mut output = args.output.clone();
     let page = output.report.get_or_insert_with(default_page).clone();
-    let device = args.device.open(HalfOverflow::Saturate)?.with_patterns(&args.patterns)?;
+    let device = args.device.open()?.with_patterns(&args.patterns)?;
     let mut report = Report::new(&output, "Demo: a training step of a digit classifier".into())?;
     console::note(
         "Training a classifier of handwritten digits (data: E. Alpaydin and C. Kaynak, CC BY 4.0).\n",
@@ -46,8 +46,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
     let mut session =
         TrainingSession::new(model, Training::new("loss:0", Optimizer::adam(0.01)), options.clone())?;
-    let mut batches = Batches::new(training_set, Some(BATCH_SIZE), Some(args.device.seed))?;
+    let mut batches = Batches::new(training_set, Some(BATCH_SIZE), Some(args.device.seed), false)?;
     let steps = EPOCHS * batches.per_epoch();
+    prepare(&mut session, &mut batches, steps, &mut report)?;
     train(&mut session, &mut batches, steps, &mut report, |_| Ok(()))?;
 
     let outputs = Session::new(session.trained_model()?, options)?.run(&popart_ir::as_inputs(&held_out))?;

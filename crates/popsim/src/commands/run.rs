@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use popart_ir::{Array, Model, Session, SessionOptions, as_inputs};
-use poplar_sim::{Data, HalfOverflow};
+use poplar_sim::Data;
 use popsim_jobs::random;
 
 use crate::fit::FitFlag;
@@ -70,7 +70,7 @@ impl CommonArgs {
             self.inputs.files().chain([self.model.clone(), self.device.target_file()]),
         )?;
         let (device, mut report) = (
-            self.device.open(HalfOverflow::Saturate)?.with_patterns(&self.patterns)?,
+            self.device.open()?.with_patterns(&self.patterns)?,
             Report::new(&self.output, popsim_jobs::title(&self.model))?,
         );
         let file = files::model_file(&self.model)?;
@@ -131,12 +131,10 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         report.wall.run_s.push(seconds);
     }
     if let Some(path) = &args.out {
-        popart_ir::write_whole(path, |file| files::write_npz(file, &outputs).map_err(std::io::Error::other))?;
+        files::write(path, |file| files::write_npz(file, &outputs).map_err(std::io::Error::other))?;
     }
     if outputs.iter().any(|(_, array)| values(array).any(f64::is_nan)) {
-        console::note(
-            "warning: an output holds NaN, and --trap names the node where it first appears. In half precision the IPU turns an infinite operand into NaN, unless --half-overflow inf is given",
-        );
+        console::note("warning: an output holds NaN, and --trap names the node where it first appears");
     }
     report.lines.extend(outputs.iter().map(|(name, array)| describe(name, array)));
     report.finish(&session)

@@ -5,14 +5,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use popart_ir::{Array, Model, TrainingSession};
-use poplar_sim::HalfOverflow;
 
 use crate::fit::FitFlag;
 use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags};
-use crate::interrupt::{Interrupt, Interrupted};
+use crate::interrupt::{self, Interrupted};
 use crate::report::{Report, timed};
-use crate::trainer::{Batches, train};
-use crate::{Failed, console, files};
+use crate::trainer::{Batches, prepare, train};
+use crate::{console, files};
 
 /// How long training goes on between checkpoints.
 const CHECKPOINT_PERIOD: Duration = Duration::from_secs(60);
@@ -33,6 +32,9 @@ pub(crate) struct Args {
     /// Take the examples in a new order in each epoch
     #[arg(long, requires = "batch_size")]
     shuffle: bool,
+    /// Leave out the examples that do not fill a last batch
+    #[arg(long, requires = "batch_size")]
+    drop_last: bool,
     /// Write the model with its trained weights
     #[arg(long, value_name = "FILE.onnx")]
     save: Option<PathBuf>,
@@ -64,7 +66,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .loss(true)?
         .context("train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME")?;
     let (device, mut report) = (
-        args.device.open(HalfOverflow::Saturate)?.with_patterns(&args.patterns)?,
+        args.device.open()?.with_patterns(&args.patterns)?,
         Report::new(&args.output, popsim_jobs::title(&args.model))?,
     );
     let written = || args.save.iter().chain(&args.checkpoint).chain(args.output.files());
@@ -77,12 +79,17 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         args.output.files(),
         read().chain([args.model.clone()]).chain(args.resume.clone()),
     )?;
+    args.checkpoint.iter().try_for_each(|path| check_not_in_use(path, args.resume.as_deref()))?;
     let file = files::model_file(&args.model)?;
     let model = timed(&mut report.wall.load_s, || Model::load(file))?;
     files::check_not_read(written(), model.data_files().to_vec())?;
     let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
-    let mut batches =
-        Batches::new(arrays, args.training.batch_size, args.shuffle.then_some(args.device.seed))?;
+    let mut batches = Batches::new(
+        arrays,
+        args.training.batch_size,
+        args.shuffle.then_some(args.device.seed),
+        args.drop_last,
+    )?;
     let by_epochs = args.epochs.map(|epochs| epochs.saturating_mul(batches.per_epoch()));
     let steps = args.steps.into_iter().chain(by_epochs).min().unwrap_or(batches.per_epoch());
 
@@ -90,63 +97,69 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let training = args.training.training(loss)?;
     let options = args.fit.apply(&model, options.training(training.clone()), &batches.at(0)?, &mut report)?;
     let mut session = TrainingSession::new(model, training, options)?;
-    ensure!(
-        !session.read_weights()?.is_empty(),
-        "there is nothing to train: the model has no float initializer that is not frozen"
-    );
     if let Some(path) = &args.resume {
         session.load_checkpoint(path)?;
         args.training.lr.into_iter().try_for_each(|rate| session.set_learning_rate(rate))?;
     }
-    // A step's loss comes from before its update, so it does not show that the weights are still worth keeping.
-    // Some may be infinite on purpose, as a mask that the exporter stored among them is.
-    let excused = weights_that_are_not_finite(&session)?;
-    let save = |session: &TrainingSession, model: Option<&Path>| -> Result<()> {
-        if model.is_none() && args.checkpoint.is_none() {
-            return Ok(());
-        }
-        if let Some(name) = weights_that_are_not_finite(session)?.iter().find(|name| !excused.contains(name))
-        {
-            console::note(format_args!(
-                "error: `{name}` is not finite after step {}, so nothing is saved; try a lower --lr, or --clip-norm",
-                session.steps()
-            ));
-            return Err(Failed.into());
-        }
-        let saved = model.into_iter().try_for_each(|path| session.trained_model()?.save(path));
-        Ok(args.checkpoint.iter().try_for_each(|path| session.save_checkpoint(path)).and(saved)?)
-    };
+    prepare(&mut session, &mut batches, steps, &mut report)?;
+    if args.checkpoint.is_some() {
+        interrupt::note_the_first()?;
+    }
+    {
+        let _writing = interrupt::hold_off()?;
+        session.check_saveable(args.save.as_deref(), args.checkpoint.as_deref())?;
+    }
+
     let mut last_checkpoint = Instant::now();
-    let mut interrupt = None;
     train(&mut session, &mut batches, steps, &mut report, |session| {
-        // Until a step has been taken, there is nothing to keep.
-        if interrupt.is_none() && args.checkpoint.is_some() {
-            interrupt = Some(Interrupt::catch()?);
-        }
-        let is_interrupted = interrupt.as_ref().is_some_and(Interrupt::has_come);
+        let Some(checkpoint) = &args.checkpoint else { return Ok(()) };
+        let is_interrupted = interrupt::has_come();
         if is_interrupted || last_checkpoint.elapsed() >= CHECKPOINT_PERIOD {
-            save(session, None)?;
+            let _writing = interrupt::hold_off()?;
+            write_or_rescue(checkpoint, |path| session.save_checkpoint(path))?;
             last_checkpoint = Instant::now();
         }
         ensure!(!is_interrupted, Interrupted(session.steps()));
         Ok(())
     })?;
-    save(&session, args.save.as_deref())?;
+    save(&session, args)?;
     report.finish(&session)
 }
 
-fn weights_that_are_not_finite(session: &TrainingSession) -> Result<Vec<String>> {
-    let weights = session.read_weights()?.into_iter();
-    // A fill may claim any size.
-    let stored = |weight: &Array| {
-        if let Array::Device(data) = weight { data.as_splat().map(Array::from) } else { None }
+/// Refuses to replace the checkpoint of another run.
+fn check_not_in_use(checkpoint: &Path, resumed: Option<&Path>) -> Result<()> {
+    let has_contents = checkpoint.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
+    let is_resumed =
+        resumed.is_some_and(|resumed| resumed.canonicalize().ok() == checkpoint.canonicalize().ok());
+    ensure!(
+        !has_contents || is_resumed,
+        "{0} exists already; go on from it with --resume {0}, or to start afresh, delete it or give --checkpoint another file",
+        checkpoint.display()
+    );
+    Ok(())
+}
+
+/// Each file is written even if the other fails.
+fn save(session: &TrainingSession, args: &Args) -> Result<()> {
+    let _writing = interrupt::hold_off()?;
+    let write_model = |path: &Path| session.trained_model()?.save(path);
+    let model = args.save.iter().try_for_each(|path| write_or_rescue(path, write_model));
+    let write_checkpoint = |path: &Path| session.save_checkpoint(path);
+    args.checkpoint.iter().try_for_each(|path| write_or_rescue(path, write_checkpoint)).and(model)
+}
+
+/// A folder may have filled up or gone since it was checked. The work then goes among the temporary files.
+fn write_or_rescue(path: &Path, write: impl Fn(&Path) -> popart_ir::Result<()>) -> Result<()> {
+    let error = match write(path) {
+        Err(error @ popart_ir::Error::Io { .. }) => error,
+        result => return Ok(result?),
     };
-    Ok(weights
-        .filter(|(_, weight)| {
-            stored(weight).as_ref().unwrap_or(weight).to_f64().iter().any(|value| !value.is_finite())
-        })
-        .map(|(name, _)| name)
-        .collect())
+    let Ok(folder) = tempfile::Builder::new().prefix("popsim-").tempdir() else { return Err(error.into()) };
+    let name = path.file_name().unwrap_or_default();
+    if write(&folder.path().join(name)).is_err() {
+        return Err(error.into());
+    }
+    bail!("{error}; it is in {} instead", folder.keep().join(name).display())
 }
 
 /// The arrays that the model and the loss need.

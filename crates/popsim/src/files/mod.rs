@@ -3,6 +3,7 @@
 mod numpy;
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
@@ -13,7 +14,7 @@ use popart_ir::{Array, folder_of};
 use popsim_jobs::Progress;
 use popsim_report::text::size;
 
-use crate::console;
+use crate::{console, interrupt};
 
 /// The arrays in a `.npy`, `.npz` or ONNX `.pb` file, which is known by its contents. A `.npy` has no name.
 /// An array of a `.npz` that cannot be read is left out, unless it `is_needed`.
@@ -35,7 +36,14 @@ pub(crate) fn read_arrays(path: &Path, is_needed: impl Fn(&str) -> bool) -> Resu
 }
 
 pub(crate) fn write_text(path: &Path, text: &str) -> Result<()> {
-    Ok(popart_ir::write_whole(path, |file| file.write_all(text.as_bytes()))?)
+    write(path, |file| file.write_all(text.as_bytes()))
+}
+
+/// Writes a file whole. Ctrl-C waits for that.
+pub(crate) fn write(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result<()>) -> Result<()> {
+    // A pipe may never be read, and leaves nothing behind.
+    let _writing = (path.is_file() || !path.exists()).then(interrupt::hold_off).transpose()?;
+    Ok(popart_ir::write_whole(path, fill)?)
 }
 
 /// The file of a model, which is downloaded first if it is on Hugging Face.
@@ -58,10 +66,8 @@ pub(crate) fn model_file(name: &Path) -> Result<PathBuf> {
 pub(crate) fn check_writable<'a>(paths: impl IntoIterator<Item = &'a PathBuf>) -> Result<()> {
     let mut seen = HashSet::new();
     for path in paths {
-        ensure!(!path.is_dir(), "cannot write {}: it is a folder", path.display());
-        let folder = folder_of(path).canonicalize().ok().filter(|folder| folder.is_dir());
-        let folder =
-            folder.with_context(|| format!("cannot write {}: its folder does not exist", path.display()))?;
+        popart_ir::check_writable(path, 0)?;
+        let folder = folder_of(path).canonicalize().ok();
         ensure!(
             seen.insert((folder, path.file_name())),
             "cannot write two different things to {}",

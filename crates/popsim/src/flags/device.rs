@@ -50,7 +50,7 @@ pub(crate) struct DeviceFlags {
     /// The share of a tile that a matrix product's temporaries may take
     #[arg(long, value_name = "P", default_value_t = MEMORY_PROPORTION, value_parser = proportion)]
     memory_proportion: f64,
-    /// What a half-precision overflow gives [default: saturate; for check, inf]
+    /// What a half-precision overflow gives; saturate and nan are the hardware's modes, which have no infinities [default: inf in a float16 model, else ±65504 with infinities kept]
     #[arg(long, value_enum)]
     half_overflow: Option<Overflow>,
     /// Round to half precision at random, rather than to the nearest
@@ -114,16 +114,20 @@ impl DeviceFlags {
     }
 
     /// Also sets the number of threads, for the compiler as for the engine.
-    pub(crate) fn open(&self, default_overflow: HalfOverflow) -> Result<Device> {
+    pub(crate) fn open(&self) -> Result<Device> {
         rayon::ThreadPoolBuilder::new()
             .num_threads(self.threads.unwrap_or(0))
             .build_global()
             .context("cannot start threads")?;
+        self.device()
+    }
+
+    pub(crate) fn device(&self) -> Result<Device> {
         let mut target = popsim_jobs::load_target(&self.target)?;
         target.tiles_per_ipu = self.tiles.unwrap_or(target.tiles_per_ipu);
         target.ipus = self.ipus.unwrap_or(target.ipus);
         target.validate().context("--ipus and --tiles")?;
-        let overflow = self.half_overflow.map_or(default_overflow, |overflow| match overflow {
+        let overflow = self.half_overflow.map(|overflow| match overflow {
             Overflow::Saturate => HalfOverflow::Saturate,
             Overflow::Nan => HalfOverflow::Nan,
             Overflow::Inf => HalfOverflow::Infinity,
@@ -135,9 +139,9 @@ impl DeviceFlags {
                 ExecutorKind::Fast
             })
             .rounding(if self.stochastic_rounding { Rounding::Stochastic } else { Rounding::NearestEven })
-            .half_overflow(overflow)
             .trap(self.trap)
             .seed(self.seed);
+        let engine = overflow.into_iter().fold(engine, EngineOptions::half_overflow);
         let partials = if let Partials::F16 = self.partials { DType::F16 } else { DType::F32 };
         let matmul = MatMulOptions::default().partials(partials).memory_proportion(self.memory_proportion);
         let options = SessionOptions::default()

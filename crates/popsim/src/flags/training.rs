@@ -38,9 +38,12 @@ pub(crate) struct TrainingFlags {
     /// Shrink the gradients if their joint norm is above this
     #[arg(long, value_name = "X", requires = "loss")]
     clip_norm: Option<f32>,
-    /// An initializer to leave as it is
+    /// A tensor to leave as it is; * stands for any text
     #[arg(long, value_name = "NAME", requires = "loss")]
     freeze: Vec<String>,
+    /// A tensor to train although it is frozen, or although the file does not show that it is a parameter
+    #[arg(long, value_name = "NAME", requires = "loss")]
+    train: Vec<String>,
 }
 
 impl TrainingFlags {
@@ -62,7 +65,9 @@ impl TrainingFlags {
             .weight_decay(self.weight_decay)
             .loss_scaling(self.loss_scaling);
         let optimizer = self.clip_norm.into_iter().fold(optimizer, Optimizer::clip_norm);
-        Ok(self.freeze.iter().fold(Training::new(loss, optimizer), |training, name| training.freeze(name)))
+        let training =
+            self.freeze.iter().fold(Training::new(loss, optimizer), |training, name| training.freeze(name));
+        Ok(self.train.iter().fold(training, |training, name| training.train(name)))
     }
 
     /// For commands that only compile.

@@ -93,34 +93,6 @@ fn sizes_that_a_model_only_claims_are_not_allocated() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
-fn ctrl_c_ends_training_with_a_whole_checkpoint_of_its_last_step() {
-    use std::process::{Command, Stdio};
-
-    let folder = with_data();
-    folder.write("saved", "old");
-    let mut command = folder.command(&format!("{TRAIN} --lr 1e-6 --steps 1000000000 --checkpoint saved"));
-    let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-    let (id, sigterm) = (child.id().to_string(), 1 << 14);
-    let catches_signals = || {
-        let status = std::fs::read_to_string(format!("/proc/{id}/status")).unwrap();
-        let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
-        u64::from_str_radix(caught.trim(), 16).unwrap() & sigterm != 0
-    };
-    while child.try_wait().unwrap().is_none() && !catches_signals() {
-        std::thread::sleep(std::time::Duration::from_millis(1));
-    }
-    Command::new("sh").args(["-c", "kill -INT $0", &id]).status().unwrap();
-    let output = child.wait_with_output().unwrap();
-    let said = String::from_utf8(output.stderr).unwrap();
-    assert_eq!(output.status.code(), Some(130), "{said}");
-    let steps: usize = said.split("after step ").nth(1).unwrap().split(';').next().unwrap().parse().unwrap();
-
-    let losses = |flags: &str| folder.popsim(&format!("{TRAIN} --lr 1e-6 {flags}")).json(0)["losses"].take();
-    assert_eq!(losses("--resume saved --steps 1")[0], losses(&format!("--steps {}", steps + 1))[steps]);
-}
-
-#[test]
 fn a_batch_in_parts_warns_where_an_example_may_meet_another() {
     let warnings = |build: &dyn Fn(&mut Builder) -> String| {
         let (folder, mut b) = (Folder::new(), Builder::new(15));

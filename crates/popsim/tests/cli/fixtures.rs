@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::Folder;
 
-/// `checkpoint-1` and `profile-1.json` are of two steps of this on `target-1.toml`, with `--pipeline --accumulate 2`.
+/// The checkpoints and `profile-1.json` are of two steps of this on `target-1.toml`, with `--pipeline --accumulate 2`.
 const TRAIN: &str =
     "train model.onnx --data data.npz --loss mse --labels t --optimizer adam --batch-size 4 --json";
 
@@ -56,17 +56,33 @@ fn a_target_of_format_1_opens_whole() {
     assert_keeps(&now, &stored, "target");
 }
 
+/// `merged.onnx` is two equal layers from PyTorch's older exporter, which has merged them. `merged-checkpoint-1` is of
+/// two steps in which they were trained as one, and the third would have had this loss.
 #[test]
-fn a_checkpoint_of_format_1_goes_on_as_if_training_had_not_stopped() {
+fn a_checkpoint_of_merged_weights_goes_on_with_them_apart() {
+    let folder = fixtures();
+    let train = |flags: &str| folder.popsim(&format!("{} {flags}", TRAIN.replace("model", "merged"))).json(0);
+    let resumed = train("--resume merged-checkpoint-1 --steps 3");
+    assert!((resumed["losses"][0].as_f64().unwrap() - 1.473502).abs() < 1e-5);
+    assert_eq!(resumed["trained"].as_array().unwrap().len(), 4);
+    train("--resume merged-checkpoint-1 --steps 2 --checkpoint again");
+    assert_eq!(train("--resume again --steps 1")["losses"][0], resumed["losses"][2]);
+}
+
+#[test]
+fn a_checkpoint_of_each_format_goes_on_as_if_training_had_not_stopped() {
     let losses = |flags: &str| -> Vec<f64> {
         serde_json::from_value(
             fixtures().popsim(&format!("{TRAIN} --tiles 4 {flags}")).json(0)["losses"].take(),
         )
         .unwrap()
     };
-    let (resumed, unbroken) = (losses("--resume checkpoint-1 --steps 3"), losses("--lr 0.1 --steps 5"));
-    assert!(
-        (0..3).all(|step| (resumed[step] / unbroken[2 + step] - 1.0).abs() < 1e-5),
-        "{resumed:?} {unbroken:?}"
-    );
+    let unbroken = losses("--lr 0.1 --steps 5");
+    for format in [1, 2] {
+        let resumed = losses(&format!("--resume checkpoint-{format} --steps 3"));
+        assert!(
+            (0..3).all(|step| (resumed[step] / unbroken[2 + step] - 1.0).abs() < 1e-5),
+            "{resumed:?} {unbroken:?}"
+        );
+    }
 }

@@ -3,6 +3,8 @@
 mod bad_input;
 mod fixtures;
 mod hub;
+#[cfg(target_os = "linux")]
+mod lost_work;
 mod reports;
 
 use std::fs;
@@ -277,14 +279,49 @@ fn training_counts_its_steps_and_resumes_where_it_stopped() {
     assert_eq!(
         ["--epochs 3", "--batch-size 1", "--batch-size 3 --epochs 2", "--batch-size 2 --epochs 2 --steps 9"]
             .map(|flags| losses(flags).len()),
-        [3, 4, 2, 4]
+        [3, 4, 4, 4]
     );
+    assert_eq!(losses("--batch-size 3 --epochs 2 --drop-last").len(), 2);
     let shuffled = |flags: &str| losses(&format!("--batch-size 1 --shuffle {flags}"));
     assert_eq!(
         [shuffled("--steps 5 --checkpoint saved"), shuffled("--steps 4 --resume saved")].concat(),
         shuffled("--steps 9")
     );
     assert_ne!(shuffled("--steps 9"), losses("--batch-size 1 --steps 9"));
+}
+
+#[test]
+fn the_last_examples_are_trained_on_and_the_summary_says_what_is_trained() {
+    let folder = with_data();
+    let summary = folder.popsim(&format!("{TRAIN} --batch-size 3 --lr 0")).json(0);
+    // The fourth example alone gives [12, 0] against [9, 1].
+    assert_eq!((&summary["losses"][1], &summary["trained"]), (&5.0.into(), &serde_json::json!(["w"])));
+    assert_eq!(
+        summary["cycles"],
+        folder.popsim(&format!("{TRAIN} --batch-size 3 --steps 1")).json(0)["cycles"]
+    );
+    assert!(folder.popsim(&TRAIN.replace(" --json", "")).out.contains("1 tensor with 4 values"));
+}
+
+#[test]
+fn a_case_may_have_flags_of_its_own_and_may_allow_a_refusal() {
+    let folder = Folder::new();
+    folder.write("case/model.onnx", folder.read("model.onnx"));
+    folder.write("case/test_data_set_0/input_0.pb", Array::from(array![[2049.0_f32, 0.0]]).to_onnx("x"));
+    folder.write("case/test_data_set_0/output_0.pb", Array::from(array![[2048.0_f32, 0.0]]).to_onnx("y"));
+    let status = || folder.popsim("check case --tiles 2 --rtol 0").status;
+    assert_eq!(status(), 1);
+    for (flags, expected) in
+        [("\u{feff}--half  --tiles 3\r\n", 0), ("--accumulate 2", 1), ("--half other", 1)]
+    {
+        folder.write("case/flags.txt", flags);
+        assert_eq!(status(), expected, "{flags}");
+    }
+    folder.write("case/may-refuse", "");
+    for (flags, expected) in [("--accumulate 2", 0), ("", 1), ("--hlaf", 1)] {
+        folder.write("case/flags.txt", flags);
+        assert_eq!(status(), expected, "{flags}");
+    }
 }
 
 #[test]

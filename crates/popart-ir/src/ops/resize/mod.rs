@@ -10,8 +10,8 @@ use super::rearrange::repeated;
 
 pub(super) const OPERATORS: &[Operator] = &[
     operator("Resize", 10, Any, |node| if node.opset() < 11 { by_scales(node) } else { resize(node) })
-        .with_parameters(&[1, 2]),
-    operator("Upsample", 1, Any, by_scales).with_parameters(&[1]),
+        .with_settings(&[1, 2]),
+    operator("Upsample", 1, Any, by_scales).with_settings(&[1]),
 ];
 
 /// The forms before opset 11, which have only scales.

@@ -5,7 +5,7 @@ mod verify;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use poplar_sim::{HalfOverflow, Profile};
+use poplar_sim::Profile;
 use popsim_jobs::sparse::{Layer, Problem, Weights, dense_cycles};
 use popsim_report::text::grouped;
 use verify::verify;
@@ -50,8 +50,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (device, mut report) =
-        (args.device.open(HalfOverflow::Saturate)?, Report::new(&args.output, "Sparse layer".into())?);
+    let (device, mut report) = (args.device.open()?, Report::new(&args.output, "Sparse layer".into())?);
     files::check_not_read(
         args.output.files(),
         args.pattern.iter().cloned().chain([args.device.target_file()]),
