@@ -164,4 +164,6 @@ def test_a_saved_model_differs_only_in_its_weights(tmp_path):
     graph.input[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
     graph.quantization_annotation.add(tensor_name="y")
     popsim.TrainingSession(given, loss="mse").save(tmp_path / "saved.onnx")
+    # An empty domain is the same as none.
+    given.opset_import[0].ClearField("domain")
     assert onnx.load(tmp_path / "saved.onnx") == given
