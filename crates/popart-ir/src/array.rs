@@ -7,6 +7,7 @@ use poplar_sim::half::f16;
 use poplar_sim::ndarray::{self, ArrayD, Dimension};
 use poplar_sim::{DType, Data, Element, ensure};
 
+use crate::limits::checked_len;
 use crate::{Error, Result};
 
 /// The element type of an [`Array`], or of a model's input or output.
@@ -23,6 +24,10 @@ impl ElementType {
     /// The type that stands for this one on the device.
     pub fn on_device(self) -> DType {
         if let Self::Device(dtype) = self { dtype } else { DType::F32 }
+    }
+
+    pub(crate) fn size(self) -> usize {
+        if self == Self::F64 { 8 } else { self.on_device().size() }
     }
 }
 
@@ -158,7 +163,7 @@ impl Array {
         let mut shape = self.shape().to_vec();
         shape[0] += other.shape()[0];
         let bytes = [self.to_bytes(), other.to_bytes()].concat();
-        crate::onnx::tensor::from_bytes(self.element_type(), &shape, bytes.into())
+        from_bytes(self.element_type(), &shape, bytes.into())
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -210,6 +215,17 @@ impl Array {
             Self::F64(_) => unreachable!("it was converted to a device type"),
         }
     }
+}
+
+pub(crate) fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Result<Array> {
+    let (needed, held) = (checked_len(shape)? * element_type.size(), bytes.len());
+    ensure!(needed == held, format!("{element_type}{shape:?}"), "needs {needed} bytes but has {held}");
+    Ok(match element_type {
+        ElementType::Device(dtype) => Data::from_bytes(dtype, shape, bytes)?.into(),
+        ElementType::F64 => ArrayD::from_shape_vec(shape, bytemuck::pod_collect_to_vec::<_, f64>(&bytes))
+            .expect("the size was checked")
+            .into(),
+    })
 }
 
 /// `value`, unless it is finite and too large for a `dtype` of f16.

@@ -2,7 +2,7 @@
 
 use poplar_sim::DType;
 
-use crate::import::import;
+use crate::passes::import;
 use crate::ir::Type;
 use crate::onnx::proto::{
     AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetId, attribute_kind as kind,

@@ -22,41 +22,52 @@
 //! ```
 #![forbid(unsafe_code)]
 
-mod array;
-mod autodiff;
-mod builder;
+// Each module uses only those before it, as `tests/ir/layers.rs` checks.
 mod error;
-mod files;
-mod import;
-mod ir;
+
 mod limits;
-mod lower;
+
+mod files;
+
+mod array;
+
 mod onnx;
+
+mod ir;
+
+mod lower;
+
 mod ops;
-mod parameters;
-mod passes;
+
 mod patterns;
-mod session;
+
+mod model;
+
 mod training;
 
+mod options;
+
+mod passes;
+
+mod session;
+
+mod builder;
+
 pub use array::{Array, ElementType, as_inputs};
-pub use autodiff::GRADIENT_PREFIX;
 pub use builder::{Attribute, Builder, NodeBuilder};
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use files::{check_writable, folder_of, write_whole};
-pub use ir::Ir;
-pub use onnx::{Dim, Model, ValueInfo};
+pub use ir::{AnchorKind, GRADIENT_PREFIX, Ir, PatternEvent};
+pub use model::Model;
+pub use onnx::{Dim, ValueInfo};
 #[doc(hidden)]
 pub use ops::operator_table;
-pub use passes::Pass;
-pub use patterns::{PatternEvent, PatternLevel, Patterns};
+pub use options::{DataFlow, Pass, SessionOptions, VirtualGraphMode};
+pub use patterns::{PatternLevel, Patterns};
 pub use poplar_sim::{
     self, DType, Data, EngineOptions, ExecutorKind, HalfOverflow, Profile, Rounding, Target, half, ndarray,
 };
 pub use poplin::MatMulOptions;
-pub use session::{
-    AnchorKind, Attempt, DataFlow, Fit, Session, SessionOptions, Setting, SettingCost, TrainingSession,
-    VirtualGraphMode,
-};
+pub use session::{Attempt, Fit, Session, Setting, SettingCost, TrainingSession};
 pub use training::{Loss, Optimizer, Training};

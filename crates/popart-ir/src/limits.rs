@@ -2,7 +2,7 @@
 
 use poplar_sim::{element_count, ensure};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// Twice NumPy's limit, since some operators are imported through views of twice their rank.
 const MAX_RANK: usize = 128;
@@ -19,4 +19,10 @@ pub(crate) fn checked_len(shape: &[usize]) -> Result<usize> {
         shape.len()
     );
     Ok(element_count(shape)?)
+}
+
+/// Numbers that must not be negative.
+pub(crate) fn sizes(name: &str, given: &[i64]) -> Result<Vec<usize>> {
+    let sizes: Result<_, _> = given.iter().map(|&size| size.try_into()).collect();
+    sizes.map_err(|_| Error::invalid(format!("{name} {given:?}"), "has a negative size"))
 }

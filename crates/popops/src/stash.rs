@@ -20,17 +20,28 @@ impl Stash {
     /// A stash for values like `tensor`. Its memory is always live.
     pub fn new(graph: &Graph, tensor: &Tensor, depth: usize, name: &str) -> Result<Self> {
         let model = graph.add_variable_like(tensor, tensor.dtype(), name)?;
-        let (storage, mut end) = (graph.add_variable(tensor.dtype(), &[depth * tensor.len()], name)?, 0);
+        let storage = graph.add_variable(tensor.dtype(), &[depth * tensor.len()], name)?;
+        let stash = Self::from_tensors(graph, storage, model)?;
+        let rooms: Vec<_> = stash.shares.iter().map(|(tile, _, room)| (*tile, room.clone())).collect();
+        graph.set_tile_parts(&stash.storage, &rooms)?;
+        graph.set_initial_value(&stash.storage, Data::zeros(tensor.dtype(), stash.storage.shape())?)?;
+        Ok(stash)
+    }
+
+    /// The storage, and a tensor that is laid out like one value.
+    pub fn into_tensors(self) -> [Tensor; 2] {
+        [self.storage, self.model]
+    }
+
+    /// Undoes [`into_tensors`](Self::into_tensors).
+    pub fn from_tensors(graph: &Graph, storage: Tensor, model: Tensor) -> Result<Self> {
+        let depth = storage.len().checked_div(model.len()).unwrap_or(0);
+        let mut end = 0;
         let with_room = |(tile, part): (usize, Part)| {
             end += depth * part.len();
             (tile, part.clone(), Part::range(end - depth * part.len()..end))
         };
-        let shares: Vec<_> = graph.tile_parts(&model)?.into_iter().map(with_room).collect();
-        graph.set_tile_parts(
-            &storage,
-            &shares.iter().map(|(tile, _, room)| (*tile, room.clone())).collect::<Vec<_>>(),
-        )?;
-        graph.set_initial_value(&storage, Data::zeros(tensor.dtype(), storage.shape())?)?;
+        let shares = graph.tile_parts(&model)?.into_iter().map(with_room).collect();
         Ok(Self { model, storage, shares })
     }
 

@@ -1,13 +1,10 @@
 //! The bodies of loops and branches, each of which is an IR of its own.
 
-use std::sync::Arc;
-
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
 use super::{Ir, NodeId, Origin, Output, Sink, ValueId};
 use crate::Result;
-use crate::ops::Control;
 
 /// How far an IR had grown at some time.
 #[derive(Clone, Copy)]
@@ -30,8 +27,8 @@ impl Ir {
             }
         }
         self.nodes.truncate(mark.nodes);
+        self.take_outputs(mark.outputs);
         self.values.truncate(mark.values);
-        self.outputs.truncate(mark.outputs);
     }
 
     /// The nodes since `mark` that give `results`, as a body. Its inputs are the `parameters` and then the older
@@ -66,10 +63,9 @@ impl Ir {
                 twins.entry(output).or_insert(twin);
             }
         }
-        body.outputs = results
-            .iter()
-            .map(|result| Output::new(&self[*result].name, twins[result], Sink::Keep))
-            .collect();
+        for result in results {
+            body.add_output(Output::new(&self[*result].name, twins[result], Sink::Keep));
+        }
         Ok(body)
     }
 
@@ -77,20 +73,34 @@ impl Ir {
     /// caller must infer types again.
     pub(crate) fn edit_bodies(&mut self, mut edit: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         for node in self.node_ids() {
-            let Some(mut control) = self[node].downcast::<Control>().cloned() else { continue };
-            for body in &mut control.bodies {
+            let mut bodies = self[node].op.bodies().to_vec();
+            for body in &mut bodies {
                 edit(body)?;
                 self.events.append(&mut body.events);
             }
-            self[node].op = Arc::new(control);
+            if let Some(op) = self[node].op.with_bodies(bodies) {
+                self[node].op = op;
+            }
         }
         Ok(())
+    }
+
+    /// Gives a clone of `grown` the values that the original has gained since, under the same ids, as sources.
+    pub(crate) fn adopt_sources_of(&mut self, grown: &Self) {
+        for value in &grown.values[self.values.len()..] {
+            self.add_value(&value.name, value.ty.clone(), Origin::Total);
+        }
+    }
+
+    /// A body's inputs, in order.
+    pub(crate) fn parameters(&self) -> Vec<ValueId> {
+        self.value_ids().filter(|&value| self.is_input(value)).collect()
     }
 
     /// Whether `value` depends on nothing but constants.
     pub(crate) fn is_fixed(&self, value: ValueId) -> bool {
         let nodes = self.schedule_for([value]);
         let mut used = nodes.iter().flat_map(|&node| self[node].inputs()).chain([&value]);
-        used.all(|&value| matches!(self[value].origin, Origin::Constant(_) | Origin::Node(_)))
+        used.all(|&value| self.constant(value).is_some() || self.producer(value).is_some())
     }
 }

@@ -1,8 +1,11 @@
 //! The intermediate representation: a graph of operations on values whose shapes are all known.
 
+mod axes;
+mod backward;
 mod body;
 mod dot;
-mod emit;
+mod op;
+mod order;
 mod output;
 mod print;
 mod provenance;
@@ -13,16 +16,25 @@ use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-pub(crate) use emit::Emit;
-pub(crate) use output::{Combine, Output, Sink};
+pub(crate) use axes::{Axes, Division, Linearity, Operand, Request, Split, Spread};
+pub use backward::GRADIENT_PREFIX;
+pub(crate) use backward::{Backward, Gradients};
+pub(crate) use op::{Op, Site, no_gradient};
+pub use output::AnchorKind;
+pub(crate) use output::{Output, Sink};
 use poplar_sim::{DType, Data};
+pub use provenance::PatternEvent;
 pub(crate) use provenance::{Phase, Provenance};
 use rustc_hash::FxHashSet;
 
 use crate::limits::checked_len;
-use crate::ops::{IpuCopy, Op};
-use crate::session::Parts;
-use crate::{Array, Model, PatternEvent, Result, SessionOptions};
+use crate::{Array, Result};
+
+/// The input from which random numbers are drawn. The session feeds it a seed for each batch, and the number
+/// of the part of that batch.
+pub(crate) const RANDOM_SEED: &str = "randomSeed___";
+/// The input that tells a part of a batch which one it is.
+pub(crate) const PART_NUMBER: &str = "partNumber___";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ValueId(u32);
@@ -69,8 +81,16 @@ pub(crate) struct Value {
     pub name: String,
     pub ty: Type,
     pub origin: Origin,
+    /// How a source is split over the IPUs of a tensor-parallel group. The origin has all of it, and `ty` is one share.
+    pub shard: Option<Split>,
+    /// How the host splits an input over the parts of a batch.
+    pub part: Option<Split>,
+    /// For an optimizer's state, the weight beside which it lies.
+    pub laid_out_like: Option<ValueId>,
     /// One entry for each use.
     consumers: Vec<NodeId>,
+    /// Its positions among the outputs.
+    outputs: Vec<usize>,
 }
 
 #[derive(Clone, Debug)]
@@ -105,7 +125,9 @@ pub struct Ir {
     values: Vec<Value>,
     /// A node that has been removed leaves a gap.
     nodes: Vec<Option<Node>>,
-    pub(crate) outputs: Vec<Output>,
+    outputs: Vec<Output>,
+    /// The running statistics that training replaces.
+    assigned: FxHashSet<ValueId>,
     /// The inputs whose values decided some shape. The IR holds only for these values.
     pub(crate) bound_inputs: Vec<(String, Data)>,
     pub(crate) events: Vec<PatternEvent>,
@@ -113,9 +135,11 @@ pub struct Ir {
     /// Whether the file itself has float16 tensors, which must then behave as ONNX says.
     pub(crate) has_own_halves: bool,
     /// The inputs that have become f16, and are only added to the scores of a softmax.
-    pub(crate) mask_inputs: Vec<ValueId>,
-    /// How a batch is cut. The IR is that of one part.
-    pub(crate) parts: Parts,
+    pub(crate) mask_inputs: FxHashSet<String>,
+    /// The shape, for a whole batch, of labels that are not among the model's inputs.
+    pub(crate) added_labels: Option<Vec<usize>>,
+    /// Whether some constant has a second copy, in the layout of another of its users.
+    pub(crate) has_spare_copies: bool,
     pub(crate) last_forward_stage: usize,
 }
 
@@ -169,12 +193,18 @@ impl Ir {
     }
 
     pub(crate) fn add_value(&mut self, name: &str, ty: Type, origin: Origin) -> ValueId {
-        self.values.push(Value { name: name.into(), ty, origin, consumers: Vec::new() });
+        self.values.push(Value { name: name.into(), ty, origin, shard: None, part: None, laid_out_like: None, consumers: Vec::new(), outputs: Vec::new() });
         ValueId(self.values.len() as u32 - 1)
     }
 
     pub(crate) fn add_constant(&mut self, name: &str, values: Data) -> ValueId {
         self.add_value(name, Type::new(values.dtype(), values.shape()), Origin::Constant(values))
+    }
+
+    /// Another input or constant that has the same values.
+    pub(crate) fn duplicate_source(&mut self, source: ValueId) -> ValueId {
+        self.values.push(Value { consumers: Vec::new(), outputs: Vec::new(), ..self[source].clone() });
+        ValueId(self.values.len() as u32 - 1)
     }
 
     /// Adds a node, and new values of the types that it infers.
@@ -208,6 +238,25 @@ impl Ir {
         Ok(())
     }
 
+    /// Gives a node another operation and inputs, and its outputs the types that follow. What that leaves unused stays.
+    pub(crate) fn retype_node(&mut self, id: NodeId, op: Arc<dyn Op>, inputs: &[ValueId]) -> Result<()> {
+        let types = self.infer(&*op, inputs).map_err(|error| error.within(self[id].place()))?;
+        for (output, ty) in self[id].outputs.clone().into_iter().zip(types) {
+            self[output].ty = ty;
+        }
+        self[id].op = op;
+        self.set_inputs(id, inputs)
+    }
+
+    /// Adds a node like `original`, whose outputs have the same names.
+    pub(crate) fn add_copy(&mut self, original: &Node, op: Arc<dyn Op>, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+        let outputs = self.add_node(&original.provenance, op, inputs)?;
+        for (&copy, &output) in outputs.iter().zip(&original.outputs) {
+            self[copy].name = self[output].name.clone();
+        }
+        Ok(outputs)
+    }
+
     /// Gives a node other inputs of the same types. What that leaves unused stays.
     pub(crate) fn set_inputs(&mut self, id: NodeId, inputs: &[ValueId]) -> Result<()> {
         if self[id].inputs != inputs {
@@ -229,7 +278,9 @@ impl Ir {
                 .for_each(|input| *input = new);
             self[new].consumers.push(consumer);
         }
-        self.outputs.iter_mut().filter(|output| output.value == old).for_each(|output| output.value = new);
+        for position in self[old].outputs.clone() {
+            self.redirect_output(position, new);
+        }
         self.remove_unused(vec![old]);
     }
 
@@ -248,7 +299,7 @@ impl Ir {
     /// Removes every node that no output depends on.
     pub(crate) fn prune(&mut self) {
         let needed: FxHashSet<_> = self.schedule().into_iter().collect();
-        for node in self.node_ids().into_iter().filter(|node| !needed.contains(node)) {
+        for node in self.node_ids().into_iter().rev().filter(|node| !needed.contains(node)) {
             self.take_node(node);
         }
     }
@@ -296,7 +347,16 @@ impl Ir {
     }
 
     pub(crate) fn constant(&self, value: ValueId) -> Option<&Data> {
-        if let Origin::Constant(values) = &self[value].origin { Some(values) } else { None }
+        let Origin::Constant(values) = &self[value].origin else { return None };
+        self[value].shard.is_none().then_some(values)
+    }
+
+    pub(crate) fn is_weight(&self, value: ValueId) -> bool {
+        matches!(self[value].origin, Origin::Weight(_))
+    }
+
+    pub(crate) fn is_input(&self, value: ValueId) -> bool {
+        matches!(self[value].origin, Origin::Input)
     }
 
     /// The value of a constant of one element, unless its gradient is wanted.
@@ -310,13 +370,17 @@ impl Ir {
         self[node].inputs.iter().map(|&input| &self[input].ty).collect()
     }
 
+    pub(crate) fn output_types(&self, node: NodeId) -> Vec<&Type> {
+        self[node].outputs.iter().map(|&output| &self[output].ty).collect()
+    }
+
     /// The IPU that holds a value: its producer's, or for a source, that of the first node that works on it.
     pub(crate) fn home(&self, value: ValueId) -> usize {
         let first_user = || {
             self.consumers(value)
                 .iter()
                 .copied()
-                .filter(|&node| self[node].downcast::<IpuCopy>().is_none())
+                .filter(|&node| !self[node].op.is_transfer())
                 .min()
         };
         self.producer(value).or_else(first_user).map_or(0, |node| self[node].provenance.ipu)
@@ -334,71 +398,11 @@ impl Ir {
         varying
     }
 
-    /// The shape, for a whole batch, of labels that are not among the model's inputs.
-    pub(crate) fn added_labels(&self, model: &Model, options: &SessionOptions) -> Option<Vec<usize>> {
-        let name =
-            options.labels().filter(|labels| model.inputs().iter().all(|input| input.name != *labels))?;
-        let mut shape = self
-            .values
-            .iter()
-            .find(|value| matches!(value.origin, Origin::Input) && value.name == name)?
-            .ty
-            .shape
-            .clone();
-        shape.iter_mut().take(1).for_each(|rows| *rows *= self.parts.count);
-        Some(shape)
-    }
-
     fn is_sharded(&self) -> bool {
         self.nodes.iter().flatten().any(|node| node.provenance.ipu > 0)
     }
 
-    pub(crate) fn wants_gradient(&self, value: ValueId) -> bool {
-        self.outputs.iter().any(|output| output.value == value && output.wants_gradient)
-    }
-
-    /// Whether `value` is a running statistic that training replaces.
-    pub(crate) fn is_assigned(&self, value: ValueId) -> bool {
-        self.outputs.iter().any(|output| output.sink == Sink::Assign(value))
-    }
-
-    pub(crate) fn is_output(&self, value: ValueId) -> bool {
-        self.outputs.iter().any(|output| output.value == value)
-    }
-
     pub(crate) fn is_used(&self, value: ValueId) -> bool {
         !self[value].consumers.is_empty() || self.is_output(value)
-    }
-
-    /// The nodes that the outputs depend on, in the order in which they run.
-    pub(crate) fn schedule(&self) -> Vec<NodeId> {
-        self.schedule_for(self.outputs.iter().map(|output| output.value))
-    }
-
-    /// The nodes that `values` depend on, each after its producers, and otherwise in the order they were added.
-    pub(crate) fn schedule_for(&self, values: impl IntoIterator<Item = ValueId>) -> Vec<NodeId> {
-        let mut needed = self.depth_first(values.into_iter().filter_map(|value| self.producer(value)));
-        needed.sort_unstable();
-        self.depth_first(needed)
-    }
-
-    fn depth_first(&self, roots: impl IntoIterator<Item = NodeId>) -> Vec<NodeId> {
-        let (mut order, mut seen) = (Vec::new(), FxHashSet::default());
-        for root in roots {
-            let mut path: Vec<_> = seen.insert(root).then_some((root, 0)).into_iter().collect();
-            while let Some((node, next)) = path.pop() {
-                let Some(&input) = self[node].inputs.get(next) else {
-                    order.push(node);
-                    continue;
-                };
-                path.push((node, next + 1));
-                path.extend(
-                    self.producer(input)
-                        .filter(|&producer| seen.insert(producer))
-                        .map(|producer| (producer, 0)),
-                );
-            }
-        }
-        order
     }
 }

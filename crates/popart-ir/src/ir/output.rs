@@ -1,14 +1,14 @@
 //! The values that a run must produce, and what becomes of them.
 
-use super::ValueId;
-use crate::{AnchorKind, ElementType};
+use super::{Ir, Split, Spread, ValueId};
+use crate::ElementType;
 
 /// What becomes of an [`Output`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Sink {
     /// The host gets it, converted to this type.
     Anchor(AnchorKind, ElementType),
-    /// It is the gradient by which the optimizer updates this weight.
+    /// It is the gradient of this weight, and once the optimizer has been added, the updated weight.
     Update(ValueId),
     /// It replaces this running statistic.
     Assign(ValueId),
@@ -41,25 +41,81 @@ pub(crate) struct Output {
     pub sink: Sink,
     /// Until autodiff has run, `value` may be the tensor whose gradient is meant.
     pub wants_gradient: bool,
-    pub combine: Combine,
+    /// How the host makes one result of those of a batch's parts.
+    pub over_parts: Spread,
+    /// And of those of a tensor-parallel group.
+    pub over_shards: Option<Split>,
 }
 
 impl Output {
     pub(crate) fn new(name: &str, value: ValueId, sink: Sink) -> Self {
-        Self { name: name.into(), value, sink, wants_gradient: false, combine: Combine::Same }
+        Self { name: name.into(), value, sink, wants_gradient: false, over_parts: Spread::Whole, over_shards: None }
     }
 }
 
-/// How the host makes one result of those of a batch's parts.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Combine {
-    /// They are equal.
-    Same,
-    /// They are joined along `axis`, on which each has so many `runs` that take turns.
-    Join {
-        axis: usize,
-        runs: usize,
-    },
-    Sum,
-    Mean,
+impl Ir {
+    pub(crate) fn outputs(&self) -> &[Output] {
+        &self.outputs
+    }
+
+    /// Those that are `value`.
+    pub(crate) fn outputs_of(&self, value: ValueId) -> impl Iterator<Item = &Output> {
+        self[value].outputs.iter().map(|&position| &self.outputs[position])
+    }
+
+    pub(crate) fn add_output(&mut self, output: Output) {
+        let position = self.outputs.len();
+        self[output.value].outputs.push(position);
+        if let Sink::Assign(statistic) = output.sink {
+            self.assigned.insert(statistic);
+        }
+        self.outputs.push(output);
+    }
+
+    /// Removes the outputs from `first` on, and leaves their nodes.
+    pub(crate) fn take_outputs(&mut self, first: usize) -> Vec<Output> {
+        let taken = self.outputs.split_off(first);
+        for output in &taken {
+            self[output.value].outputs.retain(|&position| position < first);
+            if let Sink::Assign(statistic) = output.sink {
+                self.assigned.remove(&statistic);
+            }
+        }
+        taken
+    }
+
+    pub(crate) fn redirect_output(&mut self, position: usize, value: ValueId) {
+        let old = std::mem::replace(&mut self.outputs[position].value, value);
+        self[old].outputs.retain(|&other| other != position);
+        self[value].outputs.push(position);
+    }
+
+    pub(crate) fn is_output(&self, value: ValueId) -> bool {
+        !self[value].outputs.is_empty()
+    }
+
+    pub(crate) fn wants_gradient(&self, value: ValueId) -> bool {
+        self.outputs_of(value).any(|output| output.wants_gradient)
+    }
+
+    /// Whether `value` is a running statistic that training replaces.
+    pub(crate) fn is_assigned(&self, value: ValueId) -> bool {
+        self.assigned.contains(&value)
+    }
 }
+
+/// Which of a run's batches an anchor returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "AnchorReturnType")]
+pub enum AnchorKind {
+    /// Every batch.
+    All,
+    /// The last.
+    Final,
+    /// The sum over all.
+    Sum,
+    /// The last of every `N`, which must divide the batches per step.
+    EveryN(usize),
+}
+

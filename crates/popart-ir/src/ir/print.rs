@@ -4,7 +4,7 @@ use std::fmt;
 
 use indexmap::IndexSet;
 
-use super::{Ir, Origin, ValueId};
+use super::{Ir, Origin, Phase, Spread, ValueId};
 
 impl Ir {
     /// Numbers `value`, first printing where it comes from if no node makes it.
@@ -25,7 +25,9 @@ impl Ir {
             Origin::Weight(_) if is_new => "weight".into(),
             _ => return Ok(number),
         };
-        writeln!(f, "%{number} = {source} : {}  # {}", self[value].ty, self[value].name.escape_debug())?;
+        let shard = self[value].shard.map(|split| format!(", {split}")).unwrap_or_default();
+        let part = self[value].part.map(|split| format!(", {split} over parts")).unwrap_or_default();
+        writeln!(f, "%{number} = {source} : {}{part}{shard}  # {}", self[value].ty, self[value].name.escape_debug())?;
         Ok(number)
     }
 }
@@ -41,12 +43,16 @@ impl fmt::Display for Ir {
             };
             let (inputs, outputs) = (list(&node.inputs)?, list(&node.outputs)?);
             let ipu = if is_sharded { format!(" on IPU {}", node.provenance.ipu) } else { String::new() };
-            let stage = node.provenance.phase.stage().filter(|_| self.last_forward_stage > 0);
-            let ipu = stage.map_or(ipu.clone(), |stage| format!("{ipu} in stage {stage}"));
+            let when = match node.provenance.phase {
+                Phase::Stage(_) if self.last_forward_stage == 0 => String::new(),
+                Phase::Stage(stage) => format!(" in stage {stage}"),
+                Phase::Send(stage) => format!(" after stage {stage}"),
+                other => format!(" in {other:?}").to_lowercase(),
+            };
             let types: Vec<_> = node.outputs.iter().map(|&output| self[output].ty.to_string()).collect();
             writeln!(
                 f,
-                "{outputs} = {:?} {inputs} : {}{ipu}  # {}",
+                "{outputs} = {:?} {inputs} : {}{ipu}{when}  # {}",
                 node.op,
                 types.join(", "),
                 node.provenance.name.escape_debug()
@@ -55,7 +61,12 @@ impl fmt::Display for Ir {
         for output in &self.outputs {
             let number = self.introduce(output.value, &mut numbers, f)?;
             let of = if output.wants_gradient { " gradient of" } else { "" };
-            writeln!(f, "{}{of} %{number}  # {}", output.sink.verb(), output.name.escape_debug())?;
+            let parts = match output.over_parts {
+                Spread::Whole => String::new(),
+                spread => format!(", {spread} over parts"),
+            };
+            let shards = output.over_shards.map(|split| format!(", {split}")).unwrap_or_default();
+            writeln!(f, "{}{of} %{number}{parts}{shards}  # {}", output.sink.verb(), output.name.escape_debug())?;
         }
         Ok(())
     }

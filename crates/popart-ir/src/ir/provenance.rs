@@ -2,6 +2,8 @@
 
 use poplar_sim::DType;
 
+use super::{Ir, ValueId};
+
 /// What a node keeps of the ONNX node that it came from. One of those may become several of these.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Provenance {
@@ -21,13 +23,28 @@ pub(crate) struct Provenance {
     pub phase: Phase,
 }
 
-/// When a node runs, if a batch has several micro-batches.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+impl Ir {
+    /// That for a new node which prepares `value` for several users, of which `user` is the first.
+    pub(crate) fn beside(&self, value: ValueId, user: &Provenance) -> Provenance {
+        self.producer(value).map_or_else(|| Provenance { stage: None, ..user.clone() }, |node| self[node].provenance.clone())
+    }
+}
+
+/// When a node runs, within the step for one batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Phase {
-    /// Once, before them all.
+    /// Once, at the very beginning.
+    Start,
+    /// For each micro-batch, in a loop that only adds up the batch's totals.
+    Totals,
+    /// Once, before the micro-batches. In the body of a loop, before its iterations.
     Setup,
-    /// For each. Without a pipeline, the only stage is 0.
+    /// For each micro-batch. Without a pipeline, the only stage is 0.
     Stage(usize),
+    /// For each micro-batch, between two rounds of a pipeline: what a stage sends to other IPUs.
+    Send(usize),
+    /// Once, after the micro-batches.
+    Update,
 }
 
 impl Default for Phase {
@@ -38,6 +55,24 @@ impl Default for Phase {
 
 impl Phase {
     pub(crate) fn stage(self) -> Option<usize> {
-        if let Self::Stage(stage) = self { Some(stage) } else { None }
+        if let Self::Stage(stage) | Self::Send(stage) = self { Some(stage) } else { None }
+    }
+
+    /// Whether it comes once for each micro-batch.
+    pub(crate) fn is_repeated(self) -> bool {
+        self == Self::Totals || self.stage().is_some()
     }
 }
+
+/// A place where a pattern fired, or matched but declined.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct PatternEvent {
+    /// The pattern's name.
+    pub pattern: &'static str,
+    /// The last node of the match.
+    pub node: String,
+    /// Why it did not fire, if it did not.
+    pub declined: Option<String>,
+}
+

@@ -22,7 +22,7 @@ impl Ir {
             let is_defined = match &self[value].origin {
                 Origin::Input | Origin::Total => true,
                 Origin::Constant(values) | Origin::Weight(values) => {
-                    Type::new(values.dtype(), values.shape()) == self[value].ty
+                    self[value].shard.is_some() || Type::new(values.dtype(), values.shape()) == self[value].ty
                 }
                 Origin::Node(node) => self.contains(*node) && self[*node].outputs.contains(&value),
             };
@@ -64,21 +64,37 @@ impl Ir {
 mod tests {
     use std::sync::Arc;
 
-    use poplar_sim::DType;
+    use poplar_sim::{Cx, DType, Tensor};
 
     use super::*;
-    use crate::ir::{Output, Provenance, Sink};
-    use crate::ops::Reshape;
+    use crate::ir::{Op, Output, Provenance, Sink, Site};
+
+    #[derive(Debug)]
+    struct Reshape;
+
+    impl Op for Reshape {
+        fn kind(&self) -> &'static str {
+            "Reshape"
+        }
+
+        fn infer(&self, _: &[&Type]) -> poplar_sim::Result<Vec<Type>> {
+            Ok(vec![Type::new(DType::F32, &[2, 2])])
+        }
+
+        fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> poplar_sim::Result<Vec<Tensor>> {
+            Ok(vec![inputs[0].reshape(&[2, 2])?])
+        }
+    }
 
     #[test]
     fn wrong_types_and_cycles_are_caught() {
         let mut ir = Ir::default();
         let x = ir.add_value("x", Type::new(DType::F32, &[4]), Origin::Input);
         let named = |name: &str| Provenance { name: name.into(), ..Provenance::default() };
-        let reshape = || Arc::new(Reshape { shape: vec![2, 2] });
+        let reshape = || Arc::new(Reshape);
         let first = ir.add_node(&named("first"), reshape(), &[x]).unwrap()[0];
         let second = ir.add_node(&named("second"), reshape(), &[first]).unwrap()[0];
-        ir.outputs.push(Output::new("y", second, Sink::Keep));
+        ir.add_output(Output::new("y", second, Sink::Keep));
         ir.verify("none").unwrap();
 
         let mut mistyped = ir.clone();

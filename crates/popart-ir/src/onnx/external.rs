@@ -18,7 +18,7 @@ type Visit<'a> = &'a mut dyn FnMut(&mut TensorProto) -> Result<()>;
 
 /// Reads all external data of the model at `path` into its tensors, so that nothing later depends on those files.
 /// Gives the files.
-pub(super) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBuf>> {
+pub(crate) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBuf>> {
     let folder = folder_of(path);
     let (allowed, mut files) = (allowed_folders(path, folder), IndexSet::new());
     visit_model(model, TensorProto::is_external, &mut |tensor| {
@@ -31,7 +31,7 @@ pub(super) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBu
 }
 
 /// The files that the model names, but for those that would leave its folder.
-pub(super) fn files(mut model: ModelProto) -> Result<Vec<String>> {
+pub(crate) fn files(mut model: ModelProto) -> Result<Vec<String>> {
     let mut files = IndexSet::new();
     visit_model(&mut model, TensorProto::is_external, &mut |tensor| {
         files.extend(entry(tensor, "location").filter(|location| leads_down(location)).map(String::from));
@@ -41,7 +41,7 @@ pub(super) fn files(mut model: ModelProto) -> Result<Vec<String>> {
 }
 
 /// Visits each chosen tensor, wherever in the model it is.
-pub(super) fn visit_model(model: &mut ModelProto, is_chosen: Choose, visit: Visit<'_>) -> Result<()> {
+pub(crate) fn visit_model(model: &mut ModelProto, is_chosen: Choose, visit: Visit<'_>) -> Result<()> {
     for bytes in &mut model.functions {
         // One that cannot be read is reported where functions are written out.
         let Ok(mut function) = FunctionProto::decode(bytes.clone()) else { continue };

@@ -15,7 +15,7 @@ pub(crate) const OPSET_ATTRIBUTE: &str = "__opset";
 /// Calls and graphs within each other.
 const MAX_DEPTH: usize = 64;
 
-pub(super) struct Functions {
+pub(crate) struct Functions {
     by_name: FxHashMap<(String, String, String), FunctionProto>,
 }
 
@@ -28,7 +28,7 @@ struct Call<'a> {
 }
 
 impl Functions {
-    pub(super) fn of(model: &ModelProto) -> Result<Self> {
+    pub(crate) fn of(model: &ModelProto) -> Result<Self> {
         let decode = |bytes: &bytes::Bytes| {
             let function =
                 FunctionProto::decode(bytes.clone()).map_err(|error| Error::invalid("a function", error))?;
@@ -37,7 +37,7 @@ impl Functions {
         Ok(Self { by_name: model.functions.iter().map(decode).collect::<Result<_>>()? })
     }
 
-    pub(super) fn inline(&self, graph: &mut GraphProto) -> Result<()> {
+    pub(crate) fn inline(&self, graph: &mut GraphProto) -> Result<()> {
         if !self.by_name.is_empty() {
             graph.node = self.expanded(std::mem::take(&mut graph.node), 0, &mut 0)?;
         }

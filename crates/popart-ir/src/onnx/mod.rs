@@ -1,15 +1,16 @@
 //! The ONNX file format.
 
-mod external;
-mod fills;
-mod functions;
-mod model;
-mod order;
+pub(crate) mod external;
+pub(crate) mod functions;
+pub(crate) mod order;
 pub(crate) mod proto;
-mod save;
 pub(crate) mod tensor;
 mod value_info;
 
-pub use model::Model;
-pub(crate) use model::NEWEST_OPSET;
 pub use value_info::{Dim, ValueInfo};
+
+pub(crate) const NEWEST_OPSET: i64 = 27;
+
+pub(crate) fn is_standard(domain: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+}

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 
 /// Sorts the nodes of `graph`, and of the graphs within it, so that each follows those that it reads from. Otherwise they
 /// keep the file's order. The names that an inner graph does not define are checked with the node that holds it.
-pub(super) fn sort(graph: &mut GraphProto, is_inner: bool) -> Result<()> {
+pub(crate) fn sort(graph: &mut GraphProto, is_inner: bool) -> Result<()> {
     let order = topological(graph, is_inner)?;
     let mut nodes = std::mem::take(&mut graph.node);
     graph.node = order.into_iter().map(|position| std::mem::take(&mut nodes[position])).collect();

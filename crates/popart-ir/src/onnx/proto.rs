@@ -119,7 +119,7 @@ pub(crate) struct FunctionProto {
 
 /// The version of ONNX's own operators, if it is among `sets`.
 pub(crate) fn standard_opset(sets: &[OperatorSetId]) -> Option<i64> {
-    sets.iter().filter(|set| crate::ops::is_standard(&set.domain)).map(|set| set.version).max()
+    sets.iter().filter(|set| super::is_standard(&set.domain)).map(|set| set.version).max()
 }
 
 /// The value of a key among a message's `metadata_props`.

@@ -1,14 +1,12 @@
 //! Tensors in ONNX files: their types and their several encodings.
 
 use bytes::Bytes;
-use poplar_sim::ndarray::ArrayD;
-use poplar_sim::{DType, Data, ensure};
+use poplar_sim::{DType, ensure};
 use prost::Message;
 
 use super::proto::{SparseTensorProto, TensorProto};
-use crate::array::integers;
-use crate::import::sizes;
-use crate::limits::checked_len;
+use crate::array::{from_bytes, integers};
+use crate::limits::{checked_len, sizes};
 use crate::{Array, ElementType, Error, Result};
 
 const _: () = assert!(cfg!(target_endian = "little"), "raw tensor data is used without swapping bytes");
@@ -74,10 +72,6 @@ impl ElementType {
     pub(crate) fn to_onnx(self) -> i32 {
         SUPPORTED.iter().find(|(_, element_type)| *element_type == self).map_or(0, |&(number, _)| number)
     }
-
-    pub(crate) fn size(self) -> usize {
-        if self == Self::F64 { 8 } else { self.on_device().size() }
-    }
 }
 
 impl Array {
@@ -95,7 +89,7 @@ impl Array {
 }
 
 /// The size of the elements that a tensor claims to have.
-pub(super) fn byte_len(proto: &TensorProto) -> Result<usize> {
+pub(crate) fn byte_len(proto: &TensorProto) -> Result<usize> {
     Ok(checked_len(&sizes("shape", &proto.dims)?)? * ElementType::from_onnx(proto.data_type.into())?.size())
 }
 
@@ -121,17 +115,6 @@ pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
         _ => proto.int32_data.iter().flat_map(low_bytes).collect(),
     };
     from_bytes(element_type, &shape, bytes)
-}
-
-pub(crate) fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Result<Array> {
-    let (needed, held) = (checked_len(shape)? * element_type.size(), bytes.len());
-    ensure!(needed == held, format!("{element_type}{shape:?}"), "needs {needed} bytes but has {held}");
-    Ok(match element_type {
-        ElementType::Device(dtype) => Data::from_bytes(dtype, shape, bytes)?.into(),
-        ElementType::F64 => ArrayD::from_shape_vec(shape, bytemuck::pod_collect_to_vec::<_, f64>(&bytes))
-            .expect("the size was checked")
-            .into(),
-    })
 }
 
 /// The dense array that a sparse tensor stands for.

@@ -52,7 +52,7 @@ pub struct ValueInfo {
 }
 
 impl ValueInfo {
-    pub(super) fn from_proto(proto: &ValueInfoProto) -> Result<Self> {
+    pub(crate) fn from_proto(proto: &ValueInfoProto) -> Result<Self> {
         let tensor = proto.value_type.as_ref().and_then(|value_type| value_type.tensor_type.as_ref());
         let dim = |dim: &DimensionProto| match (
             dim.dim_value.and_then(|size| usize::try_from(size).ok()),

@@ -1,7 +1,5 @@
 //! Cast and CastLike.
 
-use std::sync::Arc;
-
 use super::prelude::*;
 use crate::ElementType;
 use crate::onnx::tensor::TYPE_NAMES;
@@ -50,6 +48,10 @@ impl Op for Cast {
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
         g.each_input(|_, _, gradient| Ok(gradient))
+    }
+
+    fn linearity(&self, inputs: &[&Type]) -> Linearity {
+        if self.is_view(inputs) || (inputs[0].dtype.is_float() && self.to.is_float()) { Linearity::InAll } else { Linearity::None }
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -34,6 +34,19 @@ impl Op for Concat {
         })
     }
 
+    fn divide(&self, request: &Request<'_>) -> Option<Division> {
+        let axis = request.split.axis;
+        let of_input = |input: &&Type| match input.shape[axis] {
+            0 => Some(None),
+            size => request.split_of(size).map(Some),
+        };
+        Some(Division {
+            inputs: request.inputs.iter().map(of_input).collect::<Option<_>>()?,
+            outputs: vec![Spread::Split(request.split_of(request.outputs[0].shape[axis])?)],
+            is_mean: false,
+        })
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![Tensor::concat(inputs, self.axis)?])
     }

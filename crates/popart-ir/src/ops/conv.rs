@@ -165,6 +165,25 @@ impl Op for Conv {
         outputs.len() as f64 * inputs[1].shape[1..].iter().product::<usize>() as f64
     }
 
+    fn divide(&self, request: &Request<'_>) -> Option<Division> {
+        let letters = match (self.pass, self.groups) {
+            (ConvPass::WeightGradient, _) => return None,
+            (ConvPass::Forward, 1) => "ni, oi -> no",
+            (ConvPass::InputGradient, 1) => "no, oi -> ni",
+            // Each part must have whole groups.
+            _ if self.groups.is_multiple_of(request.split.runs * request.parts) => "nc, c -> nc",
+            _ => "n -> n",
+        };
+        Axes::parse(letters).divide(request)
+    }
+
+    fn resized(&self, inputs: &[Type], outputs: &[Type]) -> Option<Arc<dyn Op>> {
+        let input = if self.pass == ConvPass::Forward { &inputs[0] } else { &outputs[0] }.shape.clone();
+        let weights = &inputs[1].shape;
+        let groups = input[1].checked_div(weights[1]).unwrap_or(self.groups);
+        Some(Arc::new(Self { input, output_channels: weights[0], groups, ..self.clone() }))
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![self.plan(cx, site)?.build(cx, &inputs[0], &inputs[1])?])
     }
@@ -176,9 +195,5 @@ impl Op for Conv {
     fn create_input(&self, graph: &Graph, site: &Site<'_>, position: usize, name: &str) -> Result<Tensor> {
         let plan = self.plan(graph, site)?;
         if position == 0 { plan.create_first(graph, name) } else { plan.create_second(graph, name) }
-    }
-
-    fn works_along(&self, axis: usize) -> bool {
-        axis > 0
     }
 }

@@ -70,7 +70,7 @@ fn arithmetic(node: &mut Import<'_>, op: Elementwise) -> Values {
 
 fn operands(node: &mut Import<'_>) -> crate::Result<[ValueId; 2]> {
     let (a, b) = (node.input(0)?, node.input(1)?);
-    if node.opset() >= 7 || !super::is_standard(&node.proto().domain) {
+    if node.opset() >= 7 || !crate::onnx::is_standard(&node.proto().domain) {
         return Ok([a, b]);
     }
     // Only the second operand was broadcast, on request, and could be aligned at any axis.
@@ -138,6 +138,16 @@ impl Op for Elementwise {
                 g.map(NonLinearity::Relu.input_gradient(arg(0), arg(0), arg(1)), &[g.output(0), gradient])
             }),
             _ => gradient(g, &self.definition().1),
+        }
+    }
+
+    fn linearity(&self, inputs: &[&Type]) -> Linearity {
+        let is_float = inputs[0].dtype.is_float();
+        match self {
+            Self::Add | Self::Sub => Linearity::InAll,
+            Self::Mul => Linearity::InEach(&[0, 1]),
+            Self::Div | Self::Scale(_) if is_float => Linearity::InEach(&[0]),
+            _ => Linearity::None,
         }
     }
 

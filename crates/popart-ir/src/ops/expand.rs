@@ -31,6 +31,14 @@ impl Op for Expand {
         g.each_input(|_, _, gradient| Ok(gradient))
     }
 
+    fn axes(&self, inputs: &[&Type], outputs: &[&Type]) -> Axes {
+        Axes::broadcast(inputs, outputs[0], 0)
+    }
+
+    fn resized(&self, _: &[Type], outputs: &[Type]) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Self { shape: outputs[0].shape.clone() }))
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![inputs[0].broadcast_to(&self.shape)?])
     }

@@ -74,6 +74,10 @@ impl Op for Fused {
         gradient(g, &self.expr)
     }
 
+    fn linearity(&self, _: &[&Type]) -> Linearity {
+        if matches!(self.kind, "Neg" | "ScaledAdd") { Linearity::InAll } else { Linearity::None }
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let result =
             popops::support::map_reusing(cx, &self.expr, &inputs.iter().collect::<Vec<_>>(), self.in_place)?;

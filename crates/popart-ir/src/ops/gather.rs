@@ -27,19 +27,26 @@ fn import(node: &mut Import<'_>) -> Values {
 
 /// Takes a table and indices.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Gather {
+pub(crate) struct Gather {
     pub axis: usize,
     /// Whether each element has its own index, rather than each slice along the axis.
     pub per_element: bool,
 }
 
 impl Gather {
-    pub(super) fn rows(axis: usize) -> Self {
+    pub(crate) fn rows(axis: usize) -> Self {
         Self { axis, per_element: false }
     }
 
     fn plan(&self, graph: &Graph, site: &Site<'_>) -> Result<GatherPlan> {
         GatherPlan::new(graph, site.inputs[0].dtype, &site.inputs[0].shape, self.axis, site.inputs[1].len())
+    }
+
+    /// Each axis of the table but that of the lookup, and its position in the result.
+    fn carried_axes(self, inputs: &[&Type]) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let replacing = if self.per_element { 1 } else { inputs[1].shape.len() };
+        let moved = move |axis| (axis, if axis < self.axis { axis } else { axis - 1 + replacing });
+        (0..inputs[0].shape.len()).filter(move |&axis| axis != self.axis).map(moved)
     }
 
     fn scatter(self, op: ScatterOp) -> Scatter {
@@ -76,6 +83,19 @@ impl Op for Gather {
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
         g.each_input(|g, _, gradient| self.undo(g, gradient, g.input(1), g.shape(g.input(0))))
+    }
+
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        let carry = |axes: Axes, (from, to)| axes.link([Some(from), self.per_element.then_some(to)], [Some(to)]);
+        let axes = self.carried_axes(inputs).fold(Axes::default(), carry);
+        if self.per_element {
+            return axes.link([None, Some(self.axis)], [Some(self.axis)]);
+        }
+        (0..inputs[1].shape.len()).fold(axes, |axes, axis| axes.link([None, Some(axis)], [Some(self.axis + axis)]))
+    }
+
+    fn linearity(&self, _: &[&Type]) -> Linearity {
+        Linearity::InEach(&[0])
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -193,6 +213,13 @@ impl Op for Scatter {
             }
             g.map(expr, &args)
         })
+    }
+
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        let carry = |axes: Axes, (table, updates)| {
+            axes.link([Some(table), self.per_element.then_some(updates), Some(updates)], [Some(table)])
+        };
+        self.gather().carried_axes(inputs).fold(Axes::default(), carry)
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

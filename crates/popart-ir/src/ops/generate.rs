@@ -123,6 +123,10 @@ impl Op for OneHot {
         Ok(vec![Type::new(DType::Bool, &[outer, &[self.depth], inner].concat())])
     }
 
+    fn axes(&self, _: &[&Type], outputs: &[&Type]) -> Axes {
+        Axes::moving((0..).zip((0..outputs[0].shape.len()).filter(|&axis| axis != self.axis)))
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![popops::one_hot(cx, &inputs[0], self.axis, self.depth)?])
     }

@@ -46,6 +46,10 @@ impl Op for Passthrough {
         g.each_input(|_, _, gradient| Ok(gradient))
     }
 
+    fn axes(&self, inputs: &[&Type], outputs: &[&Type]) -> Axes {
+        Axes::broadcast(inputs, outputs[0], 0)
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(inputs.to_vec())
     }
@@ -76,6 +80,10 @@ impl Op for IpuCopy {
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         Ok(vec![inputs[0].clone()])
+    }
+
+    fn is_transfer(&self) -> bool {
+        true
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

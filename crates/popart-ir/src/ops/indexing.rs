@@ -90,7 +90,7 @@ fn as_rows(
     let mut rows = node.reshaped(first, &[&shape[..batch], &vec![1; outer.len() - batch]].concat())?;
     for (position, &size) in shape[batch..batch + len].iter().enumerate() {
         let index = node.picked(indices, outer.len(), position)?;
-        rows = node.map(arg(0) * size as i64 + arg(1).index_into(size as i64), &[rows, index])?;
+        rows = node.add(Offset { size }, &[rows, index])?;
     }
     let (indexed, rest) = shape.split_at(batch + len);
     Ok([node.reshaped(table, &[&[indexed.iter().product()], rest].concat())?, node.expanded(rows, outer)?])
@@ -125,16 +125,48 @@ fn reverse_sequence(node: &mut Import<'_>) -> Values {
         shape[batch]
     );
     // Each step of each sequence is one row.
-    let lengths = node.reshaped(lengths, &[shape[batch], 1][..2 - batch])?;
-    let args = [node.iota(shape[time], 1 - time)?, lengths, node.iota(shape[batch], 1 - batch)?];
-    let length = arg(1).position_in(shape[time] as i64 + 1);
-    let step = arg(0).less(length.clone()).select(length - 1 - arg(0), arg(0));
-    let [outer, inner] = if time == 0 { [step, arg(2)] } else { [arg(2), step] };
+    let (sequences, steps) = (shape[batch], shape[time]);
+    let args = [node.iota(steps, 0)?, node.reshaped(lengths, &[sequences, 1])?];
+    let length = arg(1).position_in(steps as i64 + 1);
+    let step = node.map(arg(0).less(length.clone()).select(length - 1 - arg(0), arg(0)), &args)?;
+    let sequence = node.iota(sequences, 1)?;
+    let by_sequence = node.moved(x, batch, 0)?;
     let inputs = [
-        node.reshaped(x, &[&[shape[0] * shape[1]], &shape[2..]].concat())?,
-        node.map(outer * shape[1] as i64 + inner, &args)?,
+        node.reshaped(by_sequence, &[&[sequences * steps], &shape[2..]].concat())?,
+        node.add(Offset { size: steps }, &[sequence, step])?,
     ];
-    Ok(vec![node.add(Gather::rows(0), &inputs)?])
+    let reversed = node.add(Gather::rows(0), &inputs)?;
+    Ok(vec![node.moved(reversed, 0, batch)?])
+}
+
+/// Takes the number of a block of `size` rows, and an index into that. Gives the row's number among all.
+#[derive(Debug)]
+pub(crate) struct Offset {
+    size: usize,
+}
+
+impl Offset {
+    fn definition(&self) -> Expr {
+        arg(0) * self.size as i64 + arg(1).index_into(self.size as i64)
+    }
+}
+
+impl Op for Offset {
+    fn kind(&self) -> &'static str {
+        "Offset"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![super::fused::infer(&self.definition(), inputs)?])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![popops::map(cx, &self.definition(), &[&inputs[0], &inputs[1]])?])
+    }
+
+    fn expr(&self, _: usize) -> Option<Expr> {
+        Some(self.definition())
+    }
 }
 
 /// The input, and for each of the node's axes the positions of its window.

@@ -137,6 +137,15 @@ impl Op for NllOp {
         g.each_input(|g, _, gradient| g.add(Self::NllGrad(nll), &[g.input(0), g.input(1), gradient]))
     }
 
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        let Self::Nll(nll) = self else { return Axes::default() };
+        let is_mean = nll.reduction() == Reduction::Mean;
+        // A mean over the rows that are not ignored weighs parts unequally.
+        let rows = if is_mean && nll.ignored().is_some() { 0 } else { inputs[1].shape.len() };
+        let link = |axes: Axes, axis| axes.link([Some(axis); 2], [(nll.reduction() == Reduction::None).then_some(axis)]);
+        (0..rows).fold(Axes::default(), link).averaged(is_mean)
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let (x, labels) = (&inputs[0], &inputs[1]);
         Ok(match self {

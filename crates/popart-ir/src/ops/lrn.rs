@@ -71,15 +71,15 @@ impl Op for Lrn {
         g.each_input(|g, _, gradient| g.add(Self { is_gradient: true, ..*self }, &[g.input(0), gradient]))
     }
 
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        Axes::all_but(1, inputs[0], 1)
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![if self.is_gradient {
             self.norm.input_gradient(cx, &inputs[0], &inputs[1])
         } else {
             self.norm.apply(cx, &inputs[0])
         }?])
-    }
-
-    fn works_along(&self, axis: usize) -> bool {
-        axis == 1
     }
 }

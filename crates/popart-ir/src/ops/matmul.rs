@@ -168,6 +168,20 @@ impl Op for MatMul {
         result.len() as f64 * inputs[0].shape[inputs[0].shape.len() - 1] as f64
     }
 
+    fn axes(&self, inputs: &[&Type], outputs: &[&Type]) -> Axes {
+        let [left, right, out] = [inputs[0], inputs[1], outputs[0]].map(|ty| ty.shape.len() - 2);
+        let axes = Axes::broadcast(inputs, outputs[0], 2)
+            .link([Some(left), None], [Some(out)])
+            .link([None, Some(right + 1)], [Some(out + 1)]);
+        // Scaled integers are rounded, so their terms do not add up.
+        let adds_up = self.linearity(inputs) != Linearity::None;
+        if adds_up { axes.link([Some(left + 1), Some(right)], [None]) } else { axes }
+    }
+
+    fn linearity(&self, inputs: &[&Type]) -> Linearity {
+        if *self == Self::PLAIN || inputs[0].dtype.is_float() { Linearity::InEach(&[0, 1]) } else { Linearity::None }
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let [lhs, rhs, out] = Grouped::all(&site.inputs);
         let mut product =

@@ -4,6 +4,7 @@ mod activation;
 mod attention;
 mod batch_norm;
 mod cast;
+mod collective;
 mod concat;
 mod constant;
 mod control;
@@ -11,11 +12,13 @@ mod conv;
 mod cumulative;
 mod einsum;
 mod elementwise;
+mod emit;
 mod expand;
 mod fused;
 mod gather;
 mod generate;
 mod identity;
+pub(crate) mod import;
 mod indexing;
 mod logic;
 mod loss;
@@ -36,18 +39,21 @@ mod resize;
 mod sequence;
 mod slice;
 mod softmax;
+mod state;
 mod sum;
 mod transpose;
 mod window;
 
-use std::any::Any;
-use std::fmt::Debug;
-use std::sync::Arc;
-
 pub(crate) use batch_norm::BATCH_NORM;
 pub(crate) use cast::Cast;
 pub(crate) use concat::Concat;
-pub(crate) use control::Control;
+pub(crate) use collective::{AllGather, AllReduce, Member, Shared};
+pub(crate) use control::{Control, Flow};
+pub(crate) use emit::Emit;
+pub(crate) use gather::Gather;
+pub(crate) use indexing::Offset;
+pub(crate) use random::Random;
+pub(crate) use state::{Assign, Complete, LaidOutLike, Restore, Stash, Zeros};
 pub(crate) use conv::Conv;
 pub(crate) use elementwise::Elementwise;
 pub(crate) use expand::Expand;
@@ -57,21 +63,18 @@ pub(crate) use identity::{Detach, Identity, IpuCopy};
 pub(crate) use loss::NllOp;
 pub(crate) use matmul::MatMul;
 pub(crate) use norm::Normalize;
-use poplar_sim::{Cx, Error, Graph, Result, Target, Tensor};
-use popops::Expr;
+use poplar_sim::{Graph, Result, Target, Tensor};
 pub(crate) use reduce::Reduce;
 use registry::Operator;
 pub use registry::operator_table;
-pub(crate) use registry::{GRAPHCORE, find, is_conduit, is_standard};
+pub(crate) use registry::{GRAPHCORE, find, is_conduit};
 pub(crate) use reshape::Reshape;
 pub(crate) use slice::{Cut, Slice};
 pub(crate) use softmax::{Softmax, SoftmaxGrad};
 pub(crate) use sum::Sum;
 pub(crate) use transpose::Transpose;
 
-use crate::autodiff::{Backward, Gradients};
-use crate::ir::{Type, ValueId};
-use crate::lower::Site;
+use crate::ir::{Op, Type, ValueId, no_gradient};
 
 const REGISTRY: &[&[Operator]] = &[
     activation::OPERATORS,
@@ -113,91 +116,6 @@ const REGISTRY: &[&[Operator]] = &[
 
 /// The value of each of a node's outputs.
 type Values = crate::Result<Vec<ValueId>>;
-
-/// An operation. Its `Debug` form is how the IR prints it.
-pub(crate) trait Op: Any + Debug + Send + Sync {
-    /// The name by which patterns and users know it.
-    fn kind(&self) -> &'static str;
-
-    /// The types of the outputs.
-    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>>;
-
-    /// Adds the gradients of the inputs. Left out, differentiating through it is an error that names the node.
-    fn gradient(&self, _: &mut Backward<'_>) -> crate::Result<Gradients> {
-        Err(no_gradient())
-    }
-
-    /// Whether gradients flow back through it at all.
-    fn passes_gradient(&self) -> bool {
-        true
-    }
-
-    fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
-
-    /// Whether it only selects or reorders elements, and so adds no program.
-    fn is_view(&self, _inputs: &[&Type]) -> bool {
-        false
-    }
-
-    /// Whether its output is simply its first input.
-    fn is_identity(&self, _inputs: &[&Type]) -> bool {
-        false
-    }
-
-    /// Whether elements affect each other along this axis of the result.
-    fn works_along(&self, _axis: usize) -> bool {
-        false
-    }
-
-    /// The axis of its first input in which it looks up positions, if it does.
-    fn looks_up_along(&self) -> Option<usize> {
-        None
-    }
-
-    /// About how many multiply-adds it has, if it is a product.
-    fn multiply_adds(&self, _inputs: &[&Type], _result: &Type) -> f64 {
-        0.0
-    }
-
-    /// The expression, if it is element-wise and so can be fused with its neighbours.
-    fn expr(&self, _inputs: usize) -> Option<Expr> {
-        None
-    }
-
-    /// The operation to use instead when f32 runs as f16, if it names that type itself.
-    fn halved(&self) -> Option<Arc<dyn Op>> {
-        None
-    }
-
-    /// How much the layout of an input matters. Above 0, [`create_input`](Self::create_input) must be given.
-    fn layout_priority(&self, _position: usize) -> u8 {
-        0
-    }
-
-    fn create_input(
-        &self,
-        _graph: &Graph,
-        _site: &Site<'_>,
-        _position: usize,
-        _name: &str,
-    ) -> Result<Tensor> {
-        Err(Error::invalid(self.kind(), "lays out no input"))
-    }
-
-    /// Whether it is a view that has every element of its one input once. Then [`unwind`](Self::unwind) must be given.
-    fn can_unwind(&self) -> bool {
-        false
-    }
-
-    /// The input for which this view would be `output`.
-    fn unwind(&self, _input: &Type, _output: &Tensor) -> Result<Tensor> {
-        Err(Error::invalid(self.kind(), "cannot be unwound"))
-    }
-}
-
-fn no_gradient() -> crate::Error {
-    crate::Error::invalid("gradient", "is not implemented for this operation")
-}
 
 /// The shape rule of a view: take it of placeholders, and see what comes out.
 fn infer_view(inputs: &[&Type], view: impl FnOnce(&[Tensor]) -> Result<Tensor>) -> Result<Vec<Type>> {

@@ -150,6 +150,19 @@ impl Op for Normalize {
         })
     }
 
+    fn axes(&self, inputs: &[&Type], outputs: &[&Type]) -> Axes {
+        let channels = |axes: Axes| axes.link([Some(1), Some(0), Some(0)], [Some(1); 3]);
+        match self.kind {
+            "BatchNorm" => channels(Axes::default()),
+            "InstanceNorm" => channels(Axes::alike(1, 3, [0])),
+            "GroupNorm" => Axes::alike(1, 3, [0]),
+            _ => {
+                let is_outer = |&axis: &usize| inputs[0].shape[axis] == outputs[1].shape[axis];
+                Axes::alike(1, 3, (0..inputs[0].shape.len()).filter(is_outer))
+            }
+        }
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let (output, Statistics { mean, inverse_deviation, .. }) =
             self.norm.apply(cx, &inputs[0], inputs.get(1), inputs.get(2))?;

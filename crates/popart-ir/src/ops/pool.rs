@@ -101,16 +101,16 @@ impl Op for Pooling {
         })
     }
 
+    fn axes(&self, _: &[&Type], _: &[&Type]) -> Axes {
+        Axes::parse("nc -> nc, nc")
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(if self.locates {
             <[_; 2]>::from(self.pool.max_with_positions(cx, &inputs[0])?).into()
         } else {
             vec![self.pool.apply(cx, &inputs[0])?]
         })
-    }
-
-    fn works_along(&self, axis: usize) -> bool {
-        axis > 1
     }
 }
 

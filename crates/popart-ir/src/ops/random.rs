@@ -1,7 +1,5 @@
 //! Dropout, and the operators that draw random numbers.
 
-use std::sync::Arc;
-
 use popops::Distribution;
 use xxhash_rust::xxh3::xxh3_64;
 
@@ -92,7 +90,7 @@ fn dropout(node: &mut Import<'_>) -> Values {
 
 /// Takes the seed, and a tensor whose shape and layout the result has.
 #[derive(Debug)]
-struct Random {
+pub(crate) struct Random {
     distribution: Distribution,
     dtype: DType,
     stream: u64,
@@ -109,6 +107,10 @@ impl Op for Random {
 
     fn passes_gradient(&self) -> bool {
         false
+    }
+
+    fn axes(&self, _: &[&Type], outputs: &[&Type]) -> Axes {
+        (0..outputs[0].shape.len()).fold(Axes::default(), |axes, axis| axes.link([None, Some(axis)], [Some(axis)]))
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -74,6 +74,10 @@ impl Op for Position {
         Ok(vec![Type { dtype: DType::I64, shape }])
     }
 
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        Axes::moving((0..inputs[0].shape.len()).filter(|&axis| axis != self.axis).zip(0..))
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         if inputs[0].is_empty() {
             return Ok(vec![cx.add_variable(DType::I64, &self.infer(&site.inputs)?[0].shape, "out")?]);
@@ -110,8 +114,8 @@ impl Op for TopK {
         })
     }
 
-    fn works_along(&self, axis: usize) -> bool {
-        axis == self.axis
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        Axes::all_but(self.axis, inputs[0], 2)
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

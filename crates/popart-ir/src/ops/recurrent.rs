@@ -236,12 +236,14 @@ impl Op for Recurrence {
         g.each_input(|_, position, _| Ok(gradients[position]))
     }
 
-    fn works_along(&self, axis: usize) -> bool {
-        axis != 1
-    }
-
     fn multiply_adds(&self, inputs: &[&Type], result: &Type) -> f64 {
         result.len() as f64 * inputs[1].shape[1] as f64
+    }
+
+    fn axes(&self, _: &[&Type], _: &[&Type]) -> Axes {
+        let initial = "b, ".repeat(self.states);
+        let vectors = if self.has_vectors { "_, " } else { "" };
+        Axes::parse(&format!("_b, _, {initial}{vectors}_b -> _b, _b"))
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, tensors: &[Tensor]) -> Result<Vec<Tensor>> {

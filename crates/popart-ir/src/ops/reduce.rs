@@ -189,6 +189,24 @@ impl Op for Reduce {
         })
     }
 
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        let adds_up = self.linearity(inputs) == Linearity::InAll;
+        let link = |axes: Axes, axis: usize| {
+            let dropped = if self.keep_dims { 0 } else { self.axes.partition_point(|&own| own < axis) };
+            match self.axes.contains(&axis) {
+                false => axes.link([Some(axis)], [Some(axis - dropped)]),
+                true if adds_up => axes.link([Some(axis)], [None]),
+                true => axes,
+            }
+        };
+        (0..inputs[0].shape.len()).fold(Axes::default(), link).averaged(self.op == ReduceOp::Mean)
+    }
+
+    fn linearity(&self, inputs: &[&Type]) -> Linearity {
+        let adds = self.op == ReduceOp::Sum || (self.op == ReduceOp::Mean && inputs[0].dtype.is_float());
+        if adds { Linearity::InAll } else { Linearity::None }
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![
             popops::reduce(cx, &inputs[0], &self.axes, self.op)?.reshape(&self.shape(inputs[0].shape()))?,

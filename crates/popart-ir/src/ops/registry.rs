@@ -5,8 +5,8 @@ use std::fmt::Write;
 use poplar_sim::DType;
 
 use super::{REGISTRY, Values};
-use crate::import::Import;
-use crate::onnx::NEWEST_OPSET;
+use crate::ops::import::Import;
+use crate::onnx::{NEWEST_OPSET, is_standard};
 use crate::onnx::proto::NodeProto;
 
 /// The domain of PopART's own operators.
@@ -79,10 +79,6 @@ impl Operator {
     pub(super) const fn without_gradient(self) -> Self {
         Self { has_gradient: false, ..self }
     }
-}
-
-pub(crate) fn is_standard(domain: &str) -> bool {
-    matches!(domain, "" | "ai.onnx")
 }
 
 /// Whether a weight or setting may pass through the node's first input, to the operator that it is for.

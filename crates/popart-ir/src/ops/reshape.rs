@@ -88,6 +88,19 @@ impl Op for Reshape {
         g.each_input(|g, _, gradient| g.reshaped(gradient, &g.ty(g.input(0)).shape))
     }
 
+    fn divide(&self, request: &Request<'_>) -> Option<Division> {
+        let Request { split, parts, .. } = *request;
+        let (from, to) = (&request.inputs[0].shape, &self.shape);
+        Some(match request.operand {
+            Operand::Input(_) => Division::of_view(split, split.reshaped(from, to, parts)?),
+            Operand::Output(_) => Division::of_view(split.reshaped(to, from, parts)?, split),
+        })
+    }
+
+    fn resized(&self, _: &[Type], outputs: &[Type]) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Self { shape: outputs[0].shape.clone() }))
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![inputs[0].reshape(&self.shape)?])
     }

@@ -75,6 +75,36 @@ impl Op for Slice {
         })
     }
 
+    /// Along the split axis, it may take whole runs, or the same positions of every part.
+    fn divide(&self, request: &Request<'_>) -> Option<Division> {
+        let split = request.split;
+        let Some(Cut { range, step, .. }) = self.cuts.iter().find(|cut| cut.axis == split.axis) else {
+            return Some(Division::of_view(split, split));
+        };
+        let [size, taken] = [request.inputs[0], request.outputs[0]].map(|ty| ty.shape[split.axis]);
+        let step = usize::try_from(*step).ok()?;
+        if step == 1 {
+            request.split_of(range.start)?;
+            return Some(Division::of_view(request.split_of(size)?, request.split_of(taken)?));
+        }
+        let is_even = range.start < step && taken.checked_mul(step) == Some(size);
+        is_even.then(|| Division::of_view(split, split))
+    }
+
+    fn resized(&self, inputs: &[Type], outputs: &[Type]) -> Option<Arc<dyn Op>> {
+        let resize = |cut: &Cut| {
+            let Cut { axis, range, step } = cut.clone();
+            let taken = outputs[0].shape[axis];
+            let range = match range.len().div_ceil(step.unsigned_abs() as usize).checked_div(taken) {
+                None | Some(1) => range,
+                Some(parts) if step == 1 => range.start / parts..range.end / parts,
+                Some(_) => range.start..inputs[0].shape[axis],
+            };
+            Cut { axis, range, step }
+        };
+        Some(Arc::new(Self { cuts: self.cuts.iter().map(resize).collect() }))
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![self.view(&inputs[0])?])
     }

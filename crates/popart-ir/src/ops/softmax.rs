@@ -49,8 +49,8 @@ impl Op for Softmax {
         })
     }
 
-    fn works_along(&self, axis: usize) -> bool {
-        axis == self.axis
+    fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
+        Axes::all_but(self.axis, inputs[0], 1)
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

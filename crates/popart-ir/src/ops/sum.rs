@@ -52,6 +52,14 @@ impl Op for Sum {
         g.each_input(|_, _, gradient| Ok(gradient))
     }
 
+    fn axes(&self, inputs: &[&Type], outputs: &[&Type]) -> Axes {
+        Axes::broadcast(inputs, outputs[0], 0)
+    }
+
+    fn linearity(&self, _: &[&Type]) -> Linearity {
+        Linearity::InAll
+    }
+
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let add = |sum: Tensor, terms: &[Tensor]| {
             popops::map(cx, &total(terms.len() + 1), &[&sum].into_iter().chain(terms).collect::<Vec<_>>())

@@ -38,6 +38,10 @@ impl Op for Transpose {
         g.each_input(|g, _, gradient| g.add(Self { order: inverse(&self.order) }, &[gradient]))
     }
 
+    fn axes(&self, _: &[&Type], _: &[&Type]) -> Axes {
+        Axes::moving(self.order.iter().copied().zip(0..))
+    }
+
     fn lower(&self, _: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         Ok(vec![inputs[0].dim_shuffle(&self.order)?])
     }

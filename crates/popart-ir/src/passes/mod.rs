@@ -1,108 +1,131 @@
 //! The row of passes from a model to IR that is ready to lower.
 
+mod autodiff;
 mod cuts;
 mod fold;
 mod half;
+mod hoist;
+mod import;
+mod partition;
 mod place;
 mod recompute;
 mod roots;
 mod shard;
-mod split;
 mod stage;
+mod stash;
+mod update;
 
-use std::fmt;
 use std::io::Write;
-use std::str::FromStr;
 
-pub(crate) use fold::{MAX_BOUND_ELEMENTS, can_evaluate, evaluate};
+pub(crate) use import::import;
+use poplar_sim::ensure;
+use rustc_hash::FxHashSet;
 
-use crate::error::unknown;
-use crate::import::import;
+use crate::options::batched_inputs;
 use crate::patterns::Stage;
-use crate::session::Parts;
-use crate::{Array, Error, Ir, Model, Result, SessionOptions, VirtualGraphMode, autodiff, write_whole};
+use crate::training::Weights;
+use crate::{Array, Dim, Ir, Model, Pass, Result, SessionOptions, VirtualGraphMode, write_whole};
 
-/// A step from a model to IR that is ready to lower. It parses from its name in lower case.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Pass {
-    /// Reads the model's nodes for one part of a batch, and adds the loss.
-    Import,
-    /// Prunes, and computes what depends only on constants.
-    Fold,
-    /// Simplifies, then applies the patterns that recognise spelt-out operators, and folds again.
-    Recognize,
-    /// Turns f32 into f16, if that is asked for, and lets masks in f16 saturate.
-    Half,
-    /// Places the nodes on IPUs, unless the model does, and in the stages of a pipeline.
-    Shard,
-    /// Adds gradients, when training.
-    Autodiff,
-    /// Applies the patterns that remove and merge operations.
-    Simplify,
-    /// Has the backward pass compute forward results again, where that is asked for.
-    Recompute,
-    /// Fuses element-wise operations, and lets them work in place.
-    Fuse,
-    /// Inserts copies between IPUs.
-    Place,
+/// What the passes work from.
+struct Job<'a> {
+    model: &'a Model,
+    options: &'a SessionOptions,
+    weights: Option<&'a Weights>,
+    given: &'a [(&'a str, Array)],
+    /// Those of the model's inputs, for a whole batch.
+    shapes: Vec<Vec<usize>>,
+    /// The inputs whose first dimension is cut into parts. The others go whole, or split as their users need them.
+    batched: FxHashSet<&'a str>,
+    /// Whether the model fixes that dimension at the size of one part.
+    is_for_one_part: bool,
 }
 
-impl Pass {
-    /// Every pass, in order.
-    pub const ALL: &[Self] = &[
-        Self::Import,
-        Self::Fold,
-        Self::Recognize,
-        Self::Half,
-        Self::Shard,
-        Self::Autodiff,
-        Self::Simplify,
-        Self::Recompute,
-        Self::Fuse,
-        Self::Place,
-    ];
-
-    fn run(self, ir: &mut Ir, model: &Model, options: &SessionOptions) -> Result<()> {
-        let patterns = &options.patterns;
-        if matches!(self, Self::Fold | Self::Recognize | Self::Simplify | Self::Fuse) {
-            ir.edit_bodies(|body| {
-                self.run(body, model, options).and_then(|()| body.verify(&self.to_string()))
-            })?;
+impl<'a> Job<'a> {
+    fn new(model: &'a Model, options: &'a SessionOptions, weights: Option<&'a Weights>, given: &'a [(&'a str, Array)]) -> Result<Self> {
+        let shapes = options.input_shapes(model, given)?;
+        let mut batched = FxHashSet::default();
+        let mut is_for_one_part = false;
+        if options.parts() > 1 {
+            let candidates = batched_inputs(model, &shapes);
+            let place = format!("{} replicas × {} micro-batches", options.replicas, options.accumulation);
+            ensure!(!candidates.is_empty(), place, "cannot share a batch, since no input has a first dimension");
+            let (first, size) = candidates[0];
+            ensure!(
+                size > 0 && size.is_multiple_of(options.parts()),
+                place,
+                "do not divide the batch of {size} (the first dimension of `{first}`)"
+            );
+            batched.extend(candidates.iter().filter(|(_, own)| *own == size).map(|(name, _)| *name));
+            let declared = model.inputs().iter().filter(|input| batched.contains(&*input.name));
+            let mut firsts = declared.filter_map(|input| input.dims.as_ref()?.first());
+            is_for_one_part = firsts.any(|first| matches!(first, Dim::Fixed(fixed) if *fixed != size));
         }
-        match (self, &options.training) {
-            (Self::Fold, _) => {
+        if is_for_one_part {
+            batched.extend(options.loss_inputs().filter(|name| model.inputs().iter().all(|input| input.name != *name)));
+        }
+        Ok(Self { model, options, weights, given, shapes, batched, is_for_one_part })
+    }
+
+    fn import(&self) -> Result<Ir> {
+        let Self { model, options, .. } = *self;
+        let parts_of = |name: &str| if self.is_for_one_part && self.batched.contains(name) { options.parts() } else { 1 };
+        let mut shapes = self.shapes.clone();
+        for (input, shape) in model.inputs().iter().zip(&mut shapes) {
+            shape.iter_mut().take(1).for_each(|rows| *rows /= parts_of(&input.name));
+        }
+        let first_part = |(name, array): &(&'a str, Array)| {
+            let (parts, rows) = (parts_of(name), array.shape().first().copied().unwrap_or(1));
+            ensure!(rows.is_multiple_of(parts), format!("input `{name}`"), "has {rows} rows, which do not make {parts} equal parts");
+            Ok((*name, if parts == 1 { array.clone() } else { array.rows(&Vec::from_iter(0..rows / parts))? }))
+        };
+        let given = self.given.iter().map(first_part).collect::<Result<Vec<_>>>()?;
+        let changing = self.weights.map(|weights| &weights.names);
+        let (mut ir, mut names) = import(model, &shapes, &given, changing, options.virtual_graph_mode)?;
+        roots::add(&mut ir, &mut names, model, options, &given)?;
+
+        let added = options.labels().filter(|labels| model.inputs().iter().all(|input| input.name != *labels));
+        if let Some(labels) = ir.parameters().into_iter().find(|&input| Some(&*ir[input].name) == added) {
+            let mut shape = ir[labels].ty.shape.clone();
+            shape.iter_mut().take(1).for_each(|rows| *rows *= parts_of(&ir[labels].name));
+            ir.added_labels = Some(shape);
+        }
+        if ir.uses_f64 {
+            tracing::warn!("the model uses float64, which runs as float32 on the IPU");
+        }
+        Ok(ir)
+    }
+
+    fn run(&self, pass: Pass, ir: &mut Ir) -> Result<()> {
+        let Self { model, options, .. } = *self;
+        let patterns = &options.patterns;
+        if matches!(pass, Pass::Fold | Pass::Recognize | Pass::Simplify | Pass::Fuse) {
+            ir.edit_bodies(|body| self.run(pass, body).and_then(|()| body.verify(&pass.to_string())))?;
+        }
+        match (pass, &options.training) {
+            (Pass::Cut, _) if options.parts() > 1 => {
+                patterns.prune(ir);
+                partition::batch::cut(ir, &self.batched, options.parts(), self.is_for_one_part)
+            }
+            (Pass::Fold, _) => {
                 patterns.prune(ir);
                 fold::fold_constants(ir)
             }
-            (Self::Recognize, _) => {
-                [Stage::Simplify, Stage::Recognize]
-                    .into_iter()
-                    .try_for_each(|stage| patterns.apply(ir, stage))?;
+            (Pass::Recognize, _) => {
+                [Stage::Simplify, Stage::Recognize].into_iter().try_for_each(|stage| patterns.apply(ir, stage))?;
                 fold::fold_constants(ir)
             }
-            (Self::Half, _) => half::run(ir, options.half),
-            (Self::Shard, _) => {
-                if options.virtual_graph_mode == VirtualGraphMode::Auto
-                    && options.ipus_per_replica() > 1
-                    && model.annotated_ipus() == 0
-                {
+            (Pass::Half, _) => half::run(ir, options.half),
+            (Pass::Parallel, training) if options.tensor_parallel > 1 => {
+                partition::tensor::split(ir, options.shard_groups(), training.is_some())
+            }
+            (Pass::Shard, _) => {
+                let is_automatic = options.virtual_graph_mode == VirtualGraphMode::Auto && model.annotated_ipus() == 0;
+                if is_automatic && options.ipus_per_copy() > 1 {
                     shard::shard(ir, options);
                 }
-                if options.pipeline { stage::infer_forward(ir) } else { Ok(()) }
+                if options.pipeline { stage::infer_forward(ir, options) } else { Ok(()) }
             }
-            (Self::Recompute, training) => {
-                if training.is_some() {
-                    recompute::recompute(ir, options)?;
-                } else if options.recompute {
-                    tracing::warn!("nothing is trained, so there is nothing to recompute");
-                }
-                if options.is_looped() {
-                    stage::assign_phases(ir, options.pipeline);
-                }
-                Ok(())
-            }
-            (Self::Autodiff, Some(training)) => {
+            (Pass::Autodiff, Some(training)) => {
                 autodiff::differentiate(ir, training.optimizer.loss_scaling)?;
                 if options.is_looped() {
                     autodiff::separate_terms(ir);
@@ -110,31 +133,30 @@ impl Pass {
                 patterns.prune(ir);
                 fold::fold_constants(ir)
             }
-            (Self::Simplify, _) => patterns.apply(ir, Stage::Simplify),
-            (Self::Fuse, _) => {
-                [Stage::Fuse, Stage::Memory].into_iter().try_for_each(|stage| patterns.apply(ir, stage))
+            (Pass::Simplify, _) => patterns.apply(ir, Stage::Simplify),
+            (Pass::Recompute, training) => {
+                if training.is_some() {
+                    recompute::recompute(ir, options)?;
+                } else if options.recompute {
+                    tracing::warn!("nothing is trained, so there is nothing to recompute");
+                }
+                if options.is_looped() {
+                    stage::assign_phases(ir, options);
+                }
+                hoist::out_of_loops(ir);
+                Ok(())
             }
-            (Self::Place, _) => place::insert_copies(ir, options.pipeline),
-            (Self::Import | Self::Autodiff, _) => Ok(()),
+            (Pass::Fuse, _) => [Stage::Fuse, Stage::Memory].into_iter().try_for_each(|stage| patterns.apply(ir, stage)),
+            (Pass::Update, _) => update::complete_step(ir, options, self.weights),
+            (Pass::Place, _) => {
+                place::insert_copies(ir, options.pipeline)?;
+                if options.allows_spare_copies {
+                    place::separate_layouts(ir)?;
+                }
+                if options.pipeline { stash::insert(ir, options.accumulation) } else { Ok(()) }
+            }
+            (Pass::Import | Pass::Cut | Pass::Parallel | Pass::Autodiff, _) => Ok(()),
         }
-    }
-}
-
-impl fmt::Display for Pass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl FromStr for Pass {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        let names: Vec<_> = Self::ALL.iter().map(Self::to_string).collect();
-        let position = names.iter().position(|known| known.eq_ignore_ascii_case(name));
-        position
-            .map(|position| Self::ALL[position])
-            .ok_or_else(|| unknown("pass", name, names.iter().map(String::as_str)))
     }
 }
 
@@ -157,33 +179,10 @@ impl Ir {
         options.validate()?;
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
         let model = weights.as_ref().map_or(model, |weights| &weights.trainable.running);
-        let changing = weights.as_ref().map(|weights| &weights.names);
-        let with_roots = |shapes: &[Vec<usize>], inputs: &[(&str, Array)]| {
-            let (mut ir, mut names) = import(model, shapes, inputs, changing, options.virtual_graph_mode)?;
-            roots::add(&mut ir, &mut names, model, options, inputs)?;
-            Ok::<_, Error>((ir, names))
-        };
-        let shapes = options.input_shapes(model, inputs)?;
-        let parts = Parts::new(model, options, &shapes)?;
-        let whole = (parts.count > 1).then(|| with_roots(&shapes, inputs).ok()).flatten();
-        let mut ir = match with_roots(&parts.shapes(model, &shapes), &parts.part(inputs, 0)?) {
-            Err(error) if whole.is_some() => {
-                return Err(
-                    error.within("the model fixes the size of its batch, so that cannot be cut into parts")
-                );
-            }
-            part => part?.0,
-        };
-        if ir.uses_f64 {
-            tracing::warn!("the model uses float64, which runs as float32 on the IPU");
-        }
-        if parts.count > 1 {
-            let twin = split::Twin::new(&ir, whole, &parts);
-            split::split(&mut ir, twin, &parts)?;
-        }
-        ir.parts = parts;
+        let job = Job::new(model, options, weights.as_ref(), inputs)?;
+        let mut ir = job.import()?;
         for (number, &pass) in Pass::ALL.iter().enumerate() {
-            pass.run(&mut ir, model, options)?;
+            job.run(pass, &mut ir)?;
             ir.verify(&pass.to_string())?;
             for (_, folder) in options.dot_dumps.iter().filter(|(after, _)| *after == pass) {
                 write_whole(&folder.join(format!("{number}-{pass}.dot")), |file| {

@@ -1,51 +1,66 @@
-//! Inserts a copy wherever a node reads a value that lives on another IPU.
+//! Gives each node its operands on its own IPU, and in its own layout where that is free.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::Result;
-use crate::ir::{Ir, Origin, Phase, Provenance, ValueId};
+use crate::ir::{Ir, NodeId, Origin, Phase, Provenance, ValueId};
+use crate::lower::keenest_consumer;
 use crate::ops::IpuCopy;
 
 /// A value is copied to each IPU once. A constant is not copied while running: each IPU gets its own. So it
 /// does of an input, in a pipeline.
 pub(super) fn insert_copies(ir: &mut Ir, is_pipelined: bool) -> Result<()> {
-    let schedule = ir.schedule();
-    let homes: FxHashMap<ValueId, usize> =
-        ir.value_ids().filter(|&value| ir.is_used(value)).map(|value| (value, ir.home(value))).collect();
+    let used = ir.value_ids().filter(|&value| ir.is_used(value));
+    let origins: FxHashMap<_, _> = used.map(|value| (value, (ir.home(value), ir.phase_of(value)))).collect();
     let mut copies = FxHashMap::default();
-    for node in schedule {
+    for node in ir.schedule() {
         let (ipu, mut inputs) = (ir[node].provenance.ipu, ir[node].inputs().to_vec());
-        for input in inputs.iter_mut().filter(|input| homes[input] != ipu) {
-            let (source, name) = (*input, ir[*input].name.clone());
-            *input = match (copies.get(&(source, ipu)), ir.constant(source)) {
+        for (position, input) in inputs.iter_mut().enumerate() {
+            let (source, (from, phase)) = (*input, origins[input]);
+            if from == ipu || !ir[node].op.reads(position) {
+                continue;
+            }
+            *input = match (copies.get(&(source, ipu)), &ir[source].origin) {
                 (Some(&copy), _) => copy,
-                (None, Some(values)) => ir.add_constant(&name, values.clone()),
-                (None, None) if is_pipelined && matches!(ir[source].origin, Origin::Input) => {
-                    ir.add_value(&name, ir[source].ty.clone(), Origin::Input)
-                }
-                (None, None) => {
-                    let of_source = if matches!(ir[source].origin, Origin::Input) {
-                        Phase::default()
-                    } else {
-                        Phase::Setup
-                    };
-                    let phase =
-                        ir.producer(source).map_or(of_source, |producer| ir[producer].provenance.phase);
-                    let provenance = Provenance {
-                        name: format!("copy {name} to IPU {ipu}"),
-                        ipu,
-                        phase,
-                        ..Provenance::default()
-                    };
-                    ir.add_node(&provenance, Arc::new(IpuCopy { from: homes[&source] }), &[source])?[0]
+                (None, Origin::Constant(_)) => ir.duplicate_source(source),
+                (None, Origin::Input) if is_pipelined => ir.duplicate_source(source),
+                (None, _) => {
+                    let phase = phase.stage().filter(|_| is_pipelined).map_or(phase, Phase::Send);
+                    // The optimizer's scalars are state, which is not needed before the update.
+                    let is_late = phase == Phase::Setup && ir.consumers(source).iter().all(|&user| ir[user].provenance.phase == Phase::Update);
+                    let phase = if is_late { Phase::Update } else { phase };
+                    let name = format!("copy {} to IPU {ipu}", ir[source].name);
+                    let provenance = Provenance { name, ipu, phase, ..Provenance::default() };
+                    ir.add_node(&provenance, Arc::new(IpuCopy { from }), &[source])?[0]
                 }
             };
             copies.insert((source, ipu), *input);
         }
-        if inputs != ir[node].inputs() {
-            ir.replace_node(node, ir[node].op.clone(), &inputs)?;
+        ir.set_inputs(node, &inputs)?;
+    }
+    Ok(())
+}
+
+/// Gives the products with a constant table a copy of their own. They would rearrange all of it in every run otherwise,
+/// since it is laid out for its lookups.
+pub(super) fn separate_layouts(ir: &mut Ir) -> Result<()> {
+    for table in ir.value_ids() {
+        if !matches!(ir[table].origin, Origin::Constant(_)) {
+            continue;
+        }
+        let looks_up = |user: NodeId| Some(ir[keenest_consumer(ir, table, &[user])?.node].op.looks_up_along().is_some());
+        let users = ir.consumers(table).iter().copied();
+        let products: Vec<_> = users.clone().filter(|&user| looks_up(user) == Some(false)).collect();
+        if products.is_empty() || !users.into_iter().any(|user| looks_up(user) == Some(true)) {
+            continue;
+        }
+        let copy = ir.duplicate_source(table);
+        ir.has_spare_copies = true;
+        for user in products {
+            let inputs: Vec<_> = ir[user].inputs().iter().map(|&input| if input == table { copy } else { input }).collect();
+            ir.set_inputs(user, &inputs)?;
         }
     }
     Ok(())

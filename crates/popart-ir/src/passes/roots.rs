@@ -1,8 +1,9 @@
 //! Marks what a run must produce: anchors, the loss, and the gradients of weights.
 
 use poplar_sim::ensure;
+use rustc_hash::FxHashMap;
 
-use crate::import::Names;
+use crate::ops::import::Names;
 use crate::ir::{Ir, Origin, Output, Sink};
 use crate::{AnchorKind, Array, ElementType, GRADIENT_PREFIX, Model, Result, SessionOptions};
 
@@ -19,11 +20,11 @@ pub(super) fn add(
         let (name, loss) = (training.loss.name(), training.loss.import(ir, names, model, given)?);
         names.insert(name, loss);
         defaults = vec![name];
-        ir.outputs.push(Output::new(name, loss, Sink::Loss));
+        ir.add_output(Output::new(name, loss, Sink::Loss));
         for weight in ir.value_ids() {
             if matches!(ir[weight].origin, Origin::Weight(_)) && !ir.is_assigned(weight) {
                 let update = Output::new(&ir[weight].name, weight, Sink::Update(weight));
-                ir.outputs.push(Output { wants_gradient: true, ..update });
+                ir.add_output(Output { wants_gradient: true, ..update });
             }
         }
     }
@@ -34,6 +35,8 @@ pub(super) fn add(
     } else {
         chosen
     };
+    let infos = model.outputs().iter().chain(model.inputs());
+    let declared: FxHashMap<_, _> = infos.map(|info| (&*info.name, info.element_type)).collect();
     for (name, kind) in anchors {
         let differentiated = name.strip_prefix(GRADIENT_PREFIX).filter(|_| !names.contains(name));
         let (place, tensor) = (format!("anchor `{name}`"), differentiated.unwrap_or(name));
@@ -61,12 +64,7 @@ pub(super) fn add(
             "holds bools, which cannot be summed"
         );
 
-        let declared = model
-            .inputs()
-            .iter()
-            .chain(model.outputs())
-            .find(|info| info.name == tensor)
-            .and_then(|info| info.element_type);
+        let declared = declared.get(tensor).copied().flatten();
         let element_type = declared
             .or(model.0.initializers.get(tensor).map(Array::element_type))
             .unwrap_or(ElementType::Device(dtype));
@@ -75,7 +73,7 @@ pub(super) fn add(
             format!("output `{tensor}`"),
             "is declared as {element_type}, but is {dtype}"
         );
-        ir.outputs.push(Output {
+        ir.add_output(Output {
             wants_gradient: differentiated.is_some(),
             ..Output::new(name, value, Sink::Anchor(kind, element_type))
         });

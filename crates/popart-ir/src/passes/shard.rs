@@ -90,7 +90,7 @@ fn best_ends(ir: &Ir, row: &[NodeId], options: &SessionOptions) -> Vec<usize> {
             .map(|&node| if is_stored(node) { kept_share * bytes(ir, ir[node].outputs()[0]) } else { 0.0 }),
     );
 
-    let (ipus, all) = (options.ipus_per_replica().min(cuts.len() - 1), row.len());
+    let (ipus, all) = (options.ipus_per_copy().min(cuts.len() - 1), row.len());
     let in_flight = |ipu: usize| {
         if options.pipeline { (2 * (ipus - 1 - ipu) + 1).min(options.accumulation) as f64 } else { 1.0 }
     };

@@ -5,8 +5,9 @@
 
 use poplar_sim::ensure;
 
-use crate::Result;
-use crate::ir::{Ir, NodeId, Origin, Phase, ValueId};
+use super::hoist;
+use crate::ir::{Ir, NodeId, Phase};
+use crate::{Result, SessionOptions};
 
 /// The first stage in which a node's operands can be there, and the node that decides it.
 fn earliest(ir: &Ir, node: NodeId, stage_of: impl Fn(NodeId) -> Option<usize>) -> Option<(usize, NodeId)> {
@@ -20,20 +21,16 @@ fn earliest(ir: &Ir, node: NodeId, stage_of: impl Fn(NodeId) -> Option<usize>) -
     producers.filter_map(ready).max()
 }
 
-/// Whether a node is only a view of what stays the same from one micro-batch to the next.
-fn is_setup(ir: &Ir, node: NodeId) -> bool {
-    let stays = |&input: &ValueId| match ir[input].origin {
-        Origin::Input => false,
-        Origin::Node(producer) => ir[producer].provenance.phase == Phase::Setup,
-        _ => !ir.is_assigned(input),
-    };
-    ir[node].op.is_view(&ir.input_types(node)) && ir[node].inputs().iter().all(stays)
+/// Whether a node runs once for all micro-batches. Who asks for recomputation has no memory to keep its result in.
+fn is_setup(ir: &Ir, node: NodeId, options: &SessionOptions) -> bool {
+    let may_store = !ir[node].provenance.recomputes.unwrap_or(options.recompute);
+    hoist::is_setup(ir, node, may_store, |source| !ir.is_input(source) && !ir.is_assigned(source))
 }
 
 /// Fills in the stages that annotations leave open: a node's is the number of its IPU, or as soon after as can be.
-pub(super) fn infer_forward(ir: &mut Ir) -> Result<()> {
+pub(super) fn infer_forward(ir: &mut Ir, options: &SessionOptions) -> Result<()> {
     for node in ir.schedule() {
-        if is_setup(ir, node) {
+        if is_setup(ir, node, options) {
             (ir[node].provenance.phase, ir[node].provenance.stage) = (Phase::Setup, None);
             continue;
         }
@@ -58,7 +55,7 @@ pub(super) fn infer_forward(ir: &mut Ir) -> Result<()> {
 }
 
 /// Without a pipeline there is one stage.
-pub(super) fn assign_phases(ir: &mut Ir, is_pipelined: bool) {
+pub(super) fn assign_phases(ir: &mut Ir, options: &SessionOptions) {
     for node in ir.schedule() {
         let own = &ir[node].provenance;
         let wanted = own.stage.map_or(0, |stage| {
@@ -66,10 +63,10 @@ pub(super) fn assign_phases(ir: &mut Ir, is_pipelined: bool) {
         });
         let bound = earliest(ir, node, |producer| ir[producer].provenance.phase.stage())
             .map_or(0, |(bound, _)| bound);
-        ir[node].provenance.phase = if is_setup(ir, node) {
+        ir[node].provenance.phase = if is_setup(ir, node, options) {
             Phase::Setup
         } else {
-            Phase::Stage(if is_pipelined { wanted.max(bound) } else { 0 })
+            Phase::Stage(if options.pipeline { wanted.max(bound) } else { 0 })
         };
     }
 }

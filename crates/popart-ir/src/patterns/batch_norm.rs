@@ -5,7 +5,8 @@ use std::sync::Arc;
 use popops::arg;
 
 use super::{Miss, Pattern, Rewrite, Stage, require_private};
-use crate::ir::{Emit, Ir, NodeId, ValueId};
+use crate::ir::{Ir, NodeId, ValueId};
+use crate::ops::Emit;
 use crate::ops::{BATCH_NORM, Conv, Elementwise};
 
 pub(super) const PATTERN: Pattern = Pattern { name: "FoldBatchNorm", stage: Stage::Recognize, rewrite };
@@ -35,7 +36,7 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
     {
         return Err(Miss::Declined(format!("`{}` is not a constant", ir[changing].name)));
     }
-    if ir.outputs.iter().any(|output| output.wants_gradient && ir.constant(output.value).is_some()) {
+    if ir.outputs().iter().any(|output| output.wants_gradient && ir.constant(output.value).is_some()) {
         return Err(Miss::Declined("the gradient of a constant is wanted".into()));
     }
     require_private(ir, x, &[node])?;

@@ -1,7 +1,7 @@
 //! Lets an element-wise operation overwrite an input that nothing needs afterwards.
 
 use super::{Miss, Pattern, Rewrite, Stage, require_private};
-use crate::ir::{Ir, NodeId, ValueId};
+use crate::ir::{Ir, NodeId, Phase, ValueId};
 use crate::ops::Fused;
 
 pub(super) const PATTERN: Pattern = Pattern { name: "InPlace", stage: Stage::Memory, rewrite };
@@ -25,6 +25,10 @@ fn owns_memory(ir: &Ir, mut value: ValueId, mut user: NodeId) -> bool {
         else {
             return false;
         };
+        // What is made once serves every micro-batch or iteration.
+        if ir[producer].provenance.phase == Phase::Setup && ir[user].provenance.phase != Phase::Setup {
+            return false;
+        }
         if !ir[producer].op.can_unwind() {
             return !ir[producer].op.is_view(&ir.input_types(producer));
         }

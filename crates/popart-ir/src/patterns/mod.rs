@@ -17,7 +17,7 @@ use rustc_hash::FxHashSet;
 use crate::Result;
 use crate::error::unknown;
 use crate::ir::{Ir, NodeId, Output, Sink, ValueId};
-use crate::ops::Op;
+use crate::ir::{Op, PatternEvent};
 
 /// In the order in which they are tried.
 const PATTERNS: &[Pattern] = &[
@@ -109,18 +109,6 @@ enum Miss {
     Declined(String),
 }
 
-/// A place where a pattern fired, or matched but declined.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct PatternEvent {
-    /// The pattern's name.
-    pub pattern: &'static str,
-    /// The last node of the match.
-    pub node: String,
-    /// Why it did not fire, if it did not.
-    pub declined: Option<String>,
-}
-
 /// A set of patterns to start from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -192,7 +180,7 @@ impl Patterns {
             {
                 ir.events.push(PatternEvent { pattern: PRUNE, node: name, declined: None });
             } else if ir.consumers(result).is_empty() {
-                ir.outputs.push(Output::new(&name, result, Sink::Keep));
+                ir.add_output(Output::new(&name, result, Sink::Keep));
             }
         }
         ir.prune();
@@ -272,10 +260,7 @@ impl Pattern {
 
 /// Declines if the host or autodiff needs `value` itself.
 fn require_unanchored(ir: &Ir, value: ValueId) -> Result<(), Miss> {
-    let anchor = ir
-        .outputs
-        .iter()
-        .find(|output| output.value == value && matches!(output.sink, Sink::Anchor(..) | Sink::Loss));
+    let anchor = ir.outputs_of(value).find(|output| matches!(output.sink, Sink::Anchor(..) | Sink::Loss));
     anchor.map_or(Ok(()), |anchor| Err(Miss::Declined(format!("`{}` is anchored", anchor.name))))
 }
 

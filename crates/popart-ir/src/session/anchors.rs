@@ -3,9 +3,9 @@
 use poplar_sim::{Cx, DType, Data, Engine, Graph, Program, Tensor};
 use popops::arg;
 
-use super::batch::combine;
 use super::inputs::stack;
-use crate::ir::{Combine, Output};
+use super::shares::combine;
+use crate::ir::{Output, Spread};
 use crate::{AnchorKind, Result, SessionOptions};
 
 /// What anchors add before a run's first batch and after its last.
@@ -28,11 +28,8 @@ impl Anchors {
     }
 
     /// An anchor may have the name of an input, or of another anchor.
-    pub(super) fn stream(number: usize, name: &str, replica: usize) -> String {
-        format!(
-            "{name} (anchor {number}{})",
-            if replica == 0 { String::new() } else { format!(" of replica {replica}") }
-        )
+    pub(super) fn stream(number: usize, name: &str) -> String {
+        format!("{name} (anchor {number})")
     }
 
     pub(super) fn add(
@@ -76,9 +73,18 @@ impl Anchors {
         output: &Output,
         kind: AnchorKind,
     ) -> Result<Data> {
-        let sent =
-            (0..options.replicas).map(|replica| engine.drain(&Self::stream(number, &output.name, replica)));
-        let (sent, count) = (sent.collect::<Result<Vec<_>, _>>()?, options.data_flow.batches_per_step);
+        let stream = Self::stream(number, &output.name);
+        let copies = (0..options.copies()).map(|copy| engine.drain_replica(copy, &stream));
+        let copies = copies.collect::<Result<Vec<_>, _>>()?;
+        let of_replica = |shards: &[Vec<Data>]| {
+            let joined = |item: usize| {
+                let shares: Vec<_> = shards.iter().map(|items| items[item].clone()).collect();
+                combine(&shares, output.over_shards.map_or(Spread::Whole, Spread::Split))
+            };
+            (0..shards[0].len()).map(joined).collect::<Result<Vec<_>>>()
+        };
+        let sent = copies.chunks(options.tensor_parallel).map(of_replica).collect::<Result<Vec<_>>>()?;
+        let count = options.data_flow.batches_per_step;
         let mut batches = sent.concat();
         if sends_all(options) {
             // A value that is the same in all micro-batches is sent once, but counts for each.
@@ -87,11 +93,11 @@ impl Anchors {
                 let parts = sent.iter().flat_map(|items| {
                     items[batch * each..][..each].iter().cycle().take(options.accumulation)
                 });
-                combine(&parts.cloned().collect::<Vec<_>>(), output.combine)
+                combine(&parts.cloned().collect::<Vec<_>>(), output.over_parts)
             };
             batches = (0..count).map(of_batch).collect::<Result<_>>()?;
             match kind {
-                AnchorKind::Sum => return combine(&batches, Combine::Sum),
+                AnchorKind::Sum => return combine(&batches, Spread::Partial),
                 AnchorKind::EveryN(period) => {
                     batches = batches.into_iter().skip(period - 1).step_by(period).collect()
                 }

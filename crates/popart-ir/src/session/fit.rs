@@ -3,9 +3,9 @@
 use poplar_sim::{DType, Profile};
 use tracing::subscriber::{NoSubscriber, with_default};
 
-use super::batch::batched_inputs;
 use super::compile::Compiled;
 use super::inputs;
+use crate::options::batched_inputs;
 use crate::{Array, Model, Result, SessionOptions, VirtualGraphMode};
 
 /// The memory proportions that are tried.
@@ -20,6 +20,8 @@ const WORTHWHILE: f64 = 0.95;
 pub enum Setting {
     /// The target's IPUs.
     Ipus(usize),
+    /// As [`SessionOptions::tensor_parallel`].
+    TensorParallel(usize),
     /// As [`SessionOptions::pipeline`].
     Pipeline(bool),
     /// As [`SessionOptions::accumulate`].
@@ -76,8 +78,9 @@ pub struct Fit {
 
 impl SessionOptions {
     /// Finds settings with which `model` fits: a lower memory proportion, f16 partials, recomputation and
-    /// accumulation, and only if those do not suffice, twice the IPUs. Of those that fit, it takes the one with f32
-    /// partials if it can, and then with the fewest cycles. `progress` sees each attempt.
+    /// accumulation, and only if those do not suffice, more IPUs. If one node is too large for an IPU, those work in
+    /// parallel on it. Of the attempts that fit on the fewest IPUs, it takes the one with f32 partials if it can, and
+    /// then with the fewest cycles. `progress` sees each attempt.
     pub fn fit(
         &self,
         model: &Model,
@@ -102,6 +105,7 @@ impl SessionOptions {
         for &change in changes {
             match change {
                 Setting::Ipus(ipus) => self.target.ipus = ipus,
+                Setting::TensorParallel(shards) => self.tensor_parallel = shards,
                 Setting::Pipeline(pipeline) => self.pipeline = pipeline,
                 Setting::Accumulate(count) => self.accumulation = count,
                 Setting::Recompute(recompute) => self.recompute = recompute,
@@ -112,10 +116,11 @@ impl SessionOptions {
         self
     }
 
-    fn settings(&self) -> [Setting; 6] {
+    fn settings(&self) -> [Setting; 7] {
         let (partials, proportion) = self.matmul.settings();
         [
             Setting::Ipus(self.target.ipus),
+            Setting::TensorParallel(self.tensor_parallel),
             Setting::Pipeline(self.pipeline),
             Setting::Accumulate(self.accumulation),
             Setting::Recompute(self.recompute),
@@ -143,12 +148,13 @@ impl Attempt {
     }
 
     /// Less is better.
-    fn rank(&self) -> (bool, bool, u64, usize) {
+    fn rank(&self) -> (bool, usize, bool, u64, usize) {
         let loses_precision = self.changes.contains(&Setting::Partials(DType::F16));
+        let ipus = self.changes.iter().find_map(|&change| if let Setting::Ipus(ipus) = change { Some(ipus) } else { None });
         if self.fits {
-            (false, loses_precision, self.cycles, self.changes.len())
+            (false, ipus.unwrap_or(0), loses_precision, self.cycles, self.changes.len())
         } else {
-            (true, false, self.max_tile_bytes, self.changes.len())
+            (true, 0, false, self.max_tile_bytes, self.changes.len())
         }
     }
 }
@@ -189,8 +195,7 @@ impl Search<'_> {
         match self.compile(&changes) {
             Ok(compiled) => Some(self.record(changes, compiled.executable.profile())),
             Err(error) => {
-                let reason = error.to_string();
-                self.limits.extend((!self.limits.contains(&reason)).then_some(reason));
+                self.limit(error.to_string());
                 self.attempts.push((changes, None));
                 None
             }
@@ -209,6 +214,9 @@ impl Search<'_> {
     fn run(&mut self) -> Result<Attempt> {
         let compiled = self.compile(&[])?;
         let has_batch_norm = compiled.ir.ops().any(|(_, kind)| kind == "BatchNorm");
+        let sources = compiled.ir.value_ids().filter(|&value| compiled.ir.producer(value).is_none() && compiled.ir.is_used(value));
+        let sizes = sources.map(|source| &compiled.ir[source].ty).map(|ty| (ty.len() * ty.dtype.size()) as u64);
+        let largest = sizes.max().unwrap_or(0);
         let first = self.record(Vec::new(), compiled.executable.profile());
         drop(compiled);
         if first.fits {
@@ -220,38 +228,75 @@ impl Search<'_> {
         } else {
             self.micro_batch_counts()?
         };
-        let (target, mut closest) = (&self.base.target, u64::MAX);
-        let can_shard =
-            self.base.virtual_graph_mode == VirtualGraphMode::Auto && self.model.annotated_ipus() == 0;
-        let mut ipus = target.ipus;
-        loop {
-            let is_last =
-                !can_shard || ipus * 2 > MAX_IPUS || target.clone().with_ipus(ipus * 2).validate().is_err();
-            let capacity = target.tile_bytes.saturating_mul((ipus * target.tiles_per_ipu) as u64);
-            if is_last || first.variable_bytes <= capacity {
-                self.search_on(ipus, &counts);
-                let best = self.best();
-                if best.fits {
-                    return Ok(self.without_needless_changes());
-                }
-                let limit = if !can_shard {
-                    "the model's nodes are not placed automatically, so more IPUs would stay empty".into()
-                } else if is_last {
-                    format!("more than {ipus} IPUs are not tried")
-                } else if best.max_tile_bytes as f64 > WORTHWHILE * closest as f64 {
-                    format!(
-                        "{ipus} IPUs do little better than {}, since one node cannot span several",
-                        ipus / 2
-                    )
-                } else {
-                    (closest, ipus) = (best.max_tile_bytes, ipus * 2);
-                    continue;
-                };
-                self.limits.push(limit);
-                return Ok(best);
+        let ipu_bytes = self.base.target.tile_bytes.saturating_mul(self.base.target.tiles_per_ipu as u64);
+        let fewest = first.variable_bytes.div_ceil(ipu_bytes) as usize;
+        let given = self.base.tensor_parallel;
+        let doubled = std::iter::successors(Some(given), |shards| Some(shards * 2));
+        let replicas = self.base.replicas;
+        let mut closest = u64::MAX;
+        for shards in doubled.take_while(|&shards| shards == given || shards * replicas <= MAX_IPUS) {
+            // No number of IPUs helps while a single tensor is larger than one.
+            if largest / (shards / given) as u64 > ipu_bytes && shards * 2 * replicas <= MAX_IPUS {
+                continue;
             }
-            ipus *= 2;
+            if self.add_ipus(shards, fewest, &counts) {
+                self.limits.retain(|limit| !limit.contains("IPUs"));
+                return Ok(self.without_needless_changes());
+            }
+            let reached = self.best().max_tile_bytes;
+            if reached as f64 > WORTHWHILE * closest as f64 {
+                self.limit(format!("tensor parallelism over {shards} IPUs does little better than over {}", shards / 2));
+                break;
+            }
+            closest = reached;
         }
+        Ok(self.best())
+    }
+
+    fn limit(&mut self, reason: String) {
+        self.limits.extend((!self.limits.contains(&reason)).then_some(reason));
+    }
+
+    /// Doubles the IPUs until the model fits, and then bisects for the fewest. Fewer than `fewest` cannot hold its variables.
+    fn add_ipus(&mut self, shards: usize, fewest: usize, counts: &[usize]) -> bool {
+        let base = self.base;
+        let can_shard = base.virtual_graph_mode == VirtualGraphMode::Auto && self.model.annotated_ipus() == 0;
+        // A stretch of the model takes one IPU for each shard of each replica.
+        let unit = base.replicas * shards;
+        let exists = |stretches: &usize| stretches * unit <= MAX_IPUS && base.target.clone().with_ipus(stretches * unit).validate().is_ok();
+        let given = if can_shard { base.target.ipus.div_ceil(unit) } else { base.ipus_per_copy() };
+        let most = (given..).take_while(|stretches| can_shard && exists(stretches)).last().unwrap_or(given);
+        let fits_on = |search: &mut Self, stretches: usize| {
+            search.search_on(&[Setting::Ipus(stretches * unit), Setting::TensorParallel(shards)], stretches > 1, counts)
+        };
+
+        let mut too_few = fewest.div_ceil(unit).clamp(given, most) - 1;
+        let (mut stretches, mut step, mut closest) = (too_few + 1, too_few / 8 + 1, u64::MAX);
+        loop {
+            let tried = self.attempts.len();
+            if fits_on(self, stretches) {
+                break;
+            }
+            let needs = self.attempts[tried..].iter().filter_map(|(_, attempt)| Some(attempt.as_ref()?.max_tile_bytes));
+            let reached = needs.min().unwrap_or(u64::MAX);
+            let has_doubled = stretches >= 2 * too_few;
+            if !can_shard {
+                self.limit("the model's nodes are not placed automatically, so more IPUs would stay empty".into());
+                return false;
+            } else if stretches == most {
+                self.limit(format!("more than {} IPUs are not tried", most * unit));
+                return false;
+            } else if has_doubled && reached as f64 > WORTHWHILE * closest as f64 {
+                self.limit(format!("{} IPUs do little better than {}", stretches * unit, too_few * unit));
+                return false;
+            }
+            (too_few, closest) = (stretches, reached);
+            stretches = (stretches + step).min(most);
+            step = (4 * step).min(stretches);
+        }
+        // The attempts are recorded as they are made.
+        let _ = Vec::from_iter(too_few + 1..stretches).partition_point(|&between| !fits_on(self, between));
+        true
     }
 
     /// The numbers of micro-batches that divide a replica's share of the batch, from the base's own upward.
@@ -271,27 +316,29 @@ impl Search<'_> {
         Ok(counts)
     }
 
-    fn search_on(&mut self, ipus: usize, counts: &[usize]) {
-        let plain = [Setting::Ipus(ipus)];
-        if self.fitting(&plain, &[]).is_some() {
-            return;
+    /// Whether any remedy makes the model fit on the machine that the `plain` changes give.
+    fn search_on(&mut self, plain: &[Setting], can_pipeline: bool, counts: &[usize]) -> bool {
+        if self.fitting(plain, &[]).is_some() {
+            return true;
         }
         // The remedies that cost least on their own come first.
-        self.shrink_products(&plain);
+        let mut fits = self.shrink_products(plain).is_some();
         let most = Setting::Accumulate(counts[counts.len() - 1]);
         let can_recompute = self.base.training.is_some() && !self.base.recompute;
         for recompute in [self.base.recompute].into_iter().chain(can_recompute.then_some(true)) {
-            let mut changes = vec![plain[0], Setting::Recompute(recompute), most];
+            let mut changes = [plain, &[Setting::Recompute(recompute), most]].concat();
             if self.attempt(&changes).is_none() {
                 changes.pop();
             }
             if let Some(attempt) = self.shrink_products(&changes) {
                 self.use_fewer_micro_batches(&attempt.changes, counts);
-                if ipus > self.base.replicas && counts.len() > 1 {
+                if can_pipeline && counts.len() > 1 {
                     self.attempt(&[&attempt.changes[..], &[Setting::Pipeline(true)]].concat());
                 }
+                fits = true;
             }
         }
+        fits
     }
 
     /// The first attempt that fits, as matrix products are given less and less room.
@@ -320,7 +367,7 @@ impl Search<'_> {
     fn without_needless_changes(&mut self) -> Attempt {
         loop {
             let best = self.best();
-            for &change in best.changes.iter().filter(|change| !matches!(change, Setting::Ipus(_))) {
+            for &change in best.changes.iter().filter(|change| !matches!(change, Setting::Ipus(_) | Setting::TensorParallel(_))) {
                 self.attempt(&best.changes_but(change));
             }
             if self.best().changes == best.changes {

@@ -1,14 +1,23 @@
 //! Checks the arrays that a run is given.
 
+use indexmap::IndexMap;
 use poplar_sim::half::f16;
 use poplar_sim::{DType, Data, ensure};
+use rustc_hash::FxHashMap;
 
+use super::compile::Compiled;
+use super::shares::share;
 use crate::error::unknown;
+use crate::ir::{PART_NUMBER, RANDOM_SEED};
 use crate::{Array, Error, Model, Result, SessionOptions};
 
 pub(super) fn find<'a>(inputs: &'a [(&str, Array)], name: &str) -> Result<&'a Array> {
     let found = inputs.iter().find(|(given, _)| *given == name);
-    found.map(|(_, array)| array).ok_or_else(|| Error::invalid(format!("input `{name}`"), "has no values"))
+    found.map(|(_, array)| array).ok_or_else(|| missing(name))
+}
+
+fn missing(name: &str) -> Error {
+    Error::invalid(format!("input `{name}`"), "has no values")
 }
 
 /// One array for each of the model's inputs, converted if nothing but precision is lost, and those of the loss.
@@ -17,30 +26,59 @@ pub(super) fn in_declared_types<'a>(
     options: &SessionOptions,
     inputs: &[(&'a str, Array)],
 ) -> Result<Vec<(&'a str, Array)>> {
-    let needed = || model.inputs().iter().map(|input| &*input.name).chain(options.loss_inputs());
-    let mut converted: Vec<(&str, Array)> = Vec::new();
+    let mut needed: IndexMap<_, _> = model.inputs().iter().map(|input| (&*input.name, input.element_type)).collect();
+    options.loss_inputs().for_each(|name| _ = needed.entry(name).or_default());
+    let mut converted = IndexMap::new();
     for (name, array) in inputs {
         let (place, given) = (format!("input `{name}`"), array.element_type());
-        if needed().all(|needed| needed != *name) {
-            return Err(unknown("input", name, needed()));
-        }
-        ensure!(find(&converted, name).is_err(), place, "is given twice");
-        let declared = model
-            .inputs()
-            .iter()
-            .find(|input| input.name == *name)
-            .and_then(|input| input.element_type)
-            .unwrap_or(given);
+        let declared = needed.get(name).ok_or_else(|| unknown("input", name, needed.keys().copied()))?.unwrap_or(given);
+        ensure!(!converted.contains_key(name), place, "is given twice");
         if declared != given && declared == DType::F16.into() {
             check_fits_half(name, array, false)?;
         }
-        converted.push((name, array.convert(declared).map_err(|error| error.within(&place))?));
+        converted.insert(*name, array.convert(declared).map_err(|error| error.within(&place))?);
         if declared != given {
             tracing::warn!("{place} is {declared}, so its {given} values are converted");
         }
     }
-    needed().try_for_each(|name| find(&converted, name).map(drop))?;
-    Ok(converted)
+    let absent = needed.keys().find(|name| !converted.contains_key(**name));
+    absent.map_or_else(|| Ok(converted.into_iter().collect()), |name| Err(missing(name)))
+}
+
+/// What the streams need for one batch, in order: the copy of the program, the stream, and the values.
+pub(super) fn stream_items<'a>(
+    compiled: &'a Compiled,
+    options: &SessionOptions,
+    batch: &[(&str, Array)],
+    seed: u64,
+) -> Result<Vec<(usize, &'a str, Data)>> {
+    let arrays: FxHashMap<_, _> = batch.iter().map(|(name, array)| (*name, array)).collect();
+    let (parts, shards) = (options.parts(), options.tensor_parallel);
+    let mut items = Vec::new();
+    for feed in &compiled.feeds {
+        let input = &compiled.ir[feed.input];
+        let name = &*input.name;
+        let convert = |array: &&Array| {
+            if input.ty.dtype == DType::F16 && options.engine.chosen_half_overflow().is_none() {
+                check_fits_half(name, array, compiled.ir.mask_inputs.contains(name))?;
+            }
+            array.to_device(input.ty.dtype).map_err(|error| error.within(format!("input `{name}`")))
+        };
+        let whole = arrays.get(name).map(convert).transpose()?;
+        for part in 0..parts {
+            let of_part = match (&whole, name) {
+                (Some(whole), _) => share(whole, input.part, part, parts)?,
+                (None, RANDOM_SEED) => [seed, part as u64].into(),
+                (None, PART_NUMBER) => Data::scalar(part as u32),
+                (None, _) => return Err(missing(name)),
+            };
+            for shard in 0..shards {
+                let copy = part / options.accumulation * shards + shard;
+                items.push((copy, &*feed.stream, share(&of_part, input.shard, shard, shards)?));
+            }
+        }
+    }
+    Ok(items)
 }
 
 /// Refuses a value that f16 would clamp. A mask loses nothing by that.

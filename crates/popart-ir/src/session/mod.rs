@@ -1,16 +1,13 @@
 //! Compiles a model for the shapes that it is given, and runs it.
 
 mod anchors;
-mod batch;
 mod checkpoint;
 mod compile;
-mod data_flow;
 mod fit;
 mod inputs;
-mod options;
-mod replica;
+mod program;
 mod restore;
-mod shapes;
+mod shares;
 mod short_batch;
 mod training;
 
@@ -18,18 +15,14 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anchors::Anchors;
-pub(crate) use batch::Parts;
 use compile::Compiled;
-pub use data_flow::{AnchorKind, DataFlow};
 pub use fit::{Attempt, Fit, Setting, SettingCost};
 use indexmap::IndexMap;
-pub use options::{SessionOptions, VirtualGraphMode};
-use poplar_sim::{DType, Data, Engine, HalfOverflow, Profile, ensure, scramble};
+use poplar_sim::{Data, Engine, HalfOverflow, Profile, ensure, scramble};
 pub use training::TrainingSession;
 
-use crate::import::RANDOM_SEED;
 use crate::ir::Sink;
-use crate::{Array, Ir, Model, Result};
+use crate::{Array, Ir, Model, Result, SessionOptions};
 
 /// A model on a simulated device.
 ///
@@ -119,7 +112,8 @@ impl Session {
         let (options, runs) = (&self.options.clone(), self.runs);
         let count = options.data_flow.batches_per_step;
         let batches = inputs::batches(&inputs::in_declared_types(&self.model, options, inputs)?, count)?;
-        let (Compiled { ir, feeds, .. }, engine) = self.loaded(&batches[0])?;
+        let (compiled, engine) = self.loaded(&batches[0])?;
+        let ir = &compiled.ir;
         let mut items = Vec::new();
         for (number, batch) in (0..count).map(|number| (number, &batches[number % batches.len()])) {
             for (name, _) in &ir.bound_inputs {
@@ -131,32 +125,15 @@ impl Session {
             }
             let seed = scramble(options.engine.current_seed())
                 ^ runs.wrapping_mul(count as u64).wrapping_add(number as u64);
-            for part in 0..ir.parts.count {
-                let arrays = ir.parts.part(batch, part)?;
-                for feed in feeds.iter().filter(|feed| feed.replica == part / options.accumulation) {
-                    let input = &ir[feed.input];
-                    if input.ty.dtype == DType::F16 && options.engine.chosen_half_overflow().is_none() {
-                        let is_mask = ir.mask_inputs.contains(&feed.input);
-                        inputs::check_fits_half(&input.name, inputs::find(&arrays, &input.name)?, is_mask)?;
-                    }
-                    let values = match &*input.name {
-                        RANDOM_SEED => Ok([seed, part as u64].into()),
-                        name => inputs::find(&arrays, name)?.to_device(input.ty.dtype),
-                    };
-                    items.push((
-                        &feed.stream,
-                        values.map_err(|error| error.within(format!("input `{}`", input.name)))?,
-                    ));
-                }
-            }
+            items.extend(inputs::stream_items(compiled, options, batch, seed)?);
         }
-        items.into_iter().try_for_each(|(stream, values)| engine.feed(stream, values))?;
+        items.into_iter().try_for_each(|(copy, stream, values)| engine.feed_replica(copy, stream, values))?;
         engine.reseed(runs);
         let had_overflowed = engine.first_overflow().is_some();
         let result = engine.run(0);
 
         let mut anchors = Vec::new();
-        for (number, output) in ir.outputs.iter().enumerate().filter(|_| result.is_ok()) {
+        for (number, output) in ir.outputs().iter().enumerate().filter(|_| result.is_ok()) {
             let Sink::Anchor(kind, element_type) = output.sink else { continue };
             let values = Anchors::collect(engine, options, number, output, kind)?;
             anchors.push((output.name.clone(), Array::from(values).convert(element_type)?));
@@ -210,6 +187,7 @@ impl Session {
             let overflow = self.options.engine.chosen_half_overflow().unwrap_or(natural);
             let options = self.options.engine.half_overflow(overflow);
             let mut engine = Engine::with_options(compiled.executable.clone(), options)?;
+            compiled.load_shards(&mut engine)?;
             for (name, values) in self.parked.iter().filter(|(name, _)| compiled.state.contains_key(*name)) {
                 compiled.write(&mut engine, name, values)?;
             }
@@ -233,7 +211,7 @@ impl Session {
         let mut state = self.parked.clone();
         if let (Some(compiled), Some(engine)) = (&self.compiled, &self.engine) {
             for name in compiled.state.keys() {
-                state.insert(name.clone(), engine.read(name)?);
+                state.insert(name.clone(), compiled.read(engine, name)?);
             }
         }
         Ok(state)

@@ -6,8 +6,8 @@
 use indexmap::IndexMap;
 use poplar_sim::{Data, ensure};
 
-use super::batch::batched_inputs;
 use super::inputs;
+use crate::options::batched_inputs;
 use crate::training::KEPT_ROWS;
 use crate::{Array, Error, Result, Session, SessionOptions};
 
@@ -138,7 +138,7 @@ fn options_for(usual: &SessionOptions, Sizes { given, full }: Sizes) -> SessionO
     if !given.is_multiple_of(usual.parts()) {
         let divides = |parts: &usize| given.is_multiple_of(*parts) && given / parts <= full / usual.parts();
         options.accumulation = (1..given).find(divides).unwrap_or(given);
-        options.target.ipus = usual.ipus_per_replica();
+        options.target.ipus = usual.target.ipus / usual.replicas;
         options.replicas = 1;
         options.pipeline = false;
     }

@@ -1,7 +1,8 @@
 //! What a classifier's output holds, as far as the nodes before it tell.
 
 use crate::Result;
-use crate::ir::{Emit, Ir, NodeId, ValueId};
+use crate::ir::{Ir, NodeId, ValueId};
+use crate::ops::Emit;
 use crate::ops::{Cast, Conv, MatMul, Softmax, Transpose};
 
 /// Whether a node only picks, moves or converts the elements of its first input.

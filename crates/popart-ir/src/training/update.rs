@@ -1,269 +1,241 @@
-//! The optimizer's step on the device. Each weight is updated where it lies, with its state beside it.
+//! The optimizer's step, as nodes. Each weight is updated where it lies, with its state beside it.
 
-use std::collections::BTreeMap;
-
-use poplar_sim::{Cx, DType, Data, Graph, Program, Result, Tensor};
-use popops::{Expr, ReduceOp, arg, map, map_in_place};
+use indexmap::IndexMap;
+use poplar_sim::{DType, Data, ReplicaGroups};
+use popops::{Expr, ReduceOp, arg};
 
 use super::Optimizer;
 use super::optimizer::Method;
+use crate::Result;
+use crate::ir::{Ir, Origin, Phase, Provenance, Type, ValueId};
+use crate::ops::{AllReduce, Assign, Emit, LaidOutLike, Reduce, Sum};
 
 pub(crate) const LEARNING_RATE: &str = "learningRate___";
 /// `1 - beta^steps` for each of Adam's moments, by which it is too small at first.
 pub(crate) const BIASES: [&str; 2] = ["Bias1___", "Bias2___"];
 /// What comes before a weight's name in the names of its state.
 pub(crate) const MOMENTS: [&str; 2] = ["Accl1___", "Accl2___"];
-/// What comes before a weight's name in that of its f16 copy, where the optimizer keeps it in f32.
-pub(crate) const HALF_COPY: &str = "Half___";
-const REPLICA: &str = "___replica";
-pub(crate) const RESERVED: [&str; 9] = [
-    LEARNING_RATE,
-    BIASES[0],
-    BIASES[1],
-    MOMENTS[0],
-    MOMENTS[1],
-    HALF_COPY,
-    "Loss___",
-    super::KEPT_ROWS,
-    REPLICA,
-];
+/// What comes before the name of an f16 weight in that of the optimizer's copy in f32.
+pub(crate) const MASTER: &str = "Master___";
+pub(crate) const RESERVED: [&str; 8] =
+    [LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], MASTER, "Loss___", super::KEPT_ROWS];
 
-pub(crate) struct Update<'a> {
-    pub name: &'a str,
-    pub weight: Tensor,
-    pub gradient: Tensor,
+pub(crate) struct Update {
+    pub weight: ValueId,
+    pub gradient: ValueId,
     pub ipu: usize,
     /// The first values of a master copy in f32, if the weight has too few digits for small updates.
     pub master: Option<Data>,
 }
 
 /// A number that every weight's update uses.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 enum Factor {
     Constant(f64),
-    OnDevice(Tensor),
+    OnDevice(ValueId),
+}
+
+struct Factors {
+    /// What gradients are multiplied by.
+    gradient: Factor,
+    learning_rate: Factor,
+    /// For Adam, the correction of each moment's bias.
+    corrections: Vec<Factor>,
 }
 
 /// Builds an expression and the list of its arguments together. Everything is read as f32.
 #[derive(Default)]
-struct Args(Vec<Tensor>);
+struct Args(Vec<ValueId>);
 
 impl Args {
-    fn tensor(&mut self, tensor: &Tensor) -> Expr {
-        self.0.push(tensor.clone());
-        arg(self.0.len() - 1).cast(DType::F32)
+    fn value(&mut self, value: ValueId) -> Expr {
+        if !self.0.contains(&value) {
+            self.0.push(value);
+        }
+        arg(self.0.iter().take_while(|&&other| other != value).count()).cast(DType::F32)
     }
 
-    fn factor(&mut self, factor: &Factor) -> Expr {
+    fn factor(&mut self, factor: Factor) -> Expr {
         match factor {
-            Factor::Constant(value) => (*value).into(),
-            Factor::OnDevice(tensor) => self.tensor(tensor),
+            Factor::Constant(number) => number.into(),
+            Factor::OnDevice(value) => self.value(value),
         }
     }
 }
 
-fn compute(cx: &mut Cx<'_>, expr: impl FnOnce(&mut Args) -> Expr) -> Result<Tensor> {
-    let mut args = Args::default();
-    map(cx, &expr(&mut args), &args.0.iter().collect::<Vec<_>>())
-}
-
-/// Overwrites `tensor` with an expression of its old value.
-fn assign(cx: &mut Cx<'_>, tensor: &Tensor, expr: impl FnOnce(Expr, &mut Args) -> Expr) -> Result<()> {
-    let mut args = Args::default();
-    let expr = expr(args.tensor(tensor), &mut args).cast(tensor.dtype());
-    map_in_place(cx, &expr, &args.0.iter().collect::<Vec<_>>())
-}
-
-fn sum_of_squares(cx: &mut Cx<'_>, tensor: &Tensor, scale: f64) -> Result<Tensor> {
-    let squares = compute(cx, |args| (args.tensor(tensor) * scale).pow(2))?;
-    popops::reduce(cx, &squares.flatten(), &[0], ReduceOp::Sum)
-}
-
-/// The name by which the host reaches a replica's copy of some state.
-pub(crate) fn host_name(name: &str, replica: usize) -> String {
-    if replica == 0 { name.into() } else { format!("{name}{REPLICA}{replica}") }
-}
-
-/// Makes `tensor` last from step to step, and lets the host save and restore it.
-pub(crate) fn keep(graph: &Graph, name: &str, replica: usize, tensor: &Tensor) -> Result<()> {
-    graph.create_host_read(&host_name(name, replica), tensor)?;
-    graph.create_host_write(&host_name(name, replica), tensor)
-}
-
-/// Appends one step to `program`, and returns the names of the optimizer's state. `ipus` has a graph for each IPU.
-pub(crate) fn lower(
-    optimizer: &Optimizer,
-    updates: &[Update<'_>],
-    ipus: &[Graph],
-    replica: usize,
-    program: &mut Program,
-) -> Result<Vec<String>> {
+/// Adds one step, and gives each weight with its new value. `shards` are those over which some weights are split.
+pub(crate) fn add(ir: &mut Ir, optimizer: &Optimizer, updates: &[Update], shards: ReplicaGroups) -> Result<Vec<(ValueId, ValueId)>> {
     let Some(first) = updates.first() else { return Ok(Vec::new()) };
-    let mut builder = Builder { optimizer, replica, state: Vec::new() };
-    let shared = builder.factors(updates, ipus, first.ipu, program)?;
-    // Each IPU gets its own copy, so that IPUs meet once and not for every weight.
-    let mut by_ipu = BTreeMap::from([(first.ipu, shared.clone())]);
-    for update in updates {
-        let cx = &mut Cx::new(&ipus[update.ipu].scoped(&format!("update {}", update.name)), program);
-        cx.note_kind("WeightUpdate");
-        if let std::collections::btree_map::Entry::Vacant(entry) = by_ipu.entry(update.ipu) {
-            let copy = |factor: &Factor| match factor {
-                Factor::OnDevice(tensor) => popops::cast(cx, tensor, DType::F32).map(Factor::OnDevice),
-                constant => Ok(constant.clone()),
-            };
-            entry.insert(shared.iter().map(copy).collect::<Result<_>>()?);
-        }
-        builder.update(cx, update, &by_ipu[&update.ipu])?;
-    }
-    Ok(builder.state)
+    let provenance = Provenance { name: "optimizer".into(), ipu: first.ipu, phase: Phase::Update, ..Provenance::default() };
+    let mut step = Step { ir, optimizer, shards, provenance };
+    let factors = step.factors(updates)?;
+    updates.iter().map(|update| Ok((update.weight, step.update(update, &factors)?))).collect()
 }
 
-struct Builder<'a> {
+struct Step<'a> {
+    ir: &'a mut Ir,
     optimizer: &'a Optimizer,
-    replica: usize,
-    state: Vec<String>,
+    shards: ReplicaGroups,
+    provenance: Provenance,
 }
 
-impl Builder<'_> {
-    fn add_state(&mut self, graph: &Graph, name: String, tensor: Tensor, value: Data) -> Result<Tensor> {
-        graph.set_initial_value(
-            &tensor,
-            if value.len() == 1 { value.splat(tensor.shape())? } else { value },
-        )?;
-        keep(graph, &name, self.replica, &tensor)?;
-        self.state.push(name);
-        Ok(tensor)
+impl Emit for Step<'_> {
+    fn ir(&self) -> &Ir {
+        self.ir
     }
 
-    /// What to multiply gradients by, the learning rate, and for Adam the correction of each moment's bias.
-    fn factors(
-        &mut self,
-        updates: &[Update<'_>],
-        ipus: &[Graph],
-        home: usize,
-        program: &mut Program,
-    ) -> Result<Vec<Factor>> {
-        let (optimizer, graph) = (self.optimizer, ipus[home].scoped("optimizer"));
+    fn sink(&mut self) -> (&mut Ir, &Provenance) {
+        (self.ir, &self.provenance)
+    }
+}
+
+impl Step<'_> {
+    fn compute(&mut self, expr: impl FnOnce(&mut Args) -> Expr) -> Result<ValueId> {
+        let mut args = Args::default();
+        self.map(expr(&mut args), &args.0)
+    }
+
+    /// Overwrites `variable` with an expression of its old value.
+    fn assign(&mut self, variable: ValueId, expr: impl FnOnce(Expr, &mut Args) -> Expr) -> Result<ValueId> {
+        let mut args = Args::default();
+        let expr = expr(args.value(variable), &mut args).cast(self.dtype(variable));
+        self.add(Assign { kind: "WeightUpdate", expr }, &args.0)
+    }
+
+    fn sum(&mut self, value: ValueId) -> Result<ValueId> {
+        let flat = self.reshaped(value, &[self.ty(value).len()])?;
+        self.add(Reduce { op: ReduceOp::Sum, axes: vec![0], keep_dims: false }, &[flat])
+    }
+
+    fn sum_of_squares(&mut self, value: ValueId, scale: f64) -> Result<ValueId> {
+        let squares = self.compute(|args| (args.value(value) * scale).pow(2))?;
+        self.sum(squares)
+    }
+
+    /// Completes sums over a weight, if this is only a shard of it.
+    fn over_shards(&mut self, is_sharded: bool, sums: &[ValueId]) -> Result<Vec<ValueId>> {
+        if is_sharded { self.add_with_outputs(AllReduce(self.shards), sums) } else { Ok(sums.to_vec()) }
+    }
+
+    fn scalar_state(&mut self, name: &str, first: f32) -> ValueId {
+        self.ir.add_value(name, Type::new(DType::F32, &[]), Origin::Weight(Data::scalar(first)))
+    }
+
+    /// State in f32 that lies beside `weight`. Without `first` values it begins at zero.
+    fn state_of(&mut self, weight: ValueId, prefix: &str, first: Option<Data>) -> Result<ValueId> {
+        let own = self.ir[weight].clone();
+        let Origin::Weight(all_shards) = &own.origin else { unreachable!("only a weight is updated") };
+        let first = first.map_or_else(|| Data::zeros(DType::F32, all_shards.shape()), Ok)?;
+        let ty = Type::new(DType::F32, &own.ty.shape);
+        let state = self.ir.add_value(&format!("{prefix}{}", own.name), ty, Origin::Weight(first));
+        self.ir[state].shard = own.shard;
+        self.ir[state].laid_out_like = Some(weight);
+        Ok(state)
+    }
+
+    fn factors(&mut self, updates: &[Update]) -> Result<Factors> {
+        let optimizer = self.optimizer;
         let unscale = 1.0 / f64::from(optimizer.loss_scaling);
-        let mut factors = vec![Factor::Constant(unscale), Factor::Constant(optimizer.learning_rate.into())];
+        let mut gradient = Factor::Constant(unscale);
         if let Some(limit) = optimizer.clip_norm.map(f64::from) {
-            let of_update = |update: &Update<'_>| {
-                sum_of_squares(
-                    &mut Cx::new(&ipus[update.ipu].scoped("optimizer"), program),
-                    &update.gradient,
-                    unscale,
-                )
-                .map(|sum| sum.flatten())
-            };
-            let sums = Tensor::concat(&updates.iter().map(of_update).collect::<Result<Vec<_>>>()?, 0)?;
-            let cx = &mut Cx::new(&graph, program);
-            let total = popops::reduce(cx, &sums, &[0], ReduceOp::Sum)?;
-            factors[0] = Factor::OnDevice(compute(cx, |args| {
-                limit / args.tensor(&total).sqrt().max(limit) * unscale
-            })?);
+            let squares = self.squared_length(updates, unscale)?;
+            gradient = Factor::OnDevice(self.compute(|args| limit / args.value(squares).sqrt().max(limit) * unscale)?);
         }
-        let mut scalar = |name: &str, value: Data| {
-            self.add_state(&graph, name.into(), graph.add_linear_variable(value.dtype(), &[], name)?, value)
+        let learning_rate = match optimizer.method {
+            Method::ConstSgd => Factor::Constant(optimizer.learning_rate.into()),
+            _ => Factor::OnDevice(self.scalar_state(LEARNING_RATE, optimizer.learning_rate)),
         };
-        if optimizer.method != Method::ConstSgd {
-            factors[1] = Factor::OnDevice(scalar(LEARNING_RATE, Data::scalar(optimizer.learning_rate))?);
-        }
-        for (name, beta) in
-            BIASES.into_iter().zip(optimizer.betas.map(f64::from)).filter(|_| !optimizer.is_sgd())
-        {
+        let mut corrections = Vec::new();
+        for (name, beta) in BIASES.into_iter().zip(optimizer.betas.map(f64::from)).filter(|_| !optimizer.is_sgd()) {
             // The moment of a gradient that is always 1. A power would cost thousands of cycles.
-            let (cx, bias) = (&mut Cx::new(&graph, program), scalar(name, Data::scalar(0.0_f32))?);
-            assign(cx, &bias, |old, _| old * beta + (1.0 - beta))?;
-            factors.push(Factor::OnDevice(compute(cx, |args| 1.0 / args.tensor(&bias))?));
+            let old = self.scalar_state(name, 0.0);
+            let bias = self.assign(old, |old, _| old * beta + (1.0 - beta))?;
+            corrections.push(Factor::OnDevice(self.compute(|args| 1.0 / args.value(bias))?));
         }
-        Ok(factors)
+        Ok(Factors { gradient, learning_rate, corrections })
     }
 
-    fn update(&mut self, cx: &mut Cx<'_>, update: &Update<'_>, factors: &[Factor]) -> Result<()> {
-        let Some(values) = update.master.clone() else {
-            return self.step(cx, update, &update.weight, factors);
-        };
-        let master = cx.add_variable_like(&update.weight, DType::F32, "Master___")?;
-        let master = self.add_state(cx, update.name.into(), master, values)?;
-        self.step(cx, update, &master, factors)?;
-        map_in_place(cx, &arg(1).cast(DType::F16), &[&update.weight, &master])
+    /// Of all gradients together. Each IPU first adds up its own, so that IPUs meet once and not for every weight.
+    fn squared_length(&mut self, updates: &[Update], scale: f64) -> Result<ValueId> {
+        let home = self.provenance.ipu;
+        let mut groups = IndexMap::<_, Vec<_>>::new();
+        for update in updates {
+            groups.entry((update.ipu, self.ir[update.weight].shard.is_some())).or_default().push(update.gradient);
+        }
+        let mut sums = Vec::new();
+        for ((ipu, is_sharded), gradients) in groups {
+            self.provenance.ipu = ipu;
+            let each = gradients.into_iter().map(|gradient| self.sum_of_squares(gradient, scale));
+            let each = each.collect::<Result<Vec<_>>>()?;
+            let list = self.stacked(&each, 0)?;
+            let sum = self.sum(list)?;
+            sums.extend(self.over_shards(is_sharded, &[sum])?);
+        }
+        self.provenance.ipu = home;
+        self.add(Sum, &sums)
     }
 
-    fn step(
-        &mut self,
-        cx: &mut Cx<'_>,
-        update: &Update<'_>,
-        weight: &Tensor,
-        factors: &[Factor],
-    ) -> Result<()> {
+    fn update(&mut self, update: &Update, factors: &Factors) -> Result<ValueId> {
+        self.provenance.name = format!("update {}", self.ir[update.weight].name);
+        self.provenance.ipu = update.ipu;
+        if update.master.is_none() {
+            return self.step(update, update.weight, factors);
+        }
+        let master = self.state_of(update.weight, MASTER, update.master.clone())?;
+        let updated = self.step(update, master, factors)?;
+        self.assign(update.weight, |_, args| args.value(updated))
+    }
+
+    fn step(&mut self, update: &Update, weight: ValueId, factors: &Factors) -> Result<ValueId> {
         let optimizer = self.optimizer;
         let [decay, momentum, dampening, epsilon] =
-            [optimizer.weight_decay, optimizer.momentum, optimizer.dampening, optimizer.epsilon]
-                .map(f64::from);
-        let moment = |prefix: &&str| {
-            let name = format!("{prefix}{}", update.name);
-            self.add_state(cx, name, cx.add_variable_like(weight, DType::F32, prefix)?, Data::scalar(0.0_f32))
-        };
-        let moments = MOMENTS[..optimizer.moments()].iter().map(moment).collect::<Result<Vec<_>>>()?;
+            [optimizer.weight_decay, optimizer.momentum, optimizer.dampening, optimizer.epsilon].map(f64::from);
+        let moments = MOMENTS[..optimizer.moments()].iter().map(|prefix| self.state_of(update.weight, prefix, None));
+        let mut moments = moments.collect::<Result<Vec<_>>>()?;
 
         // A gradient that is read more than once is first brought to the weight's tiles.
-        let mut local = update.gradient.clone();
-        if moments.len() + usize::from(optimizer.nesterov) > 1
-            && cx.tile_mapping(&local)? != cx.tile_mapping(weight)?
-        {
-            local = cx.add_variable_like(weight, local.dtype(), "gradient")?;
-            cx.push(Program::copy(&update.gradient, &local));
-        }
+        let is_read_again = moments.len() + usize::from(optimizer.nesterov) > 1;
+        let raw = if is_read_again { self.add(LaidOutLike, &[update.gradient, weight])? } else { update.gradient };
         let decays_step = matches!(optimizer.method, Method::AdamW | Method::Lamb);
-        let decayed = |expr: Expr, weight: &mut dyn FnMut() -> Expr, applies: bool| {
-            if applies && decay != 0.0 { expr + weight() * decay } else { expr }
+        let decayed = |expr: Expr, args: &mut Args, applies: bool| {
+            if applies && decay != 0.0 { expr + args.value(weight) * decay } else { expr }
         };
-        // The weight is passed in where it is the destination, so that it is not read as another operand too.
-        let gradient = |args: &mut Args, old: Option<Expr>| {
-            let raw = args.tensor(&local);
-            let scaled =
-                if let Factor::Constant(1.0) = factors[0] { raw } else { raw * args.factor(&factors[0]) };
-            decayed(scaled, &mut || old.clone().unwrap_or_else(|| args.tensor(weight)), !decays_step)
-        };
-        let adam_step = |args: &mut Args, old: Expr| {
-            let [first, second] =
-                [0, 1].map(|moment| args.tensor(&moments[moment]) * args.factor(&factors[2 + moment]));
-            decayed(first / (second.sqrt() + epsilon), &mut || old.clone(), decays_step)
-        };
-
-        if let [velocity] = &moments[..] {
-            assign(cx, velocity, |old, args| old * momentum + gradient(args, None) * (1.0 - dampening))?;
-        }
-        if let [first, second] = &moments[..] {
-            let betas = optimizer.betas.map(f64::from);
-            assign(cx, first, |old, args| old * betas[0] + gradient(args, None) * (1.0 - betas[0]))?;
-            assign(cx, second, |old, args| old * betas[1] + gradient(args, None).pow(2) * (1.0 - betas[1]))?;
-        }
-        if optimizer.method == Method::Lamb {
-            let step = compute(cx, |args| {
-                let old = args.tensor(weight);
-                adam_step(args, old)
-            })?;
-            let (weight_squares, step_squares) =
-                (sum_of_squares(cx, weight, 1.0)?, sum_of_squares(cx, &step, 1.0)?);
-            let rate = compute(cx, |args| {
-                let (weight_norm, step_norm) =
-                    (args.tensor(&weight_squares).sqrt(), args.tensor(&step_squares).sqrt());
-                let ratio = weight_norm.clone().min(f64::from(optimizer.max_weight_norm)) / step_norm.clone();
-                weight_norm.min(step_norm).equal(0).select(1, ratio) * args.factor(&factors[1])
-            })?;
-            return assign(cx, weight, |old, args| old - args.tensor(&step) * args.tensor(&rate));
-        }
-        assign(cx, weight, |old, args| {
-            let step = match &moments[..] {
-                [] => gradient(args, Some(old.clone())),
-                [velocity] if optimizer.nesterov => {
-                    gradient(args, Some(old.clone())) + args.tensor(velocity) * momentum
-                }
-                [velocity] => args.tensor(velocity),
-                _ => adam_step(args, old.clone()),
+        let gradient = |args: &mut Args| {
+            let scaled = match factors.gradient {
+                Factor::Constant(1.0) => args.value(raw),
+                factor => args.value(raw) * args.factor(factor),
             };
-            old - step * args.factor(&factors[1])
-        })
+            decayed(scaled, args, !decays_step)
+        };
+        if let [velocity] = &mut moments[..] {
+            *velocity = self.assign(*velocity, |old, args| old * momentum + gradient(args) * (1.0 - dampening))?;
+        }
+        if let [first, second] = &mut moments[..] {
+            let betas = optimizer.betas.map(f64::from);
+            *first = self.assign(*first, |old, args| old * betas[0] + gradient(args) * (1.0 - betas[0]))?;
+            *second = self.assign(*second, |old, args| old * betas[1] + gradient(args).pow(2) * (1.0 - betas[1]))?;
+        }
+        let direction = |args: &mut Args| match moments[..] {
+            [] => gradient(args),
+            [velocity] if optimizer.nesterov => gradient(args) + args.value(velocity) * momentum,
+            [velocity] => args.value(velocity),
+            _ => {
+                let [first, second] = [0, 1].map(|moment| args.value(moments[moment]) * args.factor(factors.corrections[moment]));
+                decayed(first / (second.sqrt() + epsilon), args, decays_step)
+            }
+        };
+        if optimizer.method != Method::Lamb {
+            return self.assign(weight, |old, args| old - direction(args) * args.factor(factors.learning_rate));
+        }
+
+        let step = self.compute(direction)?;
+        let own = [self.sum_of_squares(weight, 1.0)?, self.sum_of_squares(step, 1.0)?];
+        let squares = self.over_shards(self.ir[weight].shard.is_some(), &own)?;
+        let rate = self.compute(|args| {
+            let [weight_norm, step_norm] = [0, 1].map(|of| args.value(squares[of]).sqrt());
+            let ratio = weight_norm.clone().min(f64::from(optimizer.max_weight_norm)) / step_norm.clone();
+            weight_norm.min(step_norm).equal(0).select(1, ratio) * args.factor(factors.learning_rate)
+        })?;
+        self.assign(weight, |old, args| old - args.value(step) * args.value(rate))
     }
 }

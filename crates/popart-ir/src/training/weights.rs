@@ -9,7 +9,7 @@ use wildmatch::WildMatch;
 
 use super::update::RESERVED;
 use crate::error::unknown;
-use crate::parameters::{Doubt, Trainable};
+use crate::model::parameters::{Doubt, Trainable};
 use crate::{Array, Error, GRADIENT_PREFIX, Model, Result, Training, ops};
 
 pub(crate) struct Weights {

@@ -6,7 +6,7 @@ use poplar_sim::Program;
 use popops::support::{Sequence, counted_loop};
 
 use super::{Control, Flow};
-use crate::ir::{Ir, Origin};
+use crate::ir::{Ir, NodeId, Phase, ValueId};
 use crate::lower::Lowering;
 use crate::ops::prelude::*;
 
@@ -26,7 +26,7 @@ pub(super) fn lower(
             let arm = |body: &Ir| {
                 let mut program = Program::new();
                 let cx = &mut Cx::new(cx, &mut program);
-                let given = call(cx, site, body, &inputs[1..])?;
+                let given = Call::new(cx, site, control.flow, body, &inputs[1..])?.run(cx, &[])?;
                 copy_all(cx, &given, &results).map(|()| program)
             };
             let (then, otherwise) = (arm(body)?, arm(&control.bodies[1])?);
@@ -34,12 +34,18 @@ pub(super) fn lower(
             Ok(results)
         }
         Flow::While { carried } => {
-            let (state, mut program) = (variables(cx, &types)?, Program::new());
+            let state = variables(cx, &types)?;
             copy_all(cx, &inputs[..carried], &state)?;
-            let inner = &mut Cx::new(cx, &mut program);
-            let next = call(inner, site, body, &[&state, &inputs[carried..]].concat())?;
+            let (mut setup, mut iteration) = (Program::new(), Program::new());
+            let call = Call::new(&mut Cx::new(cx, &mut setup), site, control.flow, body, &inputs[carried..])?;
+            let inner = &mut Cx::new(cx, &mut iteration);
+            let next = call.run(inner, &state)?;
             copy_all(inner, &next, &state)?;
-            cx.push(Program::repeat_while(Program::new(), &state[0], program));
+            let repeat = Program::repeat_while(Program::new(), &state[0], iteration);
+            // What a loop would never have computed must not fault.
+            let is_guarded = body.schedule().iter().any(|&node| body[node].provenance.phase == Phase::Setup);
+            let whole = Program::sequence([setup, repeat]);
+            cx.push(if is_guarded { Program::if_else(&state[0], whole, Program::new()) } else { whole });
             Ok(state)
         }
         Flow::Repeat { count, carried, scanned } => {
@@ -54,13 +60,14 @@ pub(super) fn lower(
                 .map(|all| Sequence::of(cx, all))
                 .collect::<Result<Vec<_>>>()?;
             if count > 0 {
+                let call = Call::new(cx, site, control.flow, body, &inputs[carried + scanned..])?;
                 counted_loop(cx, count, |cx, index| {
                     let items = sequences
                         .iter()
                         .map(|sequence| sequence.read(cx, index))
                         .collect::<Result<Vec<_>>>()?;
-                    let args = [&[index.clone()][..], &state, &items, &inputs[carried + scanned..]].concat();
-                    let results = call(cx, site, body, &args)?;
+                    let args = [&[index.clone()][..], &state, &items].concat();
+                    let results = call.run(cx, &args)?;
                     stacks
                         .iter()
                         .zip(&results[carried..])
@@ -73,22 +80,56 @@ pub(super) fn lower(
     }
 }
 
-/// Adds a body's program, and gives its results.
-fn call(cx: &mut Cx<'_>, site: &Site<'_>, body: &Ir, args: &[Tensor]) -> Result<Vec<Tensor>> {
-    // The body's nodes have their owner's name in their own, and get their own rows in the profile.
-    let (mut lowering, mut program) =
-        (Lowering::new(body, std::slice::from_ref(site.home), site.matmul), Program::new());
-    for (parameter, tensor) in
-        body.value_ids().filter(|&value| matches!(body[value].origin, Origin::Input)).zip(args)
-    {
-        lowering.bind(parameter, tensor.clone());
+/// A body whose setup has been added, and whose iteration has not.
+struct Call<'a> {
+    body: &'a Ir,
+    lowering: Lowering<'a>,
+    changing: Vec<ValueId>,
+    iteration: Vec<NodeId>,
+}
+
+impl<'a> Call<'a> {
+    /// Adds what is the same in every iteration. That includes bringing a `captured` matrix to where its product needs it.
+    fn new(cx: &mut Cx<'_>, site: &Site<'a>, flow: Flow, body: &'a Ir, captured: &[Tensor]) -> Result<Self> {
+        let mut changing = body.parameters();
+        let staying = changing.split_off(flow.changing_parameters());
+        let is_free = |source| body.constant(source).is_some() || (flow.repeats() && staying.contains(&source));
+        // The body's nodes have their owner's name in their own, and get their own rows in the profile.
+        let mut lowering = Lowering::new(body, std::slice::from_ref(site.home), site.matmul).with_planned(is_free);
+        for (&parameter, tensor) in staying.iter().zip(captured) {
+            if lowering.is_claimed(parameter) {
+                cx.push(Program::copy(tensor, &lowering.tensor(parameter).map_err(in_body)?));
+            } else {
+                lowering.bind(parameter, tensor.clone());
+            }
+        }
+        let (setup, iteration): (Vec<_>, _) =
+            body.schedule().into_iter().partition(|&node| body[node].provenance.phase == Phase::Setup);
+        let mut call = Self { body, lowering, changing, iteration };
+        call.add(cx, &setup)?;
+        Ok(call)
     }
-    let mut lowering = lowering.with_planned_sources();
-    let lowered = lowering.lower(&body.schedule(), &mut program);
-    let results =
-        lowered.and_then(|()| body.outputs.iter().map(|output| lowering.tensor(output.value)).collect());
-    cx.push(program);
-    results.map_err(|error| poplar_sim::Error::invalid("body", error))
+
+    /// Adds one iteration, and gives its results.
+    fn run(mut self, cx: &mut Cx<'_>, args: &[Tensor]) -> Result<Vec<Tensor>> {
+        for (&parameter, tensor) in self.changing.iter().zip(args) {
+            self.lowering.bind(parameter, tensor.clone());
+        }
+        let iteration = std::mem::take(&mut self.iteration);
+        self.add(cx, &iteration)?;
+        self.body.outputs().iter().map(|output| self.lowering.tensor(output.value).map_err(in_body)).collect()
+    }
+
+    fn add(&mut self, cx: &mut Cx<'_>, nodes: &[NodeId]) -> Result<()> {
+        let mut program = Program::new();
+        self.lowering.lower(nodes, &mut program).map_err(in_body)?;
+        cx.push(program);
+        Ok(())
+    }
+}
+
+fn in_body(error: Error) -> poplar_sim::Error {
+    poplar_sim::Error::invalid("body", error)
 }
 
 /// Reads every source before it writes, since an iteration may swap what it carries.

@@ -49,18 +49,18 @@ fn branch(node: &mut Import<'_>) -> Values {
 }
 
 fn result_types(body: &Ir) -> Vec<Type> {
-    body.outputs.iter().map(|output| body[output.value].ty.clone()).collect()
+    body.outputs().iter().map(|output| body[output.value].ty.clone()).collect()
 }
 
 /// A branch or loop on the device. Its last inputs are the values from outside that its bodies use.
 #[derive(Clone)]
 pub(crate) struct Control {
-    flow: Flow,
+    pub flow: Flow,
     pub bodies: Vec<Ir>,
 }
 
 #[derive(Clone, Copy, Debug)]
-enum Flow {
+pub(crate) enum Flow {
     /// Takes a condition, and runs the first body if that is true.
     Branch,
     /// Takes the first values of what is `carried` from one iteration to the next, and then the sequences that are
@@ -70,14 +70,19 @@ enum Flow {
     While { carried: usize },
 }
 
-impl Control {
-    /// How often a body runs, if that is known.
-    pub(crate) fn runs(&self) -> Option<usize> {
-        match self.flow {
-            Flow::Branch => Some(1),
-            Flow::Repeat { count, .. } => Some(count),
-            Flow::While { .. } => None,
+impl Flow {
+    /// How many of a body's parameters change from one iteration to the next. They come first.
+    pub(crate) fn changing_parameters(self) -> usize {
+        match self {
+            Self::Branch => 0,
+            Self::Repeat { carried, scanned, .. } => 1 + carried + scanned,
+            Self::While { carried } => carried,
         }
+    }
+
+    /// Whether a body may run more than once.
+    pub(crate) fn repeats(self) -> bool {
+        !matches!(self, Self::Branch | Self::Repeat { count: 0 | 1, .. })
     }
 }
 
@@ -102,6 +107,22 @@ impl Op for Control {
             types[carried..].iter_mut().for_each(|stacked| stacked.shape.insert(0, count));
         }
         Ok(types)
+    }
+
+    fn bodies(&self) -> &[Ir] {
+        &self.bodies
+    }
+
+    fn with_bodies(&self, bodies: Vec<Ir>) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Self { flow: self.flow, bodies }))
+    }
+
+    fn runs(&self) -> Option<usize> {
+        match self.flow {
+            Flow::Branch => Some(1),
+            Flow::Repeat { count, .. } => Some(count),
+            Flow::While { .. } => None,
+        }
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

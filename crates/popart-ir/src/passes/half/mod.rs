@@ -10,7 +10,8 @@ use poplar_sim::half::f16;
 use popops::arg;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Emit, Ir, NodeId, Origin, Output, Provenance, ValueId};
+use crate::ir::{Ir, NodeId, Origin, Output, Provenance, ValueId};
+use crate::ops::Emit;
 use crate::ops::{Fused, Softmax};
 use crate::{Array, Result};
 
@@ -101,9 +102,7 @@ impl Narrowing<'_> {
             let ir = &mut *self.ir;
             let halved = ir[node].op.halved().filter(|_| dtype == DType::F16);
             let op = halved.unwrap_or_else(|| ir[node].op.clone());
-            let types = ir.infer(&*op, &inputs).map_err(|error| error.within(ir[node].place()))?;
-            ir.replace_node(node, op, &inputs)?;
-            ir[node].outputs().to_vec().into_iter().zip(types).for_each(|(output, ty)| ir[output].ty = ty);
+            ir.retype_node(node, op, &inputs)?;
         }
         Ok(())
     }
@@ -117,7 +116,7 @@ impl Narrowing<'_> {
         let is_softmax = |&user: &NodeId| ir[user].downcast::<Softmax>().is_some();
         let is_mask = self.scores.contains(&source) && !ir.consumers(source).iter().any(is_softmax);
         if is_mask && matches!(ir[source].origin, Origin::Input) {
-            ir.mask_inputs.push(source);
+            ir.mask_inputs.insert(name);
         }
         let value = &mut ir[source];
         if let Origin::Constant(values) | Origin::Weight(values) = &mut value.origin {
@@ -149,11 +148,11 @@ impl Narrowing<'_> {
 
 /// A body's results must have the types in which its next iteration, or the other branch, expects them.
 fn narrow_results(body: &mut Ir) -> Result<()> {
-    for position in 0..body.outputs.len() {
-        let Output { name, value, .. } = body.outputs[position].clone();
+    for position in 0..body.outputs().len() {
+        let Output { name, value, .. } = body.outputs()[position].clone();
         if body[value].ty.dtype == DType::F32 {
-            body.outputs[position].value =
-                (&mut *body, Provenance { name, ..Provenance::default() }).cast(value, DType::F16)?;
+            let narrow = (&mut *body, Provenance { name, ..Provenance::default() }).cast(value, DType::F16)?;
+            body.redirect_output(position, narrow);
         }
     }
     Ok(())

@@ -1,0 +1,183 @@
+//! Turns IR nodes into calls of the op libraries.
+
+mod evaluate;
+
+pub(crate) use evaluate::{MAX_BOUND_ELEMENTS, can_evaluate, costly, evaluate};
+use poplar_sim::{Cx, Data, Graph, LinearMapping, Program, Tensor};
+use poplin::MatMulOptions;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::ir::{Ir, NodeId, Origin, Site, ValueId};
+use crate::{Error, Result};
+
+/// The consumer that lays a source out, and the views that lead to it.
+pub(crate) struct Claim {
+    pub node: NodeId,
+    pub position: usize,
+    pub views: Vec<NodeId>,
+}
+
+pub(crate) struct Lowering<'a> {
+    ir: &'a Ir,
+    ipus: &'a [Graph],
+    matmul: MatMulOptions,
+    tensors: FxHashMap<ValueId, Tensor>,
+    claims: FxHashMap<ValueId, Claim>,
+    claimed: FxHashSet<(NodeId, usize)>,
+    /// By ONNX node, the weight of the operation whose kind the profile shows.
+    heaviest: FxHashMap<&'a str, u8>,
+    /// Where the next linear mapping begins, so that small tensors do not pile up on the first tiles.
+    next_tile: usize,
+}
+
+impl<'a> Lowering<'a> {
+    /// A lowering in which every source is mapped linearly. With one graph in `ipus`, it serves for every IPU.
+    pub(crate) fn new(ir: &'a Ir, ipus: &'a [Graph], matmul: MatMulOptions) -> Self {
+        let (tensors, claims, claimed, heaviest) = Default::default();
+        Self { ir, ipus, matmul, tensors, claims, claimed, heaviest, next_tile: 0 }
+    }
+
+    /// Lets each source that `is_free` be laid out by the consumer that cares most.
+    pub(crate) fn with_planned(mut self, is_free: impl Fn(ValueId) -> bool) -> Self {
+        let sources = self.ir.value_ids().filter(|&value| self.ir.producer(value).is_none() && is_free(value));
+        self.claims =
+            sources.filter_map(|source| Some((source, keenest_consumer(self.ir, source, self.ir.consumers(source))?))).collect();
+        self.claimed = self.claims.values().map(|claim| (claim.node, claim.position)).collect();
+        self
+    }
+
+    /// Uses `tensor` for `value`, which then need not be a constant or be computed.
+    pub(crate) fn bind(&mut self, value: ValueId, tensor: Tensor) {
+        self.tensors.insert(value, tensor);
+    }
+
+    /// The tensor of a value that has been computed or bound, or of a source, which is created on first use.
+    pub(crate) fn tensor(&mut self, value: ValueId) -> Result<Tensor> {
+        if !self.tensors.contains_key(&value) {
+            let tensor = self.create_source(value)?;
+            self.bind(value, tensor);
+        }
+        Ok(self.tensors[&value].clone())
+    }
+
+    pub(crate) fn lower(&mut self, nodes: &[NodeId], program: &mut Program) -> Result<()> {
+        for &id in nodes {
+            let node = &self.ir[id];
+            let inputs = node.inputs().iter().map(|&input| self.tensor(input)).collect::<Result<Vec<_>>>()?;
+            let cx = &mut Cx::new(&self.graph(node.provenance.ipu).scoped(&node.provenance.name), program);
+            let outputs = node
+                .op
+                .lower(cx, &self.site(id), &inputs)
+                .map_err(|error| Error::from(error).within(node.place()))?;
+            let is_view = node.op.is_view(&self.ir.input_types(id));
+            // One ONNX node may have become several. The first that is not element-wise says best what it is.
+            let is_heavy = node.op.expr(inputs.len()).is_none();
+            let weight = if is_view { 0 } else { 1 + u8::from(is_heavy) + u8::from(node.op.assigns()) };
+            let heaviest = self.heaviest.entry(&node.provenance.name).or_default();
+            if weight > *heaviest {
+                *heaviest = weight;
+                cx.note_kind(&node.op.kind().replace("Fused", "Elementwise"));
+            }
+            for (&value, tensor) in node.outputs().iter().zip(outputs) {
+                let ty = &self.ir[value].ty;
+                assert_eq!(
+                    (tensor.dtype(), tensor.shape()),
+                    (ty.dtype, &*ty.shape),
+                    "{} breaks its own shape rule",
+                    node.place()
+                );
+                // A variable that is viewed or overwritten keeps the name of the value that it was made for.
+                if !is_view && inputs.iter().all(|input| !tensor.shares_variable_with(input)) {
+                    self.ipus[0].set_name(&tensor, &self.ir[value].name)?;
+                }
+                self.bind(value, tensor);
+            }
+        }
+        Ok(())
+    }
+
+    /// Each source that has been given a tensor.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = ValueId> {
+        self.ir.value_ids().filter(|value| self.ir.producer(*value).is_none() && self.tensors.contains_key(value))
+    }
+
+    /// Whether some node wants to lay `source` out.
+    pub(crate) fn is_claimed(&self, source: ValueId) -> bool {
+        self.claims.contains_key(&source)
+    }
+
+    fn graph(&self, ipu: usize) -> &'a Graph {
+        &self.ipus[ipu.min(self.ipus.len() - 1)]
+    }
+
+    fn site(&self, node: NodeId) -> Site<'a> {
+        let (ir, inputs) = (self.ir, self.ir[node].inputs());
+        let created = (0..inputs.len()).map(|position| self.claimed.contains(&(node, position))).collect();
+        let (provenance, mut matmul) = (&ir[node].provenance, self.matmul);
+        matmul = provenance
+            .memory_proportion
+            .map_or(matmul, |proportion| matmul.memory_proportion(proportion.into()));
+        matmul = provenance.partials.map_or(matmul, |partials| matmul.partials(partials));
+        Site {
+            inputs: ir.input_types(node),
+            created,
+            matmul,
+            ipus: self.ipus,
+            home: self.graph(provenance.ipu),
+        }
+    }
+
+    fn create_source(&mut self, source: ValueId) -> Result<Tensor> {
+        let ir = self.ir;
+        let value = &ir[source];
+        let graph = self.graph(ir.home(source));
+        let tensor = if let Some(like) = value.laid_out_like {
+            graph.add_variable_like(&self.tensor(like)?, value.ty.dtype, &value.name)?
+        } else if let Some(Claim { node, position, views }) = self.claims.get(&source) {
+            let created = ir[*node].op.create_input(graph, &self.site(*node), *position, &value.name);
+            let created = created.map_err(|error| Error::from(error).within(ir[*node].place()))?;
+            let unwind = |tensor, &view: &NodeId| ir[view].op.unwind(&ir[ir[view].inputs()[0]].ty, &tensor);
+            views.iter().rev().try_fold(created, unwind)?
+        } else if let Some(values) = ir.constant(source) {
+            return self.map_linearly(graph, graph.add_constant(values.clone(), &value.name));
+        } else {
+            self.map_linearly(graph, graph.add_variable(value.ty.dtype, &value.ty.shape, &value.name)?)?
+        };
+        if let Origin::Constant(values) | Origin::Weight(values) = &value.origin {
+            // Each shard has its own values, which the session writes when it loads the device.
+            let first = if value.shard.is_some() { Data::zeros(value.ty.dtype, &value.ty.shape)? } else { values.clone() };
+            graph.set_initial_value(&tensor, first)?;
+        }
+        Ok(tensor)
+    }
+
+    fn map_linearly(&mut self, graph: &Graph, tensor: Tensor) -> Result<Tensor> {
+        let mapping = LinearMapping::default().offset(self.next_tile);
+        graph.map_tensor_linearly_with(&tensor, mapping)?;
+        self.next_tile += graph.linear_shares(tensor.dtype(), tensor.len(), mapping)?.len();
+        Ok(tensor)
+    }
+}
+
+/// The first of `users` with the highest layout priority, looking through views that can be unwound.
+pub(crate) fn keenest_consumer(ir: &Ir, source: ValueId, users: &[NodeId]) -> Option<Claim> {
+    const MAX_VIEWS: usize = 16;
+    let (mut best, mut pending) = (None, vec![(source, Vec::new())]);
+    while let Some((value, views)) = pending.pop() {
+        for &node in if value == source { users } else { ir.consumers(value) } {
+            let op = &ir[node].op;
+            if op.can_unwind() && views.len() < MAX_VIEWS {
+                pending.push((ir[node].outputs()[0], [&views[..], &[node]].concat()));
+            }
+            for position in
+                (0..ir[node].inputs().len()).filter(|&position| ir[node].inputs()[position] == value)
+            {
+                let rank = (op.layout_priority(position), std::cmp::Reverse(node));
+                if rank.0 > 0 && best.as_ref().is_none_or(|(best, _)| rank > *best) {
+                    best = Some((rank, Claim { node, position, views: views.clone() }));
+                }
+            }
+        }
+    }
+    best.map(|(_, claim)| claim)
+}

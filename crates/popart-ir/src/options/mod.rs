@@ -1,0 +1,271 @@
+//! How a model is compiled and run.
+
+mod data_flow;
+mod pass;
+mod shapes;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+pub use data_flow::DataFlow;
+pub use pass::Pass;
+pub(crate) use shapes::batched_inputs;
+use poplar_sim::{EngineOptions, ReplicaGroups, Rounding, Target, ensure};
+use poplin::MatMulOptions;
+
+use crate::training::KEPT_ROWS;
+use crate::{Patterns, Result, Training};
+
+/// How nodes are placed on IPUs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum VirtualGraphMode {
+    /// Everything is on the first IPU, whatever the model says.
+    Off,
+    /// By each node's `__ipu_number`. A node without one follows its first computed input, or else the node before it.
+    Manual,
+    /// As `Manual` if the model has annotations. Otherwise it is cut into a stretch for each IPU, balanced by memory
+    /// and cycles.
+    #[default]
+    Auto,
+}
+
+/// Options of a [`Session`](crate::Session).
+#[derive(Clone, Debug)]
+pub struct SessionOptions {
+    pub(crate) target: Target,
+    pub(crate) engine: EngineOptions,
+    pub(crate) matmul: MatMulOptions,
+    pub(crate) patterns: Patterns,
+    pub(crate) half: bool,
+    pub(crate) allow_out_of_memory: bool,
+    pub(crate) data_flow: DataFlow,
+    pub(crate) training: Option<Training>,
+    pub(crate) virtual_graph_mode: VirtualGraphMode,
+    pub(crate) dot_dumps: Vec<(Pass, PathBuf)>,
+    pub(crate) replicas: usize,
+    pub(crate) tensor_parallel: usize,
+    pub(crate) accumulation: usize,
+    pub(crate) pipeline: bool,
+    pub(crate) recompute: bool,
+    /// Whether a constant may be kept in a second layout, which saves cycles and costs memory.
+    pub(crate) allows_spare_copies: bool,
+    pub(crate) batch_size: Option<usize>,
+    pub(crate) dims: BTreeMap<String, usize>,
+    pub(crate) shapes: BTreeMap<String, Vec<usize>>,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self {
+            target: Target::default(),
+            engine: EngineOptions::default(),
+            matmul: MatMulOptions::default(),
+            patterns: Patterns::default(),
+            half: false,
+            allow_out_of_memory: false,
+            data_flow: DataFlow::default(),
+            training: None,
+            virtual_graph_mode: VirtualGraphMode::default(),
+            dot_dumps: Vec::new(),
+            replicas: 1,
+            tensor_parallel: 1,
+            accumulation: 1,
+            pipeline: false,
+            recompute: false,
+            allows_spare_copies: true,
+            batch_size: None,
+            dims: BTreeMap::new(),
+            shapes: BTreeMap::new(),
+        }
+    }
+}
+
+impl SessionOptions {
+    /// The machine. The default is one full `ipu2`.
+    pub fn target(self, target: Target) -> Self {
+        Self { target, ..self }
+    }
+
+    /// The executor, threads, seed and half-precision modes.
+    pub fn engine(self, engine: EngineOptions) -> Self {
+        Self { engine, ..self }
+    }
+
+    /// The partials and memory proportion of every matrix product and convolution.
+    pub fn matmul(self, matmul: MatMulOptions) -> Self {
+        Self { matmul, ..self }
+    }
+
+    /// Which patterns may rewrite the model.
+    pub fn patterns(self, patterns: Patterns) -> Self {
+        Self { patterns, ..self }
+    }
+
+    /// Runs f32 tensors as f16, except where that would lose more than their last digits. Outputs come back in the
+    /// model's own types.
+    pub fn half(self, half: bool) -> Self {
+        Self { half, ..self }
+    }
+
+    /// Lets a model that does not fit run all the same.
+    pub fn allow_out_of_memory(self, allow_out_of_memory: bool) -> Self {
+        Self { allow_out_of_memory, ..self }
+    }
+
+    /// The batches in each run, and the tensors that come back.
+    pub fn data_flow(self, data_flow: DataFlow) -> Self {
+        Self { data_flow, ..self }
+    }
+
+    /// Makes each run a training step. A [`TrainingSession`](crate::TrainingSession) sets this itself.
+    pub fn training(self, training: Training) -> Self {
+        Self { training: Some(training), ..self }
+    }
+
+    /// How nodes are placed on IPUs.
+    pub fn virtual_graph_mode(self, virtual_graph_mode: VirtualGraphMode) -> Self {
+        Self { virtual_graph_mode, ..self }
+    }
+
+    /// Runs this many copies of the model, each on an equal share of the target's IPUs and of every batch. Their
+    /// gradients are summed over the links.
+    #[doc(alias = "replicatedGraphCount")]
+    pub fn replicas(self, replicas: usize) -> Self {
+        Self { replicas, ..self }
+    }
+
+    /// Splits products, convolutions, attention heads and embedding tables over this many IPUs. Each replica, and each
+    /// stage of a pipeline, then takes that many of the target's.
+    pub fn tensor_parallel(self, tensor_parallel: usize) -> Self {
+        Self { tensor_parallel, ..self }
+    }
+
+    /// Has each replica work on its share of a batch in this many micro-batches, and add up their gradients. Inputs and
+    /// anchors are still those of the whole batch.
+    #[doc(alias = "accumulationFactor")]
+    pub fn accumulate(self, accumulation: usize) -> Self {
+        Self { accumulation, ..self }
+    }
+
+    /// Lets a replica's IPUs work on different micro-batches at the same time.
+    #[doc(alias = "enablePipelining")]
+    pub fn pipeline(self, pipeline: bool) -> Self {
+        Self { pipeline, ..self }
+    }
+
+    /// Keeps only a few forward results for the backward pass, which computes the others again. Annotations win.
+    #[doc(alias = "autoRecomputation")]
+    pub fn recompute(self, recompute: bool) -> Self {
+        Self { recompute, ..self }
+    }
+
+    /// The parts that a batch is cut into.
+    pub(crate) fn parts(&self) -> usize {
+        self.replicas.saturating_mul(self.accumulation)
+    }
+
+    pub(crate) fn is_looped(&self) -> bool {
+        self.accumulation > 1 || self.pipeline
+    }
+
+    /// How often the device runs the one program: once for each shard of each replica, in that order.
+    pub(crate) fn copies(&self) -> usize {
+        self.replicas.saturating_mul(self.tensor_parallel)
+    }
+
+    /// The IPUs over which one of those spreads its nodes.
+    pub(crate) fn ipus_per_copy(&self) -> usize {
+        (self.target.ipus / self.copies()).max(1)
+    }
+
+    /// The copies that share the work on one part of a batch.
+    pub(crate) fn shard_groups(&self) -> ReplicaGroups {
+        ReplicaGroups::new(self.tensor_parallel, 1)
+    }
+
+    /// The copies that have the same shard of the weights.
+    pub(crate) fn replica_groups(&self) -> ReplicaGroups {
+        ReplicaGroups::new(self.replicas, self.tensor_parallel)
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        let counts = [
+            ("replicas", self.replicas),
+            ("micro-batches", self.accumulation),
+            ("tensor parallelism", self.tensor_parallel),
+        ];
+        for (name, count) in counts {
+            ensure!((1..1 << 31).contains(&count), name, "must be at least 1 and below 2^31, not {count}");
+        }
+        self.target.validate()?;
+        self.data_flow.validate()
+    }
+
+    /// Checks what the options need of the target.
+    pub(crate) fn check_ipus(&self) -> Result<()> {
+        let (ipus, replicas) = (self.target.ipus, self.replicas);
+        ensure!(
+            ipus.is_multiple_of(replicas),
+            format!("{replicas} replicas"),
+            "cannot have equal shares of {ipus} IPUs"
+        );
+        let shards = self.tensor_parallel;
+        ensure!(
+            (ipus / replicas).is_multiple_of(shards),
+            format!("tensor parallelism over {shards} IPUs"),
+            "needs a multiple of {} IPUs, but the target has {ipus}",
+            self.copies()
+        );
+        let stage = if shards > 1 { "tensor-parallel groups" } else { "IPUs" };
+        ensure!(
+            !self.pipeline || ipus > self.copies(),
+            "a pipeline",
+            "needs at least two {stage} for each replica, but has one"
+        );
+        if self.pipeline && self.accumulation == 1 {
+            tracing::warn!("a pipeline of one micro-batch overlaps nothing; accumulate over several");
+        }
+        Ok(())
+    }
+
+    /// Writes the IR after `pass` to a file such as `5-autodiff.dot` in `folder`.
+    #[doc(alias = "dotChecks")]
+    pub fn dump_dot(mut self, pass: Pass, folder: impl Into<PathBuf>) -> Self {
+        self.dot_dumps.push((pass, folder.into()));
+        self
+    }
+
+    /// Binds the first dimension of every input.
+    pub fn batch_size(self, batch_size: usize) -> Self {
+        Self { batch_size: Some(batch_size), ..self }
+    }
+
+    /// The name of the array that an added loss needs.
+    pub(crate) fn labels(&self) -> Option<&str> {
+        self.training.as_ref()?.loss.labels()
+    }
+
+    /// The arrays that the loss needs. Any of them may be an input of the model too.
+    pub(crate) fn loss_inputs(&self) -> impl Iterator<Item = &str> + Clone {
+        let is_padded = self.training.as_ref().is_some_and(|training| training.loss.is_padded);
+        self.labels().into_iter().chain(is_padded.then_some(KEPT_ROWS))
+    }
+
+    /// Whether the optimizer keeps f16 weights in f32 too. Rounding at random loses no update on average.
+    pub(crate) fn keeps_masters(&self) -> bool {
+        self.engine.current_rounding() != Rounding::Stochastic
+    }
+
+    /// Binds a named dimension of the model's inputs.
+    pub fn dim(mut self, name: &str, size: usize) -> Self {
+        self.dims.insert(name.into(), size);
+        self
+    }
+
+    /// Binds the whole shape of one input.
+    pub fn shape(mut self, input: &str, shape: &[usize]) -> Self {
+        self.shapes.insert(input.into(), shape.to_vec());
+        self
+    }
+}

@@ -1,0 +1,110 @@
+//! Lowers the IR into one program for each phase, and puts those together into the step for one batch.
+
+use std::collections::BTreeMap;
+
+use poplar_sim::{Cx, Graph, Program, Stage};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::anchors::Anchors;
+use crate::ir::{Phase, Sink, ValueId};
+use crate::lower::Lowering;
+use crate::{Ir, Result, SessionOptions};
+
+/// A stream that needs one item of an input for each micro-batch.
+pub(super) struct Feed {
+    pub stream: String,
+    pub input: ValueId,
+}
+
+pub(super) struct Phases<'a> {
+    ir: &'a Ir,
+    ipus: &'a [Graph],
+    pub lowering: Lowering<'a>,
+    pub anchors: Anchors,
+    pub feeds: Vec<Feed>,
+    programs: BTreeMap<Phase, Program>,
+    /// The positions of the outputs that each value is, until they have been seen to.
+    sinks: FxHashMap<ValueId, Vec<usize>>,
+}
+
+impl<'a> Phases<'a> {
+    pub(super) fn lower(ir: &'a Ir, options: &SessionOptions, ipus: &'a [Graph]) -> Result<Self> {
+        let lowering = Lowering::new(ir, ipus, options.matmul).with_planned(|_| true);
+        let (feeds, programs, sinks) = Default::default();
+        let mut phases = Self { ir, ipus, lowering, anchors: Anchors::new(options), feeds, programs, sinks };
+        for (number, output) in ir.outputs().iter().enumerate() {
+            phases.sinks.entry(output.value).or_default().push(number);
+        }
+        let mut names = FxHashSet::default();
+        for source in ir.value_ids().filter(|&value| ir.producer(value).is_none() && ir.is_used(value)) {
+            if ir.is_input(source) {
+                phases.feed(source, names.insert(&ir[source].name))?;
+            }
+            phases.sink(source)?;
+        }
+        for node in ir.schedule() {
+            phases.lowering.lower(&[node], phases.programs.entry(ir[node].provenance.phase).or_default())?;
+            ir[node].outputs().iter().try_for_each(|&output| phases.sink(output))?;
+        }
+        Ok(phases)
+    }
+
+    fn feed(&mut self, input: ValueId, is_first_of_its_name: bool) -> Result<()> {
+        let (name, tensor) = (&self.ir[input].name, self.lowering.tensor(input)?);
+        let stream = if is_first_of_its_name { name.clone() } else { format!("{name} (stream {})", self.feeds.len()) };
+        let handle = self.ipus[0].add_input_stream(&stream, tensor.dtype(), tensor.shape())?;
+        self.programs.entry(self.ir.phase_of(input)).or_default().push(Program::copy_from_host(handle, &tensor));
+        self.feeds.push(Feed { stream, input });
+        Ok(())
+    }
+
+    /// Sends a value that has just been made to wherever the outputs say.
+    fn sink(&mut self, value: ValueId) -> Result<()> {
+        let ir = self.ir;
+        for number in self.sinks.remove(&value).into_iter().flatten() {
+            let (output, graph) = (&ir.outputs()[number], &self.ipus[ir.home(value)]);
+            let tensor = self.lowering.tensor(value)?;
+            let program = self.programs.entry(ir.phase_of(value)).or_default();
+            match output.sink {
+                Sink::Anchor(kind, _) => self.anchors.add(graph, &Anchors::stream(number, &output.name), kind, &tensor, program)?,
+                Sink::Assign(statistic) => {
+                    let copy = Program::copy(&tensor, &self.lowering.tensor(statistic)?);
+                    Cx::new(&graph.scoped("running statistics"), program).push(copy);
+                }
+                Sink::Update(_) | Sink::Total(_) | Sink::Loss | Sink::Keep => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The program for one batch.
+    pub(super) fn step(&mut self, options: &SessionOptions) -> Program {
+        let rounds = options.accumulation as u64;
+        let repeated = |body| if rounds == 1 { body } else { Program::repeat(rounds, body) };
+        let [start, totals, setup, update] =
+            [Phase::Start, Phase::Totals, Phase::Setup, Phase::Update].map(|phase| self.programs.remove(&phase));
+        let stages = std::mem::take(&mut self.programs);
+        let micro_batches = if options.pipeline {
+            pipeline(stages, rounds, self.ir.last_forward_stage)
+        } else {
+            repeated(Program::sequence(stages.into_values()))
+        };
+        Program::sequence([start, totals.map(repeated), setup, Some(micro_batches), update].into_iter().flatten())
+    }
+}
+
+/// In each round the stages compute, the later ones first, and then send.
+fn pipeline(programs: BTreeMap<Phase, Program>, rounds: u64, last_forward: usize) -> Program {
+    let numbered = programs.into_iter().filter_map(|(phase, body)| Some((phase.stage()?, phase, body)));
+    let mut stages: Vec<_> = numbered.collect();
+    // Every other pair of neighbours transfers at the same time.
+    stages.sort_by_key(|&(stage, phase, _)| match phase {
+        Phase::Send(_) => (1 + (stage + usize::from(stage >= last_forward)) % 2, 0),
+        _ => (0, usize::MAX - stage),
+    });
+    Program::pipeline(stages.into_iter().map(|(stage, phase, body)| {
+        let part = Stage::new(stage as u64..stage as u64 + rounds, body);
+        let forward = stage.min((2 * last_forward).saturating_sub(stage));
+        if phase == Phase::Send(stage) { part } else { part.named(&format!("stage {forward}")) }
+    }))
+}
