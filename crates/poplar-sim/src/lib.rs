@@ -40,6 +40,7 @@ pub mod host_memory;
 mod mapping;
 mod profile;
 mod program;
+mod replicas;
 mod rounding;
 mod target;
 mod vertex;
@@ -64,6 +65,7 @@ pub use profile::{
     TileMemory,
 };
 pub use program::{Function, Program, Stage};
+pub use replicas::ReplicaGroups;
 #[doc(hidden)]
 pub use rounding::scramble;
 pub use rounding::{HalfOverflow, HalfUnit, Rounding};

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::graph::Label;
-use crate::{ComputeSet, Stream, Tensor};
+use crate::{ComputeSet, ReplicaGroups, Stream, Tensor};
 
 /// A sequence of steps and control flow. Programs are checked when they are compiled.
 #[derive(Clone, Debug, Default)]
@@ -50,6 +50,7 @@ pub(crate) enum Statement {
     Pipeline(Vec<Stage>),
     Execute(ComputeSet),
     Copy { from: Tensor, to: Tensor },
+    CopyToNextReplica { from: Tensor, to: Tensor, groups: ReplicaGroups },
     FromHost { stream: Stream, to: Tensor },
     ToHost { from: Tensor, stream: Stream },
     Repeat { count: u64, body: Program },
@@ -84,6 +85,13 @@ impl Program {
     /// Copies between tensors of the same type and length. Everything is read before anything is written.
     pub fn copy(from: &Tensor, to: &Tensor) -> Self {
         Self::of(Statement::Copy { from: from.clone(), to: to.clone() })
+    }
+
+    /// As [`copy`](Self::copy), but each replica's `from` goes to the `to` of the next member of its group, and the
+    /// last member's to the first. It is a fault if control flow brings only some members of a group here.
+    #[doc(alias = "CrossReplicaCopy")]
+    pub fn copy_to_next_replica(from: &Tensor, to: &Tensor, groups: ReplicaGroups) -> Self {
+        Self::of(Statement::CopyToNextReplica { from: from.clone(), to: to.clone(), groups })
     }
 
     /// Copies the next item of an input stream to a tensor.

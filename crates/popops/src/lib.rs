@@ -34,6 +34,7 @@ mod pad;
 mod random;
 mod reduce;
 mod regroup;
+pub mod replicas;
 mod sequence;
 mod sort;
 mod stash;

@@ -25,13 +25,17 @@ pub struct Device {
     /// Options for both engines.
     pub options: EngineOptions,
     inputs: u64,
+    /// Each input stream, and its item for each replica.
+    feeds: Vec<(String, Vec<Data>)>,
 }
 
 /// What a run gave.
 #[derive(Debug)]
 pub struct Run {
-    /// The values of the tensors that were asked for.
+    /// The values of the tensors that were asked for, in the first replica.
     pub outputs: Vec<Data>,
+    /// The same in every replica.
+    pub by_replica: Vec<Vec<Data>>,
     /// The profile of the run.
     pub profile: Profile,
 }
@@ -44,11 +48,17 @@ impl Device {
 
     /// Any target.
     pub fn on(target: Target) -> Self {
+        Self::replicated(target, 1)
+    }
+
+    /// So many replicas, which share the IPUs of `target`.
+    pub fn replicated(target: Target, replicas: usize) -> Self {
         Self {
-            graph: Graph::new(target).unwrap(),
+            graph: Graph::replicated(target, replicas).unwrap(),
             program: Program::new(),
             options: EngineOptions::default(),
             inputs: 0,
+            feeds: Vec::new(),
         }
     }
 
@@ -96,6 +106,14 @@ impl Device {
         tensor
     }
 
+    /// Appends a step that gives `tensor` other values in each replica.
+    pub fn feed(&mut self, tensor: &Tensor, values_of: impl Fn(usize) -> Data) {
+        let name = format!("feed{}", self.feeds.len());
+        let stream = self.graph.add_input_stream(&name, tensor.dtype(), tensor.shape()).unwrap();
+        self.program.push(Program::copy_from_host(stream, tensor));
+        self.feeds.push((name, (0..self.graph.replicas()).map(values_of).collect()));
+    }
+
     /// Runs the program and returns the values of `output`.
     #[track_caller]
     pub fn eval(self, output: &Tensor) -> Data {
@@ -123,16 +141,25 @@ impl Device {
             self.graph.compile_with(&[self.program], CompileOptions::default().allow_out_of_memory(true))?;
         let run_on = |executor| -> Result<(Run, Option<u64>)> {
             let mut engine = Engine::with_options(executable.clone(), self.options.executor(executor))?;
+            for (stream, items) in &self.feeds {
+                for (replica, item) in items.iter().enumerate() {
+                    engine.feed_replica(replica, stream, item.clone())?;
+                }
+            }
             engine.run(0)?;
-            let outputs = (0..outputs.len()).map(|number| Ok(engine.drain(&number.to_string())?.remove(0)));
-            Ok((
-                Run { outputs: outputs.collect::<Result<_>>()?, profile: engine.profile() },
-                engine.bytes_moved(),
-            ))
+            let outputs_of = |replica: usize| {
+                let output =
+                    |number: usize| Ok(engine.drain_replica(replica, &number.to_string())?.remove(0));
+                (0..outputs.len()).map(output).collect()
+            };
+            let by_replica: Vec<Vec<_>> =
+                (0..self.graph.replicas()).map(outputs_of).collect::<Result<_>>()?;
+            let run = Run { outputs: by_replica[0].clone(), by_replica, profile: engine.profile() };
+            Ok((run, engine.bytes_moved()))
         };
         match (run_on(ExecutorKind::Fast), run_on(ExecutorKind::Strict)) {
             (Ok((fast, _)), Ok((strict, bytes_moved))) => {
-                assert_eq!(fast.outputs, strict.outputs, "the executors' values differ");
+                assert_eq!(fast.by_replica, strict.by_replica, "the executors' values differ");
                 assert!(fast.profile == strict.profile, "the executors' profiles differ");
                 assert_eq!(
                     bytes_moved,

@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use super::meetings::{LinkLoads, Meeting, Setting};
 use super::operands::{Operands, locate};
 use super::placement::{Address, Placement};
 use super::step::{Action, StepView};
@@ -20,20 +21,46 @@ const POINTER_BYTES: u64 = 4;
 /// A copy within a tile is described by a source, a destination and a size.
 const COPY_DESCRIPTOR_BYTES: u64 = 3 * POINTER_BYTES;
 
-/// One stretch of bulk-synchronous time. First the IPUs of each meeting wait for each other.
+/// One stretch of bulk-synchronous time. The meetings come first.
 #[derive(Clone, Default)]
 pub(crate) struct Phase {
-    pub meetings: Vec<Vec<usize>>,
+    pub meetings: Vec<Meeting>,
+    /// What the IPUs of a replica then do on their own. All that meet are among them.
     pub cycles: BTreeMap<usize, Cycles>,
 }
 
 impl Phase {
-    /// The same on other IPUs, which begin at `to` rather than at `from`.
-    pub(super) fn moved(&self, from: usize, to: usize) -> Self {
-        let moved = |ipu: &usize| ipu - from + to;
-        Self {
-            meetings: self.meetings.iter().map(|meeting| meeting.iter().map(moved).collect()).collect(),
-            cycles: self.cycles.iter().map(|(ipu, &cycles)| (moved(ipu), cycles)).collect(),
+    /// The meetings that take place if only these replicas, which are in order, run the step.
+    pub(super) fn meetings_of(
+        &self,
+        replicas: &[usize],
+        replica_ipus: usize,
+    ) -> impl Iterator<Item = &Meeting> {
+        self.meetings
+            .iter()
+            .filter(move |meeting| replicas.binary_search(&(meeting.ipus[0] / replica_ipus)).is_ok())
+    }
+
+    /// About how long it takes IPUs that begin it together.
+    pub(super) fn length(&self) -> u64 {
+        let on_links = self.meetings.iter().map(|meeting| meeting.link_cycles).max().unwrap_or(0);
+        let on_chip = self.cycles.values().map(|cycles| cycles.total).max().unwrap_or(0);
+        on_links.saturating_add(on_chip)
+    }
+}
+
+/// A phase of transfers, on the IPUs for which it was planned.
+#[derive(Default)]
+pub(crate) struct PlannedPhase {
+    links: LinkLoads,
+    cycles: BTreeMap<usize, Cycles>,
+}
+
+impl PlannedPhase {
+    pub(super) fn in_setting(&self, setting: Setting<'_>) -> Phase {
+        Phase {
+            meetings: self.links.meetings(setting),
+            cycles: self.cycles.iter().map(|(&ipu, &cycles)| (setting.ipu(ipu), cycles)).collect(),
         }
     }
 }
@@ -45,11 +72,11 @@ pub(crate) struct Resident {
     pub vertex_state: u64,
 }
 
-/// The cost of a step's transfers.
+/// The cost of a step's transfers in one replica.
 #[derive(Default)]
 pub(crate) struct Traffic {
-    pub inbound: Phase,
-    pub outbound: Phase,
+    pub inbound: PlannedPhase,
+    pub outbound: PlannedPhase,
     pub exchange_bytes: u64,
     pub link_bytes: u64,
     pub host_bytes: u64,
@@ -79,8 +106,9 @@ struct Load {
 struct PhaseBuilder<'a> {
     target: &'a Target,
     loads: FxHashMap<u32, Load>,
-    /// Bytes from one IPU to another.
-    links: BTreeMap<(usize, usize), u64>,
+    /// Whether the receivers are those of the next replica.
+    leaves_replica: bool,
+    links: LinkLoads,
     /// Hashes of what was sent to which IPU. Sending the same again is one more receiver of a multicast.
     sent: FxHashSet<u64>,
     exchange_bytes: u64,
@@ -93,12 +121,14 @@ impl PhaseBuilder<'_> {
         let (bytes, messages) = (elements * size as u64, elements / run);
         let padded = messages * (run * size as u64).next_multiple_of(WORD_BYTES);
         let source_ipu = self.target.ipu_of(from.tile);
+        // The sender's IPU, as the receivers number it.
+        let own_ipu = (is_echo || !self.leaves_replica).then_some(source_ipu);
         let (mut last_ipu, is_wide) = (
             None,
             (run * size as u64).is_multiple_of(2 * WORD_BYTES) && goes_to_pairs(self.target, from.tile, to),
         );
         let is_on_the_wire =
-            to.iter().any(|end| end.tile != from.tile && self.target.ipu_of(end.tile) == source_ipu);
+            to.iter().any(|end| end.tile != from.tile && Some(self.target.ipu_of(end.tile)) == own_ipu);
         for end in to {
             let load = self.loads.entry(end.tile).or_default();
             if end.tile == from.tile && is_on_the_wire {
@@ -108,7 +138,7 @@ impl PhaseBuilder<'_> {
                 load.resident.exchange_code += INSTRUCTION_BYTES * (1 + messages);
                 continue;
             }
-            if end.tile == from.tile {
+            if end.tile == from.tile && own_ipu.is_some() {
                 let (total, runs) = if is_echo {
                     (&mut load.echoed, &mut load.echoed_runs)
                 } else {
@@ -120,15 +150,16 @@ impl PhaseBuilder<'_> {
                 continue;
             }
             let ipu = self.target.ipu_of(end.tile);
-            *if ipu == source_ipu { &mut load.received } else { &mut load.off_chip_received } += padded;
-            if ipu == source_ipu {
+            let is_on_chip = Some(ipu) == own_ipu;
+            *if is_on_chip { &mut load.received } else { &mut load.off_chip_received } += padded;
+            if is_on_chip {
                 load.received_in_pairs += if is_wide { padded } else { 0 };
                 load.distance = load.distance.max(end.tile.abs_diff(from.tile));
             }
             // One instruction picks the sender, and one for each message says where it goes.
             load.resident.exchange_code += INSTRUCTION_BYTES * (1 + messages);
             self.exchange_bytes = self.exchange_bytes.saturating_add(bytes);
-            self.link_bytes = self.link_bytes.saturating_add(if ipu == source_ipu { 0 } else { bytes });
+            self.link_bytes = self.link_bytes.saturating_add(if is_on_chip { 0 } else { bytes });
 
             if last_ipu.replace(ipu) == Some(ipu) {
                 continue;
@@ -137,19 +168,19 @@ impl PhaseBuilder<'_> {
             if self.sent.insert(FxBuildHasher.hash_one((from, source, messages, ipu))) {
                 let sender = self.loads.entry(from.tile).or_default();
                 sender.resident.exchange_code += INSTRUCTION_BYTES * messages;
-                if ipu == source_ipu {
+                if is_on_chip {
                     sender.sent += padded;
                     sender.sent_to_pairs += if is_wide { padded } else { 0 };
                 } else {
                     sender.off_chip_sent += padded;
-                    *self.links.entry((source_ipu, ipu)).or_default() +=
+                    *self.links.bytes.entry((source_ipu, ipu)).or_default() +=
                         padded.max(messages * self.target.link_packet_bytes);
                 }
             }
         }
     }
 
-    fn finish(self, traffic: &mut Traffic) -> Phase {
+    fn finish(self, traffic: &mut Traffic) -> PlannedPhase {
         let target = self.target;
         let mut by_ipu: BTreeMap<usize, Vec<&Load>> = BTreeMap::new();
         for (&tile, load) in &self.loads {
@@ -161,28 +192,14 @@ impl PhaseBuilder<'_> {
         traffic.exchange_bytes = traffic.exchange_bytes.saturating_add(self.exchange_bytes);
         traffic.link_bytes = traffic.link_bytes.saturating_add(self.link_bytes);
 
-        let mut phase = Phase { meetings: meetings(self.links.keys().copied()), cycles: BTreeMap::new() };
-        let link_cycles = |meeting: &Vec<usize>| {
-            let messages = self.links.iter().filter(|((from, _), _)| meeting.contains(from));
-            let tiles = meeting
-                .iter()
-                .flat_map(|ipu| &by_ipu[ipu])
-                .map(|load| load.off_chip_sent.max(load.off_chip_received));
-            target.link_cycles(
-                messages.map(|(&(from, to), &bytes)| (from, to, bytes)),
-                tiles.max().unwrap_or(0),
-            )
-        };
-        let by_meeting: Vec<_> = phase.meetings.iter().map(link_cycles).collect();
+        let mut phase = PlannedPhase { links: self.links, cycles: BTreeMap::new() };
         for (&ipu, loads) in &by_ipu {
-            let link = phase
-                .meetings
-                .iter()
-                .position(|meeting| meeting.contains(&ipu))
-                .map(|meeting| by_meeting[meeting]);
+            let off_chip = loads.iter().map(|load| load.off_chip_sent.max(load.off_chip_received));
+            let off_chip = off_chip.max().filter(|&bytes| bytes > 0);
+            phase.links.busiest_tiles.extend(off_chip.map(|bytes| (ipu, bytes)));
             let (copying, exchange) = on_chip_cycles(target, loads);
-            let sync = if link.is_some() || exchange.is_some() { target.sync_cycles } else { 0 };
-            phase.cycles.insert(ipu, Cycles::new(copying, exchange.unwrap_or(0), sync, link.unwrap_or(0), 0));
+            let sync = if off_chip.is_some() || exchange.is_some() { target.sync_cycles } else { 0 };
+            phase.cycles.insert(ipu, Cycles::new(copying, exchange.unwrap_or(0), sync, 0, 0));
         }
         phase
     }
@@ -224,19 +241,6 @@ fn goes_to_pairs(target: &Target, sender: u32, receivers: &[Address]) -> bool {
     buses.peek().is_some() && buses.all(|ends| matches!(ends, [a, b] if a.tile != b.tile))
 }
 
-/// The sets of IPUs that links join, directly or not.
-fn meetings(links: impl Iterator<Item = (usize, usize)>) -> Vec<Vec<usize>> {
-    let mut meetings: Vec<Vec<usize>> = Vec::new();
-    for (a, b) in links {
-        let joined = meetings.extract_if(.., |meeting| meeting.contains(&a) || meeting.contains(&b));
-        let mut joined: Vec<_> = joined.flatten().chain([a, b]).collect();
-        joined.sort_unstable();
-        joined.dedup();
-        meetings.push(joined);
-    }
-    meetings
-}
-
 impl Traffic {
     pub(super) fn new(
         action: &Action,
@@ -249,7 +253,8 @@ impl Traffic {
             let mut builder = PhaseBuilder {
                 target: view.target,
                 loads: FxHashMap::default(),
-                links: BTreeMap::new(),
+                leaves_replica: action.rings().is_some(),
+                links: LinkLoads::default(),
                 sent: FxHashSet::default(),
                 exchange_bytes: 0,
                 link_bytes: 0,

@@ -2,21 +2,26 @@
 //!
 //! `schedule` turns programs into steps, and `planner` plans each distinct one: `operands` resolves its views,
 //! `placement` finds what must move, `verify` checks its writes, and `cost` folds its `transfers` into cycles.
-//! Then `liveness` and `allocate` lay out each tile, and `clock`, `timeline`, `tensors` and `summary` make a profile.
+//! Then `liveness` and `allocate` lay out each tile. All this is done once, for one replica; only `meetings` sees the
+//! links of all. A `tally` follows a run, or the `path` that is assumed for one, with a `clock` for each IPU, and
+//! `timeline`, `tensors` and `summary` make a profile of it.
 
 mod allocate;
 mod clock;
 mod cost;
 mod fullest;
 mod liveness;
+mod meetings;
 mod occupancy;
 mod operands;
 mod pack;
+mod path;
 mod placement;
 mod planner;
 mod schedule;
 mod step;
 mod summary;
+mod tally;
 mod tensors;
 mod timeline;
 mod transfers;
@@ -25,14 +30,14 @@ mod verify;
 use std::sync::{Arc, OnceLock};
 
 use allocate::{Addresses, Allocation, Contents};
-pub(crate) use clock::Tally;
 pub(crate) use cost::compute_cycles;
 pub(crate) use liveness::{Lifetime, Liveness};
 pub(crate) use operands::Operand;
-pub(crate) use pack::{Request, pack};
+pub(crate) use pack::{Packing, Request, pack};
 pub(crate) use placement::{Address, Place};
 pub(crate) use schedule::{Flow, Schedule, Visit, stretches};
 pub(crate) use step::{Action, Plan, Step, StepView};
+pub(crate) use tally::{StepRun, Tally};
 pub(crate) use transfers::{Direction, Transfer, for_each_transfer};
 
 use crate::graph::{Descriptions, Host, Variables};
@@ -60,7 +65,9 @@ pub struct Executable {
 }
 
 pub(crate) struct Compiled {
+    /// One replica's, as is everything below.
     pub target: Target,
+    pub replicas: usize,
     pub variables: Variables,
     pub host: Host,
     pub schedule: Schedule,
@@ -71,6 +78,11 @@ pub(crate) struct Compiled {
 }
 
 impl Compiled {
+    /// The IPUs of all replicas together.
+    fn all_ipus(&self) -> usize {
+        self.replicas * self.target.ipus
+    }
+
     pub(crate) fn addresses(&self) -> &Addresses {
         let Self { target, variables, schedule, liveness, allocation, .. } = self;
         self.addresses.get_or_init(|| {
@@ -96,7 +108,7 @@ impl Graph {
         drop(state);
 
         verify::every_element_is_mapped(&variables)?;
-        let schedule = Schedule::new(&target, &mut variables, &host, &sets, programs)?;
+        let schedule = Schedule::new(&target, self.replicas(), &mut variables, &host, &sets, programs)?;
         let liveness = Liveness::new(&variables, &host, &schedule);
         let allocation = Allocation::new(Contents {
             target: &target,
@@ -106,6 +118,7 @@ impl Graph {
         });
         let compiled = Compiled {
             target,
+            replicas: self.replicas(),
             variables,
             host,
             schedule,

@@ -81,7 +81,7 @@ impl Operands {
             }
         }
         match action {
-            Action::Copy { from, to } => {
+            Action::Copy { from, to, .. } => {
                 for (mut address, piece) in
                     to.all_pieces().flat_map(|(id, piece)| locate(view, view.position(id), piece))
                 {

@@ -6,6 +6,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::cost::compute_cycles;
+use super::meetings::Setting;
 use super::step::{Action, Plan, Step, StepView};
 use crate::fingerprint::Fingerprint;
 use crate::graph::{Label, Variables};
@@ -28,7 +29,7 @@ impl Planner {
     }
 
     /// Plans every step that waits. Of several errors, it gives the first.
-    pub(super) fn catch_up(&mut self, target: &Target, variables: &Variables) -> Result<()> {
+    pub(super) fn catch_up(&mut self, target: &Target, replicas: usize, variables: &Variables) -> Result<()> {
         let waiting = std::mem::take(&mut self.waiting);
         let signatures: Vec<_> =
             waiting.par_iter().map(|(_, action, _)| action.signature(target, variables)).collect();
@@ -46,10 +47,17 @@ impl Planner {
         }
         self.steps.par_extend(waiting.into_par_iter().zip(signatures).map(
             |((label, action, stage), (vars, origin, signature))| {
-                let (plan, work) =
-                    (self.plans[self.numbers[&signature]].clone(), compute_cycles(target, &action, &[]));
-                let transfers = [&plan.traffic.inbound, &plan.traffic.outbound]
-                    .map(|phase| phase.moved(target.ipu_of(plan.origin), target.ipu_of(origin)));
+                let plan = self.plans[self.numbers[&signature]].clone();
+                let work = compute_cycles(target, &action, &[]);
+                let setting = Setting {
+                    target,
+                    replicas,
+                    rings: action.rings(),
+                    planned_ipu: target.ipu_of(plan.origin),
+                    own_ipu: target.ipu_of(origin),
+                };
+                let transfers =
+                    [&plan.traffic.inbound, &plan.traffic.outbound].map(|phase| phase.in_setting(setting));
                 Step { label, action, vars, plan, origin, transfers, work, stage }
             },
         ));

@@ -12,7 +12,7 @@ use super::step::{Action, Step};
 use crate::graph::{Host, Label, Variables};
 use crate::program::Statement;
 use crate::vertices::Group;
-use crate::{ComputeSet, Error, Program, Result, Stage, Stream, Target, Tensor, ensure};
+use crate::{ComputeSet, Error, Program, ReplicaGroups, Result, Stage, Stream, Target, Tensor, ensure};
 
 /// A step at one of its call sites.
 #[derive(Clone, Copy)]
@@ -62,17 +62,27 @@ pub(crate) struct Schedule {
 impl Schedule {
     pub(super) fn new(
         target: &Target,
+        replicas: usize,
         variables: &mut Variables,
         host: &Host,
         sets: &[(Label, Vec<Arc<Group>>)],
         programs: &[Program],
     ) -> Result<Self> {
-        let (planner, executed, functions, stage_names) = Default::default();
-        let mut builder =
-            Builder { target, variables, host, sets, planner, executed, functions, stage_names, stage: None };
+        let mut builder = Builder {
+            target,
+            replicas,
+            variables,
+            host,
+            sets,
+            planner: Planner::default(),
+            executed: FxHashMap::default(),
+            functions: FxHashMap::default(),
+            stage_names: IndexSet::new(),
+            stage: None,
+        };
         let programs = programs.iter().map(|program| builder.program(program, &Label::default()));
         let mut programs = programs.collect::<Result<Vec<_>>>()?;
-        builder.planner.catch_up(target, builder.variables)?;
+        builder.planner.catch_up(target, replicas, builder.variables)?;
         let mut timeline = Vec::new();
         programs.iter_mut().for_each(|program| program.assign_times(&mut timeline));
         Ok(Self { steps: builder.planner.steps, programs, timeline, stage_names: builder.stage_names })
@@ -149,6 +159,7 @@ impl Flow {
 
 struct Builder<'a> {
     target: &'a Target,
+    replicas: usize,
     variables: &'a mut Variables,
     host: &'a Host,
     sets: &'a [(Label, Vec<Arc<Group>>)],
@@ -171,7 +182,12 @@ impl Builder<'_> {
     fn statement(&mut self, statement: &Statement, scope: &Label) -> Result<Flow> {
         let (label, action) = match statement {
             Statement::Execute(set) => return self.execute(*set).map(Flow::Step),
-            Statement::Copy { from, to } => return self.copy(from, to, scope.child("copy")),
+            Statement::Copy { from, to } => return self.copy(from, to, None, scope.child("copy")),
+            Statement::CopyToNextReplica { from, to, groups } => {
+                let label = scope.child("copy to next replica");
+                groups.check(self.replicas, &label)?;
+                return self.copy(from, to, (groups.size() > 1).then_some(*groups), label);
+            }
             Statement::Pipeline(stages) => return self.pipeline(stages, scope),
             Statement::Repeat { count: 0, .. } => return Ok(Flow::Sequence(Vec::new())),
             Statement::Repeat { count, body } => {
@@ -244,7 +260,13 @@ impl Builder<'_> {
         Ok(self.executed[&set])
     }
 
-    fn copy(&mut self, from: &Tensor, to: &Tensor, label: Label) -> Result<Flow> {
+    fn copy(
+        &mut self,
+        from: &Tensor,
+        to: &Tensor,
+        mut rings: Option<ReplicaGroups>,
+        label: Label,
+    ) -> Result<Flow> {
         ensure!(
             (from.dtype(), from.len()) == (to.dtype(), to.len()),
             label,
@@ -258,7 +280,12 @@ impl Builder<'_> {
                 self.variables.add_clone(to, to.dtype(), label.child("staging").to_string().into()),
             );
         }
-        let legs = stops.windows(2).map(|leg| Action::Copy { from: leg[0].clone(), to: leg[1].clone() });
+        // Only the first leg leaves the replica.
+        let legs = stops.windows(2).map(|leg| Action::Copy {
+            from: leg[0].clone(),
+            to: leg[1].clone(),
+            rings: rings.take(),
+        });
         Ok(Flow::Sequence(legs.map(|leg| Flow::Step(self.step(label.clone(), leg))).collect()))
     }
 
@@ -295,7 +322,7 @@ impl Builder<'_> {
             label,
             "needs one integer or bool, not {value:?}"
         );
-        self.planner.catch_up(self.target, self.variables)?;
+        self.planner.catch_up(self.target, self.replicas, self.variables)?;
         let mut ipus = BTreeSet::new();
         controlled.into_iter().for_each(|flow| flow.collect_ipus(&self.planner.steps, &mut ipus));
         Ok(self.step(label, Action::Test { value: value.clone(), ipus: ipus.into_iter().collect() }))

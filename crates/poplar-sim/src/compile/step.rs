@@ -14,7 +14,7 @@ use crate::fingerprint::{Fingerprint, Fingerprinter};
 use crate::graph::{Label, Variable, Variables};
 use crate::vertices::Group;
 use crate::view::VarId;
-use crate::{Result, Target, Tensor};
+use crate::{ReplicaGroups, Result, Target, Tensor};
 
 pub(crate) enum Action {
     Execute(Vec<Arc<Group>>),
@@ -22,6 +22,8 @@ pub(crate) enum Action {
     Copy {
         from: Tensor,
         to: Tensor,
+        /// If there are any, `to` is that of the next replica in its ring.
+        rings: Option<ReplicaGroups>,
     },
     FromHost {
         stream: usize,
@@ -94,10 +96,15 @@ impl Action {
         if let Self::Execute(groups) = self { groups } else { &[] }
     }
 
+    /// The rings round which it copies, if it leaves its replica.
+    pub(crate) fn rings(&self) -> Option<ReplicaGroups> {
+        if let Self::Copy { rings, .. } = self { *rings } else { None }
+    }
+
     fn tensors(&self) -> Vec<&Tensor> {
         match self {
             Self::Execute(groups) => groups.iter().flat_map(|group| &group.tensors).collect(),
-            Self::Copy { from, to } => vec![from, to],
+            Self::Copy { from, to, .. } => vec![from, to],
             Self::FromHost { to: tensor, .. }
             | Self::ToHost { from: tensor, .. }
             | Self::Print { tensor, .. }
@@ -113,7 +120,7 @@ impl Action {
         variables: &Variables,
     ) -> Result<(StepVars, u32, Fingerprint)> {
         let (mut vars, mut hasher) = (StepVars::default(), Fingerprinter::new());
-        std::mem::discriminant(self).hash(&mut hasher);
+        (std::mem::discriminant(self), self.rings().is_some()).hash(&mut hasher);
         for group in self.groups() {
             (&group.name, &group.fields, group.params_bytes, group.table.fingerprint).hash(&mut hasher);
         }
@@ -123,22 +130,19 @@ impl Action {
         }
         for variable in vars.iter().map(|&id| &variables[id]) {
             let is_splat = variable.constant.as_ref().map(|values| values.is_splat());
-            (variable.dtype, is_splat, variable.layout().fingerprint).hash(&mut hasher);
+            (variable.dtype, is_splat, variable.is_read_only, variable.layout().fingerprint)
+                .hash(&mut hasher);
         }
         let tables = self.groups().iter().map(|group| group.table.span);
         let spans: Vec<_> =
             tables.chain(vars.iter().map(|&id| variables[id].layout().tiles())).flatten().collect();
-        let (first, last) =
-            spans.iter().fold((u32::MAX, 0), |all, span| (all.0.min(span.0), all.1.max(span.1)));
-        let (first, last) = (target.ipu_of(first.min(last)), target.ipu_of(last));
+        let first_tile = spans.iter().map(|&(first, _)| first).min().unwrap_or(0);
         let ipu = match self {
             Self::Test { ipus, .. } => {
                 ipus.hash(&mut hasher);
                 0
             }
-            // Links look the same only from card to card.
-            _ if first < last => first - first % target.ipus_per_card,
-            _ => first,
+            _ => target.ipu_of(first_tile),
         };
         let origin = (ipu * target.tiles_per_ipu) as u32;
         spans.iter().for_each(|(first, _)| (first - origin).hash(&mut hasher));
@@ -167,7 +171,7 @@ impl Step {
         [&self.transfers[0], &self.work.phase, &self.transfers[1]]
     }
 
-    /// The most events that one run adds to a timeline.
+    /// The most events that one run in one replica adds to a timeline.
     pub(super) fn events(&self) -> u64 {
         let [inbound, computed, outbound] = self.phases().map(|phase| phase.cycles.len());
         (inbound.max(computed) + outbound) as u64

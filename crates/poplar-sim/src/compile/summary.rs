@@ -16,23 +16,42 @@ fn balance([busy, available]: [f64; 2]) -> Option<f64> {
 }
 
 impl Compiled {
+    /// What each IPU of the whole target spends on all runs of a step.
+    fn cycles_by_ipu(&self, tally: &Tally, step: usize) -> BTreeMap<usize, Cycles> {
+        let replica_ipus = self.target.ipus;
+        let mut by_ipu = BTreeMap::<usize, Cycles>::new();
+        let mut add = |ipu: usize, cycles: Cycles| {
+            *by_ipu.entry(ipu).or_default() += cycles.times(tally.runs(step, ipu / replica_ipus));
+        };
+        for phase in self.schedule.steps[step].phases() {
+            for meeting in &phase.meetings {
+                meeting.ipus.iter().for_each(|&ipu| add(ipu, Cycles::on_links(meeting.link_cycles)));
+            }
+            for first in (0..self.all_ipus()).step_by(replica_ipus) {
+                phase.cycles.iter().for_each(|(ipu, &cycles)| add(first + ipu, cycles));
+            }
+        }
+        for (&(_, ipu), &added) in tally.added.range((step, 0)..(step + 1, 0)) {
+            *by_ipu.entry(ipu).or_default() += Cycles::computing(added);
+        }
+        by_ipu
+    }
+
     pub(crate) fn profile(&self, tally: &Tally) -> Profile {
-        let mut ipus = vec![Cycles::default(); self.target.ipus];
+        let mut ipus = vec![Cycles::default(); self.all_ipus()];
         let (mut steps, mut ops) = (Vec::new(), IndexMap::<&str, OpProfile>::new());
         let mut stages = BTreeMap::<_, u64>::new();
         let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops, mut half_flops] = [0; 5];
         // Each step's position among those listed, and for each op its tiles' busy and available cycles.
         let (mut rows, mut op_usage) = (vec![None; self.schedule.steps.len()], Vec::<[f64; 2]>::new());
-        for (number, (step, &runs)) in self.schedule.steps.iter().zip(&tally.runs).enumerate() {
+        for (number, step) in self.schedule.steps.iter().enumerate() {
+            let by_replica = || (0..self.replicas).map(|replica| tally.runs(number, replica));
+            let runs = by_replica().fold(0, u64::saturating_add);
             if runs == 0 || matches!(step.action, Action::WriteUndef(_)) {
                 continue;
             }
-            let mut by_ipu: BTreeMap<usize, Cycles> = BTreeMap::new();
-            for (&ipu, cycles) in step.phases().into_iter().flat_map(|phase| &phase.cycles) {
-                *by_ipu.entry(ipu).or_default() += cycles.times(runs);
-            }
-            for (&ipu, cycles) in &mut by_ipu {
-                *cycles += Cycles::computing(tally.added.get(&(number, ipu)).copied().unwrap_or(0));
+            let by_ipu = self.cycles_by_ipu(tally, number);
+            for (&ipu, cycles) in &by_ipu {
                 ipus[ipu] += *cycles;
                 if let Some(stage) = step.stage {
                     let busy = stages.entry((ipu, stage)).or_default();
@@ -47,15 +66,15 @@ impl Compiled {
                 name: step.label.to_string(),
                 op: entry.index(),
                 balance: balance(usage),
-                runs,
+                runs: by_replica().max().unwrap_or(0),
                 cycles: by_ipu
                     .into_values()
                     .max_by_key(|cycles| (cycles.total, cycles.host))
                     .unwrap_or_default(),
                 exchange_bytes: traffic.exchange_bytes.saturating_mul(runs),
                 flops: step.work.flops.saturating_mul(runs),
-                vertices: step.work.vertices,
-                tiles: step.work.tiles,
+                vertices: step.work.vertices * self.replicas,
+                tiles: step.work.tiles * self.replicas,
             };
             let op = entry.or_insert_with(|| {
                 op_usage.push([0.0; 2]);
@@ -86,14 +105,15 @@ impl Compiled {
             steps.push(row);
         }
         let busy: Vec<_> = ipus.iter().map(|cycles| cycles.total).collect();
-        for (busy, clock) in ipus.iter_mut().zip(&tally.clocks) {
-            *busy += Cycles::new(0, 0, clock.unwrap_or(0).saturating_sub(busy.total), 0, 0);
+        for (ipu, busy) in ipus.iter_mut().enumerate() {
+            *busy += Cycles::new(0, 0, tally.clocks.of(ipu).total.saturating_sub(busy.total), 0, 0);
         }
         let last_to_finish =
             ipus.iter().copied().min_by_key(|cycles| Reverse(cycles.total)).unwrap_or_default();
         let host = ipus.iter().map(|cycles| cycles.host).max().unwrap_or(0);
         let moments = self.schedule.timeline.iter().map(|step| rows[(*step)?]).collect();
-        let memory = Memory { moments, ..self.allocation.memory.clone() };
+        let memory = Memory { moments, ..self.allocation.memory.clone() }.replicated(self.replicas);
+        let target = self.target.clone().with_ipus(self.all_ipus());
         let cut_short = "the run is so long that the timeline has only its beginning".to_owned();
         let main_type = if half_flops > flops / 2 { DType::F16 } else { DType::F32 };
         let waiting = |busy: u64| last_to_finish.total.saturating_sub(busy);
@@ -114,15 +134,19 @@ impl Compiled {
             ipu,
             busy,
             waiting: waiting(busy),
-            max_tile_bytes: self.allocation.stage_bytes.get(&(ipu, stage)).copied().unwrap_or(0),
+            max_tile_bytes: self
+                .allocation
+                .stage_bytes
+                .get(&(ipu % self.target.ipus, stage))
+                .copied()
+                .unwrap_or(0),
         };
         Profile {
             stages: stages.into_iter().map(of_stage).collect(),
             format: FORMAT,
             title: String::new(),
-            target: self.target.clone(),
             fits: memory.max_tile_bytes <= memory.tile_bytes,
-            tiles_used: self.allocation.tiles_used,
+            tiles_used: self.allocation.tiles_used * self.replicas,
             cycles: Cycles { host, ..last_to_finish },
             device_seconds: last_to_finish.total as f64 / (self.target.clock_mhz * 1e6),
             exchange_bytes,
@@ -130,7 +154,8 @@ impl Compiled {
             host_bytes,
             flops,
             half_flops,
-            peak_flops_per_second: self.target.peak_flops_per_second(main_type),
+            peak_flops_per_second: target.peak_flops_per_second(main_type),
+            target,
             memory,
             ipus,
             ops: ops.into_values().collect(),

@@ -1,5 +1,7 @@
 //! Replays the steps of a run, to say what each IPU does when.
 
+use super::cost::Phase;
+use super::meetings::Meeting;
 use super::{Compiled, Tally};
 use crate::{Cycles, Event};
 
@@ -13,43 +15,68 @@ pub(super) fn timeline(
     rows: &[Option<usize>],
     cycles: u64,
 ) -> Vec<Event> {
-    let (steps, ipus) = (&compiled.schedule.steps, compiled.target.ipus);
-    let all_events = steps.iter().zip(&tally.runs).map(|(step, runs)| runs.saturating_mul(step.events()));
-    let listed_events: u64 = tally.order.steps.iter().map(|&step| steps[step as usize].events()).sum();
-    let listed_share = listed_events as f64 / all_events.fold(1, u64::saturating_add) as f64;
-    // Any two neighbours are longer than the grain, which bounds their number.
-    let grain = match listed_events {
-        ..=MAX_EVENTS => 0,
-        _ => (2.0 * cycles as f64 * listed_share * ipus as f64 / MAX_EVENTS as f64) as u64,
-    };
-
-    let (mut lanes, mut clocks) = (vec![Lane::default(); ipus], vec![0_u64; ipus]);
+    let replica_ipus = compiled.target.ipus;
+    let all_replicas = Vec::from_iter(0..compiled.replicas);
+    let grain = grain(compiled, tally, cycles);
+    let mut lanes = vec![Lane::default(); compiled.all_ipus()];
     for (position, &number) in tally.order.steps.iter().enumerate() {
         let Some(step) = rows[number as usize] else { continue };
-        let [inbound, estimated, outbound] = steps[number as usize].phases();
-        let computed = tally.order.computed.get(&position).unwrap_or(estimated);
+        let replicas = tally.order.replicas.get(&position).unwrap_or(&all_replicas);
+        let [inbound, estimated, outbound] = compiled.schedule.steps[number as usize].phases();
         // Vertices follow their exchange at once, so the two are one event.
-        for phases in [&[inbound, computed][..], &[outbound]] {
-            for meeting in &phases[0].meetings {
-                let latest = meeting.iter().map(|&ipu| clocks[ipu]).max().unwrap_or(0);
-                meeting.iter().for_each(|&ipu| clocks[ipu] = latest);
-            }
-            let later = phases[1..].iter().flat_map(|phase| phase.cycles.keys());
-            for &ipu in phases[0].cycles.keys().chain(later.filter(|ipu| !phases[0].cycles.contains_key(ipu)))
-            {
-                let mut own = Cycles::default();
-                phases.iter().filter_map(|phase| phase.cycles.get(&ipu)).for_each(|&cycles| own += cycles);
-                let (start, Cycles { sync, exchange, link, compute, .. }) = (lanes[ipu].end(), own);
-                let waiting = clocks[ipu].saturating_sub(start);
-                lanes[ipu].add(
-                    Event { ipu, start, step, merged: 1, waiting, sync, exchange, link, compute },
-                    grain,
-                );
-                clocks[ipu] = clocks[ipu].saturating_add(own.total);
+        for (transfers, has_vertices) in [(inbound, true), (outbound, false)] {
+            transfers.meetings_of(replicas, replica_ipus).for_each(|meeting| meet(&mut lanes, meeting));
+            for &replica in replicas {
+                let computed = tally.order.computed.get(&(position, replica)).unwrap_or(estimated);
+                let phases = &[transfers, computed][..1 + usize::from(has_vertices)];
+                for (ipu, Cycles { sync, exchange, compute, .. }) in cycles_by_ipu(phases) {
+                    let ipu = replica * replica_ipus + ipu;
+                    let lane = &mut lanes[ipu];
+                    let met = std::mem::take(&mut lane.met);
+                    lane.add(
+                        Event { ipu, start: lane.end(), step, merged: 1, sync, exchange, compute, ..met },
+                        grain,
+                    );
+                }
             }
         }
     }
     lanes.into_iter().flat_map(|lane| lane.events).collect()
+}
+
+/// The length up to which events are merged. Any two neighbours are longer than it, which bounds their number.
+fn grain(compiled: &Compiled, tally: &Tally, cycles: u64) -> u64 {
+    let steps = &compiled.schedule.steps;
+    let listed_events: u64 = tally.order.steps.iter().map(|&step| steps[step as usize].events()).sum();
+    if listed_events * compiled.replicas as u64 <= MAX_EVENTS {
+        return 0;
+    }
+    let most_runs = |step: usize| (0..compiled.replicas).map(|replica| tally.runs(step, replica)).max();
+    let all_events = steps
+        .iter()
+        .enumerate()
+        .map(|(number, step)| most_runs(number).unwrap_or(0).saturating_mul(step.events()));
+    let listed_share = (listed_events as f64 / all_events.fold(1, u64::saturating_add) as f64).min(1.0);
+    (2.0 * cycles as f64 * listed_share * compiled.all_ipus() as f64 / MAX_EVENTS as f64) as u64
+}
+
+fn meet(lanes: &mut [Lane], meeting: &Meeting) {
+    let latest = meeting.ipus.iter().map(|&ipu| lanes[ipu].end()).max().unwrap_or(0);
+    for &ipu in &meeting.ipus {
+        let waiting = latest - lanes[ipu].end();
+        lanes[ipu].met = Event { waiting, link: meeting.link_cycles, ..Event::default() };
+    }
+}
+
+/// What each IPU does in one or two phases together.
+fn cycles_by_ipu(phases: &[&Phase]) -> impl Iterator<Item = (usize, Cycles)> {
+    let first = &phases[0].cycles;
+    let later = phases[1..].iter().flat_map(|phase| phase.cycles.keys());
+    first.keys().chain(later.filter(|ipu| !first.contains_key(ipu))).map(|&ipu| {
+        let mut sum = Cycles::default();
+        phases.iter().filter_map(|phase| phase.cycles.get(&ipu)).for_each(|&cycles| sum += cycles);
+        (ipu, sum)
+    })
 }
 
 #[derive(Clone, Default)]
@@ -57,6 +84,8 @@ struct Lane {
     events: Vec<Event>,
     /// The longest of those that were merged into the last.
     longest: u64,
+    /// The waiting and the link cycles with which the next event begins.
+    met: Event,
 }
 
 impl Lane {

@@ -26,7 +26,7 @@ pub(super) fn writes_are_exclusive(
     for (number, slot) in operands.slots.iter().enumerate().filter(|(_, slot)| slot.access.writes()) {
         for &(var, _) in &operands.distinct[slot.operand as usize].pieces {
             let variable = view.variable(var);
-            if variable.constant.is_some() {
+            if variable.is_read_only {
                 let problem =
                     format!("{} writes to the constant `{}`", describe(action, number), variable.name);
                 return Err(Error::invalid(label, problem));

@@ -1,18 +1,20 @@
 //! Runs an executable's programs, on either of two executors.
 
+mod control;
 mod fast;
 mod launch;
 mod strict;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use launch::{Findings, Launch};
 
-use crate::compile::{Action, Compiled, Flow, Tally, Visit, compute_cycles, stretches};
+use crate::compile::{Compiled, Tally};
 use crate::rounding::scramble;
-use crate::{DType, Data, Error, Executable, HalfOverflow, Profile, Result, Rounding, Tensor, ensure};
+use crate::{Data, Error, Executable, HalfOverflow, Profile, Result, Rounding, Tensor, ensure};
 
 /// The most host threads that may be asked for.
 pub const MAX_THREADS: usize = 1024;
@@ -91,18 +93,21 @@ impl EngineOptions {
     }
 }
 
-/// The device's memory, and the steps that change it.
+/// The memory of every replica, and the steps that change it.
 trait Executor: Send {
-    /// Carries out a step's transfers and runs its vertices. Host transfers are left to the engine.
-    fn step(&mut self, step: usize, launch: Launch) -> Result<Findings>;
+    /// Carries out a step's transfers within a replica and runs its vertices. Host transfers are left to the engine.
+    fn step(&mut self, replica: usize, step: usize, launch: Launch) -> Result<Findings>;
+
+    /// Carries out a step that is a copy, from the memory of one replica to that of another.
+    fn copy_across(&mut self, step: usize, sender: usize, receiver: usize) -> Result<()>;
 
     /// `reader` names the step or host read, for errors.
-    fn read(&self, tensor: &Tensor, reader: &str) -> Result<Data>;
+    fn read(&self, replica: usize, tensor: &Tensor, reader: &str) -> Result<Data>;
 
-    fn write(&mut self, tensor: &Tensor, values: &Data);
+    fn write(&mut self, replica: usize, tensor: &Tensor, values: &Data);
 
     /// Says that `time` has passed.
-    fn retire(&mut self, _time: u32) {}
+    fn retire(&mut self, _replica: usize, _time: u32) {}
 
     fn bytes_moved(&self) -> Option<u64> {
         None
@@ -117,7 +122,8 @@ pub struct Engine {
     options: EngineOptions,
     executor: Box<dyn Executor>,
     pool: Option<Arc<rayon::ThreadPool>>,
-    streams: Vec<VecDeque<Data>>,
+    /// By replica and stream.
+    streams: Vec<Vec<VecDeque<Data>>>,
     printer: Printer,
     random_position: u64,
     tally: Tally,
@@ -145,14 +151,21 @@ impl Engine {
             ExecutorKind::Fast => Box::new(fast::Fast::new(compiled.clone(), options)?),
             ExecutorKind::Strict => Box::new(strict::Strict::new(compiled.clone())?),
         };
-        compiled.host.initial_values.iter().for_each(|(tensor, values)| executor.write(tensor, values));
+        for replica in 0..compiled.replicas {
+            for (tensor, values) in &compiled.host.initial_values {
+                executor.write(replica, tensor, values);
+            }
+            for index in &compiled.host.replica_indices {
+                executor.write(replica, index, &Data::scalar(replica as u32));
+            }
+        }
         let pool = (options.threads > 0)
             .then(|| rayon::ThreadPoolBuilder::new().num_threads(options.threads).build());
         Ok(Self {
             options,
             executor,
             pool: pool.transpose().map_err(|error| Error::invalid("threads", error))?.map(Arc::new),
-            streams: vec![VecDeque::new(); compiled.host.streams.len()],
+            streams: vec![vec![VecDeque::new(); compiled.host.streams.len()]; compiled.replicas],
             printer: Box::new(|title, values| tracing::info!("{title}: {values}")),
             random_position: 0,
             tally: Tally::new(&compiled),
@@ -169,13 +182,14 @@ impl Engine {
         let compiled = self.compiled.clone();
         let flow = compiled.schedule.program(program)?;
         self.tally = Tally::new(&compiled);
+        let replicas = Vec::from_iter(0..compiled.replicas);
         // Entering the pool once is several times cheaper than entering it for each step.
         let result = match self.pool.clone() {
-            Some(pool) => pool.install(|| self.flow(&compiled, flow)),
-            None => rayon::scope(|_| self.flow(&compiled, flow)),
+            Some(pool) => pool.install(|| self.flow(&compiled, flow, &replicas)),
+            None => rayon::scope(|_| self.flow(&compiled, flow, &replicas)),
         };
         if result.is_err() {
-            self.streams.iter_mut().for_each(VecDeque::clear);
+            self.streams.iter_mut().flatten().for_each(VecDeque::clear);
         }
         result
     }
@@ -202,42 +216,64 @@ impl Engine {
         self.executor.bytes_moved()
     }
 
-    /// Queues one item on an input stream.
+    /// Queues one item on an input stream of the first replica.
     #[doc(alias = "connectStream")]
     pub fn feed(&mut self, stream: &str, item: impl Into<Data>) -> Result<()> {
-        let (item, (number, info)) = (item.into(), self.stream(stream, true)?);
+        self.feed_replica(0, stream, item)
+    }
+
+    /// As [`feed`](Self::feed), for any replica. Each has its own queues.
+    pub fn feed_replica(&mut self, replica: usize, stream: &str, item: impl Into<Data>) -> Result<()> {
+        self.check_replica(replica)?;
+        let (number, info) = self.stream(stream, true)?;
+        let item = item.into();
         item.check_fills(info.dtype, &info.shape, format!("stream `{stream}`"))?;
-        self.streams[number].push_back(item);
+        self.streams[replica][number].push_back(item);
         Ok(())
     }
 
-    /// Takes the items that programs have put on an output stream, oldest first.
+    /// Takes the items that the first replica has put on an output stream, oldest first.
     pub fn drain(&mut self, stream: &str) -> Result<Vec<Data>> {
-        let number = self.stream(stream, false)?.0;
-        Ok(self.streams[number].drain(..).collect())
+        self.drain_replica(0, stream)
     }
 
-    /// Reads the tensor that [`Graph::create_host_read`](crate::Graph::create_host_read) named.
+    /// As [`drain`](Self::drain), for any replica.
+    pub fn drain_replica(&mut self, replica: usize, stream: &str) -> Result<Vec<Data>> {
+        self.check_replica(replica)?;
+        let number = self.stream(stream, false)?.0;
+        Ok(self.streams[replica][number].drain(..).collect())
+    }
+
+    /// Reads the tensor that [`Graph::create_host_read`](crate::Graph::create_host_read) named, in the first replica.
     #[doc(alias = "readTensor")]
     pub fn read(&self, name: &str) -> Result<Data> {
+        self.read_replica(0, name)
+    }
+
+    /// As [`read`](Self::read), for any replica.
+    pub fn read_replica(&self, replica: usize, name: &str) -> Result<Data> {
+        self.check_replica(replica)?;
         let place = format!("host read `{name}`");
         let tensor =
             self.compiled.host.reads.get(name).ok_or_else(|| Error::invalid(&place, "does not exist"))?;
-        self.executor.read(tensor, &place)
+        self.executor
+            .read(replica, tensor, &place)
+            .map_err(|error| in_replica(error, &self.compiled, replica))
     }
 
-    /// Writes the tensor that [`Graph::create_host_write`](crate::Graph::create_host_write) named.
+    /// Writes the tensor that [`Graph::create_host_write`](crate::Graph::create_host_write) named, in every replica.
     #[doc(alias = "writeTensor")]
     pub fn write(&mut self, name: &str, values: impl Into<Data>) -> Result<()> {
-        let (values, place) = (values.into(), format!("host write `{name}`"));
-        let tensor =
-            self.compiled.host.writes.get(name).ok_or_else(|| Error::invalid(&place, "does not exist"))?;
-        values.check_fills(tensor.dtype(), tensor.shape(), place)?;
-        self.executor.write(tensor, &values);
-        Ok(())
+        self.write_to(0..self.compiled.replicas, name, &values.into())
     }
 
-    /// Receives the title and values of each printed tensor. By default they are logged with `tracing`.
+    /// As [`write`](Self::write), in one replica alone.
+    pub fn write_replica(&mut self, replica: usize, name: &str, values: impl Into<Data>) -> Result<()> {
+        self.check_replica(replica)?;
+        self.write_to(replica..replica + 1, name, &values.into())
+    }
+
+    /// Receives the title and values of each printed tensor, from each replica in turn. By default they are logged with `tracing`.
     pub fn on_print(&mut self, printer: impl FnMut(&str, &Data) + Send + 'static) {
         self.printer = Box::new(printer);
     }
@@ -255,96 +291,26 @@ impl Engine {
             .ok_or_else(|| Error::invalid(format!("{kind} stream `{name}`"), "does not exist"))
     }
 
-    fn flow(&mut self, compiled: &Compiled, flow: &Flow) -> Result<()> {
-        match flow {
-            Flow::Step(visit) => drop(self.visit(compiled, *visit)?),
-            Flow::Sequence(flows) => flows.iter().try_for_each(|flow| self.flow(compiled, flow))?,
-            Flow::Repeat { count, body, times } => {
-                (0..*count).try_for_each(|_| self.iteration(compiled, body))?;
-                self.executor.retire(times.end);
-            }
-            Flow::Pipeline { stages, times } => {
-                for (count, running) in stretches(stages) {
-                    (0..count)
-                        .flat_map(|_| &running)
-                        .try_for_each(|stage| self.iteration(compiled, stage))?;
-                }
-                self.executor.retire(times.end);
-            }
-            Flow::While { prepare, test, body, times, .. } => {
-                self.flow(compiled, prepare)?;
-                while self.visit(compiled, *test)? != Some(0) {
-                    self.iteration(compiled, body)?;
-                    self.flow(compiled, prepare)?;
-                }
-                self.executor.retire(times.end);
-            }
-            Flow::Switch { test, arms } => {
-                let value = self.visit(compiled, *test)?;
-                let chosen = arms.iter().find(|(case, _)| case.is_none() || case.map(i128::from) == value);
-                chosen.map_or(Ok(()), |(_, arm)| self.flow(compiled, arm))?;
-            }
-        }
+    fn check_replica(&self, replica: usize) -> Result<()> {
+        let count = self.compiled.replicas;
+        ensure!(replica < count, format!("replica {replica}"), "does not exist: the graph has {count}");
         Ok(())
     }
 
-    fn iteration(&mut self, compiled: &Compiled, body: &Flow) -> Result<()> {
-        if self.stop.load(Ordering::Relaxed) { Err(Error::Stopped) } else { self.flow(compiled, body) }
-    }
-
-    /// Runs one step. A test gives the value that it tested.
-    fn visit(&mut self, compiled: &Compiled, visit: Visit) -> Result<Option<i128>> {
-        let step = &compiled.schedule.steps[visit.step];
-        self.random_position = self.random_position.wrapping_add(1);
-        let launch = Launch {
-            options: self.options,
-            seed: scramble(scramble(self.options.seed) ^ self.random_position),
-        };
-        let Findings { added_cycles: added, overflowed } = self.executor.step(visit.step, launch)?;
-        if overflowed && self.first_overflow.is_none() {
-            self.first_overflow = Some(step.label.to_string());
-        }
-        let read = |tensor| self.executor.read(tensor, &step.label.to_string());
-        let mut tested = None;
-        match &step.action {
-            Action::FromHost { stream, to } => {
-                let item = self.streams[*stream].pop_front();
-                self.executor.write(
-                    to,
-                    &item.ok_or_else(|| Error::invalid(&step.label, "has no more items; feed it first"))?,
-                );
-            }
-            Action::ToHost { from, stream } => {
-                let item = read(from)?.reshape(&compiled.host.streams[*stream].shape)?;
-                self.streams[*stream].push_back(item);
-            }
-            Action::Print { title, tensor } => {
-                let values = read(tensor)?;
-                (self.printer)(title, &values);
-            }
-            Action::Test { value, .. } => tested = Some(integer(&read(value)?)),
-            Action::Execute(_) | Action::Copy { .. } | Action::WriteUndef(_) => {}
-        }
-        let computed =
-            (!added.is_empty()).then(|| compute_cycles(&compiled.target, &step.action, &added).phase);
-        self.tally.record(visit.step, step, computed.as_ref());
-        self.executor.retire(visit.time);
-        Ok(tested)
+    fn write_to(&mut self, replicas: Range<usize>, name: &str, values: &Data) -> Result<()> {
+        let place = format!("host write `{name}`");
+        let tensor =
+            self.compiled.host.writes.get(name).ok_or_else(|| Error::invalid(&place, "does not exist"))?;
+        values.check_fills(tensor.dtype(), tensor.shape(), place)?;
+        replicas.for_each(|replica| self.executor.write(replica, tensor, values));
+        Ok(())
     }
 }
 
-/// The value of one integer or bool.
-fn integer(value: &Data) -> i128 {
-    use crate::Element;
-    let bytes = value.stored();
-    match value.dtype() {
-        DType::I8 => i8::from_bytes(bytes).into(),
-        DType::I16 => i16::from_bytes(bytes).into(),
-        DType::I32 => i32::from_bytes(bytes).into(),
-        DType::I64 => i64::from_bytes(bytes).into(),
-        DType::U16 => u16::from_bytes(bytes).into(),
-        DType::U32 => u32::from_bytes(bytes).into(),
-        DType::U64 => u64::from_bytes(bytes).into(),
-        _ => bytes[0].into(),
+/// Executors count a replica's tiles from 0. This names the tile of a fault among those of the whole target.
+fn in_replica(mut error: Error, compiled: &Compiled, replica: usize) -> Error {
+    if let Error::Fault { tile, .. } = &mut error {
+        *tile += replica * compiled.target.tiles();
     }
+    error
 }

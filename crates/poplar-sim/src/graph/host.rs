@@ -27,6 +27,7 @@ pub(crate) struct Host {
     pub reads: IndexMap<String, Tensor>,
     pub writes: IndexMap<String, Tensor>,
     pub initial_values: Vec<(Tensor, Data)>,
+    pub replica_indices: Vec<Tensor>,
 }
 
 impl Host {
@@ -36,6 +37,7 @@ impl Host {
             .values()
             .chain(self.writes.values())
             .chain(self.initial_values.iter().map(|(tensor, _)| tensor))
+            .chain(&self.replica_indices)
     }
 }
 

@@ -32,6 +32,7 @@ use crate::{Codelet, Part, Result, Target, Tensor, Vertices, ensure};
 pub struct Graph {
     state: Arc<Mutex<State>>,
     target: Arc<Target>,
+    replicas: usize,
     window: Range<u32>,
     scope: Label,
 }
@@ -65,8 +66,23 @@ pub(crate) struct State {
 impl Graph {
     /// An empty graph on all tiles of `target`.
     pub fn new(target: Target) -> Result<Self> {
+        Self::replicated(target, 1)
+    }
+
+    /// An empty graph that is compiled once, and runs on each of `replicas` equal shares of the IPUs of `target`.
+    ///
+    /// Its tiles and its [`target`](Self::target) are those of one replica. Profiles are of the whole.
+    #[doc(alias = "replication_factor")]
+    pub fn replicated(target: Target, replicas: usize) -> Result<Self> {
         static GRAPHS: AtomicU32 = AtomicU32::new(0);
         target.validate()?;
+        let ipus = target.ipus;
+        ensure!(
+            ipus.is_multiple_of(replicas),
+            "replicas",
+            "{ipus} IPUs cannot be shared evenly among {replicas}"
+        );
+        let target = target.with_ipus(ipus / replicas);
         let state = State {
             variables: Variables::new(GRAPHS.fetch_add(1, Ordering::Relaxed)),
             compute_sets: Vec::new(),
@@ -80,14 +96,21 @@ impl Graph {
         Ok(Self {
             state: Arc::new(Mutex::new(state)),
             target: Arc::new(target),
+            replicas,
             window,
             scope: Label::default(),
         })
     }
 
-    /// The whole machine. For the number of tiles to use, ask [`tiles`](Self::tiles).
+    /// The machine that one replica has. For the number of tiles to use, ask [`tiles`](Self::tiles).
     pub fn target(&self) -> &Target {
         &self.target
+    }
+
+    /// The number of replicas that run this graph.
+    #[doc(alias = "getReplicationFactor")]
+    pub fn replicas(&self) -> usize {
+        self.replicas
     }
 
     /// The number of tiles in this handle's window.

@@ -33,6 +33,8 @@ pub(crate) struct Variable {
     pub dtype: DType,
     pub len: i64,
     pub constant: Option<Data>,
+    /// True of constants, and of what holds the number of its replica.
+    pub is_read_only: bool,
     mapping: Arc<Mapping>,
 }
 
@@ -89,7 +91,7 @@ impl Variables {
     /// Checks that every element of `tensor` can be written, and only once.
     pub(crate) fn check_writable(&self, tensor: &Tensor, place: impl ToString) -> Result<()> {
         self.check(tensor)?;
-        if let Some((id, _)) = tensor.all_pieces().find(|&(id, _)| self[id].constant.is_some()) {
+        if let Some((id, _)) = tensor.all_pieces().find(|&(id, _)| self[id].is_read_only) {
             return Err(Error::invalid(place, format!("cannot write to the constant `{}`", self[id].name)));
         }
         ensure!(
@@ -126,7 +128,13 @@ impl Variables {
             && ids.len().max(like.node().depth() as usize) <= MAX_CLONED_STRUCTURE
         {
             let node = like.node().with_vars(|id| {
-                let clone = Variable { name: name.clone(), dtype, constant: None, ..self[id].clone() };
+                let clone = Variable {
+                    name: name.clone(),
+                    dtype,
+                    constant: None,
+                    is_read_only: false,
+                    ..self[id].clone()
+                };
                 self.push(clone)
             });
             return Tensor::new(dtype, like.shape(), node);
@@ -136,7 +144,14 @@ impl Variables {
             let mut runs = Runs::uniform(len, None);
             self.locate(like).for_each(|(tile, _, piece)| runs.set(&piece.swapped(), tile));
             Ok(self.add(
-                Variable { name, dtype, len, constant: None, mapping: Mapping::new(runs) },
+                Variable {
+                    name,
+                    dtype,
+                    len,
+                    constant: None,
+                    is_read_only: false,
+                    mapping: Mapping::new(runs),
+                },
                 like.shape(),
             ))
         });
@@ -166,7 +181,31 @@ impl Graph {
     pub fn add_constant(&self, values: impl Into<Data>, name: &str) -> Tensor {
         let values = values.into();
         let variable = self.unmapped(values.dtype(), values.len(), name);
-        self.state().variables.add(Variable { constant: Some(values.clone()), ..variable }, values.shape())
+        self.state()
+            .variables
+            .add(Variable { constant: Some(values.clone()), is_read_only: true, ..variable }, values.shape())
+    }
+
+    /// A read-only u32 scalar on the first tile, which in each replica holds that replica's number.
+    #[doc(alias = "addReplicationIndexConstant")]
+    pub fn add_replica_index(&self, name: &str) -> Result<Tensor> {
+        let variable = Variable { is_read_only: true, ..self.unmapped(DType::U32, 1, name) };
+        let index = self.state().variables.add(variable, &[]);
+        self.set_tile_mapping(&index, 0)?;
+        self.state().host.replica_indices.push(index.clone());
+        Ok(index)
+    }
+
+    /// Each variable that `tensor` is a view of, whole and in one dimension.
+    #[doc(hidden)]
+    pub fn variables_of(&self, tensor: &Tensor) -> Result<Vec<Tensor>> {
+        let variables = &self.state().variables;
+        variables.check(tensor)?;
+        let whole = |id: VarId| {
+            let Variable { dtype, len, .. } = variables[id];
+            Tensor::new(dtype, &[len as usize], Node::var(id, len))
+        };
+        Ok(tensor.node().vars().map(whole).collect())
     }
 
     /// A variable of type `dtype` with the shape and mapping of `like`.
@@ -225,7 +264,14 @@ impl Graph {
 
     fn unmapped(&self, dtype: DType, len: usize, name: &str) -> Variable {
         let mapping = Mapping::new(Runs::uniform(len as i64, None));
-        Variable { name: self.name_in_scope(name), dtype, len: len as i64, constant: None, mapping }
+        Variable {
+            name: self.name_in_scope(name),
+            dtype,
+            len: len as i64,
+            constant: None,
+            is_read_only: false,
+            mapping,
+        }
     }
 
     fn name_in_scope(&self, name: &str) -> Arc<str> {

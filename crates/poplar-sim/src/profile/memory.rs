@@ -81,6 +81,25 @@ pub struct TensorMemory {
 }
 
 impl Memory {
+    /// The memory of so many replicas that each have this. A tensor is listed once, and spread over all of them.
+    pub(crate) fn replicated(mut self, replicas: usize) -> Self {
+        let replica_tiles = self.tiles.len() as u64;
+        for spread in &mut self.spreads {
+            let in_replica = |replica: u64| {
+                spread
+                    .iter()
+                    .map(move |&[offset, count, bytes]| [replica * replica_tiles + offset, count, bytes])
+            };
+            *spread = (0..replicas as u64).flat_map(in_replica).collect();
+        }
+        for tensor in &mut self.tensors {
+            tensor.bytes = tensor.bytes.saturating_mul(replicas as u64);
+        }
+        self.total_bytes = self.total_bytes.saturating_mul(replicas as u64);
+        self.tiles = self.tiles.repeat(replicas);
+        self
+    }
+
     /// Says why a program does not fit.
     pub(crate) fn shortfall(&self) -> String {
         let Self { fullest_tile, max_tile_bytes, tile_bytes, total_bytes, .. } = self;

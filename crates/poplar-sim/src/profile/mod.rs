@@ -153,6 +153,10 @@ impl Cycles {
         Self::new(cycles, 0, 0, 0, 0)
     }
 
+    pub(crate) fn on_links(cycles: u64) -> Self {
+        Self::new(0, 0, 0, cycles, 0)
+    }
+
     pub(crate) fn times(self, runs: u64) -> Self {
         self.combine(self, |cycles, _| cycles.saturating_mul(runs))
     }

@@ -7,5 +7,6 @@ mod mappings;
 mod profiles;
 mod programs;
 mod promises;
+mod replicas;
 mod targets;
 mod views;

@@ -9,6 +9,7 @@ mod pad;
 mod random;
 mod reduce;
 mod regroup;
+mod replicas;
 
 use proptest::prelude::*;
 

@@ -5,7 +5,8 @@ use std::mem::replace;
 use memmap2::MmapMut;
 
 use super::relay::Pair;
-use crate::compile::{Compiled, Lifetime, Request, pack};
+use crate::compile::{Compiled, Lifetime, Packing, Request, pack};
+use crate::graph::Variable;
 use crate::view::{Piece, VarId};
 use crate::{Error, Result};
 
@@ -83,6 +84,11 @@ pub(super) unsafe fn copy<const BACK: bool>(piece: &Piece, size: usize, indexed:
     }
 }
 
+fn is_aligned(bytes: &[u8], size: usize) -> bool {
+    bytes.as_ptr().addr().is_multiple_of(size)
+}
+
+/// One replica's.
 pub(super) struct Memory {
     /// Owns what the bases point into, except for constants that the executable owns.
     _pool: MmapMut,
@@ -92,7 +98,11 @@ pub(super) struct Memory {
 
 impl Memory {
     /// Room for every variable that is ever live and not `relayed`, and for `shared_bytes` of gathered operands.
-    pub(super) fn new(compiled: &Compiled, relayed: &[Pair], shared_bytes: usize) -> Result<Self> {
+    pub(super) fn for_each_replica(
+        compiled: &Compiled,
+        relayed: &[Pair],
+        shared_bytes: usize,
+    ) -> Result<Vec<Self>> {
         let variables = &compiled.variables.list;
         let mut lifetimes: Vec<_> =
             (0..variables.len()).map(|number| compiled.liveness.of_variable(number)).collect();
@@ -102,7 +112,6 @@ impl Memory {
             let results = &mut lifetimes[results.index as usize];
             *results = Lifetime::union([&*results, &both_steps]);
         }
-        let is_aligned = |bytes: &[u8], size: usize| bytes.as_ptr().addr().is_multiple_of(size);
         let requests =
             variables.iter().zip(&lifetimes).map(|(variable, lifetime)| match &variable.constant {
                 Some(values) if is_aligned(values.stored(), variable.dtype.size()) => {
@@ -113,7 +122,10 @@ impl Memory {
             });
         let shared = Request { bytes: shared_bytes as u64, lifetime: &Lifetime::Always };
         let packing = pack(&requests.chain([shared]).collect::<Vec<_>>(), size_of::<Line>() as u64);
+        (0..compiled.replicas).map(|_| Self::new(variables, &packing)).collect()
+    }
 
+    fn new(variables: &[Variable], packing: &Packing) -> Result<Self> {
         let mut pool =
             MmapMut::map_anon(packing.end.max(1) as usize).map_err(|_| Error::HostMemory(packing.end))?;
         // Large pages save faults and TLB misses, but all works without them.

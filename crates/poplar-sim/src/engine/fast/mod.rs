@@ -38,13 +38,14 @@ thread_local! {
 
 pub(super) struct Fast {
     compiled: Arc<Compiled>,
-    memory: Memory,
+    /// By replica.
+    memories: Vec<Memory>,
     /// By plan, and then those of pairs.
     scripts: Vec<Script>,
     /// For each step that runs together with the next: that one, and their script.
     relays: FxHashMap<usize, (usize, usize)>,
-    /// What the next step has to report, if it has run already.
-    relayed: Option<Result<Findings>>,
+    /// By replica: the next step, if it has run already, and what it has to report.
+    relayed: Vec<Option<(usize, Result<Findings>)>>,
 }
 
 impl Fast {
@@ -75,63 +76,83 @@ impl Fast {
         let most = |bytes: fn(&Script) -> usize| scripts.iter().map(bytes).max().unwrap_or(0);
         // Threads allocate this much as they go, when it is too late for an error.
         zeroed::<u8>(most(|script| script.private_bytes))?;
-        let memory = Memory::new(&compiled, &pairs, most(|script| script.shared_bytes))?;
-        Ok(Self { compiled, memory, scripts, relays, relayed: None })
+        let memories = Memory::for_each_replica(&compiled, &pairs, most(|script| script.shared_bytes))?;
+        let relayed = memories.iter().map(|_| None).collect();
+        Ok(Self { compiled, memories, scripts, relays, relayed })
     }
 
-    /// Runs a step's vertices, and those of the `next` step if `script` is that of a pair.
-    fn execute(&self, step: &Step, next: Option<&Step>, script: &Script, launch: Launch) -> [Outcome; 2] {
-        let mut bases: Vec<Base> = step.vars.iter().map(|&id| self.memory.variable(id)).collect();
-        bases.push(self.memory.shared());
-        let gather = |source: &Source| {
-            // SAFETY: each shared operand has its own stretch of the shared buffer, and no vertex is running yet.
-            unsafe { script.gather(source, &bases, self.memory.shared().at(source.offset)) };
-        };
-        if script.shared_bytes < MIN_PARALLEL_BYTES {
-            script.shared.iter().for_each(gather);
-        } else {
-            script.shared.par_iter().for_each(gather);
-        }
-        let run = |batch: &Batch| {
-            let mut lines = PRIVATE.take();
-            lines.resize(lines.len().max(script.private_bytes.div_ceil(size_of::<Line>())), Line::ZERO);
-            let private = Base::of(&mut lines);
-            let outcome = run_batch(step, script, batch, &bases, private, launch);
-            let joined = next.zip(batch.then.as_ref());
-            let then = joined.map(|(next, joined)| self.run_joined(next, joined, private, launch));
-            PRIVATE.set(lines);
-            [outcome, then.unwrap_or_default()]
-        };
-        let merge = |[a, b]: [Outcome; 2], [c, d]: [Outcome; 2]| [a.merge(c), b.merge(d)];
-        if step.work.summed_cycles < MIN_PARALLEL_CYCLES {
-            script.batches.iter().map(run).fold(Default::default(), merge)
-        } else {
-            script.batches.par_iter().with_max_len(1).map(run).reduce(Default::default, merge)
-        }
-    }
-
-    fn run_joined(&self, step: &Step, joined: &Joined, private: Base, launch: Launch) -> Outcome {
-        let Joined { row, partials, results } = joined;
-        let (site, mut outcome) =
-            (Site { group: &step.action.groups()[0], row: *row, number: *row }, Outcome::default());
-        let output = self.memory.variable(step.vars[1]).at(results.start);
-        // SAFETY: the partials are in this thread's buffer. The results are these vertices' alone, and their memory
-        // is apart from all that the first step uses.
-        let mut slices = unsafe {
-            vec![
-                Slice::Read(private.at(partials.start).slice(partials.len())),
-                Slice::Write(output.slice_mut(results.len())),
-            ]
-        };
-        outcome.note(site, launch.run(site, &mut slices));
-        outcome
+    /// Carries out a step, if it is a copy.
+    fn copy(&self, step: &Step, sender: usize, receiver: usize) {
+        let Action::Copy { from, to, .. } = &step.action else { return };
+        let copies = to.all_pieces().flat_map(|(to_id, piece)| {
+            from.pieces(piece.swapped()).map(move |(from_id, piece)| {
+                let (from, piece) = self.stored(sender, from_id, piece);
+                (from, self.memories[receiver].variable(to_id), piece)
+            })
+        });
+        // SAFETY: the compiler checked that `to` is writable and does not overlap `from`.
+        unsafe { copy_all(to.dtype().size(), copies) };
     }
 
     /// A piece of a variable as it lies in host memory, where a fill has one element.
-    fn stored(&self, id: VarId, piece: Piece) -> (Base, Piece) {
+    fn stored(&self, replica: usize, id: VarId, piece: Piece) -> (Base, Piece) {
         let is_fill = self.compiled.variables[id].constant.as_ref().is_some_and(Data::is_splat);
-        (self.memory.variable(id), if is_fill { piece.collapsed() } else { piece })
+        (self.memories[replica].variable(id), if is_fill { piece.collapsed() } else { piece })
     }
+}
+
+/// Runs a step's vertices, and those of the `next` step if `script` is that of a pair.
+fn execute(
+    memory: &Memory,
+    step: &Step,
+    next: Option<&Step>,
+    script: &Script,
+    launch: Launch,
+) -> [Outcome; 2] {
+    let mut bases: Vec<Base> = step.vars.iter().map(|&id| memory.variable(id)).collect();
+    bases.push(memory.shared());
+    let gather = |source: &Source| {
+        // SAFETY: each shared operand has its own stretch of the shared buffer, and no vertex is running yet.
+        unsafe { script.gather(source, &bases, memory.shared().at(source.offset)) };
+    };
+    if script.shared_bytes < MIN_PARALLEL_BYTES {
+        script.shared.iter().for_each(gather);
+    } else {
+        script.shared.par_iter().for_each(gather);
+    }
+    let run = |batch: &Batch| {
+        let mut lines = PRIVATE.take();
+        lines.resize(lines.len().max(script.private_bytes.div_ceil(size_of::<Line>())), Line::ZERO);
+        let private = Base::of(&mut lines);
+        let outcome = run_batch(step, script, batch, &bases, private, launch);
+        let joined = next.zip(batch.then.as_ref());
+        let then = joined.map(|(next, joined)| run_joined(memory, next, joined, private, launch));
+        PRIVATE.set(lines);
+        [outcome, then.unwrap_or_default()]
+    };
+    let merge = |[a, b]: [Outcome; 2], [c, d]: [Outcome; 2]| [a.merge(c), b.merge(d)];
+    if step.work.summed_cycles < MIN_PARALLEL_CYCLES {
+        script.batches.iter().map(run).fold(Default::default(), merge)
+    } else {
+        script.batches.par_iter().with_max_len(1).map(run).reduce(Default::default, merge)
+    }
+}
+
+fn run_joined(memory: &Memory, step: &Step, joined: &Joined, private: Base, launch: Launch) -> Outcome {
+    let Joined { row, partials, results } = joined;
+    let (site, mut outcome) =
+        (Site { group: &step.action.groups()[0], row: *row, number: *row }, Outcome::default());
+    let output = memory.variable(step.vars[1]).at(results.start);
+    // SAFETY: the partials are in this thread's buffer. The results are these vertices' alone, and their memory
+    // is apart from all that the first step uses.
+    let mut slices = unsafe {
+        vec![
+            Slice::Read(private.at(partials.start).slice(partials.len())),
+            Slice::Write(output.slice_mut(results.len())),
+        ]
+    };
+    outcome.note(site, launch.run(site, &mut slices));
+    outcome
 }
 
 /// Copies from positions `index` of the first base to positions `at` of the second.
@@ -204,39 +225,35 @@ fn run_batch(
 }
 
 impl Executor for Fast {
-    fn step(&mut self, number: usize, launch: Launch) -> Result<Findings> {
-        if let Some(findings) = self.relayed.take() {
+    fn step(&mut self, replica: usize, number: usize, launch: Launch) -> Result<Findings> {
+        // A fault in another replica can end a run between the two steps of a pair.
+        if let Some((_, findings)) = self.relayed[replica].take().filter(|(step, _)| *step == number) {
             return findings;
         }
         let steps = &self.compiled.schedule.steps;
         let step = &steps[number];
-        if let Action::Copy { from, to } = &step.action {
-            let this = &*self;
-            let copies = to.all_pieces().flat_map(|(to_id, piece)| {
-                from.pieces(piece.swapped()).map(move |(from_id, piece)| {
-                    let (from, piece) = this.stored(from_id, piece);
-                    (from, this.memory.variable(to_id), piece)
-                })
-            });
-            // SAFETY: the compiler checked that `to` is writable and does not overlap `from`.
-            unsafe { copy_all(to.dtype().size(), copies) };
-        }
-        let (next, script) = self
-            .relays
-            .get(&number)
-            .map_or((None, step.plan.number), |&(next, script)| (Some(&steps[next]), script));
-        let [own, of_next] = self.execute(step, next, &self.scripts[script], launch);
+        self.copy(step, replica, replica);
+        let relay = self.relays.get(&number).copied();
+        let script = &self.scripts[relay.map_or(step.plan.number, |(_, script)| script)];
+        let next = relay.map(|(next, _)| next);
+        let [own, of_next] =
+            execute(&self.memories[replica], step, next.map(|next| &steps[next]), script, launch);
         let findings = own.finish(&step.label)?;
-        self.relayed = next.map(|next| of_next.finish(&next.label));
+        self.relayed[replica] = next.map(|next| (next, of_next.finish(&steps[next].label)));
         Ok(findings)
     }
 
-    fn read(&self, tensor: &Tensor, _reader: &str) -> Result<Data> {
+    fn copy_across(&mut self, step: usize, sender: usize, receiver: usize) -> Result<()> {
+        self.copy(&self.compiled.schedule.steps[step], sender, receiver);
+        Ok(())
+    }
+
+    fn read(&self, replica: usize, tensor: &Tensor, _reader: &str) -> Result<Data> {
         let mut bytes: Vec<u8> = zeroed(tensor.len() * tensor.dtype().size())?;
         let to = Base::of(&mut bytes);
         let copies = tensor
             .all_pieces()
-            .map(|(id, piece)| self.stored(id, piece))
+            .map(|(id, piece)| self.stored(replica, id, piece))
             .map(|(from, piece)| (from, to, piece));
         // SAFETY: the pieces number the tensor's elements once each, and `bytes` has room for them all. A variable that
         // is read is live, so the pool has room for it.
@@ -244,11 +261,11 @@ impl Executor for Fast {
         Data::from_bytes(tensor.dtype(), tensor.shape(), bytes)
     }
 
-    fn write(&mut self, tensor: &Tensor, values: &Data) {
+    fn write(&mut self, replica: usize, tensor: &Tensor, values: &Data) {
         assert_eq!((tensor.dtype(), tensor.len()), (values.dtype(), values.len()));
         let copies = tensor.all_pieces().map(|(id, piece)| {
             let piece = values.stored_piece(piece.swapped());
-            (Base::read_only(values.stored()), self.memory.variable(id), piece)
+            (Base::read_only(values.stored()), self.memories[replica].variable(id), piece)
         });
         // SAFETY: `values` has the tensor's elements, and the graph checked that the tensor is writable.
         unsafe { copy_all(tensor.dtype().size(), copies) };

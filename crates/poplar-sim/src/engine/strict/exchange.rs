@@ -33,7 +33,7 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub(super) fn new(plan: &Plan, view: StepView<'_>, direction: Direction) -> Self {
+    pub(super) fn new(plan: &Plan, view: StepView<'_>, direction: Direction, leaves_replica: bool) -> Self {
         let mut exchange = Self::default();
         // Consecutive transfers to the same receivers.
         let (mut receivers, mut parts, mut part_size) = (Vec::new(), Vec::new(), 0);
@@ -45,7 +45,7 @@ impl Exchange {
             if is_echo {
                 return exchange.receipts.push((from, Receipt::Echo(piece.clone().into(), size)));
             }
-            let others = to.iter().filter(|end| end.tile != from.tile).count();
+            let others = to.iter().filter(|end| leaves_replica || end.tile != from.tile).count();
             exchange.bytes += (others * size) as u64 * piece.len() as u64;
             parts.push((from, piece.clone()));
         };

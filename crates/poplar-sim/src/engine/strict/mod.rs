@@ -19,13 +19,14 @@ use super::launch::{Findings, Launch, Outcome, Site};
 use crate::compile::{Action, Address, Compiled, Direction, Place, Plan, Step};
 use crate::host_memory::zeroed;
 use crate::view::{Piece, VarId};
-use crate::{Data, Error, Result, Tensor};
+use crate::{Data, Error, Result, Tensor, TileMemory};
 
 pub(super) struct Strict {
     compiled: Arc<Compiled>,
     /// By plan and first tile: the plan for those tiles, and its exchanges before and after the vertices.
     plans: IndexMap<(usize, u32), (Arc<Plan>, [Exchange; 2])>,
-    tiles: Vec<Store>,
+    /// By replica.
+    tiles: Vec<Vec<Store>>,
     /// The messages of the current exchange.
     sent: Vec<Store>,
     /// The address of each share of each variable, unless nothing ever touches it.
@@ -43,16 +44,17 @@ impl Strict {
     pub(super) fn new(compiled: Arc<Compiled>) -> Result<Self> {
         let Compiled { target, variables, schedule, liveness, allocation, .. } = &*compiled;
         // Asking for it all at once makes a hopeless size an error now, rather than a killed process later.
-        zeroed::<u8>((allocation.memory.total_bytes as usize / 8).saturating_mul(9))?;
-        let tiles = allocation.memory.tiles.iter().map(|need| {
+        zeroed::<u8>((allocation.memory.total_bytes as usize / 8).saturating_mul(9 * compiled.replicas))?;
+        let new_tile = |need: &TileMemory| {
             let mut tile = Store::default();
             tile.grow(need.total as usize).map(|()| tile)
-        });
+        };
+        let tiles = (0..compiled.replicas).map(|_| allocation.memory.tiles.iter().map(new_tile).collect());
         let examples: IndexMap<_, _> = schedule.steps.iter().map(|step| (plan_key(step), step)).collect();
         let plans = Vec::from_iter(examples).into_par_iter().map(|(key, step)| {
             let (plan, view) = (step.own_plan(target, variables)?, step.view(target, variables));
-            let exchanges =
-                [Direction::Inbound, Direction::Outbound].map(|way| Exchange::new(&plan, view, way));
+            let exchanges = [Direction::Inbound, Direction::Outbound]
+                .map(|way| Exchange::new(&plan, view, way, step.action.rings().is_some()));
             Ok((key, (plan, exchanges)))
         });
         let mut strict = Self {
@@ -76,7 +78,9 @@ impl Strict {
                 }
             }
             if let Some(values) = variable.constant.as_ref().filter(|values| !values.is_empty()) {
-                strict.store([(variables.id(number), Piece::run(0, 0, variable.len))], values);
+                for replica in 0..compiled.replicas {
+                    strict.store(replica, [(variables.id(number), Piece::run(0, 0, variable.len))], values);
+                }
             }
         }
         for (number, step) in schedule.steps.iter().enumerate() {
@@ -91,11 +95,11 @@ impl Strict {
         Ok(strict)
     }
 
-    fn store(&mut self, pieces: impl IntoIterator<Item = (VarId, Piece)>, values: &Data) {
+    fn store(&mut self, replica: usize, pieces: impl IntoIterator<Item = (VarId, Piece)>, values: &Data) {
         let size = values.dtype().size();
         for (tile, start, _, piece) in in_memory(&self.compiled, &self.shares, pieces) {
             let piece = values.stored_piece(piece.swapped());
-            let tile = &mut self.tiles[tile as usize];
+            let tile = &mut self.tiles[replica][tile as usize];
             piece.copy(size, values.stored(), &mut tile.bytes_mut()[start..]);
             piece.for_each_run(|at, _, len| tile.mark(start + at * size..start + (at + len) * size, true));
         }
@@ -117,6 +121,18 @@ fn in_memory(
     })
 }
 
+/// Where an address in a step's plan lies in its tile's memory.
+fn allocated(compiled: &Compiled, shares: &[Vec<Option<usize>>], step: usize, address: Address) -> usize {
+    let start = match address.place {
+        Place::Buffers => compiled.addresses().buffers(address.tile, step),
+        Place::Share { var, share } => {
+            let variable = compiled.schedule.steps[step].vars[var as usize];
+            shares[variable.index as usize][share as usize]
+        }
+    };
+    start.expect("what a step touches is allocated") + address.offset as usize
+}
+
 /// A step's vertices by tile, each with the first slot of its group.
 fn vertices_by_tile(step: &Step, tiles: usize) -> Vec<Vec<(Site<'_>, usize)>> {
     let (mut by_tile, mut vertices, mut first_slot) = (vec![Vec::new(); tiles], 0, 0);
@@ -131,8 +147,9 @@ fn vertices_by_tile(step: &Step, tiles: usize) -> Vec<Vec<(Site<'_>, usize)>> {
 }
 
 impl Executor for Strict {
-    fn step(&mut self, number: usize, launch: Launch) -> Result<Findings> {
+    fn step(&mut self, replica: usize, number: usize, launch: Launch) -> Result<Findings> {
         let Self { compiled, plans, tiles, sent, shares, bytes_moved, .. } = self;
+        let tiles = &mut tiles[replica];
         let step = &compiled.schedule.steps[number];
         if let Action::WriteUndef(tensor) = &step.action {
             let size = tensor.dtype().size();
@@ -144,13 +161,7 @@ impl Executor for Strict {
             }
         }
         let (plan, [inbound, outbound]) = &plans[&plan_key(step)];
-        let resolve = |Address { tile, place, offset }: Address| {
-            let start = match place {
-                Place::Buffers => compiled.addresses().buffers(tile, number),
-                Place::Share { var, share } => shares[step.vars[var as usize].index as usize][share as usize],
-            };
-            start.expect("what a step touches is allocated") + offset as usize
-        };
+        let resolve = |address| allocated(compiled, shares, number, address);
         let range_of = |slot: usize| {
             let bytes = plan.operands.distinct[plan.operands.slots[slot].operand as usize].bytes() as usize;
             let start = if bytes == 0 { 0 } else { resolve(plan.placement.addresses[slot]) };
@@ -180,11 +191,22 @@ impl Executor for Strict {
         Ok(findings)
     }
 
-    fn read(&self, tensor: &Tensor, reader: &str) -> Result<Data> {
+    fn copy_across(&mut self, number: usize, sender: usize, receiver: usize) -> Result<()> {
+        let Self { compiled, plans, tiles, sent, shares, bytes_moved, .. } = self;
+        let (_, [exchange, _]) = &plans[&plan_key(&compiled.schedule.steps[number])];
+        let resolve = |address| allocated(compiled, shares, number, address);
+        exchange.send(&tiles[sender], sent, resolve)?;
+        *bytes_moved += exchange.bytes;
+        let receive = |(number, tile)| exchange.receive(sent, number as u32, tile, resolve);
+        tiles[receiver].par_iter_mut().enumerate().for_each(receive);
+        Ok(())
+    }
+
+    fn read(&self, replica: usize, tensor: &Tensor, reader: &str) -> Result<Data> {
         let size = tensor.dtype().size();
         let mut bytes = zeroed(tensor.len() * size)?;
         for (number, start, id, piece) in in_memory(&self.compiled, &self.shares, tensor.all_pieces()) {
-            let (tile, mut is_defined) = (&self.tiles[number as usize], true);
+            let (tile, mut is_defined) = (&self.tiles[replica][number as usize], true);
             piece.for_each_run(|_, index, len| {
                 is_defined &= tile.holds_values(start + index * size..start + (index + len) * size)
             });
@@ -198,13 +220,13 @@ impl Executor for Strict {
         Data::from_bytes(tensor.dtype(), tensor.shape(), bytes)
     }
 
-    fn write(&mut self, tensor: &Tensor, values: &Data) {
-        self.store(tensor.all_pieces(), values);
+    fn write(&mut self, replica: usize, tensor: &Tensor, values: &Data) {
+        self.store(replica, tensor.all_pieces(), values);
     }
 
-    fn retire(&mut self, time: u32) {
+    fn retire(&mut self, replica: usize, time: u32) {
         let deaths = &self.deaths[time as usize];
-        self.tiles.par_iter_mut().enumerate().for_each(|(number, tile)| {
+        self.tiles[replica].par_iter_mut().enumerate().for_each(|(number, tile)| {
             let own = deaths[deaths.partition_point(|(tile, _)| (*tile as usize) < number)..].iter();
             own.take_while(|(tile, _)| *tile as usize == number)
                 .for_each(|(_, range)| tile.mark(range.clone(), false));
