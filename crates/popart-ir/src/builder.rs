@@ -2,13 +2,13 @@
 
 use poplar_sim::DType;
 
-use crate::passes::import;
 use crate::ir::Type;
 use crate::onnx::proto::{
     AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetId, attribute_kind as kind,
 };
 use crate::onnx::tensor;
 use crate::ops::GRAPHCORE;
+use crate::passes::import;
 use crate::{Array, Dim, Model, Result, ValueInfo, VirtualGraphMode};
 
 /// The value of a node's attribute. It converts from numbers, strings, lists of them, an [`Array`], and for the body of a

@@ -36,7 +36,8 @@ pub fn loss(name: &str, labels: Option<&str>) -> Result<Loss> {
     Ok(added(labels.unwrap_or("labels")))
 }
 
-/// The IPUs to use unless their number is given: the target's, or more if the model and its replicas need them.
-pub fn default_ipus(of_target: usize, model: &Model, replicas: usize) -> usize {
-    of_target.max(model.annotated_ipus().max(1).saturating_mul(replicas))
+/// The IPUs to use unless their number is given: the target's, or more if the model needs them for so many
+/// `copies` of its program: one for each shard of each replica.
+pub fn default_ipus(of_target: usize, model: &Model, copies: usize) -> usize {
+    of_target.max(model.annotated_ipus().max(1).saturating_mul(copies))
 }

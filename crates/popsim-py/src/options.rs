@@ -68,7 +68,9 @@ impl Options {
 
     pub(crate) fn for_model(&self, model: &Model) -> Result<SessionOptions> {
         let (mut target, replicas) = (self.target()?, self.or("replicas", 1_usize)?);
-        target.ipus = self.or("ipus", options::default_ipus(target.ipus, model, replicas))?;
+        let shards = self.or("tensor_parallel", 1)?;
+        target.ipus =
+            self.or("ipus", options::default_ipus(target.ipus, model, replicas.saturating_mul(shards)))?;
         let mut options = SessionOptions::default()
             .target(target)
             .engine(self.engine()?)
@@ -81,6 +83,7 @@ impl Options {
             .half(self.or("half", false)?)
             .allow_out_of_memory(self.or("allow_out_of_memory", false)?)
             .replicas(replicas)
+            .tensor_parallel(shards)
             .accumulate(self.or("accumulate", 1)?)
             .pipeline(self.or("pipeline", false)?)
             .recompute(self.or("recompute", false)?);

@@ -2,7 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
+use popart_ir::{SessionOptions, Setting};
 use pyo3::prelude::*;
+use serde_json::{Map, Value, json};
 
 use crate::arrays::{Arrays, Given, Returned, returned};
 use crate::model::Model;
@@ -53,7 +55,35 @@ pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options
     let (title, model) = (model.title.clone(), model.model.clone());
     Workers::new(options.threads()?)?.run(py, move || {
         let settings = options.for_model(&model)?.allow_out_of_memory(true);
-        let settings = options.training()?.into_iter().fold(settings, popart_ir::SessionOptions::training);
+        let settings = options.training()?.into_iter().fold(settings, SessionOptions::training);
         to_json(popart_ir::Session::new(model, settings)?.compile(&inputs.borrowed())?.clone(), &title, &[])
     })
+}
+
+/// Searches for settings that fit. It gives JSON: whether there are any, the options that differ, and the limits met.
+#[pyfunction]
+pub(crate) fn fit(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &str) -> PyResult<String> {
+    let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
+    let model = model.model.clone();
+    Workers::new(options.threads()?)?.run(py, move || {
+        let settings =
+            options.training()?.into_iter().fold(options.for_model(&model)?, SessionOptions::training);
+        let fit = settings.fit(&model, &inputs.borrowed(), |_| {})?;
+        let changes: Map<_, _> = fit.best.changes.iter().map(|&change| as_option(change)).collect();
+        Ok(json!({ "found": fit.best.fits, "changes": changes, "limits": fit.limits }).to_string())
+    })
+}
+
+fn as_option(setting: Setting) -> (String, Value) {
+    let (name, value) = match setting {
+        Setting::Ipus(count) => ("ipus", count.into()),
+        Setting::TensorParallel(count) => ("tensor_parallel", count.into()),
+        Setting::Pipeline(is_on) => ("pipeline", is_on.into()),
+        Setting::Accumulate(count) => ("accumulate", count.into()),
+        Setting::Recompute(is_on) => ("recompute", is_on.into()),
+        Setting::Partials(dtype) => ("partials", dtype.to_string().into()),
+        Setting::MemoryProportion(share) => ("memory_proportion", share.into()),
+        other => unreachable!("{other:?} has no option"),
+    };
+    (name.into(), value)
 }

@@ -11,6 +11,16 @@ import pytest
 from models import counter, mlp
 
 
+def test_fit_gives_options_that_fit_with_a_layer_on_several_ipus():
+    model = mlp((512, 1024, 8), leading=(1,))
+    fit = popsim.fit(model, tiles=2)
+    assert fit.found and fit.changes == {"ipus": 2, "tensor_parallel": 2}
+    assert popsim.profile(model, **fit.options).fits and not popsim.profile(model, tiles=2).fits
+    feed = {"x": np.ones((1, 512), np.float32)}
+    split, whole = (popsim.InferenceSession(model, **options).run(None, feed) for options in (fit.options, {}))
+    np.testing.assert_allclose(split[0], whole[0], rtol=1e-4, atol=1e-4)
+
+
 def test_a_profile_has_arrays_by_tile_and_records_by_node(tmp_path):
     profile = popsim.profile(mlp(), dims={"batch": 16}, tiles=64)
     tiles, nodes = pd.DataFrame(profile.tiles), pd.DataFrame(profile.ops).set_index("name")

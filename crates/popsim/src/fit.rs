@@ -57,6 +57,7 @@ impl FitFlag {
 fn flag(setting: Setting) -> (&'static str, Option<String>) {
     match setting {
         Setting::Ipus(count) => ("--ipus", Some(count.to_string())),
+        Setting::TensorParallel(count) => ("--tensor-parallel", Some(count.to_string())),
         Setting::Pipeline(_) => ("--pipeline", None),
         Setting::Accumulate(count) => ("--accumulate", Some(count.to_string())),
         Setting::Recompute(_) => ("--recompute", None),

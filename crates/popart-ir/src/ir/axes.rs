@@ -77,7 +77,9 @@ impl Split {
 
     /// Whether a value of this shape can be split so.
     pub(crate) fn fits(self, shape: &[usize], parts: usize) -> bool {
-        shape.get(self.axis).is_some_and(|&size| size > 0 && size.is_multiple_of(self.runs.saturating_mul(parts)))
+        shape
+            .get(self.axis)
+            .is_some_and(|&size| size > 0 && size.is_multiple_of(self.runs.saturating_mul(parts)))
     }
 
     /// The type of one part.
@@ -137,8 +139,11 @@ impl Axes {
         let mut letters: Vec<_> = text.chars().filter(char::is_ascii_alphabetic).collect();
         letters.sort_unstable();
         letters.dedup();
-        let positions = |operands: &str, letter| Vec::from_iter(operands.split(',').map(|each| each.trim().find(letter)));
-        letters.into_iter().fold(Self::default(), |axes, letter| axes.link(positions(inputs, letter), positions(outputs, letter)))
+        let positions =
+            |operands: &str, letter| Vec::from_iter(operands.split(',').map(|each| each.trim().find(letter)));
+        letters.into_iter().fold(Self::default(), |axes, letter| {
+            axes.link(positions(inputs, letter), positions(outputs, letter))
+        })
     }
 
     /// Inputs that are broadcast, by NumPy's rules, against an output. Its last `own` axes are not part of that.
@@ -146,7 +151,9 @@ impl Axes {
         let rank = output.shape.len();
         (0..rank - own).fold(Self::default(), |axes, axis| {
             let of_input = |input: &&Type| {
-                (axis + input.shape.len()).checked_sub(rank).filter(|&at| input.shape[at] == output.shape[axis])
+                (axis + input.shape.len())
+                    .checked_sub(rank)
+                    .filter(|&at| input.shape[at] == output.shape[axis])
             };
             axes.link(inputs.iter().map(of_input), [Some(axis)])
         })
@@ -174,7 +181,8 @@ impl Axes {
         inputs: impl IntoIterator<Item = Option<usize>>,
         outputs: impl IntoIterator<Item = Option<usize>>,
     ) -> Self {
-        self.links.push(Link { inputs: inputs.into_iter().collect(), outputs: outputs.into_iter().collect() });
+        self.links
+            .push(Link { inputs: inputs.into_iter().collect(), outputs: outputs.into_iter().collect() });
         self
     }
 
@@ -192,7 +200,9 @@ impl Axes {
             axis == Some(&Some(request.split.axis))
         };
         let link = self.links.iter().find(has_it)?;
-        let split = |axes: &[Option<usize>], position: usize| Some(Split { axis: (*axes.get(position)?)?, ..request.split });
+        let split = |axes: &[Option<usize>], position: usize| {
+            Some(Split { axis: (*axes.get(position)?)?, ..request.split })
+        };
         let is_summed = link.outputs.iter().all(Option::is_none);
         let unsplit = if is_summed { Spread::Partial } else { Spread::Whole };
         let output = |position| split(&link.outputs, position).map_or(unsplit, Spread::Split);

@@ -193,7 +193,16 @@ impl Ir {
     }
 
     pub(crate) fn add_value(&mut self, name: &str, ty: Type, origin: Origin) -> ValueId {
-        self.values.push(Value { name: name.into(), ty, origin, shard: None, part: None, laid_out_like: None, consumers: Vec::new(), outputs: Vec::new() });
+        self.values.push(Value {
+            name: name.into(),
+            ty,
+            origin,
+            shard: None,
+            part: None,
+            laid_out_like: None,
+            consumers: Vec::new(),
+            outputs: Vec::new(),
+        });
         ValueId(self.values.len() as u32 - 1)
     }
 
@@ -249,7 +258,12 @@ impl Ir {
     }
 
     /// Adds a node like `original`, whose outputs have the same names.
-    pub(crate) fn add_copy(&mut self, original: &Node, op: Arc<dyn Op>, inputs: &[ValueId]) -> Result<Vec<ValueId>> {
+    pub(crate) fn add_copy(
+        &mut self,
+        original: &Node,
+        op: Arc<dyn Op>,
+        inputs: &[ValueId],
+    ) -> Result<Vec<ValueId>> {
         let outputs = self.add_node(&original.provenance, op, inputs)?;
         for (&copy, &output) in outputs.iter().zip(&original.outputs) {
             self[copy].name = self[output].name.clone();
@@ -376,13 +390,8 @@ impl Ir {
 
     /// The IPU that holds a value: its producer's, or for a source, that of the first node that works on it.
     pub(crate) fn home(&self, value: ValueId) -> usize {
-        let first_user = || {
-            self.consumers(value)
-                .iter()
-                .copied()
-                .filter(|&node| !self[node].op.is_transfer())
-                .min()
-        };
+        let first_user =
+            || self.consumers(value).iter().copied().filter(|&node| !self[node].op.is_transfer()).min();
         self.producer(value).or_else(first_user).map_or(0, |node| self[node].provenance.ipu)
     }
 

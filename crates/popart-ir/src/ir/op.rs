@@ -162,4 +162,3 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
 pub(crate) fn no_gradient() -> crate::Error {
     crate::Error::invalid("gradient", "is not implemented for this operation")
 }
-

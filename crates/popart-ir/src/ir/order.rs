@@ -15,7 +15,11 @@ impl Ir {
         let mut needed = self.depth_first(values.into_iter().filter_map(|value| self.producer(value)));
         needed.sort_unstable();
         let order = self.depth_first(needed);
-        if order.iter().any(|&node| self[node].op.is_eager()) { self.with_eager_nodes_early(&order) } else { order }
+        if order.iter().any(|&node| self[node].op.is_eager()) {
+            self.with_eager_nodes_early(&order)
+        } else {
+            order
+        }
     }
 
     /// Moves each eager node, and whatever else it needs, to just after the node that makes its last input.

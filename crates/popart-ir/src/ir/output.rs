@@ -49,7 +49,14 @@ pub(crate) struct Output {
 
 impl Output {
     pub(crate) fn new(name: &str, value: ValueId, sink: Sink) -> Self {
-        Self { name: name.into(), value, sink, wants_gradient: false, over_parts: Spread::Whole, over_shards: None }
+        Self {
+            name: name.into(),
+            value,
+            sink,
+            wants_gradient: false,
+            over_parts: Spread::Whole,
+            over_shards: None,
+        }
     }
 }
 
@@ -118,4 +125,3 @@ pub enum AnchorKind {
     /// The last of every `N`, which must divide the batches per step.
     EveryN(usize),
 }
-

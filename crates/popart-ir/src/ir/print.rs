@@ -27,7 +27,12 @@ impl Ir {
         };
         let shard = self[value].shard.map(|split| format!(", {split}")).unwrap_or_default();
         let part = self[value].part.map(|split| format!(", {split} over parts")).unwrap_or_default();
-        writeln!(f, "%{number} = {source} : {}{part}{shard}  # {}", self[value].ty, self[value].name.escape_debug())?;
+        writeln!(
+            f,
+            "%{number} = {source} : {}{part}{shard}  # {}",
+            self[value].ty,
+            self[value].name.escape_debug()
+        )?;
         Ok(number)
     }
 }
@@ -66,7 +71,12 @@ impl fmt::Display for Ir {
                 spread => format!(", {spread} over parts"),
             };
             let shards = output.over_shards.map(|split| format!(", {split}")).unwrap_or_default();
-            writeln!(f, "{}{of} %{number}{parts}{shards}  # {}", output.sink.verb(), output.name.escape_debug())?;
+            writeln!(
+                f,
+                "{}{of} %{number}{parts}{shards}  # {}",
+                output.sink.verb(),
+                output.name.escape_debug()
+            )?;
         }
         Ok(())
     }

@@ -26,7 +26,8 @@ pub(crate) struct Provenance {
 impl Ir {
     /// That for a new node which prepares `value` for several users, of which `user` is the first.
     pub(crate) fn beside(&self, value: ValueId, user: &Provenance) -> Provenance {
-        self.producer(value).map_or_else(|| Provenance { stage: None, ..user.clone() }, |node| self[node].provenance.clone())
+        self.producer(value)
+            .map_or_else(|| Provenance { stage: None, ..user.clone() }, |node| self[node].provenance.clone())
     }
 }
 
@@ -75,4 +76,3 @@ pub struct PatternEvent {
     /// Why it did not fire, if it did not.
     pub declined: Option<String>,
 }
-

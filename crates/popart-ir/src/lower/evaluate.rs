@@ -24,7 +24,8 @@ fn work(ir: &Ir, id: NodeId) -> f64 {
     // A step costs the host as much as some thousand elements do.
     let of_body = |body: &Ir| body.schedule().into_iter().map(|node| 1e3 + work(body, node)).sum::<f64>();
     let of_bodies = |runs: usize| runs as f64 * (1e3 + node.op.bodies().iter().map(of_body).sum::<f64>());
-    let inside = if node.op.bodies().is_empty() { 0.0 } else { node.op.runs().map_or(f64::INFINITY, of_bodies) };
+    let inside =
+        if node.op.bodies().is_empty() { 0.0 } else { node.op.runs().map_or(f64::INFINITY, of_bodies) };
     elements.sum::<f64>() + node.op.multiply_adds(&types, &ir[node.outputs()[0]].ty) / 16.0 + inside
 }
 
@@ -96,7 +97,8 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
         bound.extend(bound.iter().all(|(known, _)| known != name).then(|| (name.clone(), data)));
     }
     lowering.lower(&nodes, &mut program)?;
-    if let Some(name) = lowering.sources().find(|&source| ir.is_weight(source)).map(|weight| &ir[weight].name) {
+    if let Some(name) = lowering.sources().find(|&source| ir.is_weight(source)).map(|weight| &ir[weight].name)
+    {
         return Err(Error::invalid(format!("weight `{name}`"), "decides a shape, so it must be frozen"));
     }
     let tensors = values.iter().map(|&value| lowering.tensor(value)).collect::<Result<Vec<_>>>()?;
@@ -124,4 +126,3 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
     }
     Ok(results)
 }
-

@@ -39,9 +39,13 @@ impl<'a> Lowering<'a> {
 
     /// Lets each source that `is_free` be laid out by the consumer that cares most.
     pub(crate) fn with_planned(mut self, is_free: impl Fn(ValueId) -> bool) -> Self {
-        let sources = self.ir.value_ids().filter(|&value| self.ir.producer(value).is_none() && is_free(value));
-        self.claims =
-            sources.filter_map(|source| Some((source, keenest_consumer(self.ir, source, self.ir.consumers(source))?))).collect();
+        let sources =
+            self.ir.value_ids().filter(|&value| self.ir.producer(value).is_none() && is_free(value));
+        self.claims = sources
+            .filter_map(|source| {
+                Some((source, keenest_consumer(self.ir, source, self.ir.consumers(source))?))
+            })
+            .collect();
         self.claimed = self.claims.values().map(|claim| (claim.node, claim.position)).collect();
         self
     }
@@ -98,7 +102,9 @@ impl<'a> Lowering<'a> {
 
     /// Each source that has been given a tensor.
     pub(crate) fn sources(&self) -> impl Iterator<Item = ValueId> {
-        self.ir.value_ids().filter(|value| self.ir.producer(*value).is_none() && self.tensors.contains_key(value))
+        self.ir
+            .value_ids()
+            .filter(|value| self.ir.producer(*value).is_none() && self.tensors.contains_key(value))
     }
 
     /// Whether some node wants to lay `source` out.
@@ -145,7 +151,11 @@ impl<'a> Lowering<'a> {
         };
         if let Origin::Constant(values) | Origin::Weight(values) = &value.origin {
             // Each shard has its own values, which the session writes when it loads the device.
-            let first = if value.shard.is_some() { Data::zeros(value.ty.dtype, &value.ty.shape)? } else { values.clone() };
+            let first = if value.shard.is_some() {
+                Data::zeros(value.ty.dtype, &value.ty.shape)?
+            } else {
+                values.clone()
+            };
             graph.set_initial_value(&tensor, first)?;
         }
         Ok(tensor)

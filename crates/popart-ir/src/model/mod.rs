@@ -14,12 +14,12 @@ use poplar_sim::ensure;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
+use crate::limits::MAX_NODES;
+use crate::model::parameters::Trainable;
 use crate::onnx::functions::Functions;
 use crate::onnx::proto::{GraphProto, ModelProto, NodeProto, TensorProto, standard_opset};
 use crate::onnx::{NEWEST_OPSET, external, is_standard, order, tensor};
-use crate::limits::MAX_NODES;
 use crate::ops;
-use crate::model::parameters::Trainable;
 use crate::{Array, Error, Result, ValueInfo};
 
 /// An ONNX model whose operators are all supported. Cloning is cheap.
@@ -228,11 +228,8 @@ impl fmt::Debug for Model {
 
 fn find_unsupported(graph: &GraphProto, of_model: i64, missing: &mut IndexSet<String>) {
     for node in &graph.node {
-        let domain = if is_standard(&node.domain) {
-            String::new()
-        } else {
-            format!(" of domain {}", node.domain)
-        };
+        let domain =
+            if is_standard(&node.domain) { String::new() } else { format!(" of domain {}", node.domain) };
         let (name, opset) = (&node.op_type, node.opset(of_model));
         missing.extend(match ops::find(node) {
             None => Some(format!("{name}{domain}")),

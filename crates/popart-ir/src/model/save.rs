@@ -5,9 +5,9 @@ use std::path::Path;
 
 use prost::Message;
 
+use crate::files::{check_writable, write_whole};
 use crate::onnx::external::visit_model;
 use crate::onnx::proto::{KeyValue, ModelProto, TensorProto};
-use crate::files::{check_writable, write_whole};
 use crate::{Error, Model, Result};
 
 /// Protobuf's readers refuse a longer message.

@@ -51,7 +51,11 @@ impl Op for Cast {
     }
 
     fn linearity(&self, inputs: &[&Type]) -> Linearity {
-        if self.is_view(inputs) || (inputs[0].dtype.is_float() && self.to.is_float()) { Linearity::InAll } else { Linearity::None }
+        if self.is_view(inputs) || (inputs[0].dtype.is_float() && self.to.is_float()) {
+            Linearity::InAll
+        } else {
+            Linearity::None
+        }
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

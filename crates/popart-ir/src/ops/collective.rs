@@ -2,8 +2,8 @@
 
 use poplar_sim::ReplicaGroups;
 
-use super::prelude::*;
 use super::Gather;
+use super::prelude::*;
 
 /// The sum of each input over the group. They all have one element type.
 #[derive(Debug)]

@@ -209,4 +209,3 @@ impl Backward<'_> {
         self.cast(reshaped, to.dtype)
     }
 }
-

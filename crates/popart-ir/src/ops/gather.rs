@@ -86,12 +86,14 @@ impl Op for Gather {
     }
 
     fn axes(&self, inputs: &[&Type], _: &[&Type]) -> Axes {
-        let carry = |axes: Axes, (from, to)| axes.link([Some(from), self.per_element.then_some(to)], [Some(to)]);
+        let carry =
+            |axes: Axes, (from, to)| axes.link([Some(from), self.per_element.then_some(to)], [Some(to)]);
         let axes = self.carried_axes(inputs).fold(Axes::default(), carry);
         if self.per_element {
             return axes.link([None, Some(self.axis)], [Some(self.axis)]);
         }
-        (0..inputs[1].shape.len()).fold(axes, |axes, axis| axes.link([None, Some(axis)], [Some(self.axis + axis)]))
+        (0..inputs[1].shape.len())
+            .fold(axes, |axes, axis| axes.link([None, Some(axis)], [Some(self.axis + axis)]))
     }
 
     fn linearity(&self, _: &[&Type]) -> Linearity {

@@ -142,7 +142,9 @@ impl Op for NllOp {
         let is_mean = nll.reduction() == Reduction::Mean;
         // A mean over the rows that are not ignored weighs parts unequally.
         let rows = if is_mean && nll.ignored().is_some() { 0 } else { inputs[1].shape.len() };
-        let link = |axes: Axes, axis| axes.link([Some(axis); 2], [(nll.reduction() == Reduction::None).then_some(axis)]);
+        let link = |axes: Axes, axis| {
+            axes.link([Some(axis); 2], [(nll.reduction() == Reduction::None).then_some(axis)])
+        };
         (0..rows).fold(Axes::default(), link).averaged(is_mean)
     }
 

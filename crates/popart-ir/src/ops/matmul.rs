@@ -179,7 +179,11 @@ impl Op for MatMul {
     }
 
     fn linearity(&self, inputs: &[&Type]) -> Linearity {
-        if *self == Self::PLAIN || inputs[0].dtype.is_float() { Linearity::InEach(&[0, 1]) } else { Linearity::None }
+        if *self == Self::PLAIN || inputs[0].dtype.is_float() {
+            Linearity::InEach(&[0, 1])
+        } else {
+            Linearity::None
+        }
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

@@ -46,24 +46,23 @@ mod window;
 
 pub(crate) use batch_norm::BATCH_NORM;
 pub(crate) use cast::Cast;
-pub(crate) use concat::Concat;
 pub(crate) use collective::{AllGather, AllReduce, Member, Shared};
+pub(crate) use concat::Concat;
 pub(crate) use control::{Control, Flow};
-pub(crate) use emit::Emit;
-pub(crate) use gather::Gather;
-pub(crate) use indexing::Offset;
-pub(crate) use random::Random;
-pub(crate) use state::{Assign, Complete, LaidOutLike, Restore, Stash, Zeros};
 pub(crate) use conv::Conv;
 pub(crate) use elementwise::Elementwise;
+pub(crate) use emit::Emit;
 pub(crate) use expand::Expand;
 pub(crate) use fused::Fused;
+pub(crate) use gather::Gather;
 pub(crate) use generate::Iota;
 pub(crate) use identity::{Detach, Identity, IpuCopy};
+pub(crate) use indexing::Offset;
 pub(crate) use loss::NllOp;
 pub(crate) use matmul::MatMul;
 pub(crate) use norm::Normalize;
 use poplar_sim::{Graph, Result, Target, Tensor};
+pub(crate) use random::Random;
 pub(crate) use reduce::Reduce;
 use registry::Operator;
 pub use registry::operator_table;
@@ -71,10 +70,11 @@ pub(crate) use registry::{GRAPHCORE, find, is_conduit};
 pub(crate) use reshape::Reshape;
 pub(crate) use slice::{Cut, Slice};
 pub(crate) use softmax::{Softmax, SoftmaxGrad};
+pub(crate) use state::{Assign, Complete, LaidOutLike, Restore, Stash, Zeros};
 pub(crate) use sum::Sum;
 pub(crate) use transpose::Transpose;
 
-use crate::ir::{Op, Type, ValueId, no_gradient};
+use crate::ir::{Type, ValueId, no_gradient};
 
 const REGISTRY: &[&[Operator]] = &[
     activation::OPERATORS,

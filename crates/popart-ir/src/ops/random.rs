@@ -110,7 +110,8 @@ impl Op for Random {
     }
 
     fn axes(&self, _: &[&Type], outputs: &[&Type]) -> Axes {
-        (0..outputs[0].shape.len()).fold(Axes::default(), |axes, axis| axes.link([None, Some(axis)], [Some(axis)]))
+        (0..outputs[0].shape.len())
+            .fold(Axes::default(), |axes, axis| axes.link([None, Some(axis)], [Some(axis)]))
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {

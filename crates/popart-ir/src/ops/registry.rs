@@ -5,9 +5,9 @@ use std::fmt::Write;
 use poplar_sim::DType;
 
 use super::{REGISTRY, Values};
-use crate::ops::import::Import;
-use crate::onnx::{NEWEST_OPSET, is_standard};
 use crate::onnx::proto::NodeProto;
+use crate::onnx::{NEWEST_OPSET, is_standard};
+use crate::ops::import::Import;
 
 /// The domain of PopART's own operators.
 pub(crate) const GRAPHCORE: &str = "ai.graphcore";

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use poplar_sim::ensure;
 
-use crate::Result;
+use crate::{AnchorKind, Result};
 
 /// The batches in one run, and the *anchors*: the tensors that it returns.
 ///

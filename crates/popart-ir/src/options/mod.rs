@@ -9,9 +9,9 @@ use std::path::PathBuf;
 
 pub use data_flow::DataFlow;
 pub use pass::Pass;
-pub(crate) use shapes::batched_inputs;
 use poplar_sim::{EngineOptions, ReplicaGroups, Rounding, Target, ensure};
 use poplin::MatMulOptions;
+pub(crate) use shapes::batched_inputs;
 
 use crate::training::KEPT_ROWS;
 use crate::{Patterns, Result, Training};
@@ -229,7 +229,7 @@ impl SessionOptions {
         Ok(())
     }
 
-    /// Writes the IR after `pass` to a file such as `5-autodiff.dot` in `folder`.
+    /// Writes the IR after `pass` to a file such as `7-autodiff.dot` in `folder`.
     #[doc(alias = "dotChecks")]
     pub fn dump_dot(mut self, pass: Pass, folder: impl Into<PathBuf>) -> Self {
         self.dot_dumps.push((pass, folder.into()));

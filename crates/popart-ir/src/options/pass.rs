@@ -74,4 +74,3 @@ impl FromStr for Pass {
             .ok_or_else(|| unknown("pass", name, names.iter().map(String::as_str)))
     }
 }
-

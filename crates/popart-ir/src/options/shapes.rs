@@ -146,4 +146,3 @@ pub(crate) fn batched_inputs<'a>(model: &'a Model, shapes: &[Vec<usize>]) -> Vec
         .map(|(input, shape)| (&*input.name, shape[0]))
         .collect()
 }
-

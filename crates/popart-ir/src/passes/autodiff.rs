@@ -13,7 +13,8 @@ use crate::{Array, GRADIENT_PREFIX, Result};
 ///
 /// The loss's own gradient is `loss_scaling`, so every other is that many times too large.
 pub(crate) fn differentiate(ir: &mut Ir, loss_scaling: f32) -> Result<()> {
-    let Some(loss) = ir.outputs().iter().find(|output| output.sink == Sink::Loss).map(|output| output.value) else {
+    let Some(loss) = ir.outputs().iter().find(|output| output.sink == Sink::Loss).map(|output| output.value)
+    else {
         return Ok(());
     };
     let (name, ty) = (ir[loss].name.clone(), ir[loss].ty.clone());

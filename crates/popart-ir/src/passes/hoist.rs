@@ -9,11 +9,15 @@ const SMALL_BYTES: f64 = 4096.0;
 
 /// Whether a node can run in the setup, given which sources `stay` the same. Unless it `may_store`, only a view can.
 pub(super) fn is_setup(ir: &Ir, node: NodeId, may_store: bool, stay: impl Fn(ValueId) -> bool) -> bool {
-    let stays = |&input: &ValueId| ir.producer(input).map_or_else(|| stay(input), |producer| ir[producer].provenance.phase == Phase::Setup);
+    let stays = |&input: &ValueId| {
+        ir.producer(input)
+            .map_or_else(|| stay(input), |producer| ir[producer].provenance.phase == Phase::Setup)
+    };
     let size = |values: &[ValueId]| values.iter().map(|&value| bytes(ir, value)).sum::<f64>();
     // A broadcast is cheaper to repeat than to keep. Twice the size is what a wider type takes.
     let is_compact = || size(ir[node].outputs()) <= SMALL_BYTES.max(2.0 * size(ir[node].inputs()));
-    ir[node].inputs().iter().all(stays) && (ir[node].op.is_view(&ir.input_types(node)) || (may_store && is_compact()))
+    ir[node].inputs().iter().all(stays)
+        && (ir[node].op.is_view(&ir.input_types(node)) || (may_store && is_compact()))
 }
 
 pub(super) fn out_of_loops(ir: &mut Ir) {

@@ -38,7 +38,11 @@ pub(crate) fn import(
     let settings = Settings { opset: model.0.opset, placement, is_training: weights.is_some(), given };
     let names = import_nodes(&mut ir, names, &model.0.nodes, settings)?;
     for output in model.outputs() {
-        ensure!(names.contains(&output.name), format!("output `{}`", output.name), "is a sequence, which cannot be returned");
+        ensure!(
+            names.contains(&output.name),
+            format!("output `{}`", output.name),
+            "is a sequence, which cannot be returned"
+        );
     }
     Ok((ir, names))
 }

@@ -41,14 +41,23 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(model: &'a Model, options: &'a SessionOptions, weights: Option<&'a Weights>, given: &'a [(&'a str, Array)]) -> Result<Self> {
+    fn new(
+        model: &'a Model,
+        options: &'a SessionOptions,
+        weights: Option<&'a Weights>,
+        given: &'a [(&'a str, Array)],
+    ) -> Result<Self> {
         let shapes = options.input_shapes(model, given)?;
         let mut batched = FxHashSet::default();
         let mut is_for_one_part = false;
         if options.parts() > 1 {
             let candidates = batched_inputs(model, &shapes);
             let place = format!("{} replicas × {} micro-batches", options.replicas, options.accumulation);
-            ensure!(!candidates.is_empty(), place, "cannot share a batch, since no input has a first dimension");
+            ensure!(
+                !candidates.is_empty(),
+                place,
+                "cannot share a batch, since no input has a first dimension"
+            );
             let (first, size) = candidates[0];
             ensure!(
                 size > 0 && size.is_multiple_of(options.parts()),
@@ -61,29 +70,41 @@ impl<'a> Job<'a> {
             is_for_one_part = firsts.any(|first| matches!(first, Dim::Fixed(fixed) if *fixed != size));
         }
         if is_for_one_part {
-            batched.extend(options.loss_inputs().filter(|name| model.inputs().iter().all(|input| input.name != *name)));
+            batched.extend(
+                options.loss_inputs().filter(|name| model.inputs().iter().all(|input| input.name != *name)),
+            );
         }
         Ok(Self { model, options, weights, given, shapes, batched, is_for_one_part })
     }
 
     fn import(&self) -> Result<Ir> {
         let Self { model, options, .. } = *self;
-        let parts_of = |name: &str| if self.is_for_one_part && self.batched.contains(name) { options.parts() } else { 1 };
+        let parts_of = |name: &str| {
+            if self.is_for_one_part && self.batched.contains(name) { options.parts() } else { 1 }
+        };
         let mut shapes = self.shapes.clone();
         for (input, shape) in model.inputs().iter().zip(&mut shapes) {
             shape.iter_mut().take(1).for_each(|rows| *rows /= parts_of(&input.name));
         }
         let first_part = |(name, array): &(&'a str, Array)| {
             let (parts, rows) = (parts_of(name), array.shape().first().copied().unwrap_or(1));
-            ensure!(rows.is_multiple_of(parts), format!("input `{name}`"), "has {rows} rows, which do not make {parts} equal parts");
-            Ok((*name, if parts == 1 { array.clone() } else { array.rows(&Vec::from_iter(0..rows / parts))? }))
+            ensure!(
+                rows.is_multiple_of(parts),
+                format!("input `{name}`"),
+                "has {rows} rows, which do not make {parts} equal parts"
+            );
+            Ok((
+                *name,
+                if parts == 1 { array.clone() } else { array.rows(&Vec::from_iter(0..rows / parts))? },
+            ))
         };
         let given = self.given.iter().map(first_part).collect::<Result<Vec<_>>>()?;
         let changing = self.weights.map(|weights| &weights.names);
         let (mut ir, mut names) = import(model, &shapes, &given, changing, options.virtual_graph_mode)?;
         roots::add(&mut ir, &mut names, model, options, &given)?;
 
-        let added = options.labels().filter(|labels| model.inputs().iter().all(|input| input.name != *labels));
+        let added =
+            options.labels().filter(|labels| model.inputs().iter().all(|input| input.name != *labels));
         if let Some(labels) = ir.parameters().into_iter().find(|&input| Some(&*ir[input].name) == added) {
             let mut shape = ir[labels].ty.shape.clone();
             shape.iter_mut().take(1).for_each(|rows| *rows *= parts_of(&ir[labels].name));
@@ -111,7 +132,9 @@ impl<'a> Job<'a> {
                 fold::fold_constants(ir)
             }
             (Pass::Recognize, _) => {
-                [Stage::Simplify, Stage::Recognize].into_iter().try_for_each(|stage| patterns.apply(ir, stage))?;
+                [Stage::Simplify, Stage::Recognize]
+                    .into_iter()
+                    .try_for_each(|stage| patterns.apply(ir, stage))?;
                 fold::fold_constants(ir)
             }
             (Pass::Half, _) => half::run(ir, options.half),
@@ -119,7 +142,8 @@ impl<'a> Job<'a> {
                 partition::tensor::split(ir, options.shard_groups(), training.is_some())
             }
             (Pass::Shard, _) => {
-                let is_automatic = options.virtual_graph_mode == VirtualGraphMode::Auto && model.annotated_ipus() == 0;
+                let is_automatic =
+                    options.virtual_graph_mode == VirtualGraphMode::Auto && model.annotated_ipus() == 0;
                 if is_automatic && options.ipus_per_copy() > 1 {
                     shard::shard(ir, options);
                 }
@@ -146,7 +170,9 @@ impl<'a> Job<'a> {
                 hoist::out_of_loops(ir);
                 Ok(())
             }
-            (Pass::Fuse, _) => [Stage::Fuse, Stage::Memory].into_iter().try_for_each(|stage| patterns.apply(ir, stage)),
+            (Pass::Fuse, _) => {
+                [Stage::Fuse, Stage::Memory].into_iter().try_for_each(|stage| patterns.apply(ir, stage))
+            }
             (Pass::Update, _) => update::complete_step(ir, options, self.weights),
             (Pass::Place, _) => {
                 place::insert_copies(ir, options.pipeline)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::Result;
-use crate::ir::{Ir, NodeId, Origin, Phase, Provenance, ValueId};
+use crate::ir::{Ir, NodeId, Origin, Phase, Provenance};
 use crate::lower::keenest_consumer;
 use crate::ops::IpuCopy;
 
@@ -29,7 +29,11 @@ pub(super) fn insert_copies(ir: &mut Ir, is_pipelined: bool) -> Result<()> {
                 (None, _) => {
                     let phase = phase.stage().filter(|_| is_pipelined).map_or(phase, Phase::Send);
                     // The optimizer's scalars are state, which is not needed before the update.
-                    let is_late = phase == Phase::Setup && ir.consumers(source).iter().all(|&user| ir[user].provenance.phase == Phase::Update);
+                    let is_late = phase == Phase::Setup
+                        && ir
+                            .consumers(source)
+                            .iter()
+                            .all(|&user| ir[user].provenance.phase == Phase::Update);
                     let phase = if is_late { Phase::Update } else { phase };
                     let name = format!("copy {} to IPU {ipu}", ir[source].name);
                     let provenance = Provenance { name, ipu, phase, ..Provenance::default() };
@@ -50,7 +54,8 @@ pub(super) fn separate_layouts(ir: &mut Ir) -> Result<()> {
         if !matches!(ir[table].origin, Origin::Constant(_)) {
             continue;
         }
-        let looks_up = |user: NodeId| Some(ir[keenest_consumer(ir, table, &[user])?.node].op.looks_up_along().is_some());
+        let looks_up =
+            |user: NodeId| Some(ir[keenest_consumer(ir, table, &[user])?.node].op.looks_up_along().is_some());
         let users = ir.consumers(table).iter().copied();
         let products: Vec<_> = users.clone().filter(|&user| looks_up(user) == Some(false)).collect();
         if products.is_empty() || !users.into_iter().any(|user| looks_up(user) == Some(true)) {
@@ -59,7 +64,8 @@ pub(super) fn separate_layouts(ir: &mut Ir) -> Result<()> {
         let copy = ir.duplicate_source(table);
         ir.has_spare_copies = true;
         for user in products {
-            let inputs: Vec<_> = ir[user].inputs().iter().map(|&input| if input == table { copy } else { input }).collect();
+            let inputs: Vec<_> =
+                ir[user].inputs().iter().map(|&input| if input == table { copy } else { input }).collect();
             ir.set_inputs(user, &inputs)?;
         }
     }

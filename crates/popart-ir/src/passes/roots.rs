@@ -3,8 +3,8 @@
 use poplar_sim::ensure;
 use rustc_hash::FxHashMap;
 
-use crate::ops::import::Names;
 use crate::ir::{Ir, Origin, Output, Sink};
+use crate::ops::import::Names;
 use crate::{AnchorKind, Array, ElementType, GRADIENT_PREFIX, Model, Result, SessionOptions};
 
 pub(super) fn add(

@@ -14,7 +14,9 @@ pub(super) fn insert(ir: &mut Ir, micro_batches: usize) -> Result<()> {
     let mut counts = Counts::default();
     let mut restored = FxHashMap::default();
     for node in ir.schedule() {
-        let Provenance { ipu, phase: phase @ Phase::Stage(stage), .. } = ir[node].provenance else { continue };
+        let Provenance { ipu, phase: phase @ Phase::Stage(stage), .. } = ir[node].provenance else {
+            continue;
+        };
         let mut inputs = ir[node].inputs().to_vec();
         for input in &mut inputs {
             let (value, made) = (*input, phases[input]);

@@ -28,7 +28,9 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
         let ipu = ir.home(weight);
         let gradient = if options.is_looped() { accumulate(ir, weight, &terms, options)? } else { terms[0] };
         let masters = weights.filter(|_| options.keeps_masters() && ir[weight].ty.dtype == DType::F16);
-        let master = masters.map(|weights| weights.initializers()[&ir[weight].name].to_device(DType::F32)).transpose()?;
+        let master = masters
+            .map(|weights| weights.initializers()[&ir[weight].name].to_device(DType::F32))
+            .transpose()?;
         updates.push(Update { weight, gradient, ipu, master });
     }
     let mut sums: Vec<_> = updates.iter_mut().map(|update| &mut update.gradient).collect();
@@ -76,7 +78,13 @@ fn accumulate(ir: &mut Ir, weight: ValueId, terms: &[ValueId], options: &Session
 }
 
 /// The values of one type on one IPU share a ring, since each step of a ring has its latency.
-fn sum_over_replicas(ir: &mut Ir, name: &str, phase: Phase, values: &mut [&mut ValueId], options: &SessionOptions) -> Result<()> {
+fn sum_over_replicas(
+    ir: &mut Ir,
+    name: &str,
+    phase: Phase,
+    values: &mut [&mut ValueId],
+    options: &SessionOptions,
+) -> Result<()> {
     let mut rings = IndexMap::<_, Vec<_>>::new();
     for value in values.iter_mut().filter(|_| options.replicas > 1) {
         rings.entry((ir.home(**value), ir[**value].ty.dtype)).or_default().push(value);
@@ -98,7 +106,9 @@ fn find_totals(ir: &mut Ir, totals: &[(ValueId, ValueId)], options: &SessionOpti
     let totals: Vec<_> = totals.iter().copied().filter(|&(total, _)| ir.is_used(total)).collect();
     let mut twins = FxHashMap::default();
     let twin = |ir: &mut Ir, twins: &mut FxHashMap<_, _>, value: ValueId| {
-        *twins.entry(value).or_insert_with(|| if ir.is_input(value) { ir.duplicate_source(value) } else { value })
+        *twins
+            .entry(value)
+            .or_insert_with(|| if ir.is_input(value) { ir.duplicate_source(value) } else { value })
     };
     for node in ir.schedule_for(totals.iter().map(|&(_, term)| term)) {
         let mut node = ir[node].clone();

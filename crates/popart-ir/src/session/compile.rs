@@ -55,7 +55,11 @@ impl Compiled {
         };
         for node in ir.schedule().into_iter().map(|node| &ir[node]) {
             let ipu = node.provenance.ipu;
-            ensure!(ipu < ipus, node.place(), "is placed on IPU {ipu}, but {owner} are numbered below {ipus}");
+            ensure!(
+                ipu < ipus,
+                node.place(),
+                "is placed on IPU {ipu}, but {owner} are numbered below {ipus}"
+            );
         }
         let graph = Graph::replicated(options.target.clone(), options.copies())?;
         let ipus = (0..ipus).map(|ipu| graph.virtual_graph(ipu * tiles..(ipu + 1) * tiles));
@@ -70,7 +74,10 @@ impl Compiled {
             let (name, tensor) = (&*ir[source].name, lowering.tensor(source)?);
             if ir.is_weight(source) {
                 graph.create_host_read(&handle(source), &tensor)?;
-                state.entry(name.strip_prefix(MASTER).unwrap_or(name).to_owned()).or_default().insert(0, source);
+                state
+                    .entry(name.strip_prefix(MASTER).unwrap_or(name).to_owned())
+                    .or_default()
+                    .insert(0, source);
             }
             if ir.is_weight(source) || ir[source].shard.is_some() {
                 graph.create_host_write(&handle(source), &tensor)?;
@@ -84,8 +91,10 @@ impl Compiled {
 
         let batches = Program::repeat(options.data_flow.batches_per_step as u64, step);
         let program = Program::sequence([anchors.before, batches, anchors.after]);
-        let executable =
-            graph.compile_with(&[program], CompileOptions::default().allow_out_of_memory(options.allow_out_of_memory))?;
+        let executable = graph.compile_with(
+            &[program],
+            CompileOptions::default().allow_out_of_memory(options.allow_out_of_memory),
+        )?;
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
         let mut shapes = options.input_shapes(model, batch)?;
         shapes.extend(ir.added_labels.clone());

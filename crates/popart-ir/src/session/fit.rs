@@ -150,7 +150,10 @@ impl Attempt {
     /// Less is better.
     fn rank(&self) -> (bool, usize, bool, u64, usize) {
         let loses_precision = self.changes.contains(&Setting::Partials(DType::F16));
-        let ipus = self.changes.iter().find_map(|&change| if let Setting::Ipus(ipus) = change { Some(ipus) } else { None });
+        let ipus = self
+            .changes
+            .iter()
+            .find_map(|&change| if let Setting::Ipus(ipus) = change { Some(ipus) } else { None });
         if self.fits {
             (false, ipus.unwrap_or(0), loses_precision, self.cycles, self.changes.len())
         } else {
@@ -214,8 +217,12 @@ impl Search<'_> {
     fn run(&mut self) -> Result<Attempt> {
         let compiled = self.compile(&[])?;
         let has_batch_norm = compiled.ir.ops().any(|(_, kind)| kind == "BatchNorm");
-        let sources = compiled.ir.value_ids().filter(|&value| compiled.ir.producer(value).is_none() && compiled.ir.is_used(value));
-        let sizes = sources.map(|source| &compiled.ir[source].ty).map(|ty| (ty.len() * ty.dtype.size()) as u64);
+        let sources = compiled
+            .ir
+            .value_ids()
+            .filter(|&value| compiled.ir.producer(value).is_none() && compiled.ir.is_used(value));
+        let sizes =
+            sources.map(|source| &compiled.ir[source].ty).map(|ty| (ty.len() * ty.dtype.size()) as u64);
         let largest = sizes.max().unwrap_or(0);
         let first = self.record(Vec::new(), compiled.executable.profile());
         drop(compiled);
@@ -245,7 +252,10 @@ impl Search<'_> {
             }
             let reached = self.best().max_tile_bytes;
             if reached as f64 > WORTHWHILE * closest as f64 {
-                self.limit(format!("tensor parallelism over {shards} IPUs does little better than over {}", shards / 2));
+                self.limit(format!(
+                    "tensor parallelism over {shards} IPUs does little better than over {}",
+                    shards / 2
+                ));
                 break;
             }
             closest = reached;
@@ -263,11 +273,17 @@ impl Search<'_> {
         let can_shard = base.virtual_graph_mode == VirtualGraphMode::Auto && self.model.annotated_ipus() == 0;
         // A stretch of the model takes one IPU for each shard of each replica.
         let unit = base.replicas * shards;
-        let exists = |stretches: &usize| stretches * unit <= MAX_IPUS && base.target.clone().with_ipus(stretches * unit).validate().is_ok();
+        let exists = |stretches: &usize| {
+            stretches * unit <= MAX_IPUS && base.target.clone().with_ipus(stretches * unit).validate().is_ok()
+        };
         let given = if can_shard { base.target.ipus.div_ceil(unit) } else { base.ipus_per_copy() };
         let most = (given..).take_while(|stretches| can_shard && exists(stretches)).last().unwrap_or(given);
         let fits_on = |search: &mut Self, stretches: usize| {
-            search.search_on(&[Setting::Ipus(stretches * unit), Setting::TensorParallel(shards)], stretches > 1, counts)
+            search.search_on(
+                &[Setting::Ipus(stretches * unit), Setting::TensorParallel(shards)],
+                stretches > 1,
+                counts,
+            )
         };
 
         let mut too_few = fewest.div_ceil(unit).clamp(given, most) - 1;
@@ -277,11 +293,15 @@ impl Search<'_> {
             if fits_on(self, stretches) {
                 break;
             }
-            let needs = self.attempts[tried..].iter().filter_map(|(_, attempt)| Some(attempt.as_ref()?.max_tile_bytes));
+            let needs = self.attempts[tried..]
+                .iter()
+                .filter_map(|(_, attempt)| Some(attempt.as_ref()?.max_tile_bytes));
             let reached = needs.min().unwrap_or(u64::MAX);
             let has_doubled = stretches >= 2 * too_few;
             if !can_shard {
-                self.limit("the model's nodes are not placed automatically, so more IPUs would stay empty".into());
+                self.limit(
+                    "the model's nodes are not placed automatically, so more IPUs would stay empty".into(),
+                );
                 return false;
             } else if stretches == most {
                 self.limit(format!("more than {} IPUs are not tried", most * unit));
@@ -367,7 +387,11 @@ impl Search<'_> {
     fn without_needless_changes(&mut self) -> Attempt {
         loop {
             let best = self.best();
-            for &change in best.changes.iter().filter(|change| !matches!(change, Setting::Ipus(_) | Setting::TensorParallel(_))) {
+            for &change in best
+                .changes
+                .iter()
+                .filter(|change| !matches!(change, Setting::Ipus(_) | Setting::TensorParallel(_)))
+            {
                 self.attempt(&best.changes_but(change));
             }
             if self.best().changes == best.changes {

@@ -26,12 +26,14 @@ pub(super) fn in_declared_types<'a>(
     options: &SessionOptions,
     inputs: &[(&'a str, Array)],
 ) -> Result<Vec<(&'a str, Array)>> {
-    let mut needed: IndexMap<_, _> = model.inputs().iter().map(|input| (&*input.name, input.element_type)).collect();
+    let mut needed: IndexMap<_, _> =
+        model.inputs().iter().map(|input| (&*input.name, input.element_type)).collect();
     options.loss_inputs().for_each(|name| _ = needed.entry(name).or_default());
     let mut converted = IndexMap::new();
     for (name, array) in inputs {
         let (place, given) = (format!("input `{name}`"), array.element_type());
-        let declared = needed.get(name).ok_or_else(|| unknown("input", name, needed.keys().copied()))?.unwrap_or(given);
+        let declared =
+            needed.get(name).ok_or_else(|| unknown("input", name, needed.keys().copied()))?.unwrap_or(given);
         ensure!(!converted.contains_key(name), place, "is given twice");
         if declared != given && declared == DType::F16.into() {
             check_fits_half(name, array, false)?;

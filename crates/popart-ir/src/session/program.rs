@@ -51,9 +51,13 @@ impl<'a> Phases<'a> {
 
     fn feed(&mut self, input: ValueId, is_first_of_its_name: bool) -> Result<()> {
         let (name, tensor) = (&self.ir[input].name, self.lowering.tensor(input)?);
-        let stream = if is_first_of_its_name { name.clone() } else { format!("{name} (stream {})", self.feeds.len()) };
+        let stream =
+            if is_first_of_its_name { name.clone() } else { format!("{name} (stream {})", self.feeds.len()) };
         let handle = self.ipus[0].add_input_stream(&stream, tensor.dtype(), tensor.shape())?;
-        self.programs.entry(self.ir.phase_of(input)).or_default().push(Program::copy_from_host(handle, &tensor));
+        self.programs
+            .entry(self.ir.phase_of(input))
+            .or_default()
+            .push(Program::copy_from_host(handle, &tensor));
         self.feeds.push(Feed { stream, input });
         Ok(())
     }
@@ -66,7 +70,9 @@ impl<'a> Phases<'a> {
             let tensor = self.lowering.tensor(value)?;
             let program = self.programs.entry(ir.phase_of(value)).or_default();
             match output.sink {
-                Sink::Anchor(kind, _) => self.anchors.add(graph, &Anchors::stream(number, &output.name), kind, &tensor, program)?,
+                Sink::Anchor(kind, _) => {
+                    self.anchors.add(graph, &Anchors::stream(number, &output.name), kind, &tensor, program)?
+                }
                 Sink::Assign(statistic) => {
                     let copy = Program::copy(&tensor, &self.lowering.tensor(statistic)?);
                     Cx::new(&graph.scoped("running statistics"), program).push(copy);
@@ -81,15 +87,17 @@ impl<'a> Phases<'a> {
     pub(super) fn step(&mut self, options: &SessionOptions) -> Program {
         let rounds = options.accumulation as u64;
         let repeated = |body| if rounds == 1 { body } else { Program::repeat(rounds, body) };
-        let [start, totals, setup, update] =
-            [Phase::Start, Phase::Totals, Phase::Setup, Phase::Update].map(|phase| self.programs.remove(&phase));
+        let [start, totals, setup, update] = [Phase::Start, Phase::Totals, Phase::Setup, Phase::Update]
+            .map(|phase| self.programs.remove(&phase));
         let stages = std::mem::take(&mut self.programs);
         let micro_batches = if options.pipeline {
             pipeline(stages, rounds, self.ir.last_forward_stage)
         } else {
             repeated(Program::sequence(stages.into_values()))
         };
-        Program::sequence([start, totals.map(repeated), setup, Some(micro_batches), update].into_iter().flatten())
+        Program::sequence(
+            [start, totals.map(repeated), setup, Some(micro_batches), update].into_iter().flatten(),
+        )
     }
 }
 

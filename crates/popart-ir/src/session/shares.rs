@@ -36,7 +36,8 @@ fn join(items: &[Data], split: Split) -> Result<Data> {
     let (dtype, mut shape) = (items[0].dtype(), items[0].shape().to_vec());
     let width = stretch_bytes(dtype, &shape, split);
     let all: Vec<_> = items.iter().map(Data::to_bytes).collect();
-    let stretches = (0..all[0].len() / width).flat_map(|run| all.iter().map(move |bytes| &bytes[run * width..][..width]));
+    let stretches =
+        (0..all[0].len() / width).flat_map(|run| all.iter().map(move |bytes| &bytes[run * width..][..width]));
     shape[split.axis] *= items.len();
     Ok(Data::from_bytes(dtype, &shape, stretches.collect::<Vec<_>>().concat())?)
 }
@@ -48,7 +49,9 @@ fn sum(items: &[Data]) -> Result<Data> {
         let total = items[1..].iter().fold(values(first), |sum, item| sum + values(item));
         return Array::from(total).to_device(DType::F32);
     }
-    let add = |sums: Vec<i128>, terms: Vec<i128>| sums.into_iter().zip(terms).map(|(sum, term)| sum + term).collect();
+    let add = |sums: Vec<i128>, terms: Vec<i128>| {
+        sums.into_iter().zip(terms).map(|(sum, term)| sum + term).collect()
+    };
     let sums = items.iter().filter_map(integers).reduce(add).unwrap_or_default();
     Ok(from_integers(&sums, first.dtype())?.reshape(first.shape())?)
 }

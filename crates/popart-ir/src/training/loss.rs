@@ -5,9 +5,9 @@ use popnn::{Nll, Reduction};
 use popops::{ReduceOp, arg};
 
 use super::classes::{class_axis, log_probabilities};
-use crate::ops::import::Names;
 use crate::ir::{Ir, Origin, Provenance, Type, ValueId};
 use crate::ops::Emit;
+use crate::ops::import::Names;
 use crate::ops::{self, Elementwise};
 use crate::{Array, Error, Model, Result};
 

@@ -64,9 +64,19 @@ impl Args {
 }
 
 /// Adds one step, and gives each weight with its new value. `shards` are those over which some weights are split.
-pub(crate) fn add(ir: &mut Ir, optimizer: &Optimizer, updates: &[Update], shards: ReplicaGroups) -> Result<Vec<(ValueId, ValueId)>> {
+pub(crate) fn add(
+    ir: &mut Ir,
+    optimizer: &Optimizer,
+    updates: &[Update],
+    shards: ReplicaGroups,
+) -> Result<Vec<(ValueId, ValueId)>> {
     let Some(first) = updates.first() else { return Ok(Vec::new()) };
-    let provenance = Provenance { name: "optimizer".into(), ipu: first.ipu, phase: Phase::Update, ..Provenance::default() };
+    let provenance = Provenance {
+        name: "optimizer".into(),
+        ipu: first.ipu,
+        phase: Phase::Update,
+        ..Provenance::default()
+    };
     let mut step = Step { ir, optimizer, shards, provenance };
     let factors = step.factors(updates)?;
     updates.iter().map(|update| Ok((update.weight, step.update(update, &factors)?))).collect()
@@ -139,14 +149,18 @@ impl Step<'_> {
         let mut gradient = Factor::Constant(unscale);
         if let Some(limit) = optimizer.clip_norm.map(f64::from) {
             let squares = self.squared_length(updates, unscale)?;
-            gradient = Factor::OnDevice(self.compute(|args| limit / args.value(squares).sqrt().max(limit) * unscale)?);
+            gradient = Factor::OnDevice(
+                self.compute(|args| limit / args.value(squares).sqrt().max(limit) * unscale)?,
+            );
         }
         let learning_rate = match optimizer.method {
             Method::ConstSgd => Factor::Constant(optimizer.learning_rate.into()),
             _ => Factor::OnDevice(self.scalar_state(LEARNING_RATE, optimizer.learning_rate)),
         };
         let mut corrections = Vec::new();
-        for (name, beta) in BIASES.into_iter().zip(optimizer.betas.map(f64::from)).filter(|_| !optimizer.is_sgd()) {
+        for (name, beta) in
+            BIASES.into_iter().zip(optimizer.betas.map(f64::from)).filter(|_| !optimizer.is_sgd())
+        {
             // The moment of a gradient that is always 1. A power would cost thousands of cycles.
             let old = self.scalar_state(name, 0.0);
             let bias = self.assign(old, |old, _| old * beta + (1.0 - beta))?;
@@ -160,7 +174,10 @@ impl Step<'_> {
         let home = self.provenance.ipu;
         let mut groups = IndexMap::<_, Vec<_>>::new();
         for update in updates {
-            groups.entry((update.ipu, self.ir[update.weight].shard.is_some())).or_default().push(update.gradient);
+            groups
+                .entry((update.ipu, self.ir[update.weight].shard.is_some()))
+                .or_default()
+                .push(update.gradient);
         }
         let mut sums = Vec::new();
         for ((ipu, is_sharded), gradients) in groups {
@@ -189,13 +206,16 @@ impl Step<'_> {
     fn step(&mut self, update: &Update, weight: ValueId, factors: &Factors) -> Result<ValueId> {
         let optimizer = self.optimizer;
         let [decay, momentum, dampening, epsilon] =
-            [optimizer.weight_decay, optimizer.momentum, optimizer.dampening, optimizer.epsilon].map(f64::from);
-        let moments = MOMENTS[..optimizer.moments()].iter().map(|prefix| self.state_of(update.weight, prefix, None));
+            [optimizer.weight_decay, optimizer.momentum, optimizer.dampening, optimizer.epsilon]
+                .map(f64::from);
+        let moments =
+            MOMENTS[..optimizer.moments()].iter().map(|prefix| self.state_of(update.weight, prefix, None));
         let mut moments = moments.collect::<Result<Vec<_>>>()?;
 
         // A gradient that is read more than once is first brought to the weight's tiles.
         let is_read_again = moments.len() + usize::from(optimizer.nesterov) > 1;
-        let raw = if is_read_again { self.add(LaidOutLike, &[update.gradient, weight])? } else { update.gradient };
+        let raw =
+            if is_read_again { self.add(LaidOutLike, &[update.gradient, weight])? } else { update.gradient };
         let decays_step = matches!(optimizer.method, Method::AdamW | Method::Lamb);
         let decayed = |expr: Expr, args: &mut Args, applies: bool| {
             if applies && decay != 0.0 { expr + args.value(weight) * decay } else { expr }
@@ -208,24 +228,28 @@ impl Step<'_> {
             decayed(scaled, args, !decays_step)
         };
         if let [velocity] = &mut moments[..] {
-            *velocity = self.assign(*velocity, |old, args| old * momentum + gradient(args) * (1.0 - dampening))?;
+            *velocity =
+                self.assign(*velocity, |old, args| old * momentum + gradient(args) * (1.0 - dampening))?;
         }
         if let [first, second] = &mut moments[..] {
             let betas = optimizer.betas.map(f64::from);
             *first = self.assign(*first, |old, args| old * betas[0] + gradient(args) * (1.0 - betas[0]))?;
-            *second = self.assign(*second, |old, args| old * betas[1] + gradient(args).pow(2) * (1.0 - betas[1]))?;
+            *second =
+                self.assign(*second, |old, args| old * betas[1] + gradient(args).pow(2) * (1.0 - betas[1]))?;
         }
         let direction = |args: &mut Args| match moments[..] {
             [] => gradient(args),
             [velocity] if optimizer.nesterov => gradient(args) + args.value(velocity) * momentum,
             [velocity] => args.value(velocity),
             _ => {
-                let [first, second] = [0, 1].map(|moment| args.value(moments[moment]) * args.factor(factors.corrections[moment]));
+                let [first, second] = [0, 1]
+                    .map(|moment| args.value(moments[moment]) * args.factor(factors.corrections[moment]));
                 decayed(first / (second.sqrt() + epsilon), args, decays_step)
             }
         };
         if optimizer.method != Method::Lamb {
-            return self.assign(weight, |old, args| old - direction(args) * args.factor(factors.learning_rate));
+            return self
+                .assign(weight, |old, args| old - direction(args) * args.factor(factors.learning_rate));
         }
 
         let step = self.compute(direction)?;

@@ -8,7 +8,11 @@ use test_device::{TILE_COUNTS, error_of, random};
 use crate::{assert_close, eval, ints, model_of, named, options, run_with};
 
 /// A graph within a scope of its own, whose inputs have these names. Their types do not matter.
-fn body(scope: &str, inputs: &[&str], outputs: impl FnOnce(&mut Builder) -> Vec<String>) -> Builder {
+pub(crate) fn body(
+    scope: &str,
+    inputs: &[&str],
+    outputs: impl FnOnce(&mut Builder) -> Vec<String>,
+) -> Builder {
     let mut body = Builder::new(16);
     for name in inputs {
         body.input(name, DType::F32, &[]);

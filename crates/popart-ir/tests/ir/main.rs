@@ -1,6 +1,7 @@
 //! Tests of models through the public interface.
 
 mod control;
+mod cuts;
 mod expansions;
 mod faults;
 mod files;
@@ -8,6 +9,7 @@ mod gradients;
 mod half;
 mod integers;
 mod layer_gradients;
+mod layers;
 mod limits;
 mod losses;
 mod operators;
@@ -16,7 +18,9 @@ mod patterns;
 mod random_graphs;
 mod scaling;
 mod session;
+mod snapshots;
 mod softmax_grad_direct;
+mod tensor_parallel;
 mod training;
 
 use popart_ir::{Array, Builder, Dim, Model, Result, Session, SessionOptions};

@@ -1,6 +1,6 @@
 //! Random graphs give the same bits on both executors, and the same values whichever way they are compiled.
 
-use popart_ir::ndarray::arr0;
+use popart_ir::ndarray::{arr0, arr1};
 use popart_ir::{
     AnchorKind, Array, Builder, DType, DataFlow, Dim, Loss, Model, Optimizer, PatternLevel, Patterns, Target,
     Training,
@@ -84,6 +84,24 @@ impl Grower {
         let name = self.name();
         let variance = self.b.initializer(&name, random(1, &[3]) + 2.0);
         self.op("BatchNormalization", &[&conv, &scale, &bias, &mean, &variance])
+    }
+
+    /// The size of an axis, as a list of one.
+    fn size(&mut self, x: &str, axis: usize) -> String {
+        self.b.op("Shape", [x]).attribute("start", axis as i64).attribute("end", axis as i64 + 1).add()
+    }
+
+    /// The positions along an axis.
+    fn range(&mut self, x: &str, axis: usize) -> String {
+        let size = self.size(x, axis);
+        let end = self.op("Squeeze", &[&size]);
+        let [start, step] =
+            [0_i64, 1].map(|number| self.b.op("Constant", [""; 0]).attribute("value_int", number).add());
+        self.op("Range", &[&start, &end, &step])
+    }
+
+    fn float(&mut self, x: &str) -> String {
+        self.b.op("Cast", [x]).attribute("to", 1_i64).add()
     }
 
     /// Adds a node, unless its operand does not suit it.
@@ -174,6 +192,50 @@ impl Grower {
                 let axes = self.ints(&[axis as i64]);
                 self.op("CumSum", &[x, &axes])
             }
+            22 => {
+                let (range, column) =
+                    (self.range(x, axis), self.ints(&[vec![-1], vec![1; last - axis]].concat()));
+                let positions = self.op("Reshape", &[&range, &column]);
+                let positions = self.float(&positions);
+                let factors = self.op("Cos", &[&positions]);
+                self.op(pick(&["Add", "Mul"]), &[x, &factors])
+            }
+            23 => {
+                let size = self.size(x, axis);
+                let size = self.float(&size);
+                self.op("Div", &[x, &size])
+            }
+            24 => {
+                let range = self.range(x, axis);
+                let indices = self.op(pick(&["Identity", "Neg"]), &[&range]);
+                self.b.op("Gather", [x, &indices]).attribute("axis", axis as i64).add()
+            }
+            25 if rank > 1 => {
+                let size = self.size(x, last - 1);
+                let square = self.b.op("Concat", [&size, &size]).attribute("axis", 0).add();
+                let value = Array::from(arr1(&[0.25_f32]));
+                let fill = self.b.op("ConstantOfShape", [square]).attribute("value", value).add();
+                self.op("MatMul", &[&fill, x])
+            }
+            26 if rank > 1 => {
+                let mut order: Vec<_> = (0..rank as i64).collect();
+                order.swap(last - 1, last);
+                shape[last] = shape[last - 1];
+                let bounded = self.op("Tanh", &[other]);
+                let transposed = self.b.op("Transpose", [bounded]).attribute("perm", order).add();
+                self.op("MatMul", &[x, &transposed])
+            }
+            27 => {
+                let axes = self.ints(&[axis as i64]);
+                let (sum, full) = (self.op("ReduceSum", &[x, &axes]), self.op("Shape", &[x]));
+                let spread = self.op("Expand", &[&sum, &full]);
+                self.op(pick(&["Sub", "Add"]), &[other, &spread])
+            }
+            28 | 29 => {
+                let weight = self.weight(&[shape[last], 4]);
+                shape[last] = 4;
+                self.op("MatMul", &[x, &weight])
+            }
             _ => return None,
         };
         Some(Value { name, shape }).filter(|value| value.shape.iter().product::<usize>() <= MAX_ELEMENTS)
@@ -201,7 +263,7 @@ fn grown(sizes: &[usize], choices: &[Choice]) -> (Model, [(&'static str, Array);
 }
 
 fn graphs(max_nodes: usize) -> impl Strategy<Value = (Vec<usize>, Vec<Choice>)> {
-    let choice = (0..22_u8, prop::array::uniform3(0..60_usize));
+    let choice = (0..30_u8, prop::array::uniform3(0..60_usize));
     (prop::collection::vec(1..7_usize, 1..4), prop::collection::vec(choice, 1..max_nodes))
 }
 
@@ -212,7 +274,7 @@ fn assert_all_close(actual: &[Array], expected: &[Array]) {
 }
 
 proptest! {
-    #![proptest_config(seeded(250))]
+    #![proptest_config(seeded(std::env::var("N").map_or(250, |n| n.parse().unwrap())))]
 
     #[test]
     fn patterns_change_no_output_and_no_gradient((sizes, choices) in graphs(16), tiles in 1..40_usize) {
@@ -228,14 +290,39 @@ proptest! {
     }
 
     #[test]
-    fn a_batch_in_parts_gives_the_same_outputs_or_is_refused((sizes, choices) in graphs(8), in_four: bool) {
+    fn every_cut_gives_the_same_outputs_and_gradients_or_is_refused((sizes, choices) in graphs(8), cut in 0..CUTS.len()) {
         let (model, inputs) = grown(&sizes, &choices);
-        let whole = run_with(&model, options(3), &inputs[..1]).unwrap();
-        let replicas = if in_four { 2 } else { 1 };
-        let target = Target::ipu2().with_tiles_per_ipu(3).with_ipus(replicas);
-        match run_with(&model, options(3).target(target).replicas(replicas).accumulate(2), &inputs[..1]) {
-            Ok(parts) => assert_all_close(&parts, &whole),
-            Err(error) => prop_assert!(error.to_string().contains("cut into parts"), "{error}"),
+        let (ipus, replicas, shards, micro_batches) = CUTS[cut];
+        let anchors = ["Loss___", "Gradient___c1", "Gradient___x"];
+        let flow = anchors.iter().fold(DataFlow::default(), |flow, name| flow.anchor(name, AnchorKind::All));
+        let training = options(3).training(Training::new(Loss::mean_squared_error("target"), Optimizer::sgd(0.1))).data_flow(flow);
+        for (whole, inputs) in [(options(3), &inputs[..1]), (training, &inputs)] {
+            let divided = whole
+                .clone()
+                .target(Target::ipu2().with_tiles_per_ipu(3).with_ipus(ipus))
+                .replicas(replicas)
+                .tensor_parallel(shards)
+                .accumulate(micro_batches)
+                .pipeline(ipus > replicas * shards);
+            match run_with(&model, divided, inputs) {
+                Ok(results) => assert_all_close(&results, &run_with(&model, whole, inputs).unwrap()),
+                Err(error) => {
+                    let names_a_node = error.to_string().contains("cannot be cut into parts, since node `");
+                    prop_assert!(names_a_node && replicas * micro_batches > 1, "{error}");
+                }
+            }
         }
     }
 }
+
+/// The IPUs, replicas, shards and micro-batches. Four parts have one example each, and spare IPUs make a pipeline.
+const CUTS: [(usize, usize, usize, usize); 8] = [
+    (1, 1, 1, 2),
+    (1, 1, 1, 4),
+    (2, 2, 1, 2),
+    (2, 2, 1, 1),
+    (2, 1, 1, 4),
+    (2, 1, 2, 1),
+    (4, 1, 4, 1),
+    (8, 2, 2, 2),
+];

@@ -16,7 +16,7 @@ fn on(ipus: usize) -> SessionOptions {
     SessionOptions::default().target(Target::ipu2().with_ipus(ipus).with_tiles_per_ipu(5))
 }
 
-fn remedies() -> [SessionOptions; 10] {
+fn remedies() -> [SessionOptions; 13] {
     [
         on(3),
         on(1).accumulate(4),
@@ -27,6 +27,9 @@ fn remedies() -> [SessionOptions; 10] {
         on(4).pipeline(true).accumulate(2),
         on(4).pipeline(true).accumulate(16),
         on(3).accumulate(2).recompute(true),
+        on(2).tensor_parallel(2),
+        on(6).tensor_parallel(3).recompute(true),
+        on(8).tensor_parallel(2).replicas(2).pipeline(true).accumulate(4),
         on(6).replicas(2).pipeline(true).accumulate(8).recompute(true),
     ]
 }
@@ -249,6 +252,7 @@ fn settings_that_contradict_each_other_are_refused() {
         (on(2).replicas(2).accumulate(4), "do not divide the batch of 12"),
         (on(3).replicas(2), "cannot have equal shares of 3 IPUs"),
         (on(2).replicas(2).pipeline(true), "at least two IPUs for each replica"),
+        (on(6).replicas(2).tensor_parallel(2), "needs a multiple of 4 IPUs, but the target has 6"),
         (on(1).accumulate(0), "at least 1"),
     ] {
         assert!(refusal(&plain_model(2, WIDTH), options.batch_size(12)).contains(cause), "{cause}");
@@ -312,8 +316,17 @@ fn fit_changes_no_more_than_it_must_and_what_it_finds_fits() {
     let (weights, _) = fit(&plain_model(16, 256), on(1).batch_size(1));
     assert_eq!((weights.best.fits, weights.best.changes), (true, vec![Setting::Ipus(2)]));
 
-    let (hopeless, _) = fit(&plain_model(1, 1024), on(1).batch_size(1));
-    assert!(!hopeless.best.fits && hopeless.limits[0].contains("one node cannot span several"));
+    let (uneven, _) = fit(&plain_model(28, 256), on(1).batch_size(1));
+    assert_eq!((uneven.best.fits, uneven.best.changes), (true, vec![Setting::Ipus(3)]));
+
+    let (one_node, _) = fit(&plain_model(1, 1024), on(1).batch_size(1));
+    assert_eq!(
+        (one_node.best.fits, one_node.best.changes),
+        (true, vec![Setting::Ipus(2), Setting::TensorParallel(2)])
+    );
+
+    let (hopeless, _) = fit(&plain_model(1, 1021), on(1).batch_size(1));
+    assert!(!hopeless.best.fits && hopeless.limits.iter().any(|limit| limit.contains("does little better")));
 }
 
 #[test]

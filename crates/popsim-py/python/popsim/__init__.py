@@ -2,6 +2,7 @@
 
 from . import _native
 from ._errors import DeviceFault, DoesNotFitError, InvalidError, PopsimError, PopsimWarning
+from ._fit import Fit, fit
 from ._model import NodeArg
 from ._profile import Profile, profile
 from ._sessions import InferenceSession, TrainingSession
@@ -13,6 +14,7 @@ __version__: str = _native.VERSION
 __all__ = [
     "DeviceFault",
     "DoesNotFitError",
+    "Fit",
     "InferenceSession",
     "InvalidError",
     "NodeArg",
@@ -22,6 +24,7 @@ __all__ = [
     "SparsePlan",
     "Target",
     "TrainingSession",
+    "fit",
     "plan_sparse",
     "profile",
     "sweep",

@@ -30,6 +30,7 @@ class Options(DeviceOptions, total=False):
     shapes: Mapping[str, Sequence[int]]
     batch_size: int
     replicas: int
+    tensor_parallel: int
     accumulate: int
     pipeline: bool
     recompute: bool

@@ -45,7 +45,7 @@ struct CaseFlags {
 impl CaseFlags {
     fn options_for(&self, model: &Model) -> Result<SessionOptions> {
         let device = self.device.device()?.with_patterns(&self.patterns)?;
-        Ok(self.scaling.apply(device.options_for(model, self.scaling.replicas)))
+        Ok(self.scaling.apply(device.options_for(model, self.scaling.copies())))
     }
 
     /// The command line's flags followed by the case's own, if it has any.

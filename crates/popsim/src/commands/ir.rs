@@ -13,7 +13,7 @@ use crate::{console, files, summary};
 pub(crate) struct Args {
     /// An ONNX file, or hf:OWNER/REPO/PATH on Hugging Face
     model: PathBuf,
-    /// Stop after import, fold, recognize, half, shard, autodiff, simplify, recompute, fuse or place
+    /// Stop after import, cut, fold, recognize, half, parallel, shard, autodiff, simplify, recompute, fuse, update or place
     #[arg(long, value_name = "PASS", default_value = "place")]
     after: Pass,
     /// Print a Graphviz graph instead of text
@@ -38,7 +38,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let target = Target::default().with_ipus(args.ipus.unwrap_or(args.scaling.replicas));
+    let target = Target::default().with_ipus(args.ipus.unwrap_or(args.scaling.copies()));
     let options = args
         .scaling
         .apply(SessionOptions::default())

@@ -77,7 +77,7 @@ impl CommonArgs {
         let model = timed(&mut report.wall.load_s, || Model::load(file))?;
         files::check_not_read(written(), model.data_files().to_vec())?;
         let options =
-            self.shapes.bind(self.scaling.apply(device.options_for(&model, self.scaling.replicas)))?;
+            self.shapes.bind(self.scaling.apply(device.options_for(&model, self.scaling.copies())))?;
         Ok((report, model, options))
     }
 }

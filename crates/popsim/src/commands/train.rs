@@ -93,7 +93,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let by_epochs = args.epochs.map(|epochs| epochs.saturating_mul(batches.per_epoch()));
     let steps = args.steps.into_iter().chain(by_epochs).min().unwrap_or(batches.per_epoch());
 
-    let options = args.shapes.bind(args.scaling.apply(device.options_for(&model, args.scaling.replicas)))?;
+    let options = args.shapes.bind(args.scaling.apply(device.options_for(&model, args.scaling.copies())))?;
     let training = args.training.training(loss)?;
     let options = args.fit.apply(&model, options.training(training.clone()), &batches.at(0)?, &mut report)?;
     let mut session = TrainingSession::new(model, training, options)?;

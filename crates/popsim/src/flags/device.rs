@@ -35,7 +35,7 @@ pub(crate) struct DeviceFlags {
     /// A built-in target, or a file that `popsim targets NAME` wrote
     #[arg(long, value_name = "NAME|FILE.toml", default_value = "ipu2")]
     target: String,
-    /// IPUs in all; a model without annotations is sharded over them [default: as many as the target has, or as the model's annotations and --replicas need]
+    /// IPUs in all; a model without annotations is sharded over them [default: as many as the target has, or as the model's annotations, --replicas and --tensor-parallel need]
     #[arg(long, value_name = "N")]
     ipus: Option<usize>,
     /// Tiles on each IPU [default: all that the target has]
@@ -90,11 +90,11 @@ impl Device {
         Ok(Self { options: self.options.patterns(patterns.patterns()?), ..self })
     }
 
-    pub(crate) fn options_for(&self, model: &Model, replicas: usize) -> SessionOptions {
+    pub(crate) fn options_for(&self, model: &Model, copies: usize) -> SessionOptions {
         let ipus = if self.ipus_are_fixed {
             self.target.ipus
         } else {
-            default_ipus(self.target.ipus, model, replicas)
+            default_ipus(self.target.ipus, model, copies)
         };
         self.options.clone().target(self.target.clone().with_ipus(ipus))
     }

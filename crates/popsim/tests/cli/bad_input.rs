@@ -93,8 +93,8 @@ fn sizes_that_a_model_only_claims_are_not_allocated() {
 }
 
 #[test]
-fn a_batch_in_parts_warns_where_an_example_may_meet_another() {
-    let warnings = |build: &dyn Fn(&mut Builder) -> String| {
+fn a_batch_in_parts_is_cut_without_a_word_or_refused() {
+    let messages = |status, build: &dyn Fn(&mut Builder) -> String| {
         let (folder, mut b) = (Folder::new(), Builder::new(15));
         b.input("x", DType::F32, &["batch".into(), 2.into()]);
         b.input("order", DType::I64, &["batch".into()]);
@@ -104,15 +104,15 @@ fn a_batch_in_parts_warns_where_an_example_may_meet_another() {
         b.output(&y);
         folder.write("parts.onnx", b.model().unwrap().to_bytes());
         let outcome = folder.popsim("profile parts.onnx --batch-size 4 --accumulate 2 --tiles 2 --json");
-        outcome.json(0);
+        outcome.json(status);
         outcome.err
     };
-    assert_eq!(warnings(&|b| b.op("Gather", ["table", "order"]).add()), "");
-    assert!(warnings(&|b| b.op("Gather", ["x", "order"]).add()).contains("indexes along the examples"));
-    let by_position = warnings(&|b| {
+    assert_eq!(messages(0, &|b| b.op("Gather", ["table", "order"]).add()), "");
+    assert!(messages(2, &|b| b.op("Gather", ["x", "order"]).add()).contains("one example for another"));
+    let by_position = messages(0, &|b| {
         let rows = b.op("Shape", ["x"]).attribute("end", 1).add();
         let first = b.op("Slice", ["table", "zero", &rows]).add();
         b.op("Add", ["x", &first]).add()
     });
-    assert!(by_position.contains("depend on the size of the batch"), "{by_position}");
+    assert_eq!(by_position, "");
 }

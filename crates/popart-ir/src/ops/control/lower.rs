@@ -93,9 +93,11 @@ impl<'a> Call<'a> {
     fn new(cx: &mut Cx<'_>, site: &Site<'a>, flow: Flow, body: &'a Ir, captured: &[Tensor]) -> Result<Self> {
         let mut changing = body.parameters();
         let staying = changing.split_off(flow.changing_parameters());
-        let is_free = |source| body.constant(source).is_some() || (flow.repeats() && staying.contains(&source));
+        let is_free =
+            |source| body.constant(source).is_some() || (flow.repeats() && staying.contains(&source));
         // The body's nodes have their owner's name in their own, and get their own rows in the profile.
-        let mut lowering = Lowering::new(body, std::slice::from_ref(site.home), site.matmul).with_planned(is_free);
+        let mut lowering =
+            Lowering::new(body, std::slice::from_ref(site.home), site.matmul).with_planned(is_free);
         for (&parameter, tensor) in staying.iter().zip(captured) {
             if lowering.is_claimed(parameter) {
                 cx.push(Program::copy(tensor, &lowering.tensor(parameter).map_err(in_body)?));

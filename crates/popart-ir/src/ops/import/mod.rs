@@ -63,7 +63,12 @@ struct Scope<'a> {
 }
 
 /// Adds a model's `nodes`. `names` has its inputs and initializers, and comes back with all its tensors.
-pub(crate) fn import_nodes(ir: &mut Ir, names: Names, nodes: &[NodeProto], settings: Settings<'_>) -> Result<Names> {
+pub(crate) fn import_nodes(
+    ir: &mut Ir,
+    names: Names,
+    nodes: &[NodeProto],
+    settings: Settings<'_>,
+) -> Result<Names> {
     for reserved in [RANDOM_SEED, PART_NUMBER] {
         ensure!(!names.contains(reserved), format!("input `{reserved}`"), "has a name that is reserved");
     }

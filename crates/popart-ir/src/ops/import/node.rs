@@ -4,10 +4,10 @@ use poplar_sim::{DType, Data, ensure};
 
 use super::{Scope, on_device};
 use crate::ir::{Ir, Origin, Output, Provenance, Sink, ValueId};
-use crate::ops::Emit;
 use crate::limits::sizes;
 use crate::onnx::proto::{AttributeProto, GraphProto, NodeProto, attribute_kind as kind};
 use crate::onnx::tensor;
+use crate::ops::Emit;
 use crate::ops::{self, Identity};
 use crate::{ElementType, Error, Result};
 
@@ -348,4 +348,3 @@ pub(crate) fn axes(given: &[i64], rank: usize) -> Result<Vec<usize>> {
     }
     Ok(axes)
 }
-

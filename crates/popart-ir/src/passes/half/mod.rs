@@ -151,7 +151,8 @@ fn narrow_results(body: &mut Ir) -> Result<()> {
     for position in 0..body.outputs().len() {
         let Output { name, value, .. } = body.outputs()[position].clone();
         if body[value].ty.dtype == DType::F32 {
-            let narrow = (&mut *body, Provenance { name, ..Provenance::default() }).cast(value, DType::F16)?;
+            let narrow =
+                (&mut *body, Provenance { name, ..Provenance::default() }).cast(value, DType::F16)?;
             body.redirect_output(position, narrow);
         }
     }

@@ -17,7 +17,10 @@ use crate::{Error, Result};
 /// Cuts the inputs of these `names` into `count` parts. With `is_cut`, they have the size of one part already.
 pub(in crate::passes) fn cut(ir: &mut Ir, names: &FxHashSet<&str>, count: usize, is_cut: bool) -> Result<()> {
     if let Some((name, _)) = ir.bound_inputs.iter().find(|(name, _)| is_cut && names.contains(&**name)) {
-        return Err(Error::invalid(format!("input `{name}`"), "decides a shape, so it cannot be cut into parts of a batch"));
+        return Err(Error::invalid(
+            format!("input `{name}`"),
+            "decides a shape, so it cannot be cut into parts of a batch",
+        ));
     }
     let mut batch = Batch::new(ir, Members::Parts { count, is_body: false }, if is_cut { 1 } else { count });
     for input in batch.part.whole.parameters() {
@@ -28,7 +31,9 @@ pub(in crate::passes) fn cut(ir: &mut Ir, names: &FxHashSet<&str>, count: usize,
     }
     batch.divide_nodes()?;
     if batch.has_batch_norm {
-        tracing::warn!("batch norm takes its statistics over each part of a batch, so results differ from those of the whole");
+        tracing::warn!(
+            "batch norm takes its statistics over each part of a batch, so results differ from those of the whole"
+        );
     }
     for output in batch.part.ir.take_outputs(0) {
         let output = batch.finish(output)?;
@@ -71,7 +76,8 @@ impl<'a> Batch<'a> {
                 self.apply_to_terms(node)?;
             } else if spreads.iter().all(|&spread| spread == Spread::Whole) {
                 self.part.leave_whole(node)?;
-            } else if let Some(division) = self.part.following(node, |input| self.part.spread(input).split()) {
+            } else if let Some(division) = self.part.following(node, |input| self.part.spread(input).split())
+            {
                 self.part.apply(node, &division)?;
             } else {
                 self.divide_across_examples(node)?;
@@ -81,8 +87,8 @@ impl<'a> Batch<'a> {
     }
 
     pub(super) fn refusal(&self, node: NodeId, reason: &str) -> Error {
-        let problem = format!("would change if the batch were cut into parts, since it {reason}");
-        Error::invalid(self.part.whole[node].place(), problem)
+        let place = self.part.whole[node].place();
+        Error::invalid("the batch", format!("cannot be cut into parts, since {place} {reason}"))
     }
 
     pub(super) fn input_spreads(&self, node: NodeId) -> Vec<Spread> {
@@ -92,12 +98,15 @@ impl<'a> Batch<'a> {
     /// Whether a node may be applied to each part's terms of its partial inputs.
     fn is_linear(&self, node: NodeId) -> bool {
         let spreads = self.input_spreads(node);
-        let partial: Vec<_> = (0..spreads.len()).filter(|&position| spreads[position] == Spread::Partial).collect();
+        let partial: Vec<_> =
+            (0..spreads.len()).filter(|&position| spreads[position] == Spread::Partial).collect();
         let has_examples = spreads.iter().any(|spread| spread.split().is_some());
         match self.part.whole[node].op.linearity(&self.part.whole.input_types(node)) {
             _ if partial.is_empty() => true,
             Linearity::InAll => !has_examples,
-            Linearity::InEach(positions) => !has_examples && partial.len() == 1 && positions.contains(&partial[0]),
+            Linearity::InEach(positions) => {
+                !has_examples && partial.len() == 1 && positions.contains(&partial[0])
+            }
             Linearity::None => false,
         }
     }
@@ -110,7 +119,10 @@ impl<'a> Batch<'a> {
         // From the last operand, so that a divisor is tried before what it divides.
         for position in (0..inputs.len()).rev() {
             let input = inputs[position];
-            if self.part.spread(input) == Spread::Partial && !self.late.contains(&input) && !self.is_linear(node) {
+            if self.part.spread(input) == Spread::Partial
+                && !self.late.contains(&input)
+                && !self.is_linear(node)
+            {
                 inputs[position] = self.total(input);
                 self.part.whole.set_inputs(node, &inputs)?;
             }
@@ -118,7 +130,10 @@ impl<'a> Batch<'a> {
         if self.is_linear(node) {
             return Ok(());
         }
-        Err(self.refusal(node, "needs a sum or mean over all examples, which is not known until every part is done"))
+        Err(self.refusal(
+            node,
+            "needs a sum or mean over all examples, which is not known until every part is done",
+        ))
     }
 
     /// The whole batch's value of a partial one, which a loop of its own finds beforehand.
@@ -168,22 +183,28 @@ impl<'a> Batch<'a> {
         if let Some(control) = original.downcast::<Control>() {
             return self.divide_bodies(node, control);
         }
-        if let (Some(&Gather { axis, per_element: false }), Spread::Split(split)) = (original.downcast(), spreads[0])
+        if let (Some(&Gather { axis, per_element: false }), Spread::Split(split)) =
+            (original.downcast(), spreads[0])
             && split.axis == axis
         {
             return self.divide_lookup(node, split);
         }
-        if let (Some(NllOp::Nll(nll)), Some(split)) = (original.downcast(), spreads.iter().find_map(|spread| spread.split()))
+        if let (Some(NllOp::Nll(nll)), Some(split)) =
+            (original.downcast(), spreads.iter().find_map(|spread| spread.split()))
             && let (Reduction::Mean, Some(ignored)) = (nll.reduction(), nll.ignored())
             && split.axis < self.part.whole[original.inputs()[1]].ty.shape.len()
             && spreads.iter().all(|spread| spread.split().is_none_or(|other| other == split))
         {
             return self.weigh_by_kept_rows(node, split, ignored);
         }
-        if let ("BatchNorm", [Spread::Split(split), Spread::Whole, Spread::Whole]) = (original.op.kind(), &spreads[..]) {
+        if let ("BatchNorm", [Spread::Split(split), Spread::Whole, Spread::Whole]) =
+            (original.op.kind(), &spreads[..])
+        {
             self.has_batch_norm = true;
             let outputs = vec![spreads[0], Spread::Whole, Spread::Whole];
-            return self.part.apply(node, &Division { inputs: vec![Some(*split), None, None], outputs, is_mean: false });
+            return self
+                .part
+                .apply(node, &Division { inputs: vec![Some(*split), None, None], outputs, is_mean: false });
         }
         Err(self.refusal(node, "does more with several examples than add or average them"))
     }
@@ -192,9 +213,13 @@ impl<'a> Batch<'a> {
     fn weigh_by_kept_rows(&mut self, node: NodeId, split: Split, ignored: i64) -> Result<()> {
         let original = self.part.whole[node].clone();
         if self.late.contains(&original.inputs()[1]) {
-            return Err(self.refusal(node, "averages over the labels that it does not ignore, which are not known beforehand"));
+            return Err(self.refusal(
+                node,
+                "averages over the labels that it does not ignore, which are not known beforehand",
+            ));
         }
-        let division = Division { inputs: vec![Some(split); 2], outputs: vec![Spread::Partial], is_mean: false };
+        let division =
+            Division { inputs: vec![Some(split); 2], outputs: vec![Spread::Partial], is_mean: false };
         let (op, inputs) = self.part.divided(node, &division)?;
         let own = self.part.ir.add_node(&original.provenance, op, &inputs)?[0];
         let emit = &mut (&mut *self.part.ir, original.provenance.clone());
@@ -204,12 +229,17 @@ impl<'a> Batch<'a> {
         let all = self.total(kept);
         let weight = arg(1).cast(DType::F32) / arg(2).max(1).cast(DType::F32);
         self.part.spreads.insert(original.outputs()[0], Spread::Partial);
-        self.part.ir.retype_node(node, Arc::new(Fused::new(arg(0) * weight.cast_like(arg(0)))), &[own, kept, all])
+        self.part.ir.retype_node(
+            node,
+            Arc::new(Fused::new(arg(0) * weight.cast_like(arg(0)))),
+            &[own, kept, all],
+        )
     }
 
     fn finish(&mut self, mut output: Output) -> Result<Output> {
         let spread = self.part.spread(output.value);
-        let user = Provenance { name: "loss".into(), ipu: self.part.ir.home(output.value), ..Provenance::default() };
+        let user =
+            Provenance { name: "loss".into(), ipu: self.part.ir.home(output.value), ..Provenance::default() };
         match (output.sink, spread) {
             (Sink::Anchor(..), Spread::Whole) if output.wants_gradient => output.over_parts = Spread::Partial,
             (Sink::Anchor(..), Spread::Partial) if output.wants_gradient => output.over_parts = Spread::Whole,

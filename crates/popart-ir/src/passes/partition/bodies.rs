@@ -29,7 +29,9 @@ impl Batch<'_> {
             parameters[carried..][..scanned].iter_mut().flatten().for_each(|split| split.axis -= 1);
             match control.flow {
                 Flow::Repeat { .. } => parameters.insert(0, None),
-                _ if splits[0].is_some() => return Err(self.refusal(node, "has a condition that depends on the examples")),
+                _ if splits[0].is_some() => {
+                    return Err(self.refusal(node, "has a condition that depends on the examples"));
+                }
                 Flow::Branch => drop(parameters.remove(0)),
                 Flow::While { .. } => {}
             }
@@ -37,14 +39,16 @@ impl Batch<'_> {
             let (bodies, spreads): (Vec<_>, Vec<_>) = divided.collect::<Result<_>>()?;
             let before = results.clone();
             for (position, result) in results.iter_mut().enumerate() {
-                *result = result.or(spreads.iter().find_map(|spreads: &Vec<Spread>| spreads[position].split()));
+                *result =
+                    result.or(spreads.iter().find_map(|spreads: &Vec<Spread>| spreads[position].split()));
             }
             if results == before {
                 break (bodies, spreads);
             }
             splits[..carried].copy_from_slice(&results[..carried]);
         };
-        let is_carried_unchanged = (0..carried).all(|at| spreads[0][at] == splits[at].map_or(Spread::Whole, Spread::Split));
+        let is_carried_unchanged =
+            (0..carried).all(|at| spreads[0][at] == splits[at].map_or(Spread::Whole, Spread::Split));
         if !is_carried_unchanged || spreads.iter().any(|other| *other != spreads[0]) {
             return Err(self.refusal(node, "does not keep the examples apart in one way throughout"));
         }
@@ -57,14 +61,20 @@ impl Batch<'_> {
         }
         for (position, (&output, &spread)) in original.outputs().iter().zip(&spreads[0]).enumerate() {
             let is_stacked = position >= carried && matches!(control.flow, Flow::Repeat { .. });
-            let shifted = spread.split().map(|split| Split { axis: split.axis + usize::from(is_stacked), ..split });
+            let shifted =
+                spread.split().map(|split| Split { axis: split.axis + usize::from(is_stacked), ..split });
             self.part.spreads.insert(output, shifted.map_or(spread, Spread::Split));
         }
         self.part.ir.retype_node(node, Arc::new(Control { flow: control.flow, bodies }), &inputs)
     }
 
     /// The body for one part, and how each of its results is spread. One that is whole is split if `results` says so.
-    fn divide_body(&mut self, body: &Ir, parameters: &[Option<Split>], results: &[Option<Split>]) -> Result<(Ir, Vec<Spread>)> {
+    fn divide_body(
+        &mut self,
+        body: &Ir,
+        parameters: &[Option<Split>],
+        results: &[Option<Split>],
+    ) -> Result<(Ir, Vec<Spread>)> {
         let mut divided = body.clone();
         let members = Members::Parts { count: self.part.count(), is_body: true };
         let mut inner = Batch::new(&mut divided, members, self.part.ways);

@@ -40,9 +40,13 @@ impl Batch<'_> {
         };
 
         let own = self.part.obtain(indices, Some(split), &original.provenance)?;
-        let (row, stretch, run) = (arg(0).index_into(size as i64), stretch as i64, (size / table.runs) as i64);
-        let local = (&mut *self.part.ir, original.provenance.clone()).map(row.clone() / run * stretch + row % stretch, &[own])?;
-        self.part.spreads.insert(original.outputs()[0], Spread::Split(Split { axis: table.axis + split.axis, ..split }));
+        let (row, stretch, run) =
+            (arg(0).index_into(size as i64), stretch as i64, (size / table.runs) as i64);
+        let local = (&mut *self.part.ir, original.provenance.clone())
+            .map(row.clone() / run * stretch + row % stretch, &[own])?;
+        self.part
+            .spreads
+            .insert(original.outputs()[0], Spread::Split(Split { axis: table.axis + split.axis, ..split }));
         self.part.ir.retype_node(node, Arc::new(Gather::rows(table.axis)), &[rows, local])
     }
 }
@@ -58,24 +62,34 @@ fn bound(whole: &Ir, indices: ValueId, stand_in: i64, size: usize) -> Option<Vec
         twins.get(&value).copied().or_else(|| Some(ir.add_constant("", whole.constant(value)?.clone())))
     };
     let guess = |ir: &mut Ir, value: ValueId| {
-        let filled = Array::from(Data::scalar(stand_in)).to_device(DType::I64).ok()?.splat(&whole[value].ty.shape).ok()?;
+        let filled = Array::from(Data::scalar(stand_in))
+            .to_device(DType::I64)
+            .ok()?
+            .splat(&whole[value].ty.shape)
+            .ok()?;
         (whole[value].ty.dtype == DType::I64).then(|| ir.add_constant("", filled))
     };
     for id in whole.schedule_for([indices]) {
         let node = &whole[id];
         let keeps_order = node.op.is_view(&whole.input_types(id)) || node.downcast::<Offset>().is_some();
         let known: Vec<_> = node.inputs().iter().map(|&input| twin(&mut ir, &twins, input)).collect();
-        let is_exact = known.iter().all(|input| input.is_some_and(|input| guesses.binary_search(&input).is_err()));
+        let is_exact =
+            known.iter().all(|input| input.is_some_and(|input| guesses.binary_search(&input).is_err()));
         if !is_exact && !keeps_order {
             continue;
         }
-        let inputs = known.into_iter().zip(node.inputs()).map(|(known, &input)| known.or_else(|| guess(&mut ir, input)));
+        let inputs = known
+            .into_iter()
+            .zip(node.inputs())
+            .map(|(known, &input)| known.or_else(|| guess(&mut ir, input)));
         let Some(inputs) = inputs.collect::<Option<Vec<_>>>() else { continue };
         let outputs = ir.add_node(&node.provenance, node.op.clone(), &inputs).ok()?;
         guesses.extend(outputs.iter().filter(|_| !is_exact));
         twins.extend(node.outputs().iter().copied().zip(outputs));
     }
-    let root = twin(&mut ir, &twins, indices).or_else(|| guess(&mut ir, indices)).filter(|&root| can_evaluate(&ir, root))?;
+    let root = twin(&mut ir, &twins, indices)
+        .or_else(|| guess(&mut ir, indices))
+        .filter(|&root| can_evaluate(&ir, root))?;
     let rows = integers(&evaluate(&mut ir, &[root], &[]).ok()?[0])?;
     let size = size as i128;
     rows.into_iter().map(|row| (-size..size).contains(&row).then(|| row.rem_euclid(size) as usize)).collect()

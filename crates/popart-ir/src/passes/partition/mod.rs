@@ -27,8 +27,14 @@ const MAX_DEFERRED: usize = 32;
 #[derive(Clone, Copy)]
 enum Members {
     /// So many parts of a batch. In the body of a loop or branch, the host is out of reach.
-    Parts { count: usize, is_body: bool },
-    Shards { groups: ReplicaGroups, trains: bool },
+    Parts {
+        count: usize,
+        is_body: bool,
+    },
+    Shards {
+        groups: ReplicaGroups,
+        trains: bool,
+    },
 }
 
 struct Partition<'a> {
@@ -76,17 +82,25 @@ impl<'a> Partition<'a> {
         let (inputs, outputs) = (self.whole.input_types(node), self.whole.output_types(node));
         let request = Request { inputs, outputs, operand, split, parts: self.ways };
         let division = self.whole[node].op.divide(&request)?;
-        let splits = division.inputs.iter().copied().chain(division.outputs.iter().map(|spread| spread.split()));
+        let splits =
+            division.inputs.iter().copied().chain(division.outputs.iter().map(|spread| spread.split()));
         let mut operands = splits.zip(request.inputs.iter().chain(&request.outputs));
-        operands.all(|(split, ty)| split.is_none_or(|split| split.fits(&ty.shape, self.ways))).then_some(division)
+        operands
+            .all(|(split, ty)| split.is_none_or(|split| split.fits(&ty.shape, self.ways)))
+            .then_some(division)
     }
 
     /// The rule that takes each operand that `is_split` as it is.
     fn following(&self, node: NodeId, is_split: impl Fn(ValueId) -> Option<Split>) -> Option<Division> {
         let splits: Vec<_> = self.whole[node].inputs().iter().map(|&input| is_split(input)).collect();
-        let (position, split) = splits.iter().enumerate().find_map(|(position, split)| Some((position, (*split)?)))?;
+        let (position, split) =
+            splits.iter().enumerate().find_map(|(position, split)| Some((position, (*split)?)))?;
         let division = self.divide(node, Operand::Input(position), split)?;
-        splits.iter().zip(&division.inputs).all(|(has, needs)| has.is_none() || has == needs).then_some(division)
+        splits
+            .iter()
+            .zip(&division.inputs)
+            .all(|(has, needs)| has.is_none() || has == needs)
+            .then_some(division)
     }
 
     /// Lets each member compute its share of a node.
@@ -104,8 +118,15 @@ impl<'a> Partition<'a> {
     /// Lets every member compute all of a node, or leaves open who does.
     fn leave_whole(&mut self, node: NodeId) -> Result<()> {
         let original = self.whole[node].clone();
-        let depth = original.inputs().iter().filter_map(|input| self.deferred.get(input)).max().map_or(1, |most| most + 1);
+        let depth = original
+            .inputs()
+            .iter()
+            .filter_map(|input| self.deferred.get(input))
+            .max()
+            .map_or(1, |most| most + 1);
+        let takes_total = self.ir[node].inputs() != original.inputs();
         let can_wait = depth <= MAX_DEFERRED
+            && !takes_total
             && original.inputs().iter().all(|&input| self.is_open(input))
             && !original.outputs().iter().any(|&output| self.whole.wants_gradient(output));
         if can_wait {
@@ -134,10 +155,14 @@ impl<'a> Partition<'a> {
         // The host gives each part of a batch a seed of its own, but all shards the same.
         if original.downcast::<Random>().is_some() && matches!(self.members, Members::Shards { .. }) {
             let args = [inputs[0], self.number(user)?];
-            inputs[0] = (&mut *self.ir, user.clone()).map(arg(0) + arg(1).cast(DType::U64) * (1_i64 << 40), &args)?;
+            inputs[0] =
+                (&mut *self.ir, user.clone()).map(arg(0) + arg(1).cast(DType::U64) * (1_i64 << 40), &args)?;
         }
-        let of_output = |(ty, spread): (&Type, &Spread)| spread.split().map_or(ty.clone(), |split| split.of(ty, self.ways));
-        let outputs: Vec<_> = self.whole.output_types(node).into_iter().zip(&division.outputs).map(of_output).collect();
+        let of_output = |(ty, spread): (&Type, &Spread)| {
+            spread.split().map_or(ty.clone(), |split| split.of(ty, self.ways))
+        };
+        let outputs: Vec<_> =
+            self.whole.output_types(node).into_iter().zip(&division.outputs).map(of_output).collect();
         let types: Vec<_> = inputs.iter().map(|&input| self.ir[input].ty.clone()).collect();
         Ok((original.op.resized(&types, &outputs).unwrap_or(original.op), inputs))
     }
@@ -163,7 +188,8 @@ impl<'a> Partition<'a> {
     fn pulled(&mut self, value: ValueId, split: Option<Split>) -> Result<ValueId> {
         let node = self.whole.producer(value).expect("only a node's result is deferred");
         let original = self.whole[node].clone();
-        let position = original.outputs().iter().position(|&output| output == value).expect("a node lists its outputs");
+        let position =
+            original.outputs().iter().position(|&output| output == value).expect("a node lists its outputs");
         let (op, inputs) = match split {
             None => (original.op.clone(), self.whole_inputs(node)?),
             Some(split) => match self.divide(node, Operand::Output(position), split) {
@@ -185,10 +211,13 @@ impl<'a> Partition<'a> {
             return Ok(source);
         };
         let ty = split.of(&self.whole[source].ty, self.ways);
-        if let Some(fill) = self.whole.constant(source).filter(|_| !is_single).and_then(|values| values.as_splat()) {
+        if let Some(fill) =
+            self.whole.constant(source).filter(|_| !is_single).and_then(|values| values.as_splat())
+        {
             return Ok(self.ir.add_constant(&self.whole[source].name, fill.splat(&ty.shape)?));
         }
-        let is_from_host = !self.whole.is_assigned(source) && !matches!(self.whole[source].origin, Origin::Total);
+        let is_from_host =
+            !self.whole.is_assigned(source) && !matches!(self.whole[source].origin, Origin::Total);
         let share = match self.members {
             Members::Parts { is_body: false, .. } if self.whole.is_input(source) && !is_single => {
                 let share = self.ir.duplicate_source(source);
@@ -256,9 +285,12 @@ impl<'a> Partition<'a> {
     fn number(&mut self, user: &Provenance) -> Result<ValueId> {
         let number = match (self.number, self.members) {
             (Some(number), _) => number,
-            (None, Members::Parts { .. }) => self.ir.add_value(PART_NUMBER, Type::new(DType::U32, &[]), Origin::Input),
+            (None, Members::Parts { .. }) => {
+                self.ir.add_value(PART_NUMBER, Type::new(DType::U32, &[]), Origin::Input)
+            }
             (None, Members::Shards { groups, .. }) => {
-                let provenance = Provenance { name: "shard number".into(), ipu: user.ipu, ..Provenance::default() };
+                let provenance =
+                    Provenance { name: "shard number".into(), ipu: user.ipu, ..Provenance::default() };
                 (&mut *self.ir, provenance).add(Member(groups), &[])?
             }
         };

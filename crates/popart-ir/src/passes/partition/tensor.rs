@@ -66,7 +66,8 @@ impl Shards<'_> {
         let division = self.part.following(node, |input| self.live_split(input))?;
         // One all-gather for several products is cheaper than an all-reduce for each.
         let whole = &self.part.whole;
-        let has_other_users = |&input: &ValueId| self.live_split(input).is_some() && whole.consumers(input).len() > 1;
+        let has_other_users =
+            |&input: &ValueId| self.live_split(input).is_some() && whole.consumers(input).len() > 1;
         let is_wasteful = division.outputs[0] == Spread::Partial
             && self.is_product(node)
             && whole[node].inputs().iter().any(has_other_users);
@@ -81,12 +82,16 @@ impl Shards<'_> {
         if !self.varying.contains(&result) || !(is_lookup || self.is_product(node)) {
             return None;
         }
-        let open = (0..if is_lookup { 1 } else { inputs.len() }).filter(|&position| self.part.is_open(inputs[position]));
-        let position = open.max_by_key(|&position| (!self.varying.contains(&inputs[position]), whole[inputs[position]].ty.len()))?;
+        let open = (0..if is_lookup { 1 } else { inputs.len() })
+            .filter(|&position| self.part.is_open(inputs[position]));
+        let position = open.max_by_key(|&position| {
+            (!self.varying.contains(&inputs[position]), whole[inputs[position]].ty.len())
+        })?;
         let weight = inputs[position];
 
         let shape = &whole[weight].ty.shape;
-        let splits = (1..=MAX_RUNS).flat_map(|runs| (0..shape.len()).rev().map(move |axis| Split { axis, runs }));
+        let splits =
+            (1..=MAX_RUNS).flat_map(|runs| (0..shape.len()).rev().map(move |axis| Split { axis, runs }));
         let candidates = splits.filter(|split| split.fits(shape, self.part.ways)).filter_map(|split| {
             let division = self.part.divide(node, Operand::Input(position), split)?;
             let by_columns = division.outputs[0].split();
@@ -102,7 +107,9 @@ impl Shards<'_> {
     fn contradicts_source(&self, mut value: ValueId, mut split: Split) -> bool {
         let whole = &self.part.whole;
         while let Some(view) = whole.producer(value).filter(|&node| whole[node].inputs().len() == 1) {
-            let Some(before) = self.part.divide(view, Operand::Output(0), split).and_then(|division| division.inputs[0]) else {
+            let Some(before) =
+                self.part.divide(view, Operand::Output(0), split).and_then(|division| division.inputs[0])
+            else {
                 return false;
             };
             (value, split) = (whole[view].inputs()[0], before);
@@ -117,7 +124,8 @@ impl Shards<'_> {
         let mut seen = FxHashSet::default();
         while let Some((value, split)) = pending.pop().filter(|_| seen.len() < LOOKAHEAD) {
             for &user in whole.consumers(value).iter().filter(|&&user| seen.insert(user)).take(LOOKAHEAD) {
-                let Some(division) = self.part.following(user, |input| (input == value).then_some(split)) else {
+                let Some(division) = self.part.following(user, |input| (input == value).then_some(split))
+                else {
                     return false;
                 };
                 let next = division.outputs[0].split().filter(|_| !self.is_product(user));

@@ -1,8 +1,8 @@
 //! Which argument of a call of PyTorch's has become which input of an ONNX node.
 
 use super::record::Call;
-use crate::onnx::proto::NodeProto;
 use crate::model::parameters::recipe::Recipe;
+use crate::onnx::proto::NodeProto;
 
 /// Where a node's input comes from.
 pub(super) enum Argument<'a> {

@@ -5,10 +5,10 @@ use poplar_sim::Data;
 use super::arguments::{Argument, argument};
 use super::record::{Call, stem};
 use super::{Export, Reading};
+use crate::model::parameters::Doubt;
 use crate::onnx::proto::NodeProto;
 use crate::onnx::tensor;
 use crate::ops::GRAPHCORE;
-use crate::model::parameters::Doubt;
 use crate::{Array, Model};
 
 const UNPLACED: &str = "stops a gradient, but the file does not tell where";

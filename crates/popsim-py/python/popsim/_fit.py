@@ -1,0 +1,32 @@
+"""The search for settings with which a model fits."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from typing_extensions import Unpack
+
+from . import _model, _native
+from ._model import Feed, ModelLike
+from ._options import TrainingOptions, encode
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What `fit` found."""
+
+    found: bool
+    """Whether any settings fit. If none do, the others are those that come closest."""
+    changes: dict[str, Any]
+    """The options that the search has set."""
+    options: dict[str, Any]
+    """The given options with those changes, ready for `profile` or a session."""
+    limits: list[str]
+    """Why some remedies were not tried, or not further."""
+
+
+def fit(model: ModelLike, *, inputs: Feed | None = None, **options: Unpack[TrainingOptions]) -> Fit:
+    """Searches, by compiling only, for settings that fit on the fewest IPUs. It takes what `profile` does."""
+    encoded = encode(options, TrainingOptions)
+    result = json.loads(_native.fit(_model.load(model), _model.given(inputs or {}), encoded))
+    return Fit(result["found"], result["changes"], {**options, **result["changes"]}, result["limits"])
