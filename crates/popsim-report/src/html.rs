@@ -89,6 +89,12 @@ fn lead(profile: &Profile) -> String {
     let keys = kinds.iter().filter(|(_, count)| *count > 0).map(|(kind, count)| {
         format!(r#"<span class="key"><i class="{kind}"></i>{kind} {}</span>"#, percent(*count, cycles.total))
     });
+    let waiting = (cycles.waiting > 0).then(|| {
+        format!(
+            "<br>That is the critical path. The average IPU waits for {} of it.",
+            percent(cycles.waiting, cycles.total)
+        )
+    });
     let (used, peak) =
         (memory.max_tile_bytes as f64 / memory.tile_bytes as f64, verdict::share_of_peak(profile));
     let cards = [
@@ -109,7 +115,7 @@ fn lead(profile: &Profile) -> String {
             "Latency",
             format!("{} <small>{} cycles</small>", duration(profile.device_seconds), grouped(cycles.total)),
             bar(&kinds.map(|(kind, count)| (kind, count as f64 / cycles.total.max(1) as f64))),
-            keys.collect(),
+            keys.chain(waiting).collect(),
         ),
         card(
             "peak",

@@ -28,13 +28,19 @@ fn cycles(profile: &Profile) -> String {
         ("link", cycles.link),
         ("total", cycles.total),
     ];
-    let rows = kinds.into_iter().filter(|&(kind, _)| kind != "link" || profile.target.ipus > 1);
+    let has_links = profile.target.ipus > 1;
+    let rows = kinds.into_iter().filter(|&(kind, _)| kind != "link" || has_links);
     let rows = rows.map(|(kind, count)| [format!("  {kind}"), grouped(count), percent(count, cycles.total)]);
-    table(
-        ["Where the cycles go", "cycles", "share"],
-        1,
-        rows.chain([["  host transfers, apart".into(), grouped(cycles.host), String::new()]]),
-    )
+    let waiting = has_links.then(|| {
+        [
+            "  average IPU waiting, apart".into(),
+            grouped(cycles.waiting),
+            percent(cycles.waiting, cycles.total),
+        ]
+    });
+    let host = ["  host transfers, apart".into(), grouped(cycles.host), String::new()];
+    let title = if has_links { "Where the cycles go, on the critical path" } else { "Where the cycles go" };
+    table([title, "cycles", "share"], 1, rows.chain(waiting).chain([host]))
 }
 
 fn memory(profile: &Profile) -> String {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 const TRACKS: [&str; 3] = ["nodes", "steps", "phases"];
 
 /// The timeline as JSON that Perfetto and `chrome://tracing` open. Each IPU is a process, with a track for nodes, one
-/// for steps, and one for compute, exchange, sync and link.
+/// for steps, and one for compute, exchange, sync, link and waiting.
 pub fn trace(profile: &Profile) -> String {
     // Viewers keep whole nanoseconds, and drop slices that overlap. So both ends are rounded, rather than the length.
     let nanoseconds = |cycle: u64| (cycle as f64 * 1e3 / profile.target.clock_mhz).round();
@@ -53,7 +53,7 @@ pub fn trace(profile: &Profile) -> String {
             ];
             for (name, cycles) in phases.into_iter().filter(|&(_, cycles)| cycles > 0) {
                 let end = start.saturating_add(cycles);
-                events.push(slice(ipu, 2, name, if name == "waiting" { "sync" } else { name }, [start, end]));
+                events.push(slice(ipu, 2, name, name, [start, end]));
                 start = end;
             }
         }

@@ -25,6 +25,10 @@ impl Clocks {
         self.0[ipu].unwrap_or_default()
     }
 
+    pub(super) fn critical_path(&self) -> Cycles {
+        latest(self.0.iter().flatten().copied()).unwrap_or_default()
+    }
+
     pub(super) fn work(&mut self, ipu: usize, cycles: Cycles) {
         if let Some(time) = &mut self.0[ipu] {
             *time += cycles;

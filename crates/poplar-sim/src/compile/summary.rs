@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use super::timeline::timeline;
 use super::{Action, Compiled, Tally};
 use crate::graph::Description;
-use crate::profile::FORMAT;
+use crate::profile::{FORMAT, mean_waiting};
 use crate::{Cycles, DType, IpuProfile, Memory, OpProfile, Profile, StageProfile, StepProfile};
 
 fn balance([busy, available]: [f64; 2]) -> Option<f64> {
@@ -104,31 +104,27 @@ impl Compiled {
             rows[number] = Some(steps.len());
             steps.push(row);
         }
-        let busy: Vec<_> = ipus.iter().map(|cycles| cycles.total).collect();
-        for (ipu, busy) in ipus.iter_mut().enumerate() {
-            *busy += Cycles::new(0, 0, tally.clocks.of(ipu).total.saturating_sub(busy.total), 0, 0);
-        }
-        let last_to_finish =
-            ipus.iter().copied().min_by_key(|cycles| Reverse(cycles.total)).unwrap_or_default();
+        let critical_path = tally.clocks.critical_path();
         let host = ipus.iter().map(|cycles| cycles.host).max().unwrap_or(0);
         let moments = self.schedule.timeline.iter().map(|step| rows[(*step)?]).collect();
         let memory = Memory { moments, ..self.allocation.memory.clone() }.replicated(self.replicas);
         let target = self.target.clone().with_ipus(self.all_ipus());
         let cut_short = "the run is so long that the timeline has only its beginning".to_owned();
         let main_type = if half_flops > flops / 2 { DType::F16 } else { DType::F32 };
-        let waiting = |busy: u64| last_to_finish.total.saturating_sub(busy);
-        let of_ipu = |(ipu, (cycles, busy)): (usize, (Cycles, u64))| {
+        let waiting = |busy: u64| critical_path.total.saturating_sub(busy);
+        let of_ipu = |(ipu, cycles): (usize, Cycles)| {
             let tiles = ipu * self.target.tiles_per_ipu..(ipu + 1) * self.target.tiles_per_ipu;
             let fullest_tile = tiles.min_by_key(|&tile| Reverse(memory.tiles[tile].total)).unwrap_or(0);
             IpuProfile {
-                cycles,
-                busy,
-                waiting: waiting(busy),
+                cycles: Cycles { waiting: waiting(cycles.total), ..cycles },
+                end: tally.clocks.of(ipu).total,
+                busy: cycles.total,
+                waiting: waiting(cycles.total),
                 fullest_tile,
                 memory: memory.tiles[fullest_tile],
             }
         };
-        let ipus = ipus.into_iter().zip(busy).enumerate().map(of_ipu).collect();
+        let ipus: Vec<_> = ipus.into_iter().enumerate().map(of_ipu).collect();
         let of_stage = |((ipu, stage), busy): ((usize, usize), u64)| StageProfile {
             name: self.schedule.stage_names[stage].clone(),
             ipu,
@@ -147,8 +143,8 @@ impl Compiled {
             title: String::new(),
             fits: memory.max_tile_bytes <= memory.tile_bytes,
             tiles_used: self.allocation.tiles_used * self.replicas,
-            cycles: Cycles { host, ..last_to_finish },
-            device_seconds: last_to_finish.total as f64 / (self.target.clock_mhz * 1e6),
+            cycles: Cycles { waiting: mean_waiting(&ipus), host, ..critical_path },
+            device_seconds: critical_path.total as f64 / (self.target.clock_mhz * 1e6),
             exchange_bytes,
             link_bytes,
             host_bytes,
@@ -160,7 +156,7 @@ impl Compiled {
             ipus,
             ops: ops.into_values().collect(),
             steps,
-            timeline: timeline(self, tally, &rows, last_to_finish.total),
+            timeline: timeline(self, tally, &rows, critical_path.total),
             losses: Vec::new(),
             notes: tally.notes.iter().cloned().chain(tally.order.is_cut_short.then_some(cut_short)).collect(),
         }

@@ -1,6 +1,7 @@
 //! Where a program's memory and cycles go, and the JSON form of that.
 
 mod memory;
+mod migrate;
 mod validate;
 
 use std::ops::AddAssign;
@@ -10,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result, Target, ensure};
 
-pub(crate) const FORMAT: u32 = 1;
+pub(crate) const FORMAT: u32 = 2;
 
 /// The memory of an executable, and the cycles of one run of one of its programs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -26,7 +27,8 @@ pub struct Profile {
     pub fits: bool,
     /// Tiles that hold data or run a vertex.
     pub tiles_used: usize,
-    /// The cycles of the IPU that finishes last.
+    /// The length of the run, broken down along its critical path: the chain of work, from IPU to IPU, on which
+    /// nothing waits. Beside that, `waiting` is that of the average IPU, and `host` the most that any has.
     pub cycles: Cycles,
     /// The total cycles over the clock.
     pub device_seconds: f64,
@@ -72,7 +74,7 @@ pub struct Event {
     pub step: usize,
     /// How many events were summed into this one, because the run has too many to list. `step` is that of the longest.
     pub merged: u64,
-    /// Waiting for other IPUs, which [`Cycles`] counts as sync.
+    /// Waiting for other IPUs.
     pub waiting: u64,
     /// Syncing the IPU's own tiles.
     pub sync: u64,
@@ -97,8 +99,11 @@ impl Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct IpuProfile {
-    /// Until its own last step ends.
+    /// Its own. Their total and their waiting add up to the length of the run.
     pub cycles: Cycles,
+    /// The cycle at which its last step ends.
+    #[serde(default)]
+    pub end: u64,
     /// The cycles in which it runs steps.
     pub busy: u64,
     /// The rest of the whole run, in which it waits for other IPUs.
@@ -107,6 +112,12 @@ pub struct IpuProfile {
     pub fullest_tile: usize,
     /// What that tile needs.
     pub memory: TileMemory,
+}
+
+/// The cycles for which the average IPU waits.
+pub(crate) fn mean_waiting(ipus: &[IpuProfile]) -> u64 {
+    let sum: u128 = ipus.iter().map(|ipu| u128::from(ipu.waiting)).sum();
+    sum.checked_div(ipus.len() as u128).unwrap_or(0) as u64
 }
 
 /// The time and memory of one stage of a pipeline.
@@ -135,10 +146,13 @@ pub struct Cycles {
     pub compute: u64,
     /// Transfers between tiles of one IPU.
     pub exchange: u64,
-    /// Syncs, and waiting for other IPUs.
+    /// Syncs of the tiles of one IPU.
     pub sync: u64,
     /// Transfers between IPUs.
     pub link: u64,
+    /// Idling while other IPUs work, which is not part of the total. Steps and ops have none.
+    #[serde(default)]
+    pub waiting: u64,
     /// Transfers to and from the host, which are not part of the total.
     pub host: u64,
 }
@@ -146,7 +160,7 @@ pub struct Cycles {
 impl Cycles {
     pub(crate) fn new(compute: u64, exchange: u64, sync: u64, link: u64, host: u64) -> Self {
         let total = [compute, exchange, sync, link].into_iter().fold(0, u64::saturating_add);
-        Self { total, compute, exchange, sync, link, host }
+        Self { total, compute, exchange, sync, link, waiting: 0, host }
     }
 
     pub(crate) fn computing(cycles: u64) -> Self {
@@ -162,14 +176,14 @@ impl Cycles {
     }
 
     fn combine(self, other: Self, by: impl Fn(u64, u64) -> u64) -> Self {
-        let (compute, exchange) = (by(self.compute, other.compute), by(self.exchange, other.exchange));
-        Self::new(
-            compute,
-            exchange,
+        let working = Self::new(
+            by(self.compute, other.compute),
+            by(self.exchange, other.exchange),
             by(self.sync, other.sync),
             by(self.link, other.link),
             by(self.host, other.host),
-        )
+        );
+        Self { waiting: by(self.waiting, other.waiting), ..working }
     }
 }
 
@@ -236,7 +250,7 @@ impl Profile {
         serde_json::to_string(self).map_err(|error| Error::invalid("profile", error))
     }
 
-    /// Reads what [`to_json`](Self::to_json) wrote.
+    /// Reads what [`to_json`](Self::to_json) wrote, in this or any earlier version.
     pub fn from_json(text: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
@@ -244,8 +258,15 @@ impl Profile {
         }
         let (text, invalid) = (text.trim_start_matches('\u{feff}'), |error| Error::invalid("profile", error));
         let Versioned { format } = serde_json::from_str(text).map_err(invalid)?;
-        ensure!(format == FORMAT, "profile", "has format {format}, but this version reads {FORMAT}");
-        let profile: Self = serde_json::from_str(text).map_err(invalid)?;
+        ensure!(
+            (1..=FORMAT).contains(&format),
+            "profile",
+            "has format {format}, but this version reads 1 to {FORMAT}"
+        );
+        let mut profile: Self = serde_json::from_str(text).map_err(invalid)?;
+        if format == 1 {
+            profile.migrate_from_format_1();
+        }
         profile.validate().map(|()| profile)
     }
 }

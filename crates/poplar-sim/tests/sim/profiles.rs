@@ -23,9 +23,11 @@ fn assert_timeline_adds_up(profile: &Profile) {
         });
         let sum = |part: fn(&Event) -> u64| events.iter().map(|event| part(event)).sum::<u64>();
         assert_eq!(
-            [end, sum(|e| e.compute), sum(|e| e.exchange), sum(|e| e.link), sum(|e| e.sync + e.waiting)],
-            [ipu.cycles.total, ipu.cycles.compute, ipu.cycles.exchange, ipu.cycles.link, ipu.cycles.sync]
+            [end, sum(|e| e.compute), sum(|e| e.exchange), sum(|e| e.link), sum(|e| e.sync)],
+            [ipu.end, ipu.cycles.compute, ipu.cycles.exchange, ipu.cycles.link, ipu.cycles.sync]
         );
+        assert_eq!(sum(|e| e.waiting) + profile.cycles.total - end, ipu.cycles.waiting);
+        assert_eq!(ipu.cycles.total + ipu.cycles.waiting, profile.cycles.total);
     }
 }
 
@@ -53,6 +55,47 @@ fn the_timeline_shows_who_waits_and_is_the_same_in_a_real_run() {
     let mut engine = Engine::new(executable).unwrap();
     engine.run(0).unwrap();
     assert!(engine.profile() == profile);
+}
+
+/// Each of four IPUs works for a while, and then hands over to the next.
+fn taking_turns(graph: &Graph, cycles: [u64; 4]) -> Program {
+    let batons = [0, 4, 8, 12].map(|tile| integers(graph, tile, 1, "baton"));
+    graph.set_initial_value(&batons[0], [0]).unwrap();
+    let turn =
+        |ipu: usize| [spin(graph, 4 * ipu, cycles[ipu]), Program::copy(&batons[ipu], &batons[(ipu + 1) % 4])];
+    Program::sequence((0..4).flat_map(turn))
+}
+
+#[test]
+fn the_total_is_broken_down_along_the_critical_path_however_long_the_loop() {
+    for rounds in [1, 3, 1000, 1 << 40] {
+        let graph = graph(4);
+        let round = taking_turns(&graph, [1000, 2000, 3000, 4000]);
+        // It is over before that IPU's turn comes, so it is not on the path.
+        let in_the_shadow = spin(&graph, 8, 500);
+        let executable =
+            graph.compile(&[Program::repeat(rounds, Program::sequence([in_the_shadow, round]))]).unwrap();
+        let Profile { cycles, ipus, .. } = executable.profile();
+        assert_eq!((cycles.compute, cycles.sync), (10_000 * rounds, 4 * 90 * rounds));
+        assert_eq!(cycles.total, cycles.compute + cycles.exchange + cycles.sync + cycles.link);
+        assert_eq!(cycles.waiting, ipus.iter().map(|ipu| cycles.total - ipu.busy).sum::<u64>() / 4);
+        assert!(
+            ipus.iter().all(|ipu| ipu.cycles.sync == 2 * 90 * rounds && ipu.cycles.waiting > 6000 * rounds)
+        );
+    }
+}
+
+#[test]
+fn nested_loops_have_the_critical_path_of_a_real_run() {
+    let graph = graph(4);
+    let inner = Program::repeat(7, taking_turns(&graph, [100, 5000, 100, 100]));
+    let body =
+        Program::sequence([spin(&graph, 12, 9000), inner, handing_over(&graph, 2), spin(&graph, 8, 4000)]);
+    let executable = graph.compile(&[Program::repeat(11, body)]).unwrap();
+    assert_timeline_adds_up(executable.profile());
+    let mut engine = Engine::new(executable.clone()).unwrap();
+    engine.run(0).unwrap();
+    assert!(engine.profile() == *executable.profile());
 }
 
 #[test]

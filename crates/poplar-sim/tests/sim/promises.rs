@@ -95,7 +95,8 @@ fn p3_ipus_overlap_and_meet_only_at_transfers() {
         spin(&graph, 2, 700),
     ];
     let met = profile(&graph, steps);
-    assert_eq!((met.cycles.compute, met.cycles.sync, met.link_bytes), (1700, 4000 + 90, 4));
+    assert_eq!((met.cycles.compute, met.cycles.sync, met.link_bytes), (5000 + 700, 90, 4));
+    assert_eq!((met.ipus[1].cycles.sync, met.ipus[1].cycles.waiting), (90, 4000));
     assert_eq!(met.cycles.total, 5000 + 90 + met.cycles.link + 700);
     assert!(met.cycles.link > 800);
     assert_eq!(met.ipus[2].cycles.total, 3000);

@@ -39,6 +39,6 @@ fn a_profile_survives_json_and_a_later_format_is_refused() {
     let json = executable.profile().to_json().unwrap();
     assert_eq!(&Profile::from_json(&json).unwrap(), executable.profile());
     assert!(
-        error_of(Profile::from_json(&json.replacen("\"format\":1", "\"format\":2", 1))).contains("format 2")
+        error_of(Profile::from_json(&json.replacen("\"format\":2", "\"format\":3", 1))).contains("format 3")
     );
 }

@@ -39,7 +39,10 @@ class Profile:
     fits: bool
     """Whether every tile has the memory that it needs."""
     cycles: dict[str, int]
-    """`total`, and its parts `compute`, `exchange`, `sync` and `link`. `host` stands apart."""
+    """`total`, and its parts `compute`, `exchange`, `sync` and `link` along the critical path.
+
+    `waiting`, which is that of the average IPU, and `host` stand apart.
+    """
     device_seconds: float
     """The latency of one run."""
     memory: dict[str, int]

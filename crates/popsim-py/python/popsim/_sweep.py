@@ -17,7 +17,7 @@ from ._target import Target
 
 Point = Mapping[str, Any]
 
-_CYCLES = ("cycles", "cycles_compute", "cycles_exchange", "cycles_sync", "cycles_link", "cycles_host")
+_CYCLES = ("cycles", "cycles_compute", "cycles_exchange", "cycles_sync", "cycles_link", "cycles_waiting", "cycles_host")
 _FIGURES = ("device_seconds", "max_tile_bytes", "total_bytes", "tiles_used", "exchange_bytes", "flops")
 
 

@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::Folder;
 
-/// The checkpoints and `profile-1.json` are of two steps of this on `target-1.toml`, with `--pipeline --accumulate 2`.
+/// The checkpoints and the profiles are of two steps of this on `target-1.toml`, with `--pipeline --accumulate 2`.
 const TRAIN: &str =
     "train model.onnx --data data.npz --loss mse --labels t --optimizer adam --batch-size 4 --json";
 
@@ -37,13 +37,44 @@ fn assert_keeps(now: &Value, stored: &Value, path: &str) {
     }
 }
 
-#[test]
-fn a_profile_of_format_1_opens_whole() {
-    let folder = fixtures();
+/// A profile as it is saved again after it has been shown.
+fn reopened(folder: &Folder, name: &str) -> Value {
     let shown =
-        folder.popsim("report profile-1.json --profile again.json --report page.html --trace trace.json");
+        folder.popsim(&format!("report {name} --profile again.json --report page.html --trace trace.json"));
     assert!(shown.out.starts_with("Fits 2 × small bow") && shown.out.contains("update w"), "{}", shown.err);
-    assert_keeps(&json(&folder.read("again.json")), &json(&folder.read("profile-1.json")), "profile");
+    json(&folder.read("again.json"))
+}
+
+#[test]
+fn a_profile_of_format_1_opens_whole_with_its_waiting_apart() {
+    let folder = fixtures();
+    let mut expected = json(&folder.read("profile-1.json"));
+    expected["cycles"]["waiting"] = json!(13_532 / 2);
+    // The second IPU ended at cycle 13,792, and had waited for 6,394 of its 6,754 cycles of sync.
+    let second = &mut expected["ipus"][1];
+    second["end"] = second["cycles"]["total"].take();
+    second["cycles"]["total"] = json!(13_792 - 6394);
+    second["cycles"]["sync"] = json!(6754 - 6394);
+    second["cycles"]["waiting"] = json!(13_532);
+    assert_keeps(&reopened(&folder, "profile-1.json"), &expected, "profile");
+}
+
+#[test]
+fn a_profile_of_format_1_says_so_if_it_lacks_the_critical_path() {
+    let folder = fixtures();
+    let mut stored = json(&folder.read("profile-1.json"));
+    stored["ipus"][0]["busy"] = json!(20_000);
+    stored["ipus"][0]["waiting"] = json!(930);
+    folder.write("waited.json", stored.to_string());
+    let now = reopened(&folder, "waited.json");
+    assert_keeps(&now["cycles"], &stored["cycles"], "cycles");
+    assert!(now["notes"][0].as_str().unwrap().contains("the IPU that finishes last"));
+}
+
+#[test]
+fn a_profile_of_format_2_opens_whole() {
+    let folder = fixtures();
+    assert_keeps(&reopened(&folder, "profile-2.json"), &json(&folder.read("profile-2.json")), "profile");
 }
 
 #[test]

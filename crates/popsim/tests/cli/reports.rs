@@ -84,6 +84,21 @@ fn a_trace_has_slices_that_never_overlap_and_add_up_to_the_profile() {
 }
 
 #[test]
+fn waiting_has_a_figure_of_its_own_in_every_report() {
+    let folder = Folder::new();
+    folder.write("p.json", include_bytes!("../fixtures/profile-2.json"));
+    let shown = folder.popsim("report p.json --json --report r.html --trace t.json").json(0);
+    assert_eq!(shown["cycles"]["waiting"], 6766);
+    assert_eq!(shown["ipus"][1]["cycles"]["waiting"], 13_532);
+    for line in ["report p.json", "report p.json --against p.json"] {
+        let out = folder.popsim(line).out;
+        assert!(out.lines().any(|row| row.contains("average IPU waiting") && row.contains("6,766")), "{out}");
+    }
+    assert!(text(&folder, "r.html").contains("The average IPU waits for 32.3%"));
+    assert!(text(&folder, "t.json").contains(r#""name":"waiting","cat":"waiting""#));
+}
+
+#[test]
 fn a_model_that_does_not_fit_has_its_report_too() {
     let folder = Folder::new();
     let line = "run model.onnx --tiles 1 --dim batch=200000 --random-inputs --report r.html --trace t.json";
