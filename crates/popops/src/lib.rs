@@ -35,6 +35,7 @@ mod random;
 mod reduce;
 mod regroup;
 pub mod replicas;
+mod scan;
 mod sequence;
 mod sort;
 mod stash;

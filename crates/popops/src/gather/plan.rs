@@ -86,6 +86,11 @@ impl GatherPlan {
         self.split.cycles.saturating_mul(self.lookups.div_ceil(self.lookups_per_pass) as u64)
     }
 
+    /// The tiles that take part in every lookup.
+    pub(crate) fn tiles_used(&self) -> usize {
+        self.counts().iter().product()
+    }
+
     pub(super) fn table_shape(&self) -> [usize; 3] {
         [
             self.shape[..self.axis].iter().product(),

@@ -18,6 +18,7 @@ pub use crate::fill::{fill_cycles, zeros};
 pub use crate::loops::{choose_slice, choose_slice_cycles, counted_loop, update_chosen};
 pub use crate::map::map_reusing;
 pub use crate::reduce::{sum_partials, sum_partials_cycles};
+pub use crate::scan::{Scan, Trip};
 pub use crate::sequence::Sequence;
 pub use crate::stash::Stash;
 pub use crate::transpose::{transpose, transpose_cycles};

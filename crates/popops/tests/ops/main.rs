@@ -10,6 +10,7 @@ mod random;
 mod reduce;
 mod regroup;
 mod replicas;
+mod scan;
 
 use proptest::prelude::*;
 

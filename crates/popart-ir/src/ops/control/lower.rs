@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use poplar_sim::Program;
-use popops::support::{Sequence, counted_loop};
+use popops::support::Scan;
 
 use super::{Control, Flow};
 use crate::ir::{Ir, Origin};
@@ -45,30 +45,22 @@ pub(super) fn lower(
         Flow::Repeat { count, carried, scanned } => {
             let state = variables(cx, &types[..carried])?;
             copy_all(cx, &inputs[..carried], &state)?;
-            let stacks = types[carried..]
-                .iter()
-                .map(|ty| Sequence::zeros(cx, ty.dtype, &ty.shape))
-                .collect::<Result<Vec<_>>>()?;
-            let sequences = inputs[carried..][..scanned]
-                .iter()
-                .map(|all| Sequence::of(cx, all))
-                .collect::<Result<Vec<_>>>()?;
-            if count > 0 {
-                counted_loop(cx, count, |cx, index| {
-                    let items = sequences
-                        .iter()
-                        .map(|sequence| sequence.read(cx, index))
-                        .collect::<Result<Vec<_>>>()?;
-                    let args = [&[index.clone()][..], &state, &items, &inputs[carried + scanned..]].concat();
-                    let results = call(cx, site, body, &args)?;
-                    stacks
-                        .iter()
-                        .zip(&results[carried..])
-                        .try_for_each(|(stack, item)| stack.write(cx, index, item))?;
-                    copy_all(cx, &results[..carried], &state)
-                })?;
+            let mut scan = Scan::new(count);
+            for stack in &types[carried..] {
+                scan.add_output(cx, stack.dtype, &stack.shape)?;
             }
-            Ok(state.into_iter().chain(stacks.iter().map(|stack| stack.all().clone())).collect())
+            for sequence in &inputs[carried..][..scanned] {
+                scan.add_input(cx, sequence)?;
+            }
+            let stacks = scan.run(cx, |cx, trip| {
+                let items = trip.read(cx)?;
+                let args =
+                    [&[trip.index().clone()][..], &state, &items, &inputs[carried + scanned..]].concat();
+                let results = call(cx, site, body, &args)?;
+                trip.write(cx, &results[carried..])?;
+                copy_all(cx, &results[..carried], &state)
+            })?;
+            Ok([state, stacks].concat())
         }
     }
 }
