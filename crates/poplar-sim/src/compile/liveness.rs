@@ -63,15 +63,18 @@ impl Liveness {
         let never = Lifetime::During(Vec::new());
         let buffers = vec![never.clone(); schedule.steps.len()];
         let mut liveness = Self { variables: classes, classes: vec![never; count], buffers };
+        let mut births = Births { of_class: vec![None; count], changes: Vec::new() };
+        let mut walk = Walk { liveness: &mut liveness, schedule, loops: Vec::new() };
         for program in &schedule.programs {
-            Walk { liveness: &mut liveness, schedule, loops: Vec::new() }
-                .flow(program, &mut vec![None; count]);
+            births.aside(|births| walk.flow(program, births));
         }
         for (id, _) in host.tensors().flat_map(|tensor| tensor.all_pieces()) {
             let range = liveness.class_range(id.index as usize);
             liveness.classes[range].fill(Lifetime::Always);
         }
-        liveness.classes.iter_mut().for_each(|lifetime| *lifetime = Lifetime::union([&*lifetime]));
+        for lifetime in liveness.classes.iter_mut().chain(&mut liveness.buffers) {
+            *lifetime = Lifetime::union([&*lifetime]);
+        }
         liveness
     }
 
@@ -124,8 +127,32 @@ fn classify(variables: &Variables, schedule: &Schedule) -> Vec<Classes> {
     all
 }
 
-/// For each class, the earliest write that its present value may come from. `None` is before the program began.
-type Births = Vec<Option<u32>>;
+/// The earliest write that a class's present value may come from. `None` is before the program began.
+type Birth = Option<u32>;
+
+/// The birth of each class. Changes can be undone, so that a branch costs what it writes and no more.
+struct Births {
+    of_class: Vec<Birth>,
+    /// Each class that was changed, and its birth before that.
+    changes: Vec<(usize, Birth)>,
+}
+
+impl Births {
+    fn set(&mut self, class: usize, birth: Birth) {
+        self.changes.push((class, std::mem::replace(&mut self.of_class[class], birth)));
+    }
+
+    /// Undoes what `walk` changes, and gives the births that it had left.
+    fn aside(&mut self, walk: impl FnOnce(&mut Self)) -> FxHashMap<usize, Birth> {
+        let start = self.changes.len();
+        walk(self);
+        let mut left = FxHashMap::default();
+        for (class, before) in self.changes.drain(start..).rev() {
+            left.entry(class).or_insert(std::mem::replace(&mut self.of_class[class], before));
+        }
+        left
+    }
+}
 
 struct Walk<'a> {
     liveness: &'a mut Liveness,
@@ -146,10 +173,11 @@ impl Walk<'_> {
             }
             Flow::Pipeline { stages, times } => {
                 // A stage can count only on what was written before the loop, or by one that runs in the same rounds.
-                let mut by_rounds = FxHashMap::default();
+                let mut by_rounds = FxHashMap::<_, Vec<_>>::default();
+                stages.iter().for_each(|(rounds, body)| by_rounds.entry(rounds).or_default().push(body));
                 self.loops.push(times.clone());
-                for (rounds, body) in stages {
-                    self.flow(body, by_rounds.entry(rounds).or_insert_with(|| births.clone()));
+                for bodies in by_rounds.into_values() {
+                    births.aside(|births| bodies.iter().for_each(|body| self.flow(body, births)));
                 }
                 self.loops.pop();
             }
@@ -158,17 +186,21 @@ impl Walk<'_> {
                 self.flow(prepare, births);
                 self.visit(*test, births);
                 // The body may never run, so what it writes starts no lifetime for the code after the loop.
-                self.flow(body, &mut births.clone());
+                births.aside(|births| self.flow(body, births));
                 self.loops.pop();
             }
             Flow::Switch { test, arms } => {
                 self.visit(*test, births);
-                let before = births.clone();
-                births.fill(Some(u32::MAX));
+                let mut written = FxHashMap::<usize, Vec<Birth>>::default();
                 for (_, arm) in arms {
-                    let mut in_arm = before.clone();
-                    self.flow(arm, &mut in_arm);
-                    births.iter_mut().zip(in_arm).for_each(|(birth, in_arm)| *birth = in_arm.min(*birth));
+                    for (class, birth) in births.aside(|births| self.flow(arm, births)) {
+                        written.entry(class).or_default().push(birth);
+                    }
+                }
+                // Through an arm that does not write it, a class keeps the birth that it had.
+                for (class, in_arms) in written {
+                    let kept = (in_arms.len() < arms.len()).then_some(births.of_class[class]);
+                    births.set(class, in_arms.into_iter().chain(kept).min().flatten());
                 }
             }
         }
@@ -183,11 +215,11 @@ impl Walk<'_> {
             let classes = &self.liveness.variables[id.index as usize];
             for (class, &share) in (classes.first..).zip(&classes.examples) {
                 match effects.get(share as usize) {
-                    Some(Effect::Defines) => births[class] = Some(time),
+                    Some(Effect::Defines) => births.set(class, Some(time)),
                     Some(Effect::Uses) => {}
                     Some(Effect::None) | None => continue,
                 }
-                match (births[class], &mut self.liveness.classes[class]) {
+                match (births.of_class[class], &mut self.liveness.classes[class]) {
                     (Some(birth), Lifetime::During(spans)) => {
                         // A value from before a loop is needed again by the next iteration.
                         let entered_since = self.loops.iter().find(|times| times.start > birth);

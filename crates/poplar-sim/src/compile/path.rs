@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use indexmap::IndexSet;
+
 use super::Compiled;
 use super::clock::Course;
 use super::cost::Phase;
@@ -17,7 +19,7 @@ pub(super) enum Path {
 
 impl Path {
     /// Also returns the path's cycles, as if IPUs never overlapped.
-    pub(super) fn choose(flow: &Flow, steps: &[Step], notes: &mut Vec<String>) -> (Self, u64) {
+    pub(super) fn choose(flow: &Flow, steps: &[Step], notes: &mut IndexSet<String>) -> (Self, u64) {
         let visit = |visit: &Visit| {
             (
                 Self::Step(visit.step),
@@ -25,10 +27,7 @@ impl Path {
             )
         };
         let mut note = |test: &Visit, assumption: &str| {
-            let note = format!("{}: {assumption}", steps[test.step].label);
-            if !notes.contains(&note) {
-                notes.push(note);
-            }
+            notes.insert(format!("{}: {assumption}", steps[test.step].label));
         };
         let (count, parts) = match flow {
             Flow::Step(step) => return visit(step),

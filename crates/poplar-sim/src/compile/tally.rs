@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use indexmap::IndexSet;
+
 use super::Compiled;
 use super::clock::{Clocks, Course};
 use super::cost::Phase;
@@ -18,7 +20,7 @@ pub(crate) struct Tally {
     /// Cycles beyond the estimates that vertices reported, by step and IPU of the whole target.
     pub added: BTreeMap<(usize, usize), u64>,
     pub clocks: Clocks,
-    pub notes: Vec<String>,
+    pub notes: IndexSet<String>,
     pub order: Order,
 }
 
@@ -74,7 +76,7 @@ impl Tally {
             runs_apart: BTreeMap::new(),
             added: BTreeMap::new(),
             clocks: Clocks::new(compiled.all_ipus()),
-            notes: Vec::new(),
+            notes: IndexSet::new(),
             order: Order::default(),
         }
     }

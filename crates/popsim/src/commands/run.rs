@@ -1,5 +1,6 @@
 //! `popsim run` and `popsim profile`
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -95,12 +96,14 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
     let (mut report, model, options) = args.common.open(args.out.as_ref())?;
     let mut inputs = args.common.inputs.read(&model)?;
-    let lacks = |inputs: &[(String, Array)], name: &str| inputs.iter().all(|(given, _)| given != name);
+    let names =
+        |inputs: &[(String, Array)]| inputs.iter().map(|(name, _)| name.clone()).collect::<HashSet<_>>();
     let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {
         let shapes =
             if args.random_inputs { options.input_shapes(&model, &as_inputs(inputs))? } else { Vec::new() };
+        let given = names(inputs);
         for ((input, shape), stream) in model.inputs().iter().zip(shapes).zip(0..) {
-            let is_wanted = lacks(inputs, &input.name) && shape.iter().product::<usize>() <= max_elements;
+            let is_wanted = !given.contains(&input.name) && shape.iter().product::<usize>() <= max_elements;
             if let Some(element_type) = input.element_type.filter(|_| is_wanted) {
                 inputs.push((
                     input.name.clone(),
@@ -116,7 +119,8 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     let mut session = Session::new(model.clone(), fitted)?;
     report.compile(|| session.load(&as_inputs(&inputs)))?;
     add_random_inputs(&mut inputs, usize::MAX)?;
-    if let Some(input) = model.inputs().iter().find(|input| lacks(&inputs, &input.name)) {
+    let given = names(&inputs);
+    if let Some(input) = model.inputs().iter().find(|input| !given.contains(&input.name)) {
         bail!(
             "input `{0}` has no values; give --input {0}=FILE, --inputs FILE.npz or --random-inputs",
             input.name
