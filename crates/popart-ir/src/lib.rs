@@ -23,6 +23,8 @@
 #![forbid(unsafe_code)]
 
 // Each module uses only those before it, as `tests/ir/layers.rs` checks.
+mod dim;
+
 mod error;
 
 mod limits;
@@ -55,12 +57,13 @@ mod builder;
 
 pub use array::{Array, ElementType, as_inputs};
 pub use builder::{Attribute, Builder, NodeBuilder};
+pub use dim::Dim;
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use files::{check_writable, folder_of, write_whole};
 pub use ir::{AnchorKind, GRADIENT_PREFIX, Ir, PatternEvent};
 pub use model::Model;
-pub use onnx::{Dim, ValueInfo};
+pub use onnx::ValueInfo;
 #[doc(hidden)]
 pub use ops::operator_table;
 pub use options::{DataFlow, Pass, SessionOptions, VirtualGraphMode};

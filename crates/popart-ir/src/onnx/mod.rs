@@ -7,7 +7,7 @@ pub(crate) mod proto;
 pub(crate) mod tensor;
 mod value_info;
 
-pub use value_info::{Dim, ValueInfo};
+pub use value_info::ValueInfo;
 
 pub(crate) const NEWEST_OPSET: i64 = 27;
 

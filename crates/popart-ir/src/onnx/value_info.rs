@@ -1,43 +1,7 @@
 //! What a model declares about its inputs and outputs.
 
-use std::fmt;
-
 use super::proto::{DimensionProto, ShapeProto, TensorType, TypeProto, ValueInfoProto};
-use crate::{ElementType, Result};
-
-/// One dimension of a model's input or output.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Dim {
-    /// A size that the model fixes.
-    Fixed(usize),
-    /// A size that is bound when compiling, and is the same wherever the name appears.
-    Named(String),
-    /// A size that is bound when compiling.
-    Unnamed,
-}
-
-impl From<usize> for Dim {
-    fn from(size: usize) -> Self {
-        Self::Fixed(size)
-    }
-}
-
-impl From<&str> for Dim {
-    fn from(name: &str) -> Self {
-        Self::Named(name.into())
-    }
-}
-
-impl fmt::Display for Dim {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Fixed(size) => size.fmt(f),
-            Self::Named(name) => name.fmt(f),
-            Self::Unnamed => f.pad("?"),
-        }
-    }
-}
+use crate::{Dim, ElementType, Result};
 
 /// What a model declares about an input or output.
 #[derive(Clone, Debug, PartialEq, Eq)]

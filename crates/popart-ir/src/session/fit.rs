@@ -5,6 +5,7 @@ use tracing::subscriber::{NoSubscriber, with_default};
 
 use super::compile::Compiled;
 use super::inputs;
+use crate::ir::Origin;
 use crate::options::batched_inputs;
 use crate::{Array, Model, Result, SessionOptions, VirtualGraphMode};
 
@@ -217,10 +218,10 @@ impl Search<'_> {
     fn run(&mut self) -> Result<Attempt> {
         let compiled = self.compile(&[])?;
         let has_batch_norm = compiled.ir.ops().any(|(_, kind)| kind == "BatchNorm");
-        let sources = compiled
-            .ir
-            .value_ids()
-            .filter(|&value| compiled.ir.producer(value).is_none() && compiled.ir.is_used(value));
+        let sources = compiled.ir.value_ids().filter(|&value| {
+            matches!(compiled.ir[value].origin, Origin::Constant(_) | Origin::Weight(_))
+                && compiled.ir.is_used(value)
+        });
         let sizes =
             sources.map(|source| &compiled.ir[source].ty).map(|ty| (ty.len() * ty.dtype.size()) as u64);
         let largest = sizes.max().unwrap_or(0);
@@ -242,7 +243,7 @@ impl Search<'_> {
         let replicas = self.base.replicas;
         let mut closest = u64::MAX;
         for shards in doubled.take_while(|&shards| shards == given || shards * replicas <= MAX_IPUS) {
-            // No number of IPUs helps while a single tensor is larger than one.
+            // No number of IPUs helps while a single weight is larger than one.
             if largest / (shards / given) as u64 > ipu_bytes && shards * 2 * replicas <= MAX_IPUS {
                 continue;
             }

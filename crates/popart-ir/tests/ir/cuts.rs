@@ -1,6 +1,6 @@
 //! Graphs whose batch is hard to cut, and work that is done once.
 
-use popart_ir::ndarray::{Array2, arr0, arr1, array};
+use popart_ir::ndarray::{Array2, arr0, array};
 use popart_ir::{Array, Builder, DType, Ir, Model, Result, Session};
 use test_device::{error_of, random};
 
@@ -126,15 +126,21 @@ fn a_loop_computes_once_what_its_iterations_share() {
 
 #[test]
 fn a_tied_head_is_as_fast_as_one_with_its_own_weight_if_there_is_room() {
-    let profile = |is_tied: bool, tiles: usize| {
+    let profile = |is_tied: bool, others: usize| {
         let mut b = Builder::new(16);
         let ids = b.input("ids", DType::I64, &[1.into()]);
         let [table, own] = ["table", "own"].map(|name| b.initializer(name, random(0, &[2048, 128])));
         let row = b.op("Gather", [&table, &ids]).add();
         let logits = b.op("Gemm", [row, if is_tied { table } else { own }]).attribute("transB", 1).add();
-        b.output(&logits);
-        Session::new(b.model().unwrap(), options(tiles))?.compile(&[("ids", arr1(&[0_i64]).into())]).cloned()
+        let count = ints(&mut b, "count", &[others as i64]);
+        let mean = b.op("ReduceMean", [&logits]).attribute("keepdims", 0).add();
+        let spread = b.op("Expand", [mean, count]).add();
+        let other = b.op("Neg", [spread]).add();
+        b.output(&other);
+        Session::new(b.model().unwrap(), options(8))?.compile(&[]).cloned()
     };
-    assert_eq!(profile(true, 16).unwrap().cycles.total, profile(false, 16).unwrap().cycles.total);
-    assert!(profile(true, 3).unwrap().fits && error_of(profile(false, 3)).contains("does not fit"));
+    assert_eq!(profile(true, 1).unwrap().cycles.total, profile(false, 1).unwrap().cycles.total);
+    assert!(
+        profile(true, 800_000).unwrap().fits && error_of(profile(false, 800_000)).contains("does not fit")
+    );
 }

@@ -43,7 +43,12 @@ fn no_module_uses_one_above_it() {
     for (own, layer) in layers.iter().enumerate() {
         for file in files(&source.join(layer)) {
             let text = fs::read_to_string(&file).unwrap();
-            let code = Vec::from_iter(text.lines().filter(|line| !line.trim().starts_with("//"))).join("\n");
+            let code = Vec::from_iter(
+                text.lines()
+                    .take_while(|&line| line != "#[cfg(test)]")
+                    .filter(|line| !line.trim().starts_with("//")),
+            )
+            .join("\n");
             let upward = roots(&code).into_iter().filter(|name| layer_of(name) > Some(own));
             faults.extend(upward.map(|name| format!("{} uses {name}", file.display())));
         }

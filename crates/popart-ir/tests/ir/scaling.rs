@@ -316,7 +316,7 @@ fn fit_changes_no_more_than_it_must_and_what_it_finds_fits() {
     let (weights, _) = fit(&plain_model(16, 256), on(1).batch_size(1));
     assert_eq!((weights.best.fits, weights.best.changes), (true, vec![Setting::Ipus(2)]));
 
-    let (uneven, _) = fit(&plain_model(28, 256), on(1).batch_size(1));
+    let (uneven, _) = fit(&plain_model(25, 256), on(1).batch_size(1));
     assert_eq!((uneven.best.fits, uneven.best.changes), (true, vec![Setting::Ipus(3)]));
 
     let (one_node, _) = fit(&plain_model(1, 1024), on(1).batch_size(1));

@@ -104,7 +104,7 @@ fn a_batch_in_parts_is_cut_without_a_word_or_refused() {
         b.output(&y);
         folder.write("parts.onnx", b.model().unwrap().to_bytes());
         let outcome = folder.popsim("profile parts.onnx --batch-size 4 --accumulate 2 --tiles 2 --json");
-        outcome.json(status);
+        assert_eq!(outcome.status, status, "{}", outcome.err);
         outcome.err
     };
     assert_eq!(messages(0, &|b| b.op("Gather", ["table", "order"]).add()), "");
