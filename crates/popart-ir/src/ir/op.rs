@@ -133,7 +133,8 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         None
     }
 
-    /// How much the layout of an input matters. Above 0, [`create_input`](Self::create_input) must be given.
+    /// How much the layout of an input matters. Above 0, [`create_input`](Self::create_input) must be given,
+    /// and the inputs before it must matter too.
     fn layout_priority(&self, _position: usize) -> u8 {
         0
     }

@@ -179,11 +179,11 @@ pub(crate) fn keenest_consumer(ir: &Ir, source: ValueId, users: &[NodeId]) -> Op
             if op.can_unwind() && views.len() < MAX_VIEWS {
                 pending.push((ir[node].outputs()[0], [&views[..], &[node]].concat()));
             }
-            for position in
-                (0..ir[node].inputs().len()).filter(|&position| ir[node].inputs()[position] == value)
-            {
+            let caring =
+                (0..ir[node].inputs().len()).take_while(|&position| op.layout_priority(position) > 0);
+            for position in caring.filter(|&position| ir[node].inputs()[position] == value) {
                 let rank = (op.layout_priority(position), std::cmp::Reverse(node));
-                if rank.0 > 0 && best.as_ref().is_none_or(|(best, _)| rank > *best) {
+                if best.as_ref().is_none_or(|(best, _)| rank > *best) {
                     best = Some((rank, Claim { node, position, views: views.clone() }));
                 }
             }

@@ -274,7 +274,7 @@ fn assert_all_close(actual: &[Array], expected: &[Array]) {
 }
 
 proptest! {
-    #![proptest_config(seeded(std::env::var("N").map_or(250, |n| n.parse().unwrap())))]
+    #![proptest_config(seeded(250))]
 
     #[test]
     fn patterns_change_no_output_and_no_gradient((sizes, choices) in graphs(16), tiles in 1..40_usize) {

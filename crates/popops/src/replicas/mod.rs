@@ -1,7 +1,8 @@
 //! Collectives among the replicas of a [replicated graph](poplar_sim::Graph::replicated).
 //!
 //! They are rings: in each step, every replica passes one chunk to the next member of its group. The steps are a device
-//! loop, so a larger group is no more to compile. The context is that of one IPU.
+//! loop, so a larger group is no more to compile. A small sum is
+//! found by pairs instead. The context is that of one IPU.
 //!
 //! ```
 //! use popops::poplar_sim::{Cx, Engine, Graph, Program, ReplicaGroups, Target};
@@ -20,6 +21,7 @@
 //! ```
 
 mod codelets;
+mod doubling;
 mod ring;
 
 use poplar_sim::{Cx, DType, Graph, LinearMapping, Part, Program, ReplicaGroups, Result, Tensor, ensure};
@@ -58,15 +60,22 @@ pub fn all_reduce(cx: &mut Cx<'_>, tensors: &[Tensor], groups: ReplicaGroups) ->
     // The order of the elements does not matter to a sum, and whole variables are contiguous on each tile.
     let variables = flat_sums.iter().map(|sum| cx.variables_of(sum)).collect::<Result<Vec<_>>>()?;
     let in_place = Ring::over(cx, &variables.concat(), groups)?;
-    if groups.size() == 1 || in_place.uses_links_well(cx.target()) {
+    let bytes = flat_terms.iter().map(Tensor::len).sum::<usize>() * dtype.size();
+    let doubles = doubling::is_faster(cx.target(), groups, cx.replicas(), bytes);
+    if groups.size() == 1 || (!doubles && in_place.uses_links_well(cx.target())) {
         copy_in_batches(cx, &flat_terms, &flat_sums)?;
         in_place.run(cx, Collective::AllReduce)?;
     } else {
         let terms = Tensor::concat(&flat_terms, 0)?;
         let packed = cx.add_variable(dtype, terms.shape(), "packed")?;
-        cx.map_tensor_linearly_with(&packed, in_whole_packets(cx, &packed, groups.size()))?;
+        let chunks = if doubles { 1 } else { groups.size() };
+        cx.map_tensor_linearly_with(&packed, in_whole_packets(cx, &packed, chunks))?;
         cx.push(Program::copy(&terms, &packed));
-        Ring::over(cx, std::slice::from_ref(&packed), groups)?.run(cx, Collective::AllReduce)?;
+        if doubles {
+            doubling::all_reduce(cx, &packed, groups)?;
+        } else {
+            Ring::over(cx, std::slice::from_ref(&packed), groups)?.run(cx, Collective::AllReduce)?;
+        }
         cx.push(Program::copy(&packed, &Tensor::concat(&flat_sums, 0)?));
     }
     Ok(sums)

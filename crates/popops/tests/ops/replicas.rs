@@ -7,7 +7,7 @@ use popops::{arg, map};
 use test_device::{Device, error_of, halves, random};
 
 /// The replicas, the IPUs and tiles of each, and the size and stride of the groups.
-const SETTINGS: [[usize; 5]; 7] = [
+const SETTINGS: [[usize; 5]; 9] = [
     [1, 1, 4, 1, 1],
     [2, 1, 1472, 2, 1],
     [3, 1, 1, 3, 1],
@@ -15,6 +15,8 @@ const SETTINGS: [[usize; 5]; 7] = [
     [6, 1, 4, 3, 2],
     [8, 3, 4, 2, 2],
     [7, 1, 37, 7, 1],
+    [8, 1, 4, 4, 2],
+    [8, 1, 37, 8, 1],
 ];
 
 fn device(replicas: usize, ipus: usize, tiles: usize) -> Device {
@@ -156,10 +158,10 @@ fn a_large_tensor_gets_the_bandwidth_of_the_ring_and_a_small_one_its_latency() {
     assert!(large.memory.max_tile_bytes < 2 * 200_000_000 / 1472 + 12_000);
     assert_eq!(large.steps.len(), profile(2, 100_000_000).steps.len());
 
-    // Six steps, in which the last member's message crosses two links.
+    // Two steps, where a ring would take six.
     let small = profile(4, 4096);
     assert!(
-        small.cycles.link < cycles(6.0 * 1.1 * (target.link_latency_ns + target.link_hop_ns)),
+        small.cycles.link < cycles(2.0 * 1.2 * (target.link_latency_ns + target.link_hop_ns)),
         "{:?}",
         small.cycles
     );

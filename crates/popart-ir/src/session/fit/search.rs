@@ -1,179 +1,39 @@
-//! Searches, by compiling only, for the cheapest settings with which a model fits.
+//! The order in which remedies are tried.
 
 use poplar_sim::{DType, Profile};
-use tracing::subscriber::{NoSubscriber, with_default};
 
-use super::compile::Compiled;
-use super::inputs;
-use crate::ir::Origin;
+use super::{Attempt, Setting};
+use crate::ir::{Origin, ValueId};
 use crate::options::batched_inputs;
-use crate::{Array, Model, Result, SessionOptions, VirtualGraphMode};
+use crate::session::compile::Compiled;
+use crate::{Array, Ir, Model, Result, SessionOptions, VirtualGraphMode};
 
 /// The memory proportions that are tried.
 const PROPORTIONS: [f64; 3] = [0.3, 0.15, 0.05];
 const MAX_IPUS: usize = 64;
-/// Twice the IPUs must shrink the fullest tile to this share, or yet more are not tried.
+/// Twice the IPUs or shards must shrink the fullest tile to this share, or yet more are not tried.
 const WORTHWHILE: f64 = 0.95;
 
-/// One option that a search may change.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Setting {
-    /// The target's IPUs.
-    Ipus(usize),
-    /// As [`SessionOptions::tensor_parallel`].
-    TensorParallel(usize),
-    /// As [`SessionOptions::pipeline`].
-    Pipeline(bool),
-    /// As [`SessionOptions::accumulate`].
-    Accumulate(usize),
-    /// As [`SessionOptions::recompute`].
-    Recompute(bool),
-    /// As [`poplin::MatMulOptions::partials`].
-    Partials(DType),
-    /// As [`poplin::MatMulOptions::memory_proportion`].
-    MemoryProportion(f64),
-}
-
-/// One compilation of a search.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Attempt {
-    /// How it differs from the options that the search began with.
-    pub changes: Vec<Setting>,
-    /// Whether every tile has the memory that it needs.
-    pub fits: bool,
-    /// The cycles of one run.
-    pub cycles: u64,
-    /// What the fullest tile needs.
-    pub max_tile_bytes: u64,
-    /// What lower proportions and other partials leave as it is, on the tile that has most of it.
-    lasting_bytes: u64,
-    /// What is always live on all tiles together.
-    variable_bytes: u64,
-}
-
-/// What one change of the best attempt costs.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct SettingCost {
-    /// The change.
-    pub setting: Setting,
-    /// The attempt that has all the other changes, if that compiles.
-    pub without: Option<Attempt>,
-}
-
-/// What [`SessionOptions::fit`] found.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Fit {
-    /// The options to use.
-    pub options: SessionOptions,
-    /// The cheapest attempt that fits, or if none does, the one that comes closest.
-    pub best: Attempt,
-    /// What each of its changes costs.
-    pub costs: Vec<SettingCost>,
-    /// Why some remedies were not tried, or not further.
-    pub limits: Vec<String>,
-}
-
-impl SessionOptions {
-    /// Finds settings with which `model` fits: a lower memory proportion, f16 partials, recomputation and
-    /// accumulation, and only if those do not suffice, more IPUs. If one node is too large for an IPU, those work in
-    /// parallel on it. Of the attempts that fit on the fewest IPUs, it takes the one with f32 partials if it can, and
-    /// then with the fewest cycles. `progress` sees each attempt.
-    pub fn fit(
-        &self,
-        model: &Model,
-        inputs: &[(&str, Array)],
-        mut progress: impl FnMut(&Attempt),
-    ) -> Result<Fit> {
-        self.validate()?;
-        let batch = &inputs::batches(inputs, self.data_flow.batches_per_step)?[0];
-        let (attempts, limits) = Default::default();
-        let mut search = Search { model, batch, base: self, progress: &mut progress, attempts, limits };
-        // Only the settings that are chosen deserve their warnings.
-        let best = with_default(NoSubscriber::new(), || search.run())?;
-        let cost = |&change: &Setting| {
-            let attempt = best.fits.then(|| search.attempt(&best.changes_but(change))).flatten();
-            SettingCost { setting: change, without: attempt }
-        };
-        let costs = with_default(NoSubscriber::new(), || best.changes.iter().map(cost).collect());
-        Ok(Fit { options: self.clone().changed(&best.changes), best, costs, limits: search.limits })
-    }
-
-    fn changed(mut self, changes: &[Setting]) -> Self {
-        for &change in changes {
-            match change {
-                Setting::Ipus(ipus) => self.target.ipus = ipus,
-                Setting::TensorParallel(shards) => self.tensor_parallel = shards,
-                Setting::Pipeline(pipeline) => self.pipeline = pipeline,
-                Setting::Accumulate(count) => self.accumulation = count,
-                Setting::Recompute(recompute) => self.recompute = recompute,
-                Setting::Partials(dtype) => self.matmul = self.matmul.partials(dtype),
-                Setting::MemoryProportion(share) => self.matmul = self.matmul.memory_proportion(share),
-            }
-        }
-        self
-    }
-
-    fn settings(&self) -> [Setting; 7] {
-        let (partials, proportion) = self.matmul.settings();
-        [
-            Setting::Ipus(self.target.ipus),
-            Setting::TensorParallel(self.tensor_parallel),
-            Setting::Pipeline(self.pipeline),
-            Setting::Accumulate(self.accumulation),
-            Setting::Recompute(self.recompute),
-            Setting::Partials(partials),
-            Setting::MemoryProportion(proportion),
-        ]
-    }
-}
-
-impl Attempt {
-    fn new(changes: Vec<Setting>, profile: &Profile) -> Self {
-        let tiles = || profile.memory.tiles.iter();
-        Self {
-            changes,
-            fits: profile.fits,
-            cycles: profile.cycles.total,
-            max_tile_bytes: profile.memory.max_tile_bytes,
-            lasting_bytes: tiles().map(|tile| tile.always_live + tile.stack).max().unwrap_or(0),
-            variable_bytes: tiles().map(|tile| tile.always_live).fold(0, u64::saturating_add),
-        }
-    }
-
-    fn changes_but(&self, change: Setting) -> Vec<Setting> {
-        self.changes.iter().copied().filter(|&other| other != change).collect()
-    }
-
-    /// Less is better.
-    fn rank(&self) -> (bool, usize, bool, u64, usize) {
-        let loses_precision = self.changes.contains(&Setting::Partials(DType::F16));
-        let ipus = self
-            .changes
-            .iter()
-            .find_map(|&change| if let Setting::Ipus(ipus) = change { Some(ipus) } else { None });
-        if self.fits {
-            (false, ipus.unwrap_or(0), loses_precision, self.cycles, self.changes.len())
-        } else {
-            (true, 0, false, self.max_tile_bytes, self.changes.len())
-        }
-    }
-}
-
-struct Search<'a> {
+pub(super) struct Search<'a> {
     model: &'a Model,
     batch: &'a [(&'a str, Array)],
     base: &'a SessionOptions,
     progress: &'a mut dyn FnMut(&Attempt),
     /// With nothing, where the model does not compile with those changes.
     attempts: Vec<(Vec<Setting>, Option<Attempt>)>,
-    limits: Vec<String>,
+    pub limits: Vec<String>,
 }
 
-impl Search<'_> {
+impl<'a> Search<'a> {
+    pub(super) fn new(
+        model: &'a Model,
+        batch: &'a [(&'a str, Array)],
+        base: &'a SessionOptions,
+        progress: &'a mut dyn FnMut(&Attempt),
+    ) -> Self {
+        Self { model, batch, base, progress, attempts: Vec::new(), limits: Vec::new() }
+    }
+
     fn compile(&self, changes: &[Setting]) -> Result<Compiled> {
         Compiled::new(self.model, &self.base.clone().changed(changes).allow_out_of_memory(true), self.batch)
     }
@@ -191,7 +51,7 @@ impl Search<'_> {
         attempt
     }
 
-    fn attempt(&mut self, changes: &[Setting]) -> Option<Attempt> {
+    pub(super) fn attempt(&mut self, changes: &[Setting]) -> Option<Attempt> {
         let changes = self.normalized(changes);
         if let Some((_, known)) = self.attempts.iter().find(|(known, _)| *known == changes) {
             return known.clone();
@@ -215,16 +75,10 @@ impl Search<'_> {
         all.min_by_key(|attempt| attempt.rank()).expect("the base has compiled").clone()
     }
 
-    fn run(&mut self) -> Result<Attempt> {
+    pub(super) fn run(&mut self) -> Result<Attempt> {
         let compiled = self.compile(&[])?;
         let has_batch_norm = compiled.ir.ops().any(|(_, kind)| kind == "BatchNorm");
-        let sources = compiled.ir.value_ids().filter(|&value| {
-            matches!(compiled.ir[value].origin, Origin::Constant(_) | Origin::Weight(_))
-                && compiled.ir.is_used(value)
-        });
-        let sizes =
-            sources.map(|source| &compiled.ir[source].ty).map(|ty| (ty.len() * ty.dtype.size()) as u64);
-        let largest = sizes.max().unwrap_or(0);
+        let largest = largest_weight_bytes(&compiled.ir);
         let first = self.record(Vec::new(), compiled.executable.profile());
         drop(compiled);
         if first.fits {
@@ -400,4 +254,11 @@ impl Search<'_> {
             }
         }
     }
+}
+
+fn largest_weight_bytes(ir: &Ir) -> u64 {
+    let is_stored = |value: ValueId| matches!(ir[value].origin, Origin::Constant(_) | Origin::Weight(_));
+    let types =
+        ir.value_ids().filter(|&value| is_stored(value) && ir.is_used(value)).map(|value| &ir[value].ty);
+    types.map(|ty| (ty.len() * ty.dtype.size()) as u64).max().unwrap_or(0)
 }
