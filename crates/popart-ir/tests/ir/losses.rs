@@ -42,6 +42,22 @@ fn a_softmax_at_the_end_is_not_applied_again() {
 }
 
 #[test]
+fn a_softmax_that_is_spelt_out_is_not_applied_again() {
+    let x = || Array::from(array![[30.0_f32, 0.0, 0.0], [30.0, 0.0, 0.0]]);
+    let labels = || Array::from(arr1(&[0_i64, 2]));
+    let from_logarithms = cross_entropy(13, x(), labels(), |b, logits| {
+        let logarithms = b.op("LogSoftmax", [logits]).add();
+        b.op("Exp", [logarithms]).add()
+    });
+    let by_division = cross_entropy(13, x(), labels(), |b, logits| {
+        let (powers, axes) = (b.op("Exp", [logits]).add(), ints(b, "axes", &[-1]));
+        let totals = b.op("ReduceSum", [&powers, &axes]).add();
+        b.op("Div", [powers, totals]).add()
+    });
+    assert_eq!([from_logarithms, by_division], [15.0, 15.0]);
+}
+
+#[test]
 fn a_label_of_minus_100_is_ignored() {
     let x = array![[0.0_f32, 0.0], [9.0, -9.0], [0.0, 0.0]];
     let loss = cross_entropy(13, x.into(), arr1(&[0_i64, -100, 1]).into(), |_, logits| logits);
