@@ -163,3 +163,132 @@ def recurrent():
 def cross_attention():
     layer = nn.TransformerDecoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
     return Formula(lambda m, x: m.decoder(x, x.sin()), decoder=nn.TransformerDecoder(layer, 2)), torch.randn(4, 3, 8)
+
+
+def with_layers(formula, **members):
+    return Formula(formula, first=nn.Linear(8, 8), second=nn.Linear(8, 8), **members), torch.randn(4, 8)
+
+
+def last_divisor_of_one():
+    return with_layers(lambda m, x: m.second(m.first(x)) / m.temperature, temperature=torch.tensor(1.0))
+
+
+def last_term_of_zero():
+    return with_layers(lambda m, x: m.second(m.first(x)) + m.offset, offset=torch.tensor(0.0))
+
+
+def last_factor_that_is_also_a_term():
+    return with_layers(lambda m, x: (m.second(m.first(x)).sin() + m.gain) * m.gain, gain=torch.tensor(1.0))
+
+
+class DetachedCopy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x):
+        features = self.first(x).detach().clone()
+        return self.second(features)
+
+
+def detached_copy():
+    return DetachedCopy(), torch.randn(4, 8)
+
+
+class DetachedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(8, 8)
+        self.block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.0), nn.Linear(8, 8))
+
+    def forward(self, x):
+        features = self.first(x)
+        return features + self.block(features.detach())
+
+
+def detached_block():
+    return DetachedBlock(), torch.randn(4, 8)
+
+
+def function_of_both_a_value_and_its_detached_twin():
+    return with_layers(lambda m, x: m.second((hidden := m.first(x)).tanh() * hidden.detach().tanh()))
+
+
+def backbone_without_gradients():
+    def formula(m, x):
+        with torch.no_grad():
+            features = m.first(x).relu()
+        return m.second(features)
+
+    return with_layers(formula)
+
+
+def table_without_gradients():
+    def formula(m, x):
+        with torch.no_grad():
+            table = x.cos()
+        return m.second(m.first(x) * table)
+
+    return with_layers(formula)
+
+
+def symmetric_matrix_used_both_ways():
+    return Formula(lambda m, x: (x @ m.matrix).tanh() @ m.matrix.T, matrix=torch.eye(8)), torch.randn(4, 8)
+
+
+def shared_weight_with_equal_biases():
+    model, x = layers_that_share_a_weight()
+    for layer in model[::2]:
+        nn.init.zeros_(layer.bias)
+    return model, x
+
+
+def shared_weight_and_bias():
+    model, x = layers_that_share_a_weight()
+    model[2].bias = model[0].bias
+    return model, x
+
+
+def masked_weight():
+    def formula(m, x):
+        return nn.functional.linear(x, m.layer.weight * m.buffer_mask, m.layer.bias)
+
+    return Formula(formula, layer=nn.Linear(8, 8), buffer_mask=torch.ones(8, 8).tril()), torch.randn(4, 3, 8)
+
+
+def positions_with_padding():
+    table = nn.Embedding(4, 8, padding_idx=1)
+    return Formula(lambda m, x: x + m.table(torch.arange(4)), table=table), torch.randn(4, 8)
+
+
+def reversed_positions():
+    table = nn.Embedding(4, 8)
+    return Formula(lambda m, x: x + m.table(torch.arange(3, -1, -1)), table=table), torch.randn(4, 8)
+
+
+def bounds_at_a_tie():
+    def formula(m, x):
+        saturated = nn.functional.relu6(20 * m.second(m.first(x)))
+        return (saturated.clamp(max=m.level) + saturated.sin()) / 4
+
+    return with_layers(formula, level=torch.tensor(6.0))
+
+
+def minimum_at_a_tie():
+    model = Formula(lambda m, x: x.maximum(torch.tensor(-1.0)).minimum(m.level), level=torch.tensor(2.0))
+    return model, torch.full((4, 8), 2.0)
+
+
+def lora_scaled_by_buffers():
+    def layer():
+        members = {"a": torch.randn(2, 8), "b": torch.zeros(8, 2), "buffer_scale": torch.tensor(2.0)}
+        return Formula(lambda m, x: x + x @ m.a.T @ m.b.T * m.buffer_scale, **members)
+
+    return nn.Sequential(layer(), nn.Tanh(), layer()), torch.randn(4, 8)
+
+
+def exponents_in_two_shapes():
+    def formula(m, x):
+        return (x.abs() + 0.1).pow(m.power.view(1, 1, -1)).mean(1).pow(1 / m.power.view(1, -1))
+
+    return Formula(formula, power=torch.full((8,), 3.0)), torch.randn(4, 3, 8)

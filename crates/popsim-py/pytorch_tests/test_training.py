@@ -41,6 +41,22 @@ MODELS = {
     "padding_row": (TRAINS, NOT_RECORDED),
     "recurrent": (TRAINS, TRAINS),
     "cross_attention": (REFUSED, REFUSED),
+    "last_divisor_of_one": (REFUSED, REFUSED),
+    "last_term_of_zero": (REFUSED, REFUSED),
+    "last_factor_that_is_also_a_term": (REFUSED, REFUSED),
+    "detached_copy": (REFUSED, NOT_RECORDED),
+    "detached_block": (TRAINS, NOT_RECORDED),
+    "function_of_both_a_value_and_its_detached_twin": (REFUSED, NOT_RECORDED),
+    "table_without_gradients": (TRAINS, TRAINS),
+    "symmetric_matrix_used_both_ways": (REFUSED, REFUSED),
+    "shared_weight_with_equal_biases": (TRAINS, REFUSED),
+    "shared_weight_and_bias": (TRAINS, TRAINS),
+    "masked_weight": (REFUSED, REFUSED),
+    "positions_with_padding": (REFUSED, NOT_RECORDED),
+    "bounds_at_a_tie": (TRAINS, REFUSED),
+    "minimum_at_a_tie": (TRAINS, REFUSED),
+    "lora_scaled_by_buffers": (TRAINS, REFUSED),
+    "exponents_in_two_shapes": (TRAINS, REFUSED),
 }
 # The file has only a part or another arrangement of these parameters, so the losses and outputs must speak for them.
 REARRANGED = ("lstm.", "positions")
@@ -97,7 +113,10 @@ def test_five_steps_give_pytorchs_losses_and_weights(name, exporter, outcome, tm
     assert name == "recurrent" or sorted(session.trained) == sorted(trained)
     for each in compared:
         np.testing.assert_allclose(weights[each].squeeze(), trained[each].squeeze(), atol=1e-4, err_msg=each)
-    if name != "batch_statistics":
+    if name == "batch_statistics":
+        for each in ["2.running_mean", "2.running_var"]:
+            np.testing.assert_allclose(weights[each], model.get_buffer(each), atol=1e-4, err_msg=each)
+    else:
         (output,) = onnxruntime.InferenceSession(saved).run(None, {"x": feed["x"]})
         np.testing.assert_allclose(output, model(torch.tensor(feed["x"])).detach(), atol=1e-4)
 
@@ -122,6 +141,24 @@ def test_either_name_freezes_a_tied_weight(name, tmp_path):
     session = popsim.TrainingSession(path, loss="mse", freeze=[name])
     session.step(feed)
     assert session.trained == ["norm.weight", "norm.bias"]
+
+
+@pytest.mark.parametrize("exporter", ["default", "unoptimized"])
+def test_a_block_without_gradients_is_refused_until_its_parameters_are_frozen(exporter, tmp_path):
+    model, path, feed = exported("backbone_without_gradients", exporter, tmp_path)
+    with pytest.raises(popsim.InvalidError, match="`first.weight` leads into a block under torch.no_grad"):
+        popsim.TrainingSession(path, loss="mse").step(feed)
+    session = popsim.TrainingSession(path, loss="mse", lr=RATE, freeze=["first.*"])
+    np.testing.assert_allclose([session.step(feed) for _ in range(STEPS)], train_in_pytorch(model, feed), rtol=1e-4)
+
+
+def test_the_rows_of_a_folded_lookup_do_not_pass_for_their_table(tmp_path):
+    model, path, feed = exported("reversed_positions", "default", tmp_path)
+    session = popsim.TrainingSession(path, loss="mse", lr=RATE)
+    np.testing.assert_allclose([session.step(feed) for _ in range(STEPS)], train_in_pytorch(model, feed), rtol=1e-4)
+    assert session.trained == ["table.weight/rows"]
+    rows = session.read_weights()["table.weight/rows"]
+    np.testing.assert_allclose(rows, model.table.weight.detach().flip(0), atol=1e-4)
 
 
 def test_names_settle_what_the_older_exporter_leaves_in_doubt(tmp_path):

@@ -14,6 +14,9 @@ pub(super) const OPERATORS: &[Operator] = &[operator("BatchNormalization", 6, Fl
 /// The kind of the operation that applies running statistics. It takes the input, mean, factor and bias.
 pub(crate) const BATCH_NORM: &str = "BatchNormalization";
 
+/// An attribute of popsim's own, with which the running variance is divided by one less than the count.
+pub(crate) const UNBIASED_VARIANCE: &str = "popsim.unbiased_variance";
+
 fn is_training(node: &NodeProto, opset: i64) -> bool {
     let flag = |name| node.find_attribute(name).map_or(0, AttributeProto::i) != 0;
     match opset {
@@ -33,6 +36,7 @@ fn import(node: &mut Import<'_>) -> Values {
     } else {
         ""
     })?;
+    let is_unbiased = node.flag(UNBIASED_VARIANCE, false)?;
     let is_spatial = opset >= 9 || node.flag("spatial", true)?;
 
     // A list is one channel, and without `spatial` every position is a channel.
@@ -48,7 +52,7 @@ fn import(node: &mut Import<'_>) -> Values {
     ensure!(fit, "scale, bias, mean and variance", "must each have a float for each of {channels} channels");
 
     let mut results = if is_training(node.proto(), opset) {
-        by_batch(node, framed, given, momentum.into())?
+        by_batch(node, framed, given, momentum.into(), is_unbiased)?
     } else {
         vec![by_running(node, framed, given)?]
     };
@@ -80,6 +84,7 @@ fn by_batch(
     x: ValueId,
     [scale, bias, mean, variance]: [ValueId; 4],
     momentum: f64,
+    is_unbiased: bool,
 ) -> Values {
     let (Type { dtype, shape }, epsilon) = (node.ty(x), f64::from(epsilon(node)?));
     let mut as_list =
@@ -87,15 +92,18 @@ fn by_batch(
     let inputs = [x, as_list(scale)?, as_list(bias)?];
     let found = by_channel(node, "BatchNorm", Norm::batch(), inputs)?;
     let (mut results, mut of_batch) = (vec![found[0]], Vec::new());
-    for (running, statistic, expr) in
-        [(mean, found[1], arg(0)), (variance, found[2], (1.0 / arg(0).pow(2) - epsilon).max(0))]
+    let count = (shape[0] * shape[2..].iter().product::<usize>()) as f64;
+    let correction = if is_unbiased && count > 1.0 { count / (count - 1.0) } else { 1.0 };
+    let own_variance = (1.0 / arg(0).pow(2) - epsilon).max(0);
+    for (running, statistic, expr, factor) in
+        [(mean, found[1], arg(0), 1.0), (variance, found[2], own_variance, correction)]
     {
         let Type { dtype, shape } = node.ty(running);
         let new = node.widened(running, |node, old| {
             let statistic = node.reshaped(statistic, &shape)?;
             let own = node.map(expr, &[statistic])?;
             of_batch.push(node.cast(own, dtype)?);
-            node.map((arg(0) * momentum + arg(1) * (1.0 - momentum)).cast(dtype), &[old, own])
+            node.map((arg(0) * momentum + arg(1) * (factor * (1.0 - momentum))).cast(dtype), &[old, own])
         })?;
         node.update(running, new);
         results.push(new);

@@ -44,7 +44,7 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-pub(crate) use batch_norm::BATCH_NORM;
+pub(crate) use batch_norm::{BATCH_NORM, UNBIASED_VARIANCE};
 pub(crate) use cast::Cast;
 pub(crate) use concat::Concat;
 pub(crate) use control::Control;

@@ -15,7 +15,8 @@ use indexmap::IndexSet;
 use prost::Message;
 
 use self::recipe::Recipe;
-use crate::onnx::proto::{KeyValue, metadata};
+use crate::onnx::proto::{KeyValue, NodeProto, metadata};
+use crate::ops::UNBIASED_VARIANCE;
 use crate::{Array, Model, Result};
 
 /// The key under which a model that has been untied lists its parameters, one a line.
@@ -102,7 +103,7 @@ impl Trainable {
             Some(export) => export.for_training(&stored, &mut parameters.doubts),
             None => stored.clone(),
         };
-        Ok(Self { stored, running, parameters })
+        Ok(Self { stored, running: with_unbiased_variances(running), parameters })
     }
 
     /// The model with these weights. If it no longer matches its exporter's record, it gets one of its own.
@@ -116,6 +117,19 @@ impl Trainable {
         let entry = KeyValue { key: PARAMETERS_KEY.into(), value: Vec::from_iter(names).join("\n") };
         model.edited(|contents| contents.graph.metadata_props.push(entry.encode_to_vec().into()))
     }
+}
+
+/// PyTorch's batch norms keep the unbiased variance, which ONNX cannot say.
+fn with_unbiased_variances(model: Model) -> Model {
+    let is_norm = |node: &NodeProto| node.op_type == "BatchNormalization";
+    if model.0.header.producer_name != "pytorch" || !model.0.nodes.iter().any(is_norm) {
+        return model;
+    }
+    model.edited(|contents| {
+        for node in contents.nodes.iter_mut().filter(|node| is_norm(node)) {
+            *node = node.clone().with_int(UNBIASED_VARIANCE, 1);
+        }
+    })
 }
 
 fn listed_parameters(model: &Model) -> Option<IndexSet<String>> {

@@ -16,6 +16,8 @@ pub(super) struct Recipe {
     pub is_expanded: bool,
     /// Only some of its elements were taken, by the operation of this name.
     pub part: Option<String>,
+    /// That part is rows of a table, in any order.
+    pub is_looked_up: bool,
     /// PyTorch's names of element-wise operations, in order.
     pub functions: Vec<String>,
 }

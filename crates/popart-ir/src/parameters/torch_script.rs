@@ -128,7 +128,7 @@ impl<'a> Names<'a> {
                 && named.find(|_| true) == first
         };
         let mut candidates: Vec<_> = self.model.0.initializers.iter().filter(is_candidate).collect();
-        if candidates.is_empty() || values.find(|value| Some(value) != first).is_none() {
+        if candidates.is_empty() || is_fill(values) {
             return Vec::new();
         }
         let original = transposed(values);
@@ -139,8 +139,11 @@ impl<'a> Names<'a> {
     /// A layer is known by its bias, or by being alone in its module.
     fn linear(&self, stored: &str) -> Option<Linear<'a>> {
         let &[(product, _)] = self.uses.readers(stored) else { return None };
-        let is_bias =
-            |name: &&String| self.model.0.initializers.contains_key(*name) && name.ends_with("bias");
+        let is_bias = |name: &&String| {
+            self.model.0.initializers.contains_key(*name)
+                && name.ends_with("bias")
+                && self.uses.readers(name).iter().any(|(reader, _)| runs_in_owner(reader, name))
+        };
         let bias = match self.uses.readers(product.output.first()?) {
             [(sum, _)] if sum.op_type == "Add" && module_of(sum) == module_of(product) => {
                 sum.input.iter().find(is_bias)
@@ -162,13 +165,44 @@ impl<'a> Names<'a> {
     /// Whether the layers that have an equal weight are this one again, or copies of it, as their biases show.
     fn is_apart(&self, stored: &String, linear: &Linear<'_>) -> bool {
         let Some(original) = self.originals.get(stored) else { return true };
-        let values_of = |linear: &Linear<'_>| linear.bias.map(|bias| &self.model.0.initializers[bias]);
+        let Some(bias) = linear.bias else { return false };
+        let is_same_or_copy = |other: &String| {
+            other == bias || (self.are_merged(bias, other) && self.are_in_copies(bias, other))
+        };
         let mut equal = self.originals.iter().filter(|(_, kept)| *kept == original);
-        linear.bias.is_some()
-            && equal.all(|(other, _)| {
-                self.linear(other).is_some_and(|other| values_of(&other) == values_of(linear))
-            })
+        equal.all(|(other, _)| self.linear(other).and_then(|other| other.bias).is_some_and(is_same_or_copy))
     }
+
+    fn are_merged(&self, one: &str, other: &str) -> bool {
+        self.originals.get(one).is_some_and(|original| self.originals.get(other) == Some(original))
+    }
+
+    /// Whether two members are in modules that were copied from each other. Equal fills, such as zeros, are no sign.
+    fn are_in_copies(&self, one: &str, other: &str) -> bool {
+        let shared = one.rsplit('.').zip(other.rsplit('.')).take_while(|(one, other)| one == other);
+        let ending: usize = shared.map(|(part, _)| part.len() + 1).sum();
+        let [one, other] = [one, other].map(|name| &name[..name.len().saturating_sub(ending)]);
+        let has_twin = |name: &&String| {
+            let member = name.strip_prefix(one).filter(|member| member.starts_with('.'));
+            member.is_some_and(|member| self.are_merged(name, &format!("{other}{member}")))
+        };
+        self.originals.keys().filter(has_twin).any(|name| !is_fill(&self.model.0.initializers[name]))
+    }
+}
+
+fn is_fill(values: &Array) -> bool {
+    let first = values.find(|_| true);
+    values.find(|value| Some(value) != first).is_none()
+}
+
+/// Whether a node ran in the module that has `member`, as far as its name tells. Code that reaches into a layer from
+/// outside may have done anything to the weight.
+fn runs_in_owner(node: &NodeProto, member: &str) -> bool {
+    let (Some(path), Some(owner)) = (module_of(node), member.rsplit('.').nth(1)) else { return true };
+    // A module's later runs are numbered, as in `/fc_1`.
+    let is_run =
+        |rest: &str| rest.is_empty() || rest.strip_prefix('_').is_some_and(|run| run.parse::<u32>().is_ok());
+    path.split(['/', '.']).any(|part| part.strip_prefix(owner).is_some_and(is_run))
 }
 
 /// The path of the module that a node is in, such as `/layers.0/linear1`.

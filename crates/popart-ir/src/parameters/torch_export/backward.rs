@@ -17,6 +17,7 @@ impl Export {
     /// `model` as it runs while training. It is not for saving, since it has operators of PopART's.
     pub(in crate::parameters) fn for_training(&self, model: &Model, doubts: &mut Vec<Doubt>) -> Model {
         let reading = Reading::new(self, model, &model.0.nodes);
+        doubts.extend(reading.doubt_hidden_stops());
         let mut nodes = Vec::new();
         for (node, call) in model.0.nodes.iter().zip(&reading.calls) {
             let mut node = node.clone();
@@ -35,6 +36,7 @@ impl Export {
                     node.input[position] = detached;
                 }
             }
+            let is_learned = node.output.iter().any(|output| reading.learned.contains(&**output));
             match (&*node.op_type, &node.input[..], &node.output[..]) {
                 ("Identity", [input], [output]) if call.operator == "detach" => {
                     nodes.push(detach(input, output))
@@ -44,6 +46,14 @@ impl Export {
                 }
                 ("Gather", [_, _], [_]) if let Some(padding) = padding_index(call) => {
                     nodes.extend(without_gradient_for(padding, node));
+                }
+                ("Max" | "Min", [_, _], [_]) if is_learned && call.operator.starts_with("clamp") => {
+                    nodes.extend(bound_that_loses_ties(&node));
+                }
+                ("Clip", [_, _, _], [_])
+                    if is_learned && ["maximum", "minimum"].contains(&&*call.operator) =>
+                {
+                    nodes.extend(bound_that_shares_ties(node, call));
                 }
                 _ => nodes.push(node),
             }
@@ -78,6 +88,29 @@ impl Reading<'_> {
 
 fn detach(input: &str, output: &str) -> NodeProto {
     NodeProto { domain: GRAPHCORE.into(), ..NodeProto::new("Detach", &[input], output) }
+}
+
+/// At a tie, `clamp` gives all of the gradient to its input, whereas Max and Min give half to the bound.
+fn bound_that_loses_ties(node: &NodeProto) -> [NodeProto; 2] {
+    let (input, bound, result) = (&*node.input[0], &*node.input[1], &*node.output[0]);
+    let is_beyond = format!("{result}/is_beyond");
+    let comparison = if node.op_type == "Max" { "Less" } else { "Greater" };
+    [
+        NodeProto::new(comparison, &[input, bound], &is_beyond),
+        NodeProto::new("Where", &[&is_beyond, bound, input], result),
+    ]
+}
+
+/// Takes a `maximum` or `minimum` back out of the Clip that the exporter has joined it into.
+fn bound_that_shares_ties(mut clip: NodeProto, call: &Call) -> Vec<NodeProto> {
+    let (operator, position) = if call.operator == "maximum" { ("Max", 1) } else { ("Min", 2) };
+    let bound = std::mem::take(&mut clip.input[position]);
+    if bound.is_empty() {
+        return vec![clip];
+    }
+    let clipped = format!("{}/clipped", clip.output[0]);
+    let result = std::mem::replace(&mut clip.output[0], clipped.clone());
+    vec![clip, NodeProto::new(operator, &[&clipped, &bound], &result)]
 }
 
 fn padding_index(call: &Call) -> Option<i64> {

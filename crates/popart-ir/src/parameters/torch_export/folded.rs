@@ -1,12 +1,20 @@
 //! What a folded tensor was made of. The file names the operations that went into it, but not their order or settings.
 
+use poplar_sim::ndarray::Axis;
+
 use super::Reading;
-use super::record::{Call, stem};
-use crate::parameters::recipe::{Recipe, is_function, takes_number};
-use crate::parameters::untie::Meaning;
+use super::arguments::{Argument, argument};
+use super::record::{Call, Member, stem};
+use crate::Array;
+use crate::parameters::recipe::{Recipe, is_function, takes_number, transposed};
+use crate::parameters::untie::{Findings, Meaning};
 
 pub(super) const FOLDED: &str = "was computed from a parameter when the model was exported";
 pub(super) const MERGED: &str = "stands for several equal tensors, which the file does not tell apart";
+const PADDED: &str =
+    "holds rows of an embedding, and the file does not tell if its row of zeros is the padding_idx";
+const TURNED: &str =
+    "may be used transposed, which the file does not show since that leaves its values as they are";
 
 /// Operations that give their argument back, so that the exporter drops them.
 const COPIES: [&str; 6] = ["clone", "alias", "_to_copy", "contiguous", "lift_fresh_copy", "dropout"];
@@ -26,6 +34,24 @@ pub(super) fn is_made_from_nothing(name: &str) -> bool {
     MAKERS.contains(&stem.trim_end_matches("_default").trim_end_matches("_like"))
 }
 
+/// The file does not tell which rows a folded lookup took, or in what order. So they do not get the table's name.
+pub(super) fn name_looked_up_rows(findings: &mut Findings) {
+    for meaning in findings.meanings.values() {
+        if let Meaning::Parameter(table, Recipe { is_looked_up: true, .. }) = meaning
+            && !findings.renamed.contains_key(table)
+        {
+            let rows = format!("{table}/rows");
+            findings.aliases.push((table.clone(), rows.clone()));
+            findings.renamed.insert(table.clone(), rows);
+        }
+    }
+}
+
+fn has_row_of_zeros(values: &Array) -> bool {
+    let Some(last) = values.shape().len().checked_sub(1) else { return false };
+    values.to_f64().lanes(Axis(last)).into_iter().any(|row| row.iter().all(|&value| value == 0.0))
+}
+
 impl Reading<'_> {
     /// The parameters whose values went into an initializer.
     pub(super) fn ingredients(&self, stored: &str) -> Vec<String> {
@@ -42,6 +68,10 @@ impl Reading<'_> {
         match &self.ingredients(stored)[..] {
             [] => Meaning::Constant,
             [parameter] if let Some(recipe) = self.recipe(stored, parameter) => {
+                if recipe.is_looked_up && self.model.0.initializers.get(stored).is_some_and(has_row_of_zeros)
+                {
+                    return Meaning::Unclear(vec![parameter.clone()], PADDED);
+                }
                 Meaning::Parameter(parameter.clone(), recipe)
             }
             parameters => Meaning::Unclear(parameters.to_vec(), FOLDED),
@@ -64,7 +94,10 @@ impl Reading<'_> {
                 turn if TRANSPOSES.contains(&turn) && !recipe.is_transposed => recipe.is_transposed = true,
                 "expand" => recipe.is_expanded = true,
                 "slice" | "select" => recipe.part = Some(stored.into()),
-                "embedding" if counts_up => recipe.part = Some(stored.into()),
+                "embedding" if counts_up => {
+                    recipe.part = Some(stored.into());
+                    recipe.is_looked_up = true;
+                }
                 function if is_function(function) || takes_number(function) => {
                     recipe.functions.push(function.into())
                 }
@@ -79,8 +112,10 @@ impl Reading<'_> {
         };
         // Without a number among the ingredients, both operands came from the parameter.
         let numbers = recipe.functions.iter().filter(|function| takes_number(function)).count();
-        let has_number =
-            !rearranges && others().any(|name| ["val", "scalar_tensor_default"].contains(&stem(name)));
+        // A `val` may also be the setting of a rearrangement.
+        let is_number =
+            |name: &str| stem(name) == "scalar_tensor_default" || (stem(name) == "val" && !rearranges);
+        let has_number = others().any(is_number);
         let has_table = others()
             .any(|name| is_made_from_nothing(name) && stem(name) != "val" && !name.starts_with("scalar"));
         let is_understood = is_in_order && (numbers == 0 || (numbers == 1 && has_number && !has_table));
@@ -110,10 +145,35 @@ impl Reading<'_> {
                 Meaning::Unclear(Vec::new(), MERGED)
             };
         }
-        let has_buffers = own.iter().any(|member| !member.is_parameter);
-        let twin = (!has_buffers).then(|| self.twin(lost, stored, call)).flatten();
+        if self.is_parameter(stored) && only_moves(lost) && self.may_be_turned(lost, stored) {
+            return Meaning::Unclear(ingredients, TURNED);
+        }
+        let may_be_buffer = own.iter().any(|member| !member.is_parameter && !self.is_unlike(member, stored));
+        let twin = (!may_be_buffer).then(|| self.twin(lost, stored, call)).flatten();
         twin.unwrap_or_else(|| {
             Meaning::Unclear(ingredients.into_iter().chain(own_parameters()).collect(), MERGED)
+        })
+    }
+
+    /// Whether a transpose is, or may be hidden behind, the value `lost` that equals the parameter `stored`.
+    fn may_be_turned(&self, lost: &str, stored: &str) -> bool {
+        let values = &self.model.0.initializers[stored];
+        let is_square = matches!(values.shape(), [rows, columns] if rows == columns);
+        let is_symmetric = || is_square && transposed(values).as_ref() == Some(values);
+        values.len() > 1 && (TRANSPOSES.contains(&stem(lost)) || is_symmetric())
+    }
+
+    /// Whether the file shows a buffer's values, and `stored` is no arrangement of them.
+    fn is_unlike(&self, buffer: &Member, stored: &str) -> bool {
+        let is_buffer = |name: &str| matches!(self.export.signature.get(name), Some(Some(member)) if member.name == buffer.name);
+        let shown = self.calls().find_map(|(node, call)| {
+            let takes_it = |&at: &usize| matches!(argument(call, node, at), Some(Argument::Value(name, _)) if is_buffer(name));
+            self.model.0.initializers.get(&node.input[(0..node.input.len()).find(takes_it)?])
+        });
+        let stored = &self.model.0.initializers[stored];
+        let first = stored.find(|_| true);
+        shown.is_some_and(|values| {
+            values.len() != stored.len() && values.find(|value| Some(value) == first).is_none()
         })
     }
 

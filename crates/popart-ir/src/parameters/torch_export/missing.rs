@@ -25,8 +25,8 @@ impl Reading<'_> {
         let found: FxHashSet<_> =
             findings.meanings.values().flat_map(Meaning::parameters).cloned().chain(restored).collect();
         let ran: FxHashSet<_> = self.calls().map(|(_, call)| &*call.module).collect();
-        let has_lost_anything =
-            self.calls().any(|(_, call)| call.references().any(|name| self.is_lost(name)));
+        let takes_lost = self.calls().any(|(_, call)| call.references().any(|name| self.is_lost(name)));
+        let has_lost_anything = takes_lost || self.lost_outputs().next().is_some();
         let has_lost_work = self.has_lost_work();
         for name in self.parameter_names() {
             let is_of_a_layer = name.ends_with("weight") || name.ends_with("bias");
@@ -36,7 +36,7 @@ impl Reading<'_> {
                 has_lost_work
             };
             let problem = if found.contains(name) {
-                self.may_be_dropped(name).then_some(DROPPED)
+                self.may_be_dropped(name, findings).then_some(DROPPED)
             } else if let Some(tied) = self.tied_to(name) {
                 findings.aliases.push((name.into(), tied.into()));
                 None
@@ -112,19 +112,30 @@ impl Reading<'_> {
     }
 
     /// Whether it is a 0 or a 1, and some operation is gone that such a number would make pointless.
-    fn may_be_dropped(&self, name: &str) -> bool {
-        let scalar = self.model.0.initializers.get(name).filter(|values| values.shape().is_empty());
-        let operators = match scalar.and_then(|values| values.find(|_| true)) {
-            Some(0.0) => ["add", "sub"],
-            Some(1.0) => ["mul", "div"],
-            _ => return false,
-        };
-        self.lost_results().any(|lost| operators.contains(&stem(lost)))
+    fn may_be_dropped(&self, name: &str, findings: &Findings) -> bool {
+        let uses = findings.meanings.iter().filter(|(_, meaning)| meaning.parameters() == [name]);
+        let mut stored =
+            uses.map(|(slot, _)| &self.model.0.initializers[&self.nodes[slot.node].input[slot.position]]);
+        // A function such as `exp` or `log` turns either number into the other.
+        let is_neutral = |number: f64| number == 0.0 || number == 1.0;
+        stored.any(|values| values.shape().is_empty() && values.find(is_neutral).is_some())
+            && self.lost_results().any(|lost| ["add", "sub", "mul", "div"].contains(&stem(lost)))
     }
 
-    /// The lost values that a node still takes something computed for.
+    /// The program's outputs whose own calls are gone. An earlier result has been given the name of each.
+    fn lost_outputs(&self) -> impl Iterator<Item = &str> {
+        let is_kept = |name: &str| {
+            // One of a call's several results never has a node of its own.
+            stem(name) == "getitem"
+                || self.export.signature.contains_key(name)
+                || self.calls().any(|(_, call)| call.name == name)
+        };
+        self.export.outputs.iter().map(String::as_str).filter(move |name| !is_kept(name))
+    }
+
+    /// The lost values for which a node or an output still takes something computed.
     fn lost_results(&self) -> impl Iterator<Item = &str> {
-        self.calls().flat_map(move |(node, call)| {
+        let taken = self.calls().flat_map(move |(node, call)| {
             let learned = node.input.iter().filter(|input| self.learned.contains(&***input));
             let is_named =
                 |input: &String| call.references().any(|name| Some(name) == self.result_name(input));
@@ -132,18 +143,20 @@ impl Reading<'_> {
             let takes_unnamed = learned.clone().any(|input| !is_named(input) && !is_own(input));
             let takes_twice = node.input.len() == 2 && node.input[0] == node.input[1] && learned.count() == 2;
             call.references().filter(move |name| self.is_lost(name) && (takes_unnamed || takes_twice))
-        })
+        });
+        taken.chain(self.lost_outputs())
     }
 
     /// Whether a whole layer may be gone.
     fn has_lost_work(&self) -> bool {
         let is_fused = self.calls().any(|(_, call)| call.rules.contains("Fuse"));
         let is_computation = |lost: &str| !only_moves(lost) && !is_made_from_nothing(lost);
-        is_fused || self.lost_results().any(is_computation) || self.has_shared_results()
+        is_fused || self.lost_results().any(is_computation) || !self.shared_results().is_empty()
     }
 
-    /// Whether some result has more users than the program gave it, since it stands for an equal one too.
-    fn has_shared_results(&self) -> bool {
+    /// The results that have more users than the program gave them, since each stands for an equal one too. Each
+    /// comes with the names of its users.
+    pub(super) fn shared_results(&self) -> Vec<(&str, FxHashSet<&str>)> {
         let mut users = FxHashMap::<_, FxHashSet<_>>::default();
         for (node, call) in self.calls() {
             for (position, input) in node.input.iter().enumerate() {
@@ -156,9 +169,10 @@ impl Reading<'_> {
                     _ if is_named => &call.name,
                     _ => call.references().find(|name| self.is_lost(name)).unwrap_or(&call.name),
                 };
-                users.entry((&producer.name, producer.users)).or_default().insert(user);
+                users.entry((&*producer.name, producer.users)).or_default().insert(user);
             }
         }
-        users.iter().any(|((_, expected), found)| found.len() > *expected)
+        let shared = users.into_iter().filter(|((_, expected), found)| found.len() > *expected);
+        shared.map(|((name, _), found)| (name, found)).collect()
     }
 }

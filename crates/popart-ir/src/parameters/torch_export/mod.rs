@@ -8,6 +8,7 @@ mod backward;
 mod folded;
 mod missing;
 mod record;
+mod stops;
 
 use std::sync::Arc;
 
@@ -29,6 +30,7 @@ const UNPLACED: &str = "is used in a way that the file does not show";
 
 pub(super) struct Export {
     signature: IndexMap<String, Option<Member>>,
+    outputs: Vec<String>,
     folded_from: FxHashMap<String, Vec<String>>,
 }
 
@@ -37,7 +39,7 @@ impl Export {
         let graph = &model.0.graph;
         let has_calls = graph.node.iter().any(|node| Call::of(node).is_some());
         let signature = record::signature(graph).filter(|_| has_calls)?;
-        Some(Self { signature, folded_from: record::folded_from(graph) })
+        Some(Self { signature, outputs: record::outputs(graph), folded_from: record::folded_from(graph) })
     }
 
     pub(super) fn findings(&self, model: &Model) -> Findings {
@@ -156,6 +158,7 @@ impl<'a> Reading<'a> {
         findings.biases = (0..self.nodes.len()).filter_map(|node| self.dropped_bias(node)).collect();
         self.doubt_unplaced(&mut findings);
         self.account_for_missing(&mut findings);
+        folded::name_looked_up_rows(&mut findings);
         findings
     }
 

@@ -6,6 +6,8 @@ use rustc_hash::FxHashMap;
 
 use crate::onnx::proto::{GraphProto, NodeProto, ValueInfoProto, metadata};
 
+const SIGNATURE_KEY: &str = "pkg.torch.export.ExportedProgram.graph_signature";
+
 /// A parameter, buffer or constant of the module.
 pub(super) struct Member {
     /// As in the state dict.
@@ -15,7 +17,7 @@ pub(super) struct Member {
 
 /// The program's inputs, by the names that its calls use. The user's own inputs have no member.
 pub(super) fn signature(graph: &GraphProto) -> Option<IndexMap<String, Option<Member>>> {
-    let text = metadata(&graph.metadata_props, "pkg.torch.export.ExportedProgram.graph_signature")?;
+    let text = metadata(&graph.metadata_props, SIGNATURE_KEY)?;
     let (inputs, _) = text.split_once("# inputs")?.1.split_once("# outputs")?;
     let entry = |line: &str| {
         let (placeholder, kind) = line.split_once(": ")?;
@@ -23,6 +25,12 @@ pub(super) fn signature(graph: &GraphProto) -> Option<IndexMap<String, Option<Me
         Some((placeholder.to_owned(), quoted(kind).first().map(member)))
     };
     Some(inputs.lines().filter_map(entry).collect())
+}
+
+/// The names of the values that the program returns.
+pub(super) fn outputs(graph: &GraphProto) -> Vec<String> {
+    let text = metadata(&graph.metadata_props, SIGNATURE_KEY).unwrap_or_default();
+    text.lines().filter_map(|line| line.trim().strip_suffix(": USER_OUTPUT")).map(String::from).collect()
 }
 
 /// For each tensor that was folded, the names of all that went into it.
@@ -48,6 +56,8 @@ pub(super) struct Call {
     pub module: String,
     /// The exporter's rewrites that made the node.
     pub rules: String,
+    /// Python's stack at the call: for each frame, its place and then its line of source.
+    pub stack: String,
 }
 
 impl Call {
@@ -56,7 +66,8 @@ impl Call {
         let scopes = text("pkg.torch.onnx.name_scopes").unwrap_or_default();
         let module = quoted(&scopes).into_iter().nth_back(1).unwrap_or_default().to_owned();
         let rules = text("pkg.onnxscript.rewriter.rule_name").unwrap_or_default();
-        Some(Self { module, rules, ..Self::parse(&text("pkg.torch.onnx.fx_node")?)? })
+        let stack = text("pkg.torch.onnx.stack_trace").unwrap_or_default();
+        Some(Self { module, rules, stack, ..Self::parse(&text("pkg.torch.onnx.fx_node")?)? })
     }
 
     /// Takes a line like `%add : [num_users=1] = call_function[target=torch.ops.aten.add.Tensor](args = (%x, 1), kwargs = {})`.
@@ -78,6 +89,7 @@ impl Call {
             arguments: arguments.chain([keywords]).map(String::from).collect(),
             module: String::new(),
             rules: String::new(),
+            stack: String::new(),
         })
     }
 
@@ -94,6 +106,16 @@ impl Call {
     /// The name of the value at a position, unless a literal is there.
     pub(super) fn reference(&self, position: usize) -> Option<&str> {
         self.argument(position)?.strip_prefix('%')
+    }
+
+    /// Whether it ran under `no_grad` or `autocast`. The exporter runs such a block as code of its own making.
+    pub(super) fn is_in_block(&self) -> bool {
+        self.stack.starts_with("File \"<eval_with_key>") && self.stack.contains(" = torch.ops.")
+    }
+
+    /// The lines of source on its stack that call `detach`.
+    pub(super) fn detaching_lines(&self) -> impl Iterator<Item = &str> {
+        self.stack.lines().filter(|line| line.contains(".detach("))
     }
 
     /// Whether a keyword scales an argument, which the exporter may have done beforehand.
