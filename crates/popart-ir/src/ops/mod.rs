@@ -57,6 +57,7 @@ pub(crate) use identity::{Detach, Identity, IpuCopy};
 pub(crate) use loss::NllOp;
 pub(crate) use matmul::MatMul;
 pub(crate) use norm::Normalize;
+pub(crate) use pool::Pooling;
 use poplar_sim::{Cx, Error, Graph, Result, Target, Tensor};
 use popops::Expr;
 pub(crate) use reduce::Reduce;

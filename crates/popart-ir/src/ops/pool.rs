@@ -70,7 +70,7 @@ fn max_pool(node: &mut Import<'_>) -> Values {
 }
 
 #[derive(Debug)]
-struct Pooling {
+pub(crate) struct Pooling {
     pool: Pool,
     kind: PoolKind,
     /// Whether it also gives the position of each maximum.

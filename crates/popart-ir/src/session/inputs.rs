@@ -52,7 +52,9 @@ pub(super) fn check_fits_half(name: &str, array: &Array, is_mask: bool) -> Resul
     };
     Err(Error::invalid(
         format!("input `{name}`"),
-        format!("holds {value:e}, but runs as f16, which ends at 65504"),
+        format!(
+            "holds {value:e}, but runs as f16, which ends at 65504. `--half-overflow saturate` clamps it"
+        ),
     ))
 }
 

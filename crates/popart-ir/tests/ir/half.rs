@@ -6,7 +6,7 @@ use popart_ir::{Array, Builder, Loss, Optimizer, Session, Training, TrainingSess
 use poplar_sim::{DType, EngineOptions, Rounding};
 use test_device::{error_of, halves, random};
 
-use crate::{assert_close, eval, model_of, named, options, run_with};
+use crate::{assert_close, eval, ints, model_of, named, options, run_with};
 
 const FLOAT: i64 = 1;
 const INT64: i64 = 7;
@@ -103,7 +103,127 @@ fn constants_beyond_its_range_keep_their_values() {
 fn an_input_beyond_its_range_is_refused() {
     let x = [Array::from(arr1(&[250_000.0_f32]))];
     let model = model_of(17, &x, |b| b.op("Sqrt", ["a"]).add()).unwrap();
-    assert!(error_of(run_with(&model, options(2).half(true), &named(&x))).contains("`a`: holds 2.5e5"));
+    let error = error_of(run_with(&model, options(2).half(true), &named(&x)));
+    assert!(error.contains("`a`: holds 2.5e5") && error.contains("--half-overflow saturate"));
+}
+
+fn with_number(b: &mut Builder, operator: &str, x: &str, number: f32) -> String {
+    let number = b.initializer(&format!("{x}/{operator}"), arr0(number));
+    b.op(operator, [x, &number]).add()
+}
+
+#[test]
+fn a_mask_may_be_scaled_shifted_or_compared_before_its_softmax() {
+    let arrays = [Array::from(random(1, &[3, 3]) * 20.0), arr1(&[0.0, f32::MIN, 0.0]).into()];
+    let ways: [fn(&mut Builder) -> String; 3] = [
+        |b| {
+            let masked = b.op("Add", ["a", "b"]).add();
+            with_number(b, "Div", &masked, 4.0)
+        },
+        |b| {
+            let masked = b.op("Add", ["a", "b"]).add();
+            let maximum = b.op("ReduceMax", [&masked]).add();
+            b.op("Sub", [masked, maximum]).add()
+        },
+        |b| {
+            let (is_barred, low) = (with_number(b, "Less", "b", 0.0), b.initializer("low", arr0(-1e4_f32)));
+            b.op("Where", [&is_barred, &low, "a"]).add()
+        },
+    ];
+    for way in ways {
+        let model = model_of(17, &arrays, |b| {
+            let scores = way(b);
+            b.op("Softmax", [scores]).add()
+        });
+        let trapping = options(5).half(true).engine(EngineOptions::default().trap(true));
+        let result =
+            Session::new(model.unwrap(), trapping).unwrap().run(&named(&arrays)).unwrap()[0].1.to_f64();
+        assert_eq!([result[[0, 1]], result[[1, 1]], result[[2, 1]]], [0.0; 3]);
+        assert!((result.sum() - 3.0).abs() < 1e-2);
+    }
+}
+
+#[test]
+fn a_mask_is_refused_where_clamping_it_would_show() {
+    let x = [Array::from(arr1(&[0.0, -1e6_f32]))];
+    let model = model_of(17, &x, |b| {
+        let scores = with_number(b, "Div", "a", 50_000.0);
+        b.op("Softmax", [scores]).add()
+    });
+    assert!(
+        error_of(run_with(&model.unwrap(), options(2).half(true), &named(&x))).contains("`a`: holds -1e6")
+    );
+}
+
+#[test]
+fn tiny_probabilities_have_finite_logarithms() {
+    assert_alike(&[array![[30.0_f32, 0.0, 29.0]].into()], |b| {
+        let probabilities = b.op("Softmax", ["a"]).add();
+        let logarithms = b.op("Log", [&probabilities]).add();
+        b.op("Mul", [probabilities, logarithms]).add()
+    });
+}
+
+#[test]
+fn tiny_inputs_have_finite_logarithms() {
+    assert_alike(&[arr1(&[1e-9_f32, 1.0001]).into()], |b| b.op("Log", ["a"]).add());
+}
+
+#[test]
+fn a_generalized_mean_of_tiny_numbers_has_finite_gradients() {
+    let x = Array::from(array![[[-1.0_f32, -2.0], [0.5, 1.0]]]);
+    let model = model_of(17, std::slice::from_ref(&x), |b| {
+        let [gain, least] =
+            [("gain", 1.5_f32), ("least", 1e-6)].map(|(name, x)| b.initializer(name, arr0(x)));
+        let scaled = b.op("Mul", ["a", &gain]).add();
+        let positive = b.op("Clip", [scaled, least]).add();
+        let cubes = with_number(b, "Pow", &positive, 3.0);
+        let means = b.op("AveragePool", [cubes]).attribute("kernel_shape", vec![2_i64]).add();
+        with_number(b, "Pow", &means, 1.0 / 3.0)
+    });
+    let inputs = [("a", x), ("labels", array![[[1.0_f32], [1.0]]].into())];
+    let [single, half] = [false, true].map(|half| {
+        let training = Training::new(Loss::mean_squared_error("labels"), Optimizer::sgd(0.1));
+        let mut session =
+            TrainingSession::new(model.as_ref().unwrap().clone(), training, options(2).half(half)).unwrap();
+        (0..3).map(|_| session.step(&inputs).unwrap()[0].1.to_f64().sum()).last().unwrap()
+    });
+    assert!((single - half).abs() < 2e-3, "{half} is not {single}");
+}
+
+#[test]
+fn a_row_of_zeros_is_normalized_to_zeros() {
+    assert_alike(&[array![[0.0_f32, 0.0], [1.0, 2.0]].into()], |b| {
+        let lengths = b.op("ReduceL2", ["a"]).attribute("axes", vec![1_i64]).add();
+        let (guarded, shape) = (with_number(b, "Max", &lengths, 1e-12), ints(b, "shape", &[2, 2]));
+        let divisors = b.op("Expand", [guarded, shape]).add();
+        b.op("Div", ["a", &divisors]).add()
+    });
+}
+
+#[test]
+fn tiny_elements_of_a_constant_keep_their_values() {
+    for (operator, x) in [("Mul", 6e4_f32), ("Div", 1e-4)] {
+        let [single, half] = both(&[arr1(&[x, 1.0]).into()], |b| {
+            let factors = b.initializer("factors", arr1(&[1e-8_f32, 1.0]));
+            b.op(operator, ["a", &factors]).add()
+        });
+        assert!((half.to_f64()[0] / single.to_f64()[0] - 1.0).abs() < 2e-3);
+    }
+}
+
+#[test]
+fn differences_from_a_large_offset_keep_their_digits() {
+    assert_alike(&[arr1(&[2021.0_f32, 2019.3]).into()], |b| with_number(b, "Sub", "a", 2020.5));
+}
+
+#[test]
+fn angles_from_a_long_product_of_inputs_keep_their_digits() {
+    assert_alike(&[random(1, &[4, 12]).into()], |b| {
+        let frequencies = b.initializer("frequencies", random(2, &[12, 16]) * 60.0);
+        let angles = b.op("MatMul", ["a", &frequencies]).add();
+        b.op("Sin", [angles]).add()
+    });
 }
 
 #[test]

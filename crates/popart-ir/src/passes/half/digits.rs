@@ -1,10 +1,11 @@
-//! Positions and angles, which need more than f16's three digits.
+//! Positions, angles and numbers around a large offset, which need more than f16's three digits.
 
 use poplar_sim::DType;
 use rustc_hash::FxHashSet;
 
+use super::range::is_far_from_zero;
 use crate::ir::{Ir, NodeId, ValueId};
-use crate::ops::Control;
+use crate::ops::{Control, Elementwise};
 
 /// A product with no more terms than this is a table of angles rather than a layer.
 const FEW_TERMS: f64 = 8.0;
@@ -48,19 +49,35 @@ pub(super) fn counting(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<NodeId> {
     nodes
 }
 
-/// Each sine, cosine or remainder, and the nodes before it as far back as a layer, whose result is rounded anyway.
-pub(super) fn angles(ir: &Ir, schedule: &[NodeId], plain: &FxHashSet<ValueId>) -> FxHashSet<NodeId> {
-    let mut angles = FxHashSet::<ValueId>::default();
+/// Each node that magnifies rounding errors, and those before it as far back as a layer whose operands are rounded
+/// anyway. These are sines, cosines and remainders, and a logarithm or a large shift of what no layer has computed.
+pub(super) fn sensitive(
+    ir: &Ir,
+    schedule: &[NodeId],
+    scores: &FxHashSet<ValueId>,
+    plain: &FxHashSet<ValueId>,
+) -> FxHashSet<NodeId> {
+    let can_be_exact = |&&id: &&NodeId| {
+        let has_plain_operands = ir[id].inputs().iter().all(|input| plain.contains(input));
+        !is_layer(ir, id) || (has_plain_operands && ir[id].downcast::<Control>().is_none())
+    };
+    let magnifies_plain = |id: NodeId| {
+        let (node, result) = (&ir[id], ir[id].outputs()[0]);
+        let is_shift = matches!(node.downcast(), Some(Elementwise::Add | Elementwise::Sub))
+            && node.inputs().iter().any(|&input| is_far_from_zero(ir, input));
+        (is_shift || node.op.kind() == "Log") && plain.contains(&result) && !scores.contains(&result)
+    };
+    let mut exact = FxHashSet::<ValueId>::default();
     let mut nodes = FxHashSet::default();
-    for &id in schedule.iter().rev().filter(|&&id| !is_layer(ir, id)) {
+    for &id in schedule.iter().rev().filter(can_be_exact) {
         let node = &ir[id];
         let is_periodic = node.op.expr(node.inputs().len()).is_some_and(|expr| expr.is_periodic());
-        let makes_angle = node.outputs().iter().any(|output| angles.contains(output));
+        let must_be_exact = node.outputs().iter().any(|output| exact.contains(output));
         // Without something exact of its own, a node would only lead back along the layers' results.
         let can_gain = node.inputs().iter().any(|input| plain.contains(input));
-        if is_periodic || (makes_angle && can_gain) {
+        if is_periodic || magnifies_plain(id) || (must_be_exact && can_gain) {
             nodes.insert(id);
-            angles.extend(node.inputs().iter().filter(|&&input| ir[input].ty.dtype == DType::F32));
+            exact.extend(node.inputs().iter().filter(|&&input| ir[input].ty.dtype == DType::F32));
         }
     }
     nodes

@@ -2,6 +2,7 @@
 
 mod digits;
 mod masks;
+mod poles;
 mod range;
 mod statistics;
 
@@ -27,10 +28,12 @@ fn convert(ir: &mut Ir, narrows: bool, is_body: bool) -> Result<()> {
     let schedule = ir.schedule();
     let scores = masks::scores(ir, &schedule);
     let plain = digits::plain_values(ir, &schedule);
-    let additions = masks::additions(ir, &schedule, &scores, &plain);
+    let clampable = masks::clampable(ir, &schedule);
+    let additions = masks::additions(ir, &schedule, &clampable, &plain);
     if narrows {
         let wide = Wide::find(ir, &schedule, &scores, &plain, is_body);
-        Narrowing { ir, wide, scores: &scores, twins: FxHashMap::default() }.run(&schedule)?;
+        Narrowing { ir, wide, scores: &scores, clampable: &clampable, twins: FxHashMap::default() }
+            .run(&schedule)?;
     }
     if narrows && is_body {
         narrow_results(ir)?;
@@ -54,11 +57,11 @@ impl Wide {
         is_body: bool,
     ) -> Self {
         let extremes = range::extremes(ir, schedule, scores, plain);
-        let mut nodes = digits::angles(ir, schedule, plain);
-        let angles = nodes.iter().flat_map(|&node| ir[node].inputs()).copied();
+        let mut nodes = digits::sensitive(ir, schedule, scores, plain);
+        let operands = nodes.iter().flat_map(|&node| ir[node].inputs()).copied();
         // A body's inputs have the types of its results, and a constant has a twin in each type.
         let mut sources: FxHashSet<_> =
-            angles.filter(|&angle| !is_body && ir.constant(angle).is_none()).collect();
+            operands.filter(|&operand| !is_body && ir.constant(operand).is_none()).collect();
         let is_clamped_mask = |value: &ValueId| scores.contains(value) && ir.constant(*value).is_some();
         sources.extend(extremes.values.keys().filter(|value| !is_clamped_mask(value)));
         let is_summed_up =
@@ -66,6 +69,8 @@ impl Wide {
         sources.extend(ir.value_ids().filter(is_summed_up));
 
         nodes.extend(extremes.nodes);
+        nodes.extend(range::tiny_factors(ir, schedule));
+        nodes.extend(poles::approaches(ir, schedule));
         nodes.extend(digits::counting(ir, schedule));
         nodes.extend(statistics::statistics(ir, schedule));
         nodes.extend(masks::infinite_masks(ir, schedule));
@@ -78,6 +83,7 @@ struct Narrowing<'a> {
     ir: &'a mut Ir,
     wide: Wide,
     scores: &'a FxHashSet<ValueId>,
+    clampable: &'a FxHashSet<ValueId>,
     /// Each value in the precision that it does not have itself.
     twins: FxHashMap<ValueId, ValueId>,
 }
@@ -115,7 +121,7 @@ impl Narrowing<'_> {
             self.twins.insert(source, ir.add_constant(&name, values));
         }
         let is_softmax = |&user: &NodeId| ir[user].downcast::<Softmax>().is_some();
-        let is_mask = self.scores.contains(&source) && !ir.consumers(source).iter().any(is_softmax);
+        let is_mask = self.clampable.contains(&source) && !ir.consumers(source).iter().any(is_softmax);
         if is_mask && matches!(ir[source].origin, Origin::Input) {
             ir.mask_inputs.push(source);
         }

@@ -29,6 +29,27 @@ fn largest(values: &Data) -> f64 {
     f32::from_bits(finite.max().unwrap_or(0)).into()
 }
 
+/// Whether a constant is so large that f16 would have no fractions left of a difference from it.
+pub(super) fn is_far_from_zero(ir: &Ir, value: ValueId) -> bool {
+    ir[value].ty.dtype == DType::F32
+        && ir.constant(value).is_some_and(|values| largest(values) > *ORDINARY.end())
+}
+
+/// The nodes that multiply or divide by a constant of which f16 would lose some elements, however large the rest are.
+pub(super) fn tiny_factors(ir: &Ir, schedule: &[NodeId]) -> Vec<NodeId> {
+    /// Below this, f16 has less than two digits.
+    const LEAST: f32 = 1.0 / 262_144.0;
+    let has_tiny = |values: &Data| {
+        let stored = values.as_splat().as_ref().unwrap_or(values).to_vec::<f32>();
+        stored.is_ok_and(|values| values.iter().any(|&value| value != 0.0 && value.abs() < LEAST))
+    };
+    let takes_tiny = |&id: &NodeId| {
+        matches!(ir[id].downcast(), Some(Elementwise::Mul | Elementwise::Div))
+            && ir[id].inputs().iter().filter_map(|&input| ir.constant(input)).any(has_tiny)
+    };
+    schedule.iter().copied().filter(takes_tiny).collect()
+}
+
 /// A mask goes no further than the node that applies it to `scores`. `plain` values come from no large product.
 pub(super) fn extremes(
     ir: &Ir,
