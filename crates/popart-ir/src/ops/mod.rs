@@ -44,7 +44,7 @@ mod sum;
 mod transpose;
 mod window;
 
-pub(crate) use batch_norm::BATCH_NORM;
+pub(crate) use batch_norm::{BATCH_NORM, UNBIASED_VARIANCE};
 pub(crate) use cast::Cast;
 pub(crate) use collective::{AllGather, AllReduce, Member, Shared};
 pub(crate) use concat::Concat;
@@ -61,6 +61,7 @@ pub(crate) use indexing::Offset;
 pub(crate) use loss::NllOp;
 pub(crate) use matmul::MatMul;
 pub(crate) use norm::Normalize;
+pub(crate) use pool::Pooling;
 use poplar_sim::{Graph, Result, Target, Tensor};
 pub(crate) use random::Random;
 pub(crate) use reduce::Reduce;
