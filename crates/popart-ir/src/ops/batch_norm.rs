@@ -92,7 +92,8 @@ fn by_batch(
     let inputs = [x, as_list(scale)?, as_list(bias)?];
     let found = by_channel(node, "BatchNorm", Norm::batch(), inputs)?;
     let (mut results, mut of_batch) = (vec![found[0]], Vec::new());
-    let count = (shape[0] * shape[2..].iter().product::<usize>()) as f64;
+    // Each part of a batch has its own statistics.
+    let count = (shape[0].div_ceil(node.parts()) * shape[2..].iter().product::<usize>()) as f64;
     let correction = if is_unbiased && count > 1.0 { count / (count - 1.0) } else { 1.0 };
     let own_variance = (1.0 / arg(0).pow(2) - epsilon).max(0);
     for (running, statistic, expr, factor) in

@@ -15,6 +15,7 @@ pub(crate) fn import(
     given: &[(&str, Array)],
     weights: Option<&IndexSet<String>>,
     mode: VirtualGraphMode,
+    parts: usize,
 ) -> Result<(Ir, Names)> {
     let (mut ir, mut names) = (Ir::default(), Names::default());
     for (input, shape) in model.inputs().iter().zip(shapes) {
@@ -35,7 +36,7 @@ pub(crate) fn import(
         names.insert(name, ir.add_value(name, ty, origin(values)));
     }
     let placement = (mode != VirtualGraphMode::Off).then_some(model.0.placement);
-    let settings = Settings { opset: model.0.opset, placement, is_training: weights.is_some(), given };
+    let settings = Settings { opset: model.0.opset, placement, is_training: weights.is_some(), parts, given };
     let names = import_nodes(&mut ir, names, &model.0.nodes, settings)?;
     for output in model.outputs() {
         ensure!(

@@ -100,7 +100,9 @@ impl<'a> Job<'a> {
         };
         let given = self.given.iter().map(first_part).collect::<Result<Vec<_>>>()?;
         let changing = self.weights.map(|weights| &weights.names);
-        let (mut ir, mut names) = import(model, &shapes, &given, changing, options.virtual_graph_mode)?;
+        let parts = if self.is_for_one_part { 1 } else { options.parts() };
+        let (mut ir, mut names) =
+            import(model, &shapes, &given, changing, options.virtual_graph_mode, parts)?;
         roots::add(&mut ir, &mut names, model, options, &given)?;
 
         let added =

@@ -87,6 +87,11 @@ impl<'a> Import<'a> {
         self.proto
     }
 
+    /// Into how many parts the batch will be cut.
+    pub(crate) fn parts(&self) -> usize {
+        self.scope.settings.parts
+    }
+
     /// Whether the session trains the model.
     pub(crate) fn is_training(&self) -> bool {
         self.scope.settings.is_training
