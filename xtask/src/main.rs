@@ -45,7 +45,7 @@ enum Chore {
         #[arg(allow_hyphen_values = true)]
         args: Vec<String>,
     },
-    /// Time the sparse planner and compiler, then popsim and onnxruntime in alternating rounds
+    /// Time the sparse planner and compiler, how costs grow, and then popsim and onnxruntime in alternating rounds
     Bench {
         /// Host threads for both
         #[arg(long, default_value = "2")]
@@ -99,6 +99,7 @@ fn main() -> Result<()> {
             let paths = [target.join("release/popsim"), target.join("bench")];
             run(cargo().args(["bench", "--package", "popsparse", "--bench", "planning"]))?;
             run(python().arg("xtask/bench_sparse.py").arg(&paths[0]))?;
+            run(python().arg("xtask/bench_growth.py").args(&paths))?;
             run(python()
                 .arg("xtask/bench.py")
                 .args(paths)

@@ -6,10 +6,9 @@ import modules
 import numpy as np
 import onnx
 import onnxruntime
+import popsim
 import pytest
 import torch
-
-import popsim
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
