@@ -10,6 +10,7 @@ __all__ = [
     "Session",
     "Trainer",
     "comparison",
+    "fit",
     "html",
     "load_target",
     "plan_sparse",

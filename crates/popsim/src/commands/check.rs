@@ -51,7 +51,7 @@ impl CaseFlags {
     /// The command line's flags followed by the case's own, if it has any.
     fn of_case(case: &Path) -> Result<Option<Self>> {
         let Some(text) = read_if_there(&case.join("flags.txt"))? else { return Ok(None) };
-        let own = shlex::split(&text.replace('\r', "")).context("a quote is not closed")?;
+        let own = shlex::split(&text.replace('\r', "\n")).context("a quote is not closed")?;
         let given = std::env::args_os().filter(|word| word != "--");
         let command = Cli::command().mut_subcommand("check", |check| check.args_override_self(true));
         let first_line =
