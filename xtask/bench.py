@@ -1,12 +1,12 @@
-"""Times popsim and onnxruntime in alternating rounds. Started by `cargo xtask bench`."""
+"""Times popsim and its peers in alternating rounds. Started by `cargo xtask bench`."""
 
 import json
 import os
+import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import geometric_mean, median
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,10 @@ from transformer import write_encoder
 
 Arrays = dict[str, NDArray[Any]]
 RUNS_PER_ROUND = 7
+PEERS = Path(__file__).with_name("bench_peers.py")
+# The models that are measured where the project's shared material lies beside it.
+MAKE = Path(__file__).parents[2] / "shared/models/make.py"
+CASES = ["resnet18", "matmul2048", "vit", "mobilenetv2", "efficientnet_b0"]
 
 
 @dataclass
@@ -34,7 +38,8 @@ class Round:
     prepare_s: float
     run_s: float
     outputs: Arrays
-    peak_bytes: int = 0
+    peak_bytes: int
+    instruction_set: str
 
 
 def minilm(batch: int) -> Workload:
@@ -68,18 +73,23 @@ def square_matmul(side: int, folder: Path) -> Workload:
     return Workload(f"matmul {side}^3", path, {"a": a})
 
 
-def time_onnxruntime(workload: Workload, threads: int) -> Round:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    start = time.perf_counter()
-    session = onnxruntime.InferenceSession(workload.model, options)
-    prepare_s = time.perf_counter() - start
-    times = []
-    for _ in range(RUNS_PER_ROUND):
-        start = time.perf_counter()
-        results = session.run(None, workload.inputs)
-        times.append(time.perf_counter() - start)
-    return Round(prepare_s, median(times), dict(zip((output.name for output in session.get_outputs()), results)))
+def case(folder: Path) -> Workload:
+    return Workload(folder.name, folder / "model.onnx", dict(np.load(folder / "inputs.npz")))
+
+
+def standard_workloads(folder: Path) -> list[Workload]:
+    if not MAKE.exists():
+        vit = encoder("ViT-base encoder", folder, 12, (1, 197, 768))
+        return [minilm(1), minilm(8), resnet18(folder), square_matmul(2048, folder), vit]
+    missing = [name for name in CASES if not (folder / name / "data.json").exists()]
+    if missing:
+        subprocess.run([sys.executable, MAKE, folder, *missing], check=True, stdout=subprocess.DEVNULL)
+    return [minilm(1), minilm(8), *(case(folder / name) for name in CASES)]
+
+
+def with_labels(workload: Workload) -> Workload:
+    labels = np.zeros((*workload.inputs["input_ids"].shape, 384), np.float32)
+    return Workload(workload.name, workload.model, workload.inputs | {"labels": labels})
 
 
 @dataclass
@@ -89,55 +99,83 @@ class Bench:
     threads: int
     rounds: int
 
+    @property
+    def inputs(self) -> Path:
+        return self.folder / "inputs.npz"
+
+    @property
+    def outputs(self) -> Path:
+        return self.folder / "outputs.npz"
+
+    def measure(self, workload: Workload, command: list[object]) -> Round:
+        np.savez(self.inputs, allow_pickle=False, **workload.inputs)
+        self.outputs.unlink(missing_ok=True)
+        output, peak_bytes = peak_memory([str(word) for word in command])
+        wall = json.loads(output)["wall"]
+        results = dict(np.load(self.outputs)) if self.outputs.exists() else {}
+        prepare_s = wall["load_s"] + wall.get("compile_s", 0)
+        return Round(prepare_s, median(wall["run_s"]), results, peak_bytes, wall.get("instruction_set", ""))
+
     def time(self, workload: Workload, *flags: object, threads: int | None = None, runs: int = RUNS_PER_ROUND) -> Round:
         """Times `popsim run`, or with `--loss` among the flags, `popsim train`."""
-        inputs, outputs, trains = self.folder / "inputs.npz", self.folder / "outputs.npz", "--loss" in flags
-        np.savez(inputs, allow_pickle=False, **workload.inputs)
-        job = (
-            ["train", "--data", inputs, "--steps"]
-            if trains
-            else ["run", "--inputs", inputs, "--out", outputs, "--repeat"]
-        )
-        command = [self.popsim, *job, runs, workload.model, "--threads", threads or self.threads, "--json", *flags]
-        output, peak_bytes = peak_memory([str(word) for word in command])
-        wall, results = json.loads(output)["wall"], {} if trains else dict(np.load(outputs))
-        return Round(wall["load_s"] + wall["compile_s"], median(wall["run_s"]), results, peak_bytes)
+        if "--loss" in flags:
+            job = ["train", "--data", self.inputs, "--steps", runs]
+        else:
+            job = ["run", "--inputs", self.inputs, "--out", self.outputs, "--repeat", runs]
+        shared = [workload.model, "--threads", threads or self.threads, "--json"]
+        return self.measure(workload, [self.popsim, *job, *shared, *flags])
 
-    def compare(self, workload: Workload) -> list[str]:
+    def time_peer(self, workload: Workload, peer: str = "onnxruntime", model: str | None = None) -> Round:
+        files = [model or workload.model, self.inputs, self.outputs]
+        return self.measure(workload, [sys.executable, PEERS, peer, *files, self.threads, RUNS_PER_ROUND])
+
+    def compare(self, workload: Workload) -> tuple[list[str], list[float]]:
+        """Some figures of popsim's, and its ratios in time, in preparing, in memory, and of half over f32."""
         rounds = [
-            (self.time(workload), time_onnxruntime(workload, self.threads), self.time(workload, "--half"))
-            for _ in range(self.rounds)
+            (self.time(workload), self.time_peer(workload), self.time(workload, "--half")) for _ in range(self.rounds)
         ]
         for name, expected in rounds[0][1].outputs.items():
-            np.testing.assert_allclose(
-                rounds[0][0].outputs[name], expected, rtol=1e-3, atol=1e-4 * np.abs(expected).max()
-            )
-        return [
-            workload.name,
+            tolerance = 1e-4 * np.abs(expected).max()
+            np.testing.assert_allclose(rounds[0][0].outputs[name], expected, rtol=1e-3, atol=tolerance)
+        figures = [
             f"{median(ours.run_s for ours, _, _ in rounds) * 1e3:.0f} ms",
-            f"{median(theirs.run_s for _, theirs, _ in rounds) * 1e3:.0f} ms",
-            f"{median(ours.run_s / theirs.run_s for ours, theirs, _ in rounds):.2f}x",
-            f"{median(half.run_s / ours.run_s for ours, _, half in rounds):.2f}x",
             f"{median(ours.prepare_s for ours, _, _ in rounds):.2f} s",
-            f"{median(ours.prepare_s / theirs.prepare_s for ours, theirs, _ in rounds):.1f}x",
-            f"{max(ours.peak_bytes for ours, _, _ in rounds) / 1e6:.0f} MB",
+            f"{median(ours.peak_bytes for ours, _, _ in rounds) / 1e6:.0f} MB",
         ]
+        ratios = [
+            median(ours.run_s / theirs.run_s for ours, theirs, _ in rounds),
+            median(ours.prepare_s / theirs.prepare_s for ours, theirs, _ in rounds),
+            median(ours.peak_bytes / theirs.peak_bytes for ours, theirs, _ in rounds),
+            median(half.run_s / ours.run_s for ours, _, half in rounds),
+        ]
+        return figures, ratios
+
+    def table(self, workloads: list[Workload]) -> None:
+        row = "{:<18}{:>9}{:>16}{:>9} |{:>8}{:>16}{:>9} |{:>10}"
+        print(row.format("popsim", "run", "load + compile", "memory", "run", "load + compile", "memory", "half/f32"))
+        columns = []
+        for workload in workloads:
+            figures, ratios = self.compare(workload)
+            print(row.format(workload.name, *figures, *(f"{ratio:.2f}x" for ratio in ratios)), flush=True)
+            columns.append(ratios)
+        means = [f"{geometric_mean(ratios):.2f}x" for ratios in zip(*columns)]
+        print(row.format("geometric mean", "", "", "", *means))
 
     def ratios(self) -> dict[str, float]:
         """One round of the comparisons that are not between the two runtimes' plain runs."""
-        one = minilm(1)
-        labelled = Workload(one.name, one.model, one.inputs | {"labels": np.zeros((1, 128, 384), np.float32)})
-        plain, peer = self.time(one), time_onnxruntime(one, self.threads)
-        step = self.time(labelled, "--loss", "mse", "--labels", "labels")
+        one, batch = minilm(1), with_labels(minilm(8))
+        plain, peer = self.time(one), self.time_peer(one)
+        step = self.time(batch, "--loss", "mse", "--labels", "labels", "--optimizer", "adam", "--lr", 1e-5, "--batch-size", 8)
+        peer_step = self.time_peer(batch, "pytorch", "sentence-transformers/all-MiniLM-L6-v2")
+        strict = self.time(one, "--executor", "strict", runs=1)
         shallow, deep, wide = (
-            self.time(encoder("", self.folder, layers, (batch, 128, 256)))
-            for layers, batch in [(2, 1), (20, 1), (2, 10)]
+            self.time(encoder("", self.folder, layers, (batch_size, 128, 256)))
+            for layers, batch_size in [(2, 1), (20, 1), (2, 10)]
         )
         return {
-            "MiniLM training step, over its forward pass": step.run_s / plain.run_s,
+            "MiniLM 8x128 training step with Adam, over PyTorch": step.run_s / peer_step.run_s,
             f"MiniLM on one thread, over {self.threads}": self.time(one, threads=1).run_s / plain.run_s,
-            "MiniLM on the strict executor, over onnxruntime": self.time(one, "--executor", "strict", runs=1).run_s
-            / peer.run_s,
+            "MiniLM on the strict executor, over onnxruntime": strict.run_s / peer.run_s,
             "compiling ten times the layers": deep.prepare_s / shallow.prepare_s,
             "compiling ten times the batch": wide.prepare_s / shallow.prepare_s,
             "running ten times the batch": wide.run_s / shallow.run_s,
@@ -146,18 +184,14 @@ class Bench:
 
 def main() -> None:
     bench = Bench(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
-    folder = bench.folder
-    folder.mkdir(parents=True, exist_ok=True)
-    print(
-        f"onnxruntime {onnxruntime.__version__}, {bench.threads} threads on {os.cpu_count()} cores, median of {bench.rounds} rounds"
-    )
-    row = "{:<18}{:>10}{:>14}{:>8}{:>10}{:>18}{:>8}{:>14}"
-    print(
-        row.format("workload", "popsim", "onnxruntime", "ratio", "half/f32", "load + compile", "ratio", "peak memory")
-    )
-    vit = encoder("ViT-base encoder", folder, 12, (1, 197, 768))
-    for workload in [minilm(1), minilm(8), resnet18(folder), square_matmul(2048, folder), vit]:
-        print(row.format(*bench.compare(workload)), flush=True)
+    bench.folder.mkdir(parents=True, exist_ok=True)
+    workloads = standard_workloads(bench.folder)
+    instruction_set = bench.time(workloads[0], runs=1).instruction_set
+    print(f"{instruction_set}, {bench.threads} threads on {os.cpu_count()} cores, median of {bench.rounds} rounds")
+    print(f"The middle ratios are over onnxruntime {onnxruntime.__version__}.")
+    bench.table(workloads)
+    if others := [case(Path(folder)) for folder in sys.argv[5:]]:
+        bench.table(others)
     rounds = [bench.ratios() for _ in range(bench.rounds)]
     for name in rounds[0]:
         print(f"{name:<52}{median(ratios[name] for ratios in rounds):>8.2f}x")

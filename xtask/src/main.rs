@@ -53,6 +53,8 @@ enum Chore {
         /// Rounds of each workload
         #[arg(long, default_value = "5")]
         rounds: usize,
+        /// More folders to measure, each with a `model.onnx` and an `inputs.npz`
+        cases: Vec<PathBuf>,
     },
 }
 
@@ -92,8 +94,9 @@ fn main() -> Result<()> {
             let has_folder = args.first().is_some_and(|first| !first.starts_with('-'));
             run(built("fidelity")?.args((!has_folder).then_some("../shared/hardware")).args(args))
         }
-        Chore::Bench { threads, rounds } => {
-            let python = python::environment("bench", &["numpy", "onnx", "onnxruntime", "huggingface_hub"])?;
+        Chore::Bench { threads, rounds, cases } => {
+            let python =
+                python::with_pytorch("bench", &["onnx", "onnxruntime", "onnxscript", "transformers"])?;
             run(cargo().args(["build", "--release", "--package", "popsim"]))?;
             let target = target_dir();
             let paths = [target.join("release/popsim"), target.join("bench")];
@@ -103,7 +106,8 @@ fn main() -> Result<()> {
             run(python()
                 .arg("xtask/bench.py")
                 .args(paths)
-                .args([threads, rounds].map(|number| number.to_string())))
+                .args([threads, rounds].map(|number| number.to_string()))
+                .args(cases.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?))
         }
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use bytes::Bytes;
 use poplar_sim::half::f16;
 use poplar_sim::ndarray::{self, ArrayD, Dimension};
-use poplar_sim::{DType, Data, Element, ensure};
+use poplar_sim::{DType, Data, Element, InstructionSet, ensure};
 
 use crate::limits::checked_len;
 use crate::{Error, Result};
@@ -122,15 +122,7 @@ impl Array {
                     || floats(&stored),
                     |values| values.into_iter().map(|value| value as f32).collect(),
                 );
-                if dtype == DType::F16 {
-                    values
-                        .into_iter()
-                        .map(|value| f16::from_f32(within(dtype, value.into()) as f32))
-                        .collect::<Vec<_>>()
-                        .into()
-                } else {
-                    values.into()
-                }
+                if dtype == DType::F16 { halves(&values).into() } else { values.into() }
             }
         };
         Ok(Self::Device(if converted.len() == 1 {
@@ -239,9 +231,22 @@ fn within(dtype: DType, value: f64) -> f64 {
 
 /// The elements of an array of floats.
 fn floats(data: &Data) -> Vec<f32> {
-    data.to_vec()
-        .or_else(|_| data.to_vec::<f16>().map(|halves| halves.into_iter().map(f32::from).collect()))
-        .unwrap_or_default()
+    let widened = |halves: Vec<f16>| {
+        let mut floats = vec![0.0; halves.len()];
+        InstructionSet::default().widen(&halves, &mut floats);
+        floats
+    };
+    data.to_vec().or_else(|_| data.to_vec().map(widened)).unwrap_or_default()
+}
+
+fn halves(floats: &[f32]) -> Vec<f16> {
+    let mut halves = vec![f16::ZERO; floats.len()];
+    if !InstructionSet::default().narrow(floats, &mut halves) {
+        for (half, &float) in halves.iter_mut().zip(floats).filter(|(half, _)| half.is_infinite()) {
+            *half = f16::from_f32(within(DType::F16, float.into()) as f32);
+        }
+    }
+    halves
 }
 
 /// The elements, unless they are floats.

@@ -2,11 +2,13 @@
 
 use std::ops::Range;
 
+use crate::view::Repeats;
 use crate::{DType, Target, Vertex};
 
 /// A kind of vertex: its operands, its arithmetic and its cycle estimate.
 ///
-/// One vertex stands for all of a tile's workers. `examples/own_codelet.rs` shows a whole one.
+/// One vertex stands for all of a tile's workers. `examples/own_codelet.rs` shows a whole one. Vertices that are added
+/// [in blocks](crate::Vertices::in_blocks) or [element-wise](crate::Vertices::elementwise) are much faster to simulate.
 pub trait Codelet: Send + Sync + 'static {
     /// What differs from one vertex to the next, besides the operands. Use `()` if nothing does.
     type Params: Copy + Send + Sync + 'static;
@@ -33,13 +35,9 @@ pub trait Codelet: Send + Sync + 'static {
         256
     }
 
-    /// Lets the fast executor run neighbouring vertices as one call, which makes sums of partial results much faster.
-    ///
-    /// Say so only if the fields are an input and an output, the input stacks rows as long as the output, and each
-    /// output element is the same function of the column above it, in every vertex. It may not fault or add cycles.
-    #[doc(hidden)]
-    fn is_columnwise(&self) -> bool {
-        false
+    /// The memory that each vertex takes on its tile, beyond the pointers to its operands.
+    fn state_bytes(&self) -> u64 {
+        size_of::<Self::Params>() as u64
     }
 }
 
@@ -130,6 +128,7 @@ pub struct VertexSizes<'a> {
     /// Where each field's slices begin in `lens`, and where the last ends.
     pub(crate) bounds: &'a [u32],
     pub(crate) lens: &'a [usize],
+    pub(crate) repeats: &'a [Option<Repeats>],
 }
 
 impl VertexSizes<'_> {
@@ -152,6 +151,11 @@ impl VertexSizes<'_> {
     /// If the codelet has no such field.
     pub fn slices(&self, field: usize) -> usize {
         self.slots(field).len()
+    }
+
+    /// How an [element-wise](crate::Vertices::elementwise) vertex repeats a field, if it is broadcast.
+    pub fn repeats(&self, field: usize) -> Option<&Repeats> {
+        self.repeats.get(field)?.as_ref()
     }
 
     fn slots(&self, field: usize) -> Range<usize> {

@@ -85,7 +85,6 @@ impl Data {
     }
 
     /// The one stored element of a [`splat`](Self::splat) or of a one-element array.
-    #[doc(hidden)]
     pub fn as_splat(&self) -> Option<Self> {
         self.is_splat().then(|| Self { shape: Vec::new(), ..self.clone() })
     }

@@ -35,6 +35,7 @@ pub enum DType {
 
 impl DType {
     /// Bytes per element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::Bool | Self::I8 | Self::U8 => 1,
@@ -45,6 +46,7 @@ impl DType {
     }
 
     /// Whether this is `F32` or `F16`.
+    #[inline]
     pub const fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16)
     }
@@ -70,7 +72,10 @@ pub trait Element: sealed::Sealed + bytemuck::NoUninit + PartialEq + fmt::Debug 
     /// The corresponding element type.
     const DTYPE: DType;
 
-    #[doc(hidden)]
+    /// The element that `bytes` hold, in the host's order.
+    ///
+    /// # Panics
+    /// If they are not as many as an element has.
     fn from_bytes(bytes: &[u8]) -> Self;
 }
 
@@ -102,7 +107,6 @@ impl Element for bool {
 }
 
 /// Evaluates `$body` with `$T` naming the Rust type of the [`DType`] `$dtype`.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {

@@ -89,7 +89,6 @@ impl Error {
 /// }
 /// assert!(check(2, 2).is_err());
 /// ```
-#[doc(hidden)]
 #[macro_export]
 macro_rules! ensure {
     ($condition:expr, $place:expr, $($problem:tt)+) => {

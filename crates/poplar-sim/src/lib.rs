@@ -23,7 +23,8 @@
 //! # Ok::<(), poplar_sim::Error>(())
 //! ```
 //!
-//! This crate knows no operator. The op libraries add theirs as you would: by implementing [`Codelet`].
+//! This crate knows no operator. The op libraries add theirs as you would: by implementing [`Codelet`],
+//! with the help of the [`kit`].
 
 mod codelet;
 mod compile;
@@ -34,14 +35,14 @@ mod engine;
 mod error;
 mod fingerprint;
 mod graph;
-mod halves;
-#[doc(hidden)]
 pub mod host_memory;
+pub mod kit;
 mod mapping;
 mod profile;
 mod program;
 mod replicas;
 mod rounding;
+mod simd;
 mod target;
 mod vertex;
 mod vertices;
@@ -52,13 +53,9 @@ pub use compile::{CompileOptions, Executable};
 pub use context::Cx;
 pub use data::Data;
 pub use dtype::{DType, Element};
-#[doc(hidden)]
-pub use engine::MAX_THREADS;
-pub use engine::{Engine, EngineOptions, ExecutorKind};
+pub use engine::{Engine, EngineOptions, ExecutorKind, MAX_THREADS};
 pub use error::{Error, Result};
 pub use graph::{ComputeSet, Graph, Stream, TileMapping};
-#[doc(hidden)]
-pub use halves::{narrow_to_halves, widen_halves};
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
 pub use profile::{
     Cycles, Event, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile, TensorMemory,
@@ -66,13 +63,10 @@ pub use profile::{
 };
 pub use program::{Function, Program, Stage};
 pub use replicas::ReplicaGroups;
-#[doc(hidden)]
-pub use rounding::scramble;
 pub use rounding::{HalfOverflow, HalfUnit, Rounding};
+pub use simd::InstructionSet;
 pub use target::Target;
 pub use vertex::Vertex;
-pub use vertices::Vertices;
-#[doc(hidden)]
-pub use view::{Broadcast, Repeats, element_count};
-pub use view::{Part, Tensor};
+pub use vertices::{Axis, Vertices};
+pub use view::{Part, Tensor, element_count};
 pub use {bytemuck, bytes, half, ndarray};

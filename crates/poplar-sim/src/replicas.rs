@@ -30,7 +30,6 @@ impl ReplicaGroups {
     }
 
     /// Checks that these groups take in each of so many replicas. `place` begins the error's message.
-    #[doc(hidden)]
     pub fn check(self, replicas: usize, place: impl ToString) -> Result<()> {
         let Self { size, stride } = self;
         let divides = size.checked_mul(stride).is_some_and(|span| replicas.is_multiple_of(span));
@@ -39,7 +38,6 @@ impl ReplicaGroups {
     }
 
     /// A replica's position in its group, for groups that [`check`](Self::check) has passed.
-    #[doc(hidden)]
     pub fn member(self, replica: usize) -> usize {
         replica / self.stride % self.size
     }

@@ -2,7 +2,7 @@
 
 use half::f16;
 
-use crate::halves::{narrow_to_halves, widen_halves};
+use crate::InstructionSet;
 
 /// The only NaN that the hardware produces.
 const QUIET_NAN: f16 = f16::from_bits(0x7ECE);
@@ -47,10 +47,10 @@ pub struct HalfUnit {
     rounding: Rounding,
     random_state: u64,
     overflowed: bool,
+    pub(crate) instructions: InstructionSet,
 }
 
 /// The SplitMix64 finaliser.
-#[doc(hidden)]
 #[inline]
 pub fn scramble(mut bits: u64) -> u64 {
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
@@ -59,8 +59,13 @@ pub fn scramble(mut bits: u64) -> u64 {
 }
 
 impl HalfUnit {
-    pub(crate) fn new(overflow: HalfOverflow, rounding: Rounding, seed: u64) -> Self {
-        Self { overflow, rounding, random_state: seed, overflowed: false }
+    pub(crate) fn new(
+        overflow: HalfOverflow,
+        rounding: Rounding,
+        seed: u64,
+        instructions: InstructionSet,
+    ) -> Self {
+        Self { overflow, rounding, random_state: seed, overflowed: false, instructions }
     }
 
     pub(crate) fn overflowed(&self) -> bool {
@@ -72,13 +77,12 @@ impl HalfUnit {
     /// # Panics
     /// If the lengths differ.
     pub fn widen(&self, from: &[f16], to: &mut [f32]) {
-        if !widen_halves(from, to) {
+        if !self.instructions.widen(from, to) {
             self.reject_infinities(to);
         }
     }
 
     /// Turns infinities into NaN, as half arithmetic and casts to half do, unless the mode has infinities.
-    #[doc(hidden)]
     pub fn reject_infinities(&self, values: &mut [f32]) {
         if !self.overflow.has_infinities() {
             for value in values {
@@ -92,7 +96,7 @@ impl HalfUnit {
     /// # Panics
     /// If the lengths differ.
     pub fn narrow(&mut self, from: &[f32], to: &mut [f16]) {
-        let mut is_finite = narrow_to_halves(from, to);
+        let mut is_finite = self.instructions.narrow(from, to);
         if self.rounding == Rounding::Stochastic {
             for (&value, rounded) in from.iter().zip(&mut *to) {
                 *rounded = self.round_at_random(value);
@@ -115,14 +119,23 @@ impl HalfUnit {
         }
     }
 
-    /// Rounds as [`narrow`](Self::narrow) does, but leaves the results in f32.
-    pub fn round(&mut self, values: &mut [f32]) {
+    /// Rounds as [`narrow`](Self::narrow) does, but leaves the results in f32. Says whether all are finite.
+    #[inline]
+    pub fn round(&mut self, values: &mut [f32]) -> bool {
+        let is_plain = self.rounding == Rounding::NearestEven;
+        let done = if is_plain { self.instructions.round_leading(values) } else { 0 };
+        done == values.len() || self.round_through_halves(&mut values[done..])
+    }
+
+    fn round_through_halves(&mut self, values: &mut [f32]) -> bool {
         let mut halves = [f16::ZERO; 256];
+        let mut are_finite = true;
         for chunk in values.chunks_mut(halves.len()) {
             let halves = &mut halves[..chunk.len()];
             self.narrow(chunk, halves);
-            widen_halves(halves, chunk);
+            are_finite &= self.instructions.widen(halves, chunk);
         }
+        are_finite
     }
 
     fn round_at_random(&mut self, value: f32) -> f16 {

@@ -2,7 +2,8 @@
 
 use bytemuck::Pod;
 
-use crate::{DType, Element, Fault, Field, HalfUnit};
+use crate::view::Repeats;
+use crate::{DType, Element, Fault, Field, HalfUnit, InstructionSet};
 
 pub(crate) enum Slice<'a> {
     Read(&'a [u8]),
@@ -18,6 +19,7 @@ pub struct Vertex<'a> {
     /// Where each field's slices begin, and where the last ends. The first entry stands for `slices[0]`.
     pub(crate) bounds: &'a [u32],
     pub(crate) slices: Vec<Slice<'a>>,
+    pub(crate) repeats: &'a [Option<Repeats>],
     pub(crate) half: HalfUnit,
     pub(crate) added_cycles: u64,
 }
@@ -68,6 +70,18 @@ impl<'a> Vertex<'a> {
                 Err(Fault::new(format!("field `{}` is not an output, or was taken", self.fields[field].name)))
             }
         }
+    }
+
+    /// How an [element-wise](crate::Vertices::elementwise) vertex repeats a field, if it is broadcast.
+    #[inline]
+    pub fn repeats(&self, field: usize) -> Option<&'a Repeats> {
+        self.repeats.get(field)?.as_ref()
+    }
+
+    /// The host's instructions, for which a loop can be [vectorised](InstructionSet::vectorize).
+    #[inline]
+    pub fn instructions(&self) -> InstructionSet {
+        self.half.instructions
     }
 
     /// The converter through which half-precision results must be rounded.

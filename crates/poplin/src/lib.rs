@@ -21,13 +21,12 @@
 #![forbid(unsafe_code)]
 
 mod conv;
+pub mod images;
 mod matmul;
 mod product;
-#[doc(hidden)]
-pub mod support;
 mod window;
 
 pub use conv::{ConvParams, ConvPass, ConvPlan, convolution};
-pub use matmul::{MatMulOptions, MatMulParams, MatMulPlan, matmul, matmul_with};
+pub use matmul::{MatMulOptions, MatMulParams, MatMulPlan, block_cycles, matmul, matmul_with};
 pub use poplar_sim;
-pub use window::Window;
+pub use window::{Reach, Window};

@@ -1,9 +1,10 @@
 //! The negative log-likelihood loss and its gradients, alone or fused into one vertex.
 
+use poplar_sim::kit::integers::load_integers;
+use poplar_sim::kit::{Floats, Scratch, first_tile, write_floats};
 use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
-use popops::support::{Floats, Scratch, first_tile, load_integers, write_floats};
 use popops::{ReduceOp, arg};
 
 /// A row is only split among tiles into blocks of at least this many classes.
@@ -56,19 +57,16 @@ impl Nll {
     }
 
     /// How the losses of the rows are combined.
-    #[doc(hidden)]
     pub fn reduction(&self) -> Reduction {
         self.reduction
     }
 
     /// The label of the rows that are ignored.
-    #[doc(hidden)]
     pub fn ignored(&self) -> Option<i64> {
         self.ignore_index
     }
 
     /// Whether the input holds logarithms.
-    #[doc(hidden)]
     pub fn takes_logarithms(&self) -> bool {
         self.log_probabilities
     }

@@ -3,9 +3,11 @@
 //! With a few whole rows on each tile, one vertex makes all the passes. Rows that are few and long are better
 //! spread over all tiles, with a reduction or an element-wise step for each pass.
 
-use poplar_sim::{DType, Graph, Grid, Result, Target, Tensor};
-use popops::support::first_tile;
-use popops::support::rows::{SLOTS_PER_PASS, VERTEX_CYCLES, shared_row_cycles};
+use std::ops::Range;
+
+use poplar_sim::kit::first_tile;
+use poplar_sim::{Axis, Codelet, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices};
+use popops::cycles::{SLOTS_PER_PASS, VERTEX_CYCLES, shared_row_cycles};
 
 /// The share of a tile that whole rows and their results may take.
 const MEMORY_PROPORTION: f64 = 0.3;
@@ -71,11 +73,19 @@ impl RowSplit {
         graph.add_blocked_variable(dtype, &grid, name, |block| [(self.first + block.number()) % self.tiles])
     }
 
-    /// Each tile, and its rows.
-    pub(crate) fn shares(&self) -> impl Iterator<Item = (usize, std::ops::Range<usize>)> {
-        let starts = (0..self.rows).step_by(self.per_tile).enumerate();
-        starts.map(|(number, start)| {
-            ((self.first + number) % self.tiles, start..self.rows.min(start + self.per_tile))
-        })
+    /// A vertex for each tile's rows. `parts` gives the part of each tensor for some rows.
+    pub(crate) fn vertices<'a, C: Codelet<Params = ()>>(
+        &self,
+        codelet: C,
+        tensors: impl IntoIterator<Item = &'a Tensor>,
+        parts: impl Fn(Range<usize>) -> Vec<Part> + Send + Sync + 'static,
+    ) -> Result<Vertices<C>> {
+        Vertices::in_blocks(
+            codelet,
+            tensors,
+            &[Axis::independent(self.rows, self.per_tile)],
+            |block| (self.first + block.number()) % self.tiles,
+            move |block| (parts(block[0].clone()), ()),
+        )
     }
 }

@@ -1,10 +1,8 @@
 //! Softmax, with each row's maximum subtracted first so that nothing overflows.
 
-use poplar_sim::{
-    Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
-};
-use popops::support::rows::softmax_slots;
-use popops::support::{Floats, math, write_floats};
+use poplar_sim::kit::{Floats, math, write_floats};
+use poplar_sim::{Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, ensure};
+use popops::cycles::softmax_slots;
 use popops::{ReduceOp, arg};
 
 use crate::check_gradient;
@@ -24,10 +22,9 @@ pub fn softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
     };
 
     let out = split.create(cx, dtype, width, "out")?;
-    let mut vertices = Vertices::new(Softmax(work), [x, &out]);
-    for (tile, rows) in split.shares() {
-        vertices.add(tile, [&Part::range(rows.start * width..rows.end * width); 2], ());
-    }
+    let vertices = split.vertices(Softmax(work), [x, &out], move |rows| {
+        vec![Part::range(rows.start * width..rows.end * width); 2]
+    })?;
     cx.execute("softmax", vertices)?;
     out.reshape(x.shape())
 }
@@ -51,9 +48,13 @@ impl Codelet for Softmax {
 
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let (rows, width) = (Floats::read(vertex, 0, self.0.dtype)?, self.0.width);
+        let set = vertex.instructions();
         write_floats(vertex, 1, self.0.dtype, |out| {
             for (row, out) in rows.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
-                math::softmax(row, out);
+                set.vectorize(
+                    #[inline(always)]
+                    || math::softmax(row, out),
+                );
             }
         })
     }

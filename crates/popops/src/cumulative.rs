@@ -5,8 +5,9 @@ use poplar_sim::{
     ensure,
 };
 
+use crate::Number;
 use crate::ReduceOp;
-use crate::support::{Number, first_tile};
+use poplar_sim::kit::first_tile;
 
 /// Shorter blocks would not repay the two further steps.
 const MIN_BLOCK_ELEMENTS: usize = 256;

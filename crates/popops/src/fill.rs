@@ -15,8 +15,7 @@ pub fn fill(cx: &mut Cx<'_>, tensor: &Tensor, value: &Data) -> Result<()> {
     cx.check_writable(tensor, "fill")?;
     let bytes = value.to_bytes();
     let word = std::array::from_fn(|at| bytes[at % bytes.len()]);
-    let mut vertices = Vertices::new(Fill(tensor.dtype()), [tensor]);
-    cx.tile_parts(tensor)?.iter().for_each(|(tile, part)| vertices.add(*tile, [part], word));
+    let vertices = Vertices::elementwise(cx, Fill(tensor.dtype()), [tensor], word)?;
     cx.execute("fill", vertices)
 }
 

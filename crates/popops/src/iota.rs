@@ -5,8 +5,9 @@ use poplar_sim::{
     Vertices, ensure,
 };
 
-use crate::support::{Number, first_tile};
+use crate::Number;
 use crate::{arg, map};
+use poplar_sim::kit::first_tile;
 
 /// The numbers from 0 up to `len`, in a float or integer type that holds them all exactly.
 pub fn iota(cx: &mut Cx<'_>, dtype: DType, len: usize) -> Result<Tensor> {

@@ -4,7 +4,7 @@ use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
 
-use crate::support::Number;
+use crate::Number;
 use crate::{arg, map};
 
 /// What random numbers are drawn from.
@@ -100,7 +100,7 @@ struct Random {
 
 /// The `position`th output of SplitMix64 from the state `key`.
 fn split_mix(key: u64, position: u64) -> u64 {
-    poplar_sim::scramble(key.wrapping_add(position.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15)))
+    poplar_sim::kit::scramble(key.wrapping_add(position.wrapping_add(1).wrapping_mul(0x9E37_79B9_7F4A_7C15)))
 }
 
 impl Distribution {

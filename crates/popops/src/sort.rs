@@ -10,8 +10,9 @@ use poplar_sim::{
     ensure,
 };
 
+use crate::Number;
 use crate::cast;
-use crate::support::{Number, first_tile};
+use poplar_sim::kit::first_tile;
 
 /// Shorter blocks would not repay the steps that merge them.
 const MIN_BLOCK: usize = 128;

@@ -1,8 +1,10 @@
 //! Transposing matrices block by block, on tiles.
 
+use std::ops::Range;
+
 use poplar_sim::{
-    Codelet, Cost, Cx, DType, Element, Fault, Field, Graph, Grid, Part, Result, Target, Tensor, Vertex,
-    VertexSizes, Vertices,
+    Axis, Block, Codelet, Cost, Cx, DType, Element, Fault, Field, Graph, Grid, Part, Result, Target, Tensor,
+    Vertex, VertexSizes, Vertices,
 };
 
 /// The side of the smallest block that [`transpose`] gives a tile. Smaller ones would need many more messages.
@@ -28,16 +30,18 @@ pub fn transpose(cx: &mut Cx<'_>, tensor: &Tensor) -> Result<Tensor> {
     let [group_block, row_block, column_block] = transpose_block([groups, rows, columns], cx.tiles());
     let grid = Grid::new(&[groups, columns, rows], &[group_block, column_block, row_block])?;
     let out = cx.add_blocked_variable(tensor.dtype(), &grid, "transposed", |block| [block.number()])?;
-    let mut vertices = Vertices::new(Transpose(tensor.dtype()), [tensor, &out]);
-    for block in grid.blocks() {
-        let [groups, columns, rows] = [0, 1, 2].map(|axis| block.ranges()[axis].clone());
-        let sides = [rows.len() as u32, columns.len() as u32];
-        vertices.add(
-            block.number(),
-            [&Part::block(tensor.shape(), &[groups, rows, columns]), &grid.part(&block)],
-            sides,
-        );
-    }
+    let axes = [
+        Axis::independent(groups, group_block),
+        Axis::independent(columns, column_block).grain(MIN_BLOCK_SIDE),
+        Axis::independent(rows, row_block).grain(MIN_BLOCK_SIDE),
+    ];
+    let describe = move |block: &[Range<usize>]| {
+        let from = Part::block(&[groups, rows, columns], &[0, 2, 1].map(|axis| block[axis].clone()));
+        let to = Part::block(&[groups, columns, rows], block);
+        ([from, to], [block[2].len() as u32, block[1].len() as u32])
+    };
+    let vertices =
+        Vertices::in_blocks(Transpose(tensor.dtype()), [tensor, &out], &axes, Block::number, describe)?;
     cx.execute("transpose", vertices)?;
     Ok(out)
 }
@@ -98,8 +102,6 @@ impl Codelet for Transpose {
 fn transpose_blocks<T: Element + bytemuck::Pod>(from: &[u8], to: &mut [u8], [rows, columns]: [usize; 2]) {
     let (from, to) = (bytemuck::cast_slice::<_, T>(from), bytemuck::cast_slice_mut::<_, T>(to));
     for (from, to) in from.chunks(rows * columns).zip(to.chunks_mut(rows * columns)) {
-        for (column, to) in to.chunks_mut(rows).enumerate() {
-            to.iter_mut().zip(from[column..].iter().step_by(columns)).for_each(|(to, from)| *to = *from);
-        }
+        ::transpose::transpose(from, to, columns, rows);
     }
 }

@@ -2,7 +2,7 @@
 
 use popart_ir::{Loss, Model, Optimizer, Result};
 use poplar_sim::ensure;
-pub use popops::support::MEMORY_PROPORTION;
+pub use poplar_sim::kit::MEMORY_PROPORTION;
 
 use crate::invalid;
 

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 
 use popart_ir::{Model, Optimizer, PatternLevel, Patterns, Result, SessionOptions, Training};
-use poplar_sim::{DType, EngineOptions, ExecutorKind, HalfOverflow, Rounding, Target, ensure};
+use poplar_sim::{
+    DType, EngineOptions, ExecutorKind, HalfOverflow, InstructionSet, Rounding, Target, ensure,
+};
 use poplin::MatMulOptions;
 use popsim_jobs::{invalid, options};
 use pyo3::PyResult;
@@ -116,6 +118,7 @@ impl Options {
             } else {
                 Rounding::NearestEven
             })
+            .instruction_set(self.or("instruction_set", InstructionSet::default().to_string())?.parse()?)
             .trap(self.or("trap", false)?)
             .seed(self.or("seed", 0)?))
     }

@@ -94,6 +94,13 @@ def test_ctrl_c_stops_a_long_run_while_python_goes_on():
     assert session.run(None, {"trips": np.int64(3), "x": np.float32(1)})[0] == 4
 
 
+def test_the_instruction_set_changes_no_result():
+    portable = popsim.InferenceSession(mlp(), instruction_set="portable").run(None, {"x": X})
+    np.testing.assert_array_equal(portable[0], popsim.InferenceSession(mlp()).run(None, {"x": X})[0])
+    with pytest.raises(popsim.InvalidError, match="avx512, avx2, neon, portable"):
+        popsim.InferenceSession(mlp(), instruction_set="mmx")
+
+
 def test_threads_can_share_a_session():
     session = popsim.InferenceSession(mlp(), threads=2)
     (expected,) = session.run(["y"], {"x": X})

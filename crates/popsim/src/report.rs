@@ -8,15 +8,16 @@ use poplar_sim::Profile;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::flags::OutputFlags;
+use crate::flags::{DeviceFlags, OutputFlags};
 use crate::{console, files, summary};
 
-/// Seconds on the host.
+/// Seconds on the host, and its instructions.
 #[derive(Default, Serialize)]
 pub(crate) struct Wall {
     pub load_s: f64,
     pub compile_s: f64,
     pub run_s: Vec<f64>,
+    instruction_set: String,
 }
 
 /// Does `work`, and adds the time that it took to `seconds`.
@@ -40,13 +41,13 @@ pub(crate) struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub(crate) fn new(flags: &'a OutputFlags, title: String) -> Result<Self> {
+    pub(crate) fn new(flags: &'a OutputFlags, device: &DeviceFlags, title: String) -> Result<Self> {
         files::check_writable(flags.files())?;
         Ok(Self {
             flags,
             title,
             losses: None,
-            wall: Wall::default(),
+            wall: Wall { instruction_set: device.instruction_set.to_string(), ..Wall::default() },
             extra: serde_json::Map::new(),
             lines: Vec::new(),
         })

@@ -1,9 +1,9 @@
 //! The product of two dense matrices, at the blocks of a pattern only.
 
+use poplar_sim::kit::{Floats, write_floats};
 use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
-use popops::support::{Floats, write_floats};
 
 use crate::Pattern;
 
@@ -90,7 +90,7 @@ impl Codelet for Sample {
 
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
         let [height, width] = self.block;
-        Cost::cycles(poplin::support::block_cycles(sizes.target(), self.dtype, [height, self.inner, width]))
+        Cost::cycles(poplin::block_cycles(sizes.target(), self.dtype, [height, self.inner, width]))
             .flops((2 * height * width * self.inner) as u64)
     }
 

@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use poplar_sim::half::f16;
+use poplar_sim::kit::{Floats, Scratch, math, sum, write_floats};
 use poplar_sim::{
-    Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
+    Codelet, Cost, Cx, DType, Fault, Field, InstructionSet, Part, Result, Tensor, Vertex, VertexSizes,
+    Vertices, ensure,
 };
-use popops::support::{Floats, Scratch, math, rows, sum, write_floats};
+use popops::cycles;
 
 use crate::Pattern;
 
@@ -173,7 +175,7 @@ impl Rows {
         cx.execute("softmax", vertices)
     }
 
-    fn normalise(&self, params: Params, values: &mut [f32]) {
+    fn normalise(&self, set: InstructionSet, params: Params, values: &mut [f32]) {
         for (row, values) in
             (params.first_row..).zip(values.chunks_mut(params.blocks * self.pattern.block()[1]))
         {
@@ -181,7 +183,10 @@ impl Rows {
             values[..live.start].fill(0.0);
             values[live.end..].fill(0.0);
             let logits = values[live.clone()].to_vec();
-            math::softmax(&logits, &mut values[live]);
+            set.vectorize(
+                #[inline(always)]
+                || math::softmax(&logits, &mut values[live]),
+            );
         }
     }
 }
@@ -199,11 +204,12 @@ impl Codelet for Rows {
     }
 
     fn compute(&self, params: Params, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let set = vertex.instructions();
         if self.mode == Mode::InPlace && self.dtype == DType::F16 {
             let halves = vertex.output::<f16>(0)?;
             let mut values = Scratch::new(halves.len());
             vertex.half().widen(halves, &mut values);
-            self.normalise(params, &mut values);
+            self.normalise(set, params, &mut values);
             vertex.half().narrow(&values, halves);
             return Ok(());
         }
@@ -212,7 +218,7 @@ impl Codelet for Rows {
         let (rows, gradient) = (read(1, self.mode != Mode::InPlace)?, read(2, self.mode == Mode::Gradient)?);
         write_floats(vertex, 0, self.dtype, |out| {
             rows.iter().for_each(|rows| out.copy_from_slice(rows));
-            let Some(gradient) = gradient else { return self.normalise(params, out) };
+            let Some(gradient) = gradient else { return self.normalise(set, params, out) };
             let width = params.blocks * self.pattern.block()[1];
             for (y, gradient) in out.chunks_mut(width).zip(gradient.chunks(width)) {
                 let total = sum(
@@ -229,10 +235,10 @@ impl Codelet for Rows {
         let (target, elements, width) =
             (sizes.target(), sizes.elements(0), params.blocks * self.pattern.block()[1]);
         let (passes, slots) =
-            if self.mode == Mode::Gradient { (2, 6) } else { (3, rows::softmax_slots(self.dtype)) };
+            if self.mode == Mode::Gradient { (2, 6) } else { (3, cycles::softmax_slots(self.dtype)) };
         let per_row =
-            rows::shared_row_cycles(target, width.div_ceil(target.vector_width(self.dtype)), passes, slots);
-        Cost::cycles(rows::VERTEX_CYCLES + (elements / width) as u64 * per_row)
+            cycles::shared_row_cycles(target, width.div_ceil(target.vector_width(self.dtype)), passes, slots);
+        Cost::cycles(cycles::VERTEX_CYCLES + (elements / width) as u64 * per_row)
             .flops((passes + 2) * elements as u64)
     }
 

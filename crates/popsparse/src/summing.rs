@@ -1,7 +1,7 @@
 //! The cost of the step that ends each sparse product: summing the cells' f32 partials.
 
 use poplar_sim::{DType, Target};
-use popops::support::sum_partials_cycles;
+use popops::cycles::sum_partials_cycles;
 
 /// The step's cycles, and the bytes that a tile receives, when `terms` tiles each hold partials of the same `results`.
 pub(crate) fn summing_cost(target: &Target, dtype: DType, terms: usize, results: usize) -> (u64, usize) {

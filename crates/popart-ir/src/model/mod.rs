@@ -5,12 +5,15 @@ pub(crate) mod parameters;
 mod save;
 
 use std::fmt;
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use indexmap::{IndexMap, IndexSet};
 use poplar_sim::ensure;
+use poplar_sim::host_memory::filled;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
@@ -245,8 +248,14 @@ fn find_unsupported(graph: &GraphProto, of_model: i64, missing: &mut IndexSet<St
 }
 
 fn read(path: &Path) -> Result<ModelProto> {
-    let bytes = std::fs::read(path).map_err(|error| Error::io(path.display(), error))?;
-    decode(bytes.into()).map_err(|error| error.within(path.display()))
+    let failed = |error| Error::io(path.display(), error);
+    let bytes = match std::fs::metadata(path).map_err(failed)? {
+        file if file.is_file() => filled(file.len() as usize, |bytes| {
+            File::open(path).and_then(|mut file| file.read_exact(bytes)).map_err(failed)
+        })?,
+        _ => std::fs::read(path).map_err(failed)?.into(),
+    };
+    decode(bytes).map_err(|error| error.within(path.display()))
 }
 
 fn decode(bytes: Bytes) -> Result<ModelProto> {

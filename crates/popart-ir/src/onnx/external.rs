@@ -7,6 +7,7 @@ use std::path::{Component, Path, PathBuf};
 use bytes::Bytes;
 use indexmap::IndexSet;
 use poplar_sim::ensure;
+use poplar_sim::host_memory::filled;
 use prost::Message;
 
 use super::proto::{FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto};
@@ -130,10 +131,6 @@ fn read(tensor: &TensorProto, folder: &Path, allowed: &[PathBuf]) -> Result<Byte
         "offset {offset} plus length {length} runs past the end of its {size} bytes"
     );
     ensure!(length == needed as u64, place, "gives {length} bytes, but the tensor needs {needed}");
-    let mut bytes = Vec::new();
-    bytes.try_reserve_exact(needed).map_err(|error| failed(error.into()))?;
-    file.seek(SeekFrom::Start(offset))
-        .and_then(|_| file.take(length).read_to_end(&mut bytes))
-        .map_err(failed)?;
-    Ok(bytes.into())
+    file.seek(SeekFrom::Start(offset)).map_err(failed)?;
+    filled(needed, |bytes| file.read_exact(bytes).map_err(failed))
 }

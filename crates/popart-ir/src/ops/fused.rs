@@ -79,8 +79,7 @@ impl Op for Fused {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let result =
-            popops::support::map_reusing(cx, &self.expr, &inputs.iter().collect::<Vec<_>>(), self.in_place)?;
+        let result = popops::map_reusing(cx, &self.expr, &inputs.iter().collect::<Vec<_>>(), self.in_place)?;
         Ok(vec![result.reshape(&self.with_rank(result.shape()))?])
     }
 

@@ -148,7 +148,7 @@ impl Op for Stash {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let stash = popops::support::Stash::new(cx, &inputs[1], self.depth, "out")?;
+        let stash = popops::Stash::new(cx, &inputs[1], self.depth, "out")?;
         stash.write(cx, &inputs[0], &inputs[1])?;
         Ok(stash.into_tensors().into())
     }
@@ -172,7 +172,7 @@ impl Op for Restore {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let stash = popops::support::Stash::from_tensors(cx, inputs[1].clone(), inputs[2].clone())?;
+        let stash = popops::Stash::from_tensors(cx, inputs[1].clone(), inputs[2].clone())?;
         Ok(vec![stash.read(cx, &inputs[0])?])
     }
 }

@@ -18,7 +18,8 @@ use anchors::Anchors;
 use compile::Compiled;
 pub use fit::{Attempt, Fit, Setting, SettingCost};
 use indexmap::IndexMap;
-use poplar_sim::{Data, Engine, HalfOverflow, Profile, ensure, scramble};
+use poplar_sim::kit::scramble;
+use poplar_sim::{Data, Engine, HalfOverflow, Profile, ensure};
 pub use training::TrainingSession;
 
 use crate::ir::Sink;

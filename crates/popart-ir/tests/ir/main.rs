@@ -7,6 +7,7 @@ mod faults;
 mod files;
 mod gradients;
 mod half;
+mod hosts;
 mod integers;
 mod layer_gradients;
 mod layers;

@@ -1,7 +1,8 @@
 //! The compiler: a row of passes from a graph and its programs to an [`Executable`].
 //!
 //! `schedule` turns programs into steps, and `planner` plans each distinct one: `operands` resolves its views,
-//! `placement` finds what must move, `verify` checks its writes, and `cost` folds its `transfers` into cycles.
+//! `placement` finds what must move, `verify` checks its writes, `traffic` and `exchange` fold its `transfers`
+//! into cycles, and `cost` adds those of its vertices.
 //! Then `liveness` and `allocate` lay out each tile. All this is done once, for one replica; only `meetings` sees the
 //! links of all. A `tally` follows a run, or the `path` that is assumed for one, with a `clock` for each IPU, and
 //! `timeline`, `tensors` and `summary` make a profile of it.
@@ -9,6 +10,7 @@
 mod allocate;
 mod clock;
 mod cost;
+mod exchange;
 mod fullest;
 mod liveness;
 mod meetings;
@@ -24,6 +26,7 @@ mod summary;
 mod tally;
 mod tensors;
 mod timeline;
+mod traffic;
 mod transfers;
 mod verify;
 
@@ -32,7 +35,7 @@ use std::sync::{Arc, OnceLock};
 use allocate::{Addresses, Allocation, Contents};
 pub(crate) use cost::compute_cycles;
 pub(crate) use liveness::{Lifetime, Liveness};
-pub(crate) use operands::Operand;
+pub(crate) use operands::{Operand, Operands};
 pub(crate) use pack::{Packing, Request, pack};
 pub(crate) use placement::{Address, Place};
 pub(crate) use schedule::{Flow, Schedule, Visit, stretches};

@@ -7,7 +7,7 @@ use smallvec::{SmallVec, smallvec};
 use super::placement::{Address, Place};
 use super::step::{Action, StepView};
 use crate::codelet::Access;
-use crate::view::{Piece, common_run};
+use crate::view::{Order, Piece, common_run};
 use crate::{DType, Part, Tensor};
 
 /// Elements that some tile wants side by side.
@@ -65,21 +65,30 @@ pub(crate) struct Operands {
 }
 
 impl Operands {
-    pub(super) fn new(action: &Action, view: StepView<'_>) -> Self {
+    /// Those of a step's vertices, where variables lie in this order.
+    pub(crate) fn of_vertices(action: &Action, view: StepView<'_>, order: Order) -> Self {
         let mut operands = Self::default();
         for group in action.groups() {
             let table = &group.table;
-            let mut resolved = vec![None; table.parts.len() * group.fields.len()];
+            let tensors: Vec<_> = group.tensors.iter().map(|tensor| order.view(tensor)).collect();
+            operands.slots.reserve(table.rows.slots.len());
+            operands.distinct.reserve(table.rows.parts.len());
+            let mut resolved = vec![None; table.rows.parts.len() * group.fields.len()];
             for (row, &tile) in table.tiles.iter().enumerate() {
                 for (slot, field) in group.fields_of(row) {
-                    let part = table.slots[slot] as usize;
+                    let part = table.rows.slots[slot] as usize;
                     let operand = *resolved[part * group.fields.len() + field].get_or_insert_with(|| {
-                        operands.resolve(&group.tensors[field], table.parts[part].pieces(), view)
+                        operands.resolve(&tensors[field], table.rows.parts[part].pieces(), view)
                     });
                     operands.slots.push(Slot { operand, tile, access: group.fields[field].access });
                 }
             }
         }
+        operands
+    }
+
+    pub(super) fn new(action: &Action, view: StepView<'_>) -> Self {
+        let mut operands = Self::of_vertices(action, view, Order::Blocked);
         match action {
             Action::Copy { from, to, .. } => {
                 for (mut address, piece) in

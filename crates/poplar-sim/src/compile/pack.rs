@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use smallvec::SmallVec;
+
 use super::liveness::Lifetime;
 use super::occupancy::Occupancy;
 
@@ -27,7 +29,7 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
     let size =
         |request: usize| requests[request].bytes.checked_next_multiple_of(alignment).unwrap_or(u64::MAX);
     let mut packing = Packing { offsets: vec![0; requests.len()], always_live: 0, end: 0 };
-    let (mut order, mut spans) = (Vec::new(), Vec::new());
+    let (mut order, mut spans) = (Vec::with_capacity(requests.len()), Vec::with_capacity(requests.len()));
     for (number, request) in requests.iter().enumerate() {
         if let Lifetime::Always = request.lifetime {
             packing.offsets[number] = packing.always_live;
@@ -56,7 +58,7 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
         return packing;
     }
 
-    let mut placed_before: Vec<Vec<u32>> = vec![Vec::new(); requests.len()];
+    let mut placed_before: Vec<SmallVec<[u32; 12]>> = vec![SmallVec::new(); requests.len()];
     let mut live: Vec<(u32, usize)> = Vec::new();
     for (start, end, request) in spans {
         live.retain(|&(other_end, _)| other_end >= start);
@@ -87,7 +89,7 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scramble;
+    use crate::kit::scramble;
 
     #[test]
     fn sparse_and_crowded_lifetimes_are_packed_as_a_plain_search_does() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::operands::{Operands, locate};
+use super::operands::{Operand, Operands, locate};
 use super::step::{Action, StepView};
 use crate::codelet::Access;
 use crate::view::{Piece, common_run};
@@ -103,8 +103,26 @@ impl Action {
     }
 }
 
+/// An operand that has just been placed.
+pub(super) struct Placed<'a> {
+    pub operand: &'a Operand,
+    pub access: Access,
+    /// The slots that have it.
+    pub uses: &'a [usize],
+    /// Its pieces by share.
+    pub located: &'a [(Address, Piece)],
+    /// Where it is wanted, but for the tile on which it is in place.
+    pub ends: &'a [Address],
+}
+
 impl Placement {
-    pub(super) fn new(action: &Action, operands: &Operands, view: StepView<'_>) -> Self {
+    /// Finding an operand's pieces is most of the work, so `visit` sees them too.
+    pub(super) fn new(
+        action: &Action,
+        operands: &Operands,
+        view: StepView<'_>,
+        mut visit: impl FnMut(&Placed<'_>),
+    ) -> Self {
         let mut touches = Touches { view, shares: vec![Vec::new(); view.vars.len()] };
         if let Some((tensor, access)) = action.whole_tensor() {
             for (address, piece) in
@@ -118,7 +136,7 @@ impl Placement {
             slots.iter().map(|slot| Address { tile: slot.tile, place: Place::Buffers, offset: 0 });
         let mut placement = Self { addresses: addresses.collect(), ..Self::default() };
         let mut order: Vec<usize> = (0..slots.len()).collect();
-        order.sort_by_key(|&slot| (slots[slot].operand, slots[slot].tile));
+        order.sort_by_cached_key(|&slot| u64::from(slots[slot].operand) << 32 | u64::from(slots[slot].tile));
 
         let (mut located, mut used) = (Vec::new(), FxHashMap::default());
         for uses in order.chunk_by(|&a, &b| slots[a].operand == slots[b].operand) {
@@ -145,6 +163,7 @@ impl Placement {
                     on_tile.iter().for_each(|&slot| placement.addresses[slot] = address);
                 }
             }
+            visit(&Placed { operand, access, uses, located: &located, ends: &placement.ends[first_end..] });
             if placement.ends.len() > first_end {
                 placement.routes.push(Route {
                     operand: number,

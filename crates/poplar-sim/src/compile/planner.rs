@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::cost::compute_cycles;
 use super::meetings::Setting;
-use super::step::{Action, Plan, Step, StepView};
+use super::operands::Operands;
+use super::step::{Action, Plan, Signature, Step, StepView};
 use crate::fingerprint::Fingerprint;
 use crate::graph::{Label, Variables};
 use crate::{Result, Target};
@@ -34,20 +36,28 @@ impl Planner {
         let signatures: Vec<_> =
             waiting.par_iter().map(|(_, action, _)| action.signature(target, variables)).collect();
         let signatures = signatures.into_iter().collect::<Result<Vec<_>>>()?;
-        let mut examples = Vec::new();
-        for ((label, action, _), (vars, origin, signature)) in waiting.iter().zip(&signatures) {
+        let mut families = IndexMap::<_, Vec<_>>::new();
+        for ((label, action, _), signature) in waiting.iter().zip(&signatures) {
             let next = self.numbers.len();
-            if *self.numbers.entry(*signature).or_insert(next) == next {
-                examples.push((next, *origin, label, action, StepView { target, variables, vars }));
+            if *self.numbers.entry(signature.plan).or_insert(next) == next {
+                families.entry(signature.operands).or_default().push(Example {
+                    number: next,
+                    label,
+                    action,
+                    signature,
+                });
             }
         }
-        let plan = |(number, origin, label, action, view)| Plan::new(number, origin, label, action, view);
-        for plan in examples.into_par_iter().with_max_len(1).map(plan).collect::<Vec<_>>() {
+        let families: Vec<_> = families.into_values().collect();
+        let plan = |family: &Vec<Example<'_>>| plan_family(target, variables, family);
+        let mut plans: Vec<_> = families.par_iter().with_max_len(1).flat_map_iter(plan).collect();
+        plans.sort_by_key(|(number, _)| *number);
+        for (_, plan) in plans {
             self.plans.push(Arc::new(plan?));
         }
         self.steps.par_extend(waiting.into_par_iter().zip(signatures).map(
-            |((label, action, stage), (vars, origin, signature))| {
-                let plan = self.plans[self.numbers[&signature]].clone();
+            |((label, action, stage), Signature { vars, origin, plan, .. })| {
+                let plan = self.plans[self.numbers[&plan]].clone();
                 let work = compute_cycles(target, &action, &[]);
                 let setting = Setting {
                     target,
@@ -63,4 +73,24 @@ impl Planner {
         ));
         Ok(())
     }
+}
+
+/// The first step that needs a plan.
+struct Example<'a> {
+    number: usize,
+    label: &'a Label,
+    action: &'a Action,
+    signature: &'a Signature,
+}
+
+/// Plans steps that have the same operands.
+fn plan_family(target: &Target, variables: &Variables, family: &[Example<'_>]) -> Vec<(usize, Result<Plan>)> {
+    let first = &family[0];
+    let operands =
+        Arc::new(Operands::new(first.action, StepView { target, variables, vars: &first.signature.vars }));
+    let plan = |&Example { number, label, action, signature }: &Example<'_>| {
+        let view = StepView { target, variables, vars: &signature.vars };
+        (number, Plan::new(number, signature.origin, label, action, operands.clone(), view))
+    };
+    family.par_iter().map(plan).collect()
 }

@@ -107,6 +107,25 @@ pub(crate) fn stretches(stages: &[(Range<u64>, Flow)]) -> Vec<(u64, Vec<&Flow>)>
 }
 
 impl Flow {
+    /// What runs in turn, with nested sequences written out.
+    pub(crate) fn flattened(&self) -> Vec<&Self> {
+        match self {
+            Self::Sequence(flows) => flows.iter().flat_map(Self::flattened).collect(),
+            other => vec![other],
+        }
+    }
+
+    /// What a loop or branch controls.
+    pub(crate) fn bodies(&self) -> Vec<&Self> {
+        match self {
+            Self::Step(_) | Self::Sequence(_) => Vec::new(),
+            Self::Repeat { body, .. } => vec![body],
+            Self::Pipeline { stages, .. } => stages.iter().map(|(_, body)| body).collect(),
+            Self::While { prepare, body, .. } => vec![prepare, body],
+            Self::Switch { arms, .. } => arms.iter().map(|(_, arm)| arm).collect(),
+        }
+    }
+
     fn assign_times(&mut self, timeline: &mut Vec<Option<usize>>) {
         fn assign(visit: &mut Visit, timeline: &mut Vec<Option<usize>>) {
             visit.time = timeline.len() as u32;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::FxBuildHasher;
 
-use super::cost::{Phase, Traffic, Work};
+use super::cost::{Phase, Work};
 use super::operands::Operands;
 use super::placement::Placement;
-use super::verify;
-use crate::fingerprint::{Fingerprint, Fingerprinter};
+use super::traffic::{Traffic, TrafficBuilder};
+use super::verify::Exclusion;
+use crate::fingerprint::{Fingerprint, Fingerprinter, fingerprint};
 use crate::graph::{Label, Variable, Variables};
 use crate::vertices::Group;
 use crate::view::VarId;
@@ -68,9 +69,18 @@ pub(crate) struct Plan {
     pub number: usize,
     /// That of the step for which it was made.
     pub origin: u32,
-    pub operands: Operands,
+    pub operands: Arc<Operands>,
     pub placement: Placement,
     pub traffic: Traffic,
+}
+
+pub(super) struct Signature {
+    pub vars: StepVars,
+    pub origin: u32,
+    /// Equal for steps that can share a plan.
+    pub plan: Fingerprint,
+    /// Equal for plans that can share their operands, as vertices do whose views are only mapped otherwise.
+    pub operands: Fingerprint,
 }
 
 /// The context in which one step is planned.
@@ -101,6 +111,14 @@ impl Action {
         if let Self::Copy { rings, .. } = self { *rings } else { None }
     }
 
+    /// Every variable in the views that it writes.
+    pub(crate) fn written_variables(&self) -> Vec<VarId> {
+        let of_groups = self.groups().iter().flat_map(|group| group.fields.iter().zip(&group.tensors));
+        let accesses = of_groups.map(|(field, tensor)| (tensor, field.access)).chain(self.whole_tensor());
+        let written = accesses.filter(|(_, access)| access.writes());
+        written.flat_map(|(tensor, _)| tensor.node().vars()).collect()
+    }
+
     fn tensors(&self) -> Vec<&Tensor> {
         match self {
             Self::Execute(groups) => groups.iter().flat_map(|group| &group.tensors).collect(),
@@ -113,12 +131,7 @@ impl Action {
         }
     }
 
-    /// The step's variables, its origin, and a signature that is equal for steps that can share a plan.
-    pub(super) fn signature(
-        &self,
-        target: &Target,
-        variables: &Variables,
-    ) -> Result<(StepVars, u32, Fingerprint)> {
+    pub(super) fn signature(&self, target: &Target, variables: &Variables) -> Result<Signature> {
         let (mut vars, mut hasher) = (StepVars::default(), Fingerprinter::new());
         (std::mem::discriminant(self), self.rings().is_some()).hash(&mut hasher);
         for group in self.groups() {
@@ -128,12 +141,13 @@ impl Action {
             variables.check(tensor)?;
             tensor.node().hash_shape(&mut hasher, |id| vars.insert_full(id).0);
         }
+        let tables = self.groups().iter().map(|group| group.table.span);
+        let views = fingerprint(&(hasher.digest128(), tables.clone().collect::<Vec<_>>()));
         for variable in vars.iter().map(|&id| &variables[id]) {
             let is_splat = variable.constant.as_ref().map(|values| values.is_splat());
             (variable.dtype, is_splat, variable.is_read_only, variable.layout().fingerprint)
                 .hash(&mut hasher);
         }
-        let tables = self.groups().iter().map(|group| group.table.span);
         let spans: Vec<_> =
             tables.chain(vars.iter().map(|&id| variables[id].layout().tiles())).flatten().collect();
         let first_tile = spans.iter().map(|&(first, _)| first).min().unwrap_or(0);
@@ -146,7 +160,9 @@ impl Action {
         };
         let origin = (ipu * target.tiles_per_ipu) as u32;
         spans.iter().for_each(|(first, _)| (first - origin).hash(&mut hasher));
-        Ok((vars, origin, hasher.digest128()))
+        let plan = hasher.digest128();
+        let operands = if self.groups().is_empty() { plan } else { views };
+        Ok(Signature { vars, origin, plan, operands })
     }
 }
 
@@ -156,12 +172,17 @@ impl Plan {
         origin: u32,
         label: &Label,
         action: &Action,
+        operands: Arc<Operands>,
         view: StepView<'_>,
     ) -> Result<Self> {
-        let operands = Operands::new(action, view);
-        verify::writes_are_exclusive(label, action, &operands, view)?;
-        let placement = Placement::new(action, &operands, view);
-        let traffic = Traffic::new(action, &operands, &placement, view);
+        let mut exclusion = Exclusion::new(label, action, &operands, view)?;
+        let mut traffic = TrafficBuilder::new(action, view);
+        let placement = Placement::new(action, &operands, view, |placed| {
+            exclusion.add(placed);
+            traffic.add(placed);
+        });
+        exclusion.check()?;
+        let traffic = traffic.finish();
         Ok(Self { number, origin, operands, placement, traffic })
     }
 }
@@ -191,8 +212,9 @@ impl Step {
         if self.origin == self.plan.origin {
             return Ok(self.plan.clone());
         }
-        Plan::new(self.plan.number, self.origin, &self.label, &self.action, self.view(target, variables))
-            .map(Arc::new)
+        let view = self.view(target, variables);
+        let operands = Arc::new(Operands::new(&self.action, view));
+        Plan::new(self.plan.number, self.origin, &self.label, &self.action, operands, view).map(Arc::new)
     }
 
     pub(crate) fn view<'a>(&'a self, target: &'a Target, variables: &'a Variables) -> StepView<'a> {

@@ -1,7 +1,7 @@
 //! The one source of a step's transfers. Costing adds them up, and the strict executor carries them out.
 
 use super::operands::{Operand, Operands, locate};
-use super::placement::{Address, Placement};
+use super::placement::{Address, Placed, Placement};
 use super::step::StepView;
 use crate::view::{Loop, Piece};
 
@@ -32,28 +32,60 @@ pub(crate) fn for_each_transfer(
 ) {
     for route in &placement.routes {
         let operand = &operands.distinct[route.operand as usize];
-        let (ends, size) = (&placement.ends[route.ends.clone()], operand.dtype.size());
-        if direction == Direction::Outbound && route.access.writes() {
-            for (home, piece) in operand.located(view) {
-                visit(Transfer { from: ends[0], to: &[home], piece: &piece.swapped(), size, is_echo: false });
+        let located: Vec<_> = operand.located(view).collect();
+        let ends = &placement.ends[route.ends.clone()];
+        Placed { operand, access: route.access, uses: &[], located: &located, ends }
+            .for_each_transfer(view, direction, &mut visit);
+    }
+}
+
+impl Placed<'_> {
+    pub(super) fn for_each_transfer(
+        &self,
+        view: StepView<'_>,
+        direction: Direction,
+        mut visit: impl FnMut(Transfer<'_>),
+    ) {
+        let &Self { operand, access, located, ends, .. } = self;
+        let (size, Some(&first_end)) = (operand.dtype.size(), ends.first()) else { return };
+        if direction == Direction::Outbound && access.writes() {
+            for (home, piece) in located {
+                visit(Transfer {
+                    from: first_end,
+                    to: &[*home],
+                    piece: &piece.clone().swapped(),
+                    size,
+                    is_echo: false,
+                });
             }
         }
-        if direction == Direction::Inbound && route.access.reads() {
-            let (fetches, echoes) = split_off_repeats(operand);
-            for (from, piece) in fetches.into_iter().flat_map(|(var, piece)| locate(view, var, piece)) {
-                visit(Transfer { from, to: ends, piece: &piece, size, is_echo: false });
-            }
-            for piece in &echoes {
-                ends.iter()
-                    .for_each(|&end| visit(Transfer { from: end, to: &[end], piece, size, is_echo: true }));
-            }
+        if direction == Direction::Outbound || !access.reads() {
+            return;
+        }
+        let mut fetch =
+            |from: Address, piece: &Piece| visit(Transfer { from, to: ends, piece, size, is_echo: false });
+        let Some((fetches, echoes)) = split_off_repeats(operand) else {
+            return located.iter().for_each(|(from, piece)| fetch(*from, piece));
+        };
+        let fetches = fetches.into_iter().flat_map(|(var, piece)| locate(view, var, piece));
+        fetches.for_each(|(from, piece)| fetch(from, &piece));
+        for piece in &echoes {
+            ends.iter()
+                .for_each(|&end| visit(Transfer { from: end, to: &[end], piece, size, is_echo: true }));
         }
     }
 }
 
+type Pieces = Vec<(u32, Piece)>;
+
 /// Makes a broadcast element reach a tile once. Returns the pieces to fetch, and the copies within the
-/// destination that then repeat them, in the order in which they must be made.
-fn split_off_repeats(operand: &Operand) -> (Vec<(u32, Piece)>, Vec<Piece>) {
+/// destination that then repeat them, in the order in which they must be made, or nothing if there are none.
+fn split_off_repeats(operand: &Operand) -> Option<(Pieces, Vec<Piece>)> {
+    if let [(_, only)] = &operand.pieces[..]
+        && only.loops.iter().all(|each| each.index != 0)
+    {
+        return None;
+    }
     let mut pieces = operand.pieces.to_vec();
     pieces.sort_by_key(|(var, piece)| (*var, piece.index));
     let (mut fetches, mut echoes) = (Vec::new(), Vec::new());
@@ -86,5 +118,5 @@ fn split_off_repeats(operand: &Operand) -> (Vec<(u32, Piece)>, Vec<Piece>) {
             filled.loops.push(Loop { index: repeat.at, ..repeat });
         }
     }
-    (fetches, echoes)
+    (!echoes.is_empty()).then_some((fetches, echoes))
 }

@@ -1,10 +1,12 @@
 //! The checks that make a compute set's vertices independent of each other.
 
-use super::operands::{Operands, locate};
-use super::placement::Place;
+use smallvec::SmallVec;
+
+use super::operands::Operands;
+use super::placement::{Address, Place, Placed};
 use super::step::{Action, StepView};
 use crate::graph::{Label, Variables};
-use crate::view::{Claim, find_overlap};
+use crate::view::{Claim, Piece, find_overlap};
 use crate::{Error, Result};
 
 pub(super) fn every_element_is_mapped(variables: &Variables) -> Result<()> {
@@ -16,51 +18,81 @@ pub(super) fn every_element_is_mapped(variables: &Variables) -> Result<()> {
 }
 
 /// Checks that no written operand is constant or overlaps any operand. The fast executor's soundness rests on it.
-pub(super) fn writes_are_exclusive(
-    label: &Label,
-    action: &Action,
-    operands: &Operands,
-    view: StepView<'_>,
-) -> Result<()> {
-    let mut is_written = vec![false; view.vars.len()];
-    for (number, slot) in operands.slots.iter().enumerate().filter(|(_, slot)| slot.access.writes()) {
-        for &(var, _) in &operands.distinct[slot.operand as usize].pieces {
-            let variable = view.variable(var);
-            if variable.is_read_only {
-                let problem =
-                    format!("{} writes to the constant `{}`", describe(action, number), variable.name);
-                return Err(Error::invalid(label, problem));
+pub(super) struct Exclusion<'a> {
+    label: &'a Label,
+    action: &'a Action,
+    operands: &'a Operands,
+    view: StepView<'a>,
+    /// By variable.
+    is_written: Vec<bool>,
+    /// They are made per share, where each tile's operands are usually plain runs.
+    claims: Vec<Claim<Place>>,
+}
+
+impl<'a> Exclusion<'a> {
+    pub(super) fn new(
+        label: &'a Label,
+        action: &'a Action,
+        operands: &'a Operands,
+        view: StepView<'a>,
+    ) -> Result<Self> {
+        let mut is_written = vec![false; view.vars.len()];
+        for (number, slot) in operands.slots.iter().enumerate().filter(|(_, slot)| slot.access.writes()) {
+            for &(var, _) in &operands.distinct[slot.operand as usize].pieces {
+                let variable = view.variable(var);
+                if variable.is_read_only {
+                    let problem =
+                        format!("{} writes to the constant `{}`", describe(action, number), variable.name);
+                    return Err(Error::invalid(label, problem));
+                }
+                is_written[var as usize] = true;
             }
-            is_written[var as usize] = true;
         }
+        Ok(Self {
+            label,
+            action,
+            operands,
+            view,
+            is_written,
+            claims: Vec::with_capacity(operands.distinct.len()),
+        })
     }
-    // Claims are made per share, where each tile's operands are usually plain runs.
-    let mut claims = Vec::new();
-    let mut is_claimed_for_reading = vec![false; operands.distinct.len()];
-    for (owner, slot) in operands.slots.iter().enumerate() {
-        let writes = slot.access.writes();
-        if !writes && std::mem::replace(&mut is_claimed_for_reading[slot.operand as usize], true) {
-            continue;
+
+    pub(super) fn add(&mut self, placed: &Placed<'_>) {
+        if !placed.operand.pieces.iter().any(|(var, _)| self.is_written[*var as usize]) {
+            return;
         }
-        let pieces = operands.distinct[slot.operand as usize].pieces.iter();
-        for (var, piece) in pieces.filter(|(var, _)| is_written[*var as usize]) {
-            let located = locate(view, *var, piece.clone());
-            claims.extend(located.map(|(address, piece)| Claim {
+        let writes = |slot: &usize| self.operands.slots[*slot].access.writes();
+        let reader = placed.uses.iter().copied().filter(|slot| !writes(slot)).min();
+        let mut owners: SmallVec<[usize; 2]> =
+            placed.uses.iter().copied().filter(writes).chain(reader).collect();
+        owners.sort_unstable();
+        for owner in owners {
+            let claim = |(address, piece): &(Address, Piece)| Claim {
                 space: address.place,
-                piece,
+                piece: piece.clone(),
                 owner,
-                writes,
-            }));
+                writes: writes(&owner),
+            };
+            self.claims.extend(placed.located.iter().map(claim));
         }
     }
-    match find_overlap(&mut claims) {
-        Some((written @ Claim { space: Place::Share { var, .. }, .. }, other)) => Err(Error::Overlap {
-            step: label.to_string(),
-            written: describe(action, written.owner),
-            other: if other.owner == written.owner { "itself".into() } else { describe(action, other.owner) },
-            variable: view.variable(*var).name.to_string(),
-        }),
-        _ => Ok(()),
+
+    pub(super) fn check(self) -> Result<()> {
+        let Self { label, action, view, mut claims, .. } = self;
+        match find_overlap(&mut claims) {
+            Some((written @ Claim { space: Place::Share { var, .. }, .. }, other)) => Err(Error::Overlap {
+                step: label.to_string(),
+                written: describe(action, written.owner),
+                other: if other.owner == written.owner {
+                    "itself".into()
+                } else {
+                    describe(action, other.owner)
+                },
+                variable: view.variable(*var).name.to_string(),
+            }),
+            _ => Ok(()),
+        }
     }
 }
 

@@ -6,7 +6,8 @@ use super::EngineOptions;
 use crate::graph::Label;
 use crate::rounding::scramble;
 use crate::vertex::Slice;
-use crate::vertices::Group;
+use crate::vertices::{Group, Params};
+use crate::view::Repeats;
 use crate::{DType, Error, Fault, HalfUnit, Result, Vertex};
 
 /// What the vertices of a step have to report, if none has a fault.
@@ -36,6 +37,14 @@ pub(super) struct Site<'a> {
     pub number: usize,
 }
 
+/// One call of a codelet, for one vertex or for several that are merged.
+pub(super) struct Call<'a> {
+    pub group: &'a Group,
+    pub params: Params<'a>,
+    pub bounds: &'a [u32],
+    pub repeats: &'a [Option<Repeats>],
+}
+
 /// What some of a step's vertices have to report.
 #[derive(Default)]
 pub(super) struct Outcome {
@@ -49,24 +58,49 @@ impl Launch {
     #[inline]
     pub(super) fn run<'a>(&self, site: Site<'a>, slices: &mut Vec<Slice<'a>>) -> Result<Ending, Fault> {
         let Site { group, row, number } = site;
+        let call = Call {
+            group,
+            params: Params::Row(row),
+            bounds: group.relative_bounds(row),
+            repeats: group.repeats(row),
+        };
+        self.call(call, number, slices)
+    }
+
+    /// Calls a codelet once. `number` picks its random numbers.
+    #[inline]
+    pub(super) fn call<'a>(
+        &self,
+        call: Call<'a>,
+        number: usize,
+        slices: &mut Vec<Slice<'a>>,
+    ) -> Result<Ending, Fault> {
+        let Call { group, params, bounds, repeats } = call;
         let half = HalfUnit::new(
             self.options.half_overflow.unwrap_or_default(),
             self.options.rounding,
             scramble(self.seed ^ number as u64),
+            self.options.instruction_set,
         );
         let mut vertex = Vertex {
             fields: &group.fields,
-            bounds: group.relative_bounds(row),
+            bounds,
             slices: std::mem::take(slices),
+            repeats,
             half,
             added_cycles: 0,
         };
-        let result = group.code.compute(row, &mut vertex);
+        let result = group.code.compute(params, &mut vertex);
         *slices = vertex.slices;
         slices.clear();
         result?;
         if self.options.trap && vertex.half.overflowed() {
             return Err(Fault::new("a half-precision result overflowed"));
+        }
+        if vertex.added_cycles > 0 && group.may_merge() {
+            return Err(Fault::new(
+                "a vertex that may be merged cannot add cycles; make the vertices `unmerged`",
+            ));
         }
         Ok((vertex.added_cycles, vertex.half.overflowed()))
     }

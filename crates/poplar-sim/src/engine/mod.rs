@@ -14,7 +14,9 @@ use launch::{Findings, Launch};
 
 use crate::compile::{Compiled, Tally};
 use crate::rounding::scramble;
-use crate::{Data, Error, Executable, HalfOverflow, Profile, Result, Rounding, Tensor, ensure};
+use crate::{
+    Data, Error, Executable, HalfOverflow, InstructionSet, Profile, Result, Rounding, Tensor, ensure,
+};
 
 /// The most host threads that may be asked for.
 pub const MAX_THREADS: usize = 1024;
@@ -39,6 +41,7 @@ pub struct EngineOptions {
     half_overflow: Option<HalfOverflow>,
     rounding: Rounding,
     trap: bool,
+    instruction_set: InstructionSet,
 }
 
 impl EngineOptions {
@@ -52,13 +55,17 @@ impl EngineOptions {
         Self { threads, ..self }
     }
 
+    /// The host's vector instructions. The default is the widest that it has. Results do not depend on it.
+    pub fn instruction_set(self, instruction_set: InstructionSet) -> Self {
+        Self { instruction_set, ..self }
+    }
+
     /// The seed of stochastic rounding.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
     /// The seed that was set, for random numbers that a program draws from a tensor.
-    #[doc(hidden)]
     pub fn current_seed(&self) -> u64 {
         self.seed
     }
@@ -70,13 +77,11 @@ impl EngineOptions {
     }
 
     /// The overflow mode, if one was set.
-    #[doc(hidden)]
     pub fn chosen_half_overflow(&self) -> Option<HalfOverflow> {
         self.half_overflow
     }
 
     /// The rounding that was set.
-    #[doc(hidden)]
     pub fn current_rounding(&self) -> Rounding {
         self.rounding
     }
@@ -146,25 +151,32 @@ impl Engine {
     /// Loads `executable`.
     pub fn with_options(executable: Executable, options: EngineOptions) -> Result<Self> {
         ensure!(options.threads <= MAX_THREADS, "threads", "{} is more than {MAX_THREADS}", options.threads);
+        let instructions = options.instruction_set;
+        ensure!(
+            instructions.is_available(),
+            format!("instruction set `{instructions}`"),
+            "is not one that this host has"
+        );
         let compiled = executable.compiled;
-        let mut executor: Box<dyn Executor> = match options.executor {
-            ExecutorKind::Fast => Box::new(fast::Fast::new(compiled.clone(), options)?),
-            ExecutorKind::Strict => Box::new(strict::Strict::new(compiled.clone())?),
+        let pool = (options.threads > 0)
+            .then(|| rayon::ThreadPoolBuilder::new().num_threads(options.threads).build());
+        let pool = pool.transpose().map_err(|error| Error::invalid("threads", error))?.map(Arc::new);
+        let load = || -> Result<Box<dyn Executor>> {
+            Ok(match options.executor {
+                ExecutorKind::Fast => Box::new(fast::Fast::new(compiled.clone(), options)?),
+                ExecutorKind::Strict => Box::new(strict::Strict::new(compiled.clone())?),
+            })
         };
+        let mut executor = pool.as_ref().map_or_else(load, |pool| pool.install(load))?;
         for replica in 0..compiled.replicas {
-            for (tensor, values) in &compiled.host.initial_values {
-                executor.write(replica, tensor, values);
-            }
             for index in &compiled.host.replica_indices {
                 executor.write(replica, index, &Data::scalar(replica as u32));
             }
         }
-        let pool = (options.threads > 0)
-            .then(|| rayon::ThreadPoolBuilder::new().num_threads(options.threads).build());
         Ok(Self {
             options,
             executor,
-            pool: pool.transpose().map_err(|error| Error::invalid("threads", error))?.map(Arc::new),
+            pool,
             streams: vec![vec![VecDeque::new(); compiled.host.streams.len()]; compiled.replicas],
             printer: Box::new(|title, values| tracing::info!("{title}: {values}")),
             random_position: 0,
@@ -196,7 +208,6 @@ impl Engine {
 
     /// Starts the random numbers afresh from the options' seed and `stream`. What follows then depends on no earlier run.
     #[doc(alias = "setSeed")]
-    #[doc(hidden)]
     pub fn reseed(&mut self, stream: u64) {
         self.random_position = scramble(stream);
     }

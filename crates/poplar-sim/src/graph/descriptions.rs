@@ -16,13 +16,11 @@ pub(crate) type Descriptions = FxHashMap<String, Description>;
 
 impl Graph {
     /// Says, for the profile, what kind of operation this handle's outermost scope is.
-    #[doc(hidden)]
     pub fn note_kind(&self, kind: &str) {
         self.describe(|description| description.kind = kind.into());
     }
 
     /// Adds a plan to those that the profile lists for this handle's outermost scope.
-    #[doc(hidden)]
     pub fn note_plan(&self, plan: impl ToString) {
         let plan = plan.to_string();
         self.describe(|description| _ = description.plans.insert(plan));

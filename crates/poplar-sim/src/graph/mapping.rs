@@ -1,10 +1,19 @@
 //! Getting and setting tile mappings through views.
 
+use std::hash::Hash;
 use std::ops::Range;
+use std::sync::Arc;
+
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
 
 use super::Graph;
+use crate::fingerprint::Fingerprinter;
 use crate::view::Piece;
 use crate::{Error, Part, Result, Tensor};
+
+/// Some elements, and their tile of the whole target if they have one.
+type PhysicalPart = (Option<u32>, Part);
 
 /// Where a tensor's elements are, whether or not all of them are mapped.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,7 +67,7 @@ impl Graph {
     #[doc(alias = "getTileMapping")]
     pub fn tile_mapping(&self, tensor: &Tensor) -> Result<TileMapping> {
         let mut mapping = TileMapping { tiles: Vec::new(), unmapped: Part::default(), is_complete: true };
-        for (tile, part) in self.physical_parts(tensor)? {
+        for (tile, part) in self.shared_parts(tensor)?.iter().cloned() {
             mapping.is_complete &= tile.is_some_and(|tile| self.window.contains(&tile));
             match tile {
                 None => mapping.unmapped = part,
@@ -97,12 +106,29 @@ impl Graph {
         )
     }
 
-    pub(crate) fn physical_parts(&self, tensor: &Tensor) -> Result<Vec<(Option<u32>, Part)>> {
-        let mut located: Vec<_> = {
-            let variables = &self.state().variables;
-            variables.check(tensor)?;
-            variables.locate(tensor).collect()
-        };
+    /// Equal for views whose elements are on the same tiles of this window, in the same order. It is a key
+    /// for a [cached plan](Self::cached_plan) that depends on a mapping.
+    pub fn mapping_key(&self, tensor: &Tensor) -> Result<u128> {
+        let variables = &self.state().variables;
+        variables.check(tensor)?;
+        let (mut ids, mut hasher) = (IndexSet::<_, FxBuildHasher>::default(), Fingerprinter::new());
+        tensor.node().hash_shape(&mut hasher, |id| ids.insert_full(id).0);
+        // A tile's elements are listed in the order in which their variables were made.
+        let mut order: Vec<_> = (0..ids.len()).collect();
+        order.sort_by_key(|&position| ids[position]);
+        let layouts = ids.iter().map(|&id| variables[id].layout());
+        layouts.for_each(|layout| (layout.fingerprint, layout.tiles()).hash(&mut hasher));
+        (order, &self.window).hash(&mut hasher);
+        Ok(hasher.digest128())
+    }
+
+    /// Ops ask for the same mapping again and again, within one layer and in the next.
+    pub(crate) fn shared_parts(&self, tensor: &Tensor) -> Result<Arc<[PhysicalPart]>> {
+        Ok(self.cached_plan(&self.mapping_key(tensor)?, || self.physical_parts(tensor).into()))
+    }
+
+    fn physical_parts(&self, tensor: &Tensor) -> Vec<PhysicalPart> {
+        let mut located: Vec<_> = self.state().variables.locate(tensor).collect();
         located.sort_by_cached_key(|(tile, id, piece)| (*tile, *id, piece.index));
         let has_aliases = std::cell::LazyCell::new(|| tensor.contains_aliases());
         let part_of = |on_tile: &[(Option<u32>, _, Piece)]| {
@@ -127,6 +153,6 @@ impl Graph {
             }
             (on_tile[0].0, part)
         };
-        Ok(located.chunk_by(|a, b| a.0 == b.0).map(part_of).collect())
+        located.chunk_by(|a, b| a.0 == b.0).map(part_of).collect()
     }
 }

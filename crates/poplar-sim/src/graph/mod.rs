@@ -6,7 +6,7 @@ mod label;
 mod mapping;
 mod variables;
 
-use std::any::{Any, TypeId};
+use std::any::{Any, TypeId, type_name};
 use std::hash::Hash;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -175,19 +175,32 @@ impl Graph {
 
     /// What `plan` returns, computed once for each `key` and number of tiles.
     #[doc(alias = "PlanningCache")]
-    #[doc(hidden)]
-    pub fn cached_plan<K: Hash + 'static, P: Clone + Send + 'static>(
+    pub fn cached_plan<K: Hash, P: Clone + Send + 'static>(&self, key: &K, plan: impl FnOnce() -> P) -> P {
+        let Ok(plan) = self.cached(key, || Ok::<_, std::convert::Infallible>(plan()));
+        plan
+    }
+
+    /// As [`cached_plan`](Self::cached_plan), for a plan that can fail. An error is not kept.
+    pub fn try_cached_plan<K: Hash, P: Clone + Send + 'static>(
         &self,
         key: &K,
-        plan: impl FnOnce() -> P,
-    ) -> P {
-        let key = fingerprint(&(TypeId::of::<(K, P)>(), key, self.tiles()));
-        let cached = self.state().plans.get(&key).and_then(|plan| plan.downcast_ref::<P>().cloned());
-        cached.unwrap_or_else(|| {
-            let plan = plan();
-            self.state().plans.insert(key, Box::new(plan.clone()));
-            plan
-        })
+        plan: impl FnOnce() -> Result<P>,
+    ) -> Result<P> {
+        self.cached(key, plan)
+    }
+
+    fn cached<K: Hash, P: Clone + Send + 'static, E>(
+        &self,
+        key: &K,
+        plan: impl FnOnce() -> Result<P, E>,
+    ) -> Result<P, E> {
+        let key = fingerprint(&(TypeId::of::<P>(), type_name::<K>(), key, self.tiles()));
+        if let Some(plan) = self.state().plans.get(&key).and_then(|plan| plan.downcast_ref::<P>()) {
+            return Ok(plan.clone());
+        }
+        let plan = plan()?;
+        self.state().plans.insert(key, Box::new(plan.clone()));
+        Ok(plan)
     }
 
     pub(crate) fn state(&self) -> MutexGuard<'_, State> {

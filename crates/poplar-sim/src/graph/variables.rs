@@ -2,10 +2,12 @@
 
 use std::sync::{Arc, OnceLock};
 
+use rustc_hash::FxHashMap;
+
 use super::Graph;
 use crate::mapping::{Layout, Runs};
 use crate::view::{Node, Piece, VarId, element_count};
-use crate::{DType, Data, Error, Result, Tensor, ensure};
+use crate::{DType, Data, Error, Grid, Result, Tensor, ensure};
 
 /// Views of more variables or layers than this are cloned into one plain variable.
 const MAX_CLONED_STRUCTURE: usize = 12;
@@ -35,12 +37,19 @@ pub(crate) struct Variable {
     pub constant: Option<Data>,
     /// True of constants, and of what holds the number of its replica.
     pub is_read_only: bool,
+    /// The blocks in which it is stored, if that is not row by row.
+    grid: Option<Arc<Grid>>,
     mapping: Arc<Mapping>,
 }
 
 impl Variable {
     pub(crate) fn layout(&self) -> &Layout {
         self.mapping.layout()
+    }
+
+    /// Whether it is a constant of which the host stores one element.
+    pub(crate) fn is_fill(&self) -> bool {
+        self.constant.as_ref().is_some_and(Data::is_splat)
     }
 
     pub(crate) fn bytes(&self, elements: i64) -> u64 {
@@ -127,17 +136,12 @@ impl Variables {
         if let Some(ids) = self.whole_variables(like)
             && ids.len().max(like.node().depth() as usize) <= MAX_CLONED_STRUCTURE
         {
-            let node = like.node().with_vars(|id| {
-                let clone = Variable {
-                    name: name.clone(),
-                    dtype,
-                    constant: None,
-                    is_read_only: false,
-                    ..self[id].clone()
-                };
-                self.push(clone)
-            });
-            return Tensor::new(dtype, like.shape(), node);
+            let mut clone_of = |id: VarId| {
+                let name = name.clone();
+                self.push(Variable { name, dtype, constant: None, is_read_only: false, ..self[id].clone() })
+            };
+            let clones: FxHashMap<_, _> = ids.into_iter().map(|id| (id, clone_of(id))).collect();
+            return like.with_vars(dtype, |id| clones.get(&id).copied().unwrap_or(id));
         }
         let plain = like.in_memory_order(|like| {
             let len = like.len() as i64;
@@ -150,6 +154,7 @@ impl Variables {
                     len,
                     constant: None,
                     is_read_only: false,
+                    grid: None,
                     mapping: Mapping::new(runs),
                 },
                 like.shape(),
@@ -197,15 +202,18 @@ impl Graph {
     }
 
     /// Each variable that `tensor` is a view of, whole and in one dimension.
-    #[doc(hidden)]
     pub fn variables_of(&self, tensor: &Tensor) -> Result<Vec<Tensor>> {
         let variables = &self.state().variables;
         variables.check(tensor)?;
         let whole = |id: VarId| {
             let Variable { dtype, len, .. } = variables[id];
-            Tensor::new(dtype, &[len as usize], Node::var(id, len))
+            let whole = Tensor::new(dtype, &[len as usize], Node::var(id, len));
+            match &variables[id].grid {
+                Some(grid) => Ok(whole.clone().with_unblocked(&grid.block_by_block(&whole)?)),
+                None => Ok(whole),
+            }
         };
-        Ok(tensor.node().vars().map(whole).collect())
+        tensor.node().vars().map(whole).collect()
     }
 
     /// A variable of type `dtype` with the shape and mapping of `like`.
@@ -218,7 +226,6 @@ impl Graph {
 
     /// Renames the variables that make up `tensor`, for errors and profiles. If it is only a part of them, they
     /// keep their names.
-    #[doc(hidden)]
     pub fn set_name(&self, tensor: &Tensor, name: &str) -> Result<()> {
         let variables = &mut self.state().variables;
         variables.check(tensor)?;
@@ -246,12 +253,19 @@ impl Graph {
 
     /// Checks that no element of `tensor` is constant or appears twice. `place` begins the error's message.
     #[doc(alias = "isParallelWriteable")]
-    #[doc(hidden)]
     pub fn check_writable(&self, tensor: &Tensor, place: &str) -> Result<()> {
         self.state().variables.check_writable(tensor, place)
     }
 
-    pub(crate) fn add_mapped_variable(&self, dtype: DType, len: usize, runs: Runs, name: &str) -> Tensor {
+    pub(crate) fn add_mapped_variable(
+        &self,
+        dtype: DType,
+        len: usize,
+        runs: Runs,
+        grid: Option<&Grid>,
+        name: &str,
+    ) -> Tensor {
+        let grid = grid.cloned().map(Arc::new);
         let mapping = Mapping::new(runs);
         let mut state = self.state();
         let mapping = state
@@ -259,7 +273,7 @@ impl Graph {
             .entry((mapping.layout().fingerprint, mapping.layout().tiles()))
             .or_insert(mapping)
             .clone();
-        state.variables.add(Variable { mapping, ..self.unmapped(dtype, len, name) }, &[len])
+        state.variables.add(Variable { grid, mapping, ..self.unmapped(dtype, len, name) }, &[len])
     }
 
     fn unmapped(&self, dtype: DType, len: usize, name: &str) -> Variable {
@@ -270,6 +284,7 @@ impl Graph {
             len: len as i64,
             constant: None,
             is_read_only: false,
+            grid: None,
             mapping,
         }
     }

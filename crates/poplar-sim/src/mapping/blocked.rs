@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::Runs;
 use crate::view::{element_count, row_major_strides};
@@ -20,8 +20,8 @@ pub struct Grid {
 #[derive(Clone, Debug)]
 pub struct Block {
     number: usize,
-    position: SmallVec<[usize; 4]>,
-    ranges: SmallVec<[Range<usize>; 4]>,
+    position: SmallVec<[usize; 10]>,
+    ranges: SmallVec<[Range<usize>; 10]>,
 }
 
 impl Block {
@@ -59,18 +59,19 @@ impl Grid {
 
     /// The blocks, in row-major order.
     pub fn blocks(&self) -> impl Iterator<Item = Block> {
-        let strides = row_major_strides(&self.counts);
-        (0..self.counts.iter().product()).map(move |number: usize| {
-            let position: SmallVec<[usize; 4]> = strides
-                .iter()
-                .zip(&self.counts)
-                .map(|(&stride, count)| number / stride as usize % count)
-                .collect();
-            let range = |axis: usize| {
-                let start = position[axis] * self.block[axis];
-                start..(start + self.block[axis]).min(self.shape[axis])
-            };
-            Block { number, ranges: (0..self.shape.len()).map(range).collect(), position }
+        let range = |axis: usize, position: usize| {
+            let start = position * self.block[axis];
+            start..(start + self.block[axis]).min(self.shape[axis])
+        };
+        let ranges = (0..self.shape.len()).map(|axis| range(axis, 0)).collect();
+        let first = Block { number: 0, position: smallvec![0; self.shape.len()], ranges };
+        std::iter::successors((!self.shape.contains(&0)).then_some(first), move |block| {
+            let axis = (0..self.shape.len()).rfind(|&axis| block.position[axis] + 1 < self.counts[axis])?;
+            let mut next = Block { number: block.number + 1, ..block.clone() };
+            next.position[axis] += 1;
+            next.position[axis + 1..].fill(0);
+            (axis..self.shape.len()).for_each(|axis| next.ranges[axis] = range(axis, next.position[axis]));
+            Some(next)
         })
     }
 
@@ -81,6 +82,43 @@ impl Grid {
     /// If `block` is of another grid, and does not lie within this one.
     pub fn part(&self, block: &Block) -> Part {
         Part::block(&self.shape, &block.ranges)
+    }
+
+    /// Whether one block after another is the same order as one row after another.
+    fn is_row_by_row(&self) -> bool {
+        let mut inner = self.block.iter().zip(&self.counts).skip_while(|&(&block, _)| block == 1).skip(1);
+        inner.all(|(_, &count)| count == 1)
+    }
+
+    /// The elements of a tensor of the grid's shape, one block after another.
+    pub(crate) fn block_by_block(&self, tensor: &Tensor) -> Result<Tensor> {
+        Ok(self.rows_of_blocks(&tensor.reshape(&[&[1], &self.shape[..]].concat())?, 0)?.flatten())
+    }
+
+    /// Takes a stack of slabs that are one block wide before `axis`, and makes each a row of its blocks.
+    fn rows_of_blocks(&self, slabs: &Tensor, axis: usize) -> Result<Tensor> {
+        let height = slabs.shape()[0];
+        let Some((&size, &block)) = self.shape.get(axis).zip(self.block.get(axis)) else {
+            return slabs.reshape(&[height, slabs.len() / height]);
+        };
+        let whole = size / block * block;
+        let region = |(range, extent): (Range<usize>, usize)| {
+            let (before, after) = (&slabs.shape()[1..=axis], &self.shape[axis + 1..]);
+            let count = range.len() / extent;
+            let cut = slabs
+                .slice(axis + 1, range)?
+                .reshape(&[&[height], before, &[count, extent], after].concat())?;
+            let thinner = cut
+                .move_axis(axis + 1, 1)?
+                .reshape(&[&[height * count], before, &[extent], after].concat())?;
+            let rows = self.rows_of_blocks(&thinner, axis + 1)?;
+            rows.reshape(&[height, rows.len() / height])
+        };
+        let regions = [(0..whole, block), (whole..size, size - whole)].into_iter();
+        Tensor::concat(
+            &regions.filter(|(range, _)| !range.is_empty()).map(region).collect::<Result<Vec<_>>>()?,
+            1,
+        )
     }
 
     /// The view of `storage` in which the blocks have `extents` along the leading axes. `outer` has the count and
@@ -144,8 +182,11 @@ impl Graph {
                 runs.push((share.min(len - start) as i64, self.physical_tile(tile)?));
             }
         }
-        let storage =
-            self.add_mapped_variable(dtype, grid.shape.iter().product(), Runs::from_lengths(runs), name);
-        grid.view(&storage, 0, &[], &[])
+        let (len, runs) = (grid.shape.iter().product(), Runs::from_lengths(runs));
+        if grid.is_row_by_row() {
+            return self.add_mapped_variable(dtype, len, runs, None, name).reshape(&grid.shape);
+        }
+        let storage = self.add_mapped_variable(dtype, len, runs, Some(grid), name);
+        Ok(grid.view(&storage, 0, &[], &[])?.with_unblocked(&storage))
     }
 }

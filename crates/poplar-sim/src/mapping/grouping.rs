@@ -60,7 +60,8 @@ impl Graph {
         if contiguous == 1 {
             return Ok(1);
         }
-        let parts = self.physical_parts(row)?.into_iter().filter(|(tile, _)| tile.is_some());
+        let parts = self.shared_parts(row)?;
+        let parts = parts.iter().filter(|(tile, _)| tile.is_some());
         let longest = parts.flat_map(|(_, part)| part.intervals()).map(|interval| interval.len()).max();
         let size = gcd(contiguous, longest.unwrap_or(0));
         Ok(if row.len().is_multiple_of(size) { size } else { 1 })

@@ -128,7 +128,7 @@ impl Layout {
             let (mut table, mut piece) = pending.pop()?;
             loop {
                 let column = piece.enter_column(&table.starts, &mut |rest| pending.push((table, rest)));
-                piece = piece.normalized();
+                piece.normalize();
                 match &table.columns[column] {
                     Column::Table(inner) => table = inner,
                     Column::Unmapped => return Some((None, piece)),

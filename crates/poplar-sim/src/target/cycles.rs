@@ -9,13 +9,11 @@ impl Target {
     }
 
     /// Cycles of an exchange across the chip whose busiest tile sends or receives `bytes`, without the sync before it.
-    #[doc(hidden)]
     pub fn exchange_cycles(&self, bytes: u64) -> u64 {
         self.exchange_latency_cycles + self.streaming_cycles(bytes)
     }
 
     /// Cycles of a step whose busiest tiles receive `bytes` and compute for `cycles`. Planners price with this.
-    #[doc(hidden)]
     pub fn step_cycles(&self, bytes: u64, cycles: u64) -> u64 {
         let exchange = if bytes == 0 { 0 } else { self.sync_cycles + self.exchange_cycles(bytes) };
         exchange.saturating_add(self.launch_cycles).saturating_add(cycles)
@@ -36,7 +34,6 @@ impl Target {
     }
 
     /// Cycles of a copy within a tile, of `bytes` in `runs` contiguous runs. Each run costs a cycle to address.
-    #[doc(hidden)]
     pub fn copy_cycles(&self, bytes: u64, runs: u64) -> u64 {
         let streaming = (bytes as f64 / self.copy_bytes_per_cycle).ceil() as u64;
         self.launch_cycles + self.copy_call_cycles + streaming + runs

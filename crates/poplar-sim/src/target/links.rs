@@ -22,7 +22,6 @@ impl Target {
 
     /// The cycles until all `messages` have arrived. Each is the IPU that sends, the one that receives, and the bytes.
     /// No tile sends or receives more than `tile_bytes`.
-    #[doc(hidden)]
     pub fn link_cycles(
         &self,
         messages: impl IntoIterator<Item = (usize, usize, u64)>,

@@ -218,6 +218,7 @@ impl Target {
     }
 
     pub(crate) fn ipu_of(&self, tile: u32) -> usize {
-        tile as usize / self.tiles_per_ipu
+        // Dividing is slow, and most targets have one IPU.
+        if (tile as usize) < self.tiles_per_ipu { 0 } else { tile as usize / self.tiles_per_ipu }
     }
 }

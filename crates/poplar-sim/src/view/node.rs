@@ -8,6 +8,7 @@ use rustc_hash::FxBuildHasher;
 use smallvec::{SmallVec, smallvec};
 
 use super::Piece;
+use super::piece::div_rem;
 use crate::fingerprint::Fingerprinter;
 
 /// Concatenations nested deeper than this are merged, so that appending in a loop stays cheap to slice.
@@ -121,7 +122,8 @@ impl Node {
                 }
                 let weigh = |index: i64| {
                     axes.iter().rev().fold((index, 0), |(rest, sum), &(count, stride)| {
-                        (rest / count, sum + rest % count * stride)
+                        let (rest, digit) = div_rem(rest, count);
+                        (rest, sum + digit * stride)
                     })
                 };
                 piece.translate(|index| weigh(index).1, *offset);
@@ -137,7 +139,7 @@ impl Node {
         std::iter::from_fn(move || {
             let (mut node, mut piece) = pending.pop()?;
             loop {
-                piece = piece.normalized();
+                piece.normalize();
                 match node.descend(&mut piece, &mut |rest| pending.push((node, rest))) {
                     Ok(child) => node = child,
                     Err(var) => return Some((var, piece)),

@@ -100,7 +100,6 @@ impl Part {
     }
 
     /// Each stretch of consecutive elements, with its position within the part.
-    #[doc(hidden)]
     pub fn runs(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         self.pieces.iter().flat_map(|piece| {
             let mut runs = Vec::new();

@@ -13,6 +13,26 @@ pub(crate) struct Loop {
     pub index: i64,
 }
 
+impl Loop {
+    /// Whether this loop steps just past the end of `inner`, so that the two are one.
+    #[inline]
+    fn continues(&self, inner: &Self) -> bool {
+        (self.index, self.at) == (inner.index * inner.count, inner.at * inner.count)
+    }
+}
+
+/// The quotient and remainder of numbers that are not negative. Dividing is slow, and mostly there is no need.
+#[inline]
+pub(super) fn div_rem(number: i64, divisor: i64) -> (i64, i64) {
+    if number < divisor {
+        (0, number)
+    } else if divisor == 1 {
+        (number, 0)
+    } else {
+        (number / divisor, number % divisor)
+    }
+}
+
 /// A non-empty loop nest that pairs positions `at` with positions `index`.
 ///
 /// Views and mappings translate `index` and carry `at` along, so `at` still tells which elements were asked for.
@@ -71,7 +91,27 @@ impl Piece {
     }
 
     /// The same pairs in the fewest loops: those that repeat an index first, then by falling index stride.
+    #[inline]
     pub(crate) fn normalized(mut self) -> Self {
+        self.normalize();
+        self
+    }
+
+    #[inline]
+    pub(crate) fn normalize(&mut self) {
+        let is_plain = |each: &Loop| each.count != 1 && each.index > 0;
+        let is_outside = |outer: &Loop, inner: &Loop| outer.index > inner.index && !outer.continues(inner);
+        let is_normal = match &self.loops[..] {
+            [] => true,
+            [only] => is_plain(only),
+            loops => loops.iter().all(is_plain) && loops.windows(2).all(|two| is_outside(&two[0], &two[1])),
+        };
+        if !is_normal {
+            self.rearrange();
+        }
+    }
+
+    fn rearrange(&mut self) {
         self.loops.retain(|each| each.count != 1);
         for each in &mut self.loops {
             if (each.index, each.at) < (0, 0) {
@@ -83,14 +123,13 @@ impl Piece {
         if self.loops.len() > 1 {
             self.loops.sort_unstable_by_key(|each| (each.index != 0, Reverse((each.index, each.at))));
             self.loops.dedup_by(|inner, outer| {
-                let fuses = (outer.index, outer.at) == (inner.index * inner.count, inner.at * inner.count);
+                let fuses = outer.continues(inner);
                 if fuses {
                     *outer = Loop { count: outer.count * inner.count, ..*inner };
                 }
                 fuses
             });
         }
-        self
     }
 
     /// Normalized by `at` instead of by `index`.
@@ -140,11 +179,11 @@ impl Piece {
     /// Shrinks this piece until `index % period` neither wraps nor reaches `limit`, so that it is linear in the
     /// loop counters. What is cut off goes to `spill`. Index strides must not be negative.
     pub(crate) fn confine(&mut self, period: i64, limit: i64, spill: &mut impl FnMut(Piece)) {
-        let start = self.index % period;
+        let start = div_rem(self.index, period).1;
         loop {
             let (mut reach, mut step, mut widest) = (0, 0, 0);
             for (position, each) in self.loops.iter().enumerate().filter(|(_, each)| each.count > 1) {
-                let residue = each.index % period;
+                let residue = div_rem(each.index, period).1;
                 reach += residue * (each.count - 1);
                 if residue > step {
                     (step, widest) = (residue, position);
@@ -155,7 +194,7 @@ impl Piece {
             }
             let Loop { count, at, index } = self.loops[widest];
             let room = limit - 1 - start - (reach - step * (count - 1));
-            let fitting = if room < 0 { 0 } else { room / step + 1 };
+            let fitting = if room < 0 { 0 } else { div_rem(room, step).0 + 1 };
             // After `cycle` iterations the residues repeat, so whole cycles can become a loop of their own.
             let cycle = if step * count < 2 * period { count } else { period / gcd(step, period) };
             let starts_ragged = limit == period && period % step == 0 && start >= step && fitting > 0;
@@ -174,11 +213,15 @@ impl Piece {
     /// width of a row, and renumbers it within that column. Returns the column.
     pub(crate) fn enter_column(&mut self, starts: &[i64], spill: &mut impl FnMut(Piece)) -> usize {
         let period = starts[starts.len() - 1];
-        let within_row = self.index % period;
+        let within_row = div_rem(self.index, period).1;
         let column = starts.partition_point(|&start| start <= within_row) - 1;
         let (start, end) = (starts[column], starts[column + 1]);
         self.confine(period, end, spill);
-        self.translate(|index| index / period * (end - start) + index % period, -start);
+        let within_column = |index: i64| {
+            let (row, offset) = div_rem(index, period);
+            row * (end - start) + offset
+        };
+        self.translate(within_column, -start);
         column
     }
 
@@ -218,7 +261,7 @@ impl Piece {
 
 /// Nearly all pieces have at most one loop here, and those are walked without a call.
 #[inline(always)]
-pub(super) fn for_each_point(loops: &[Loop], at: i64, index: i64, visit: &mut impl FnMut(i64, i64)) {
+pub(crate) fn for_each_point(loops: &[Loop], at: i64, index: i64, visit: &mut impl FnMut(i64, i64)) {
     let only = match loops {
         [] => Loop { count: 1, at: 0, index: 0 },
         [only] => *only,

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::{Loop, Node, Part, Piece, VarId};
 use crate::{DType, Result, Tensor};
 
@@ -10,7 +12,7 @@ use crate::{DType, Result, Tensor};
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Repeats {
     /// `at` counts within the part, and `index` within the list. Loops are ordered by `at`.
-    pieces: Vec<Piece>,
+    pieces: SmallVec<[Piece; 1]>,
 }
 
 impl Repeats {
@@ -24,6 +26,13 @@ impl Repeats {
                 visit(at as usize..(at + inner.count) as usize, index as usize, inner.index as usize);
             });
         }
+    }
+
+    /// Whether the part is the whole list, over and over.
+    pub fn is_cyclic(&self) -> bool {
+        let [piece] = &self.pieces[..] else { return false };
+        let (inner, outer) = split_inner(piece);
+        (piece.index, inner.index) == (0, 1) && outer.iter().all(|each| each.index == 0)
     }
 
     /// How many stretches there are.
@@ -57,7 +66,7 @@ impl Broadcast {
     pub fn sources(&self, part: &Part) -> (Part, Repeats) {
         assert!(part.end() <= self.0.len(), "the part reaches past the end of {:?}", self.0.shape());
         let pieces = part.pieces().iter().flat_map(|piece| self.0.pieces(piece.clone()));
-        let mut pieces: Vec<_> = pieces.map(|(_, piece)| piece).collect();
+        let mut pieces: SmallVec<[_; 3]> = pieces.map(|(_, piece)| piece).collect();
         pieces.sort_by_key(|piece| piece.index);
         let (mut sources, mut last_run) = (Part::default(), 0..0);
         for piece in &mut pieces {

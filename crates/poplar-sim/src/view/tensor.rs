@@ -36,6 +36,8 @@ pub struct Tensor {
     dtype: DType,
     shape: SmallVec<[usize; 4]>,
     node: Arc<Node>,
+    /// The same view if blocked variables lay row by row, as the fast executor keeps them. It is absent if there are none.
+    unblocked: Option<Arc<Node>>,
 }
 
 impl fmt::Debug for Tensor {
@@ -46,7 +48,32 @@ impl fmt::Debug for Tensor {
 
 impl Tensor {
     pub(crate) fn new(dtype: DType, shape: &[usize], node: Arc<Node>) -> Self {
-        Self { dtype, shape: shape.into(), node: if shape.contains(&0) { Node::empty() } else { node } }
+        let node = if shape.contains(&0) { Node::empty() } else { node };
+        Self { dtype, shape: shape.into(), node, unblocked: None }
+    }
+
+    /// This view, which is `unblocked` where blocked variables lie row by row.
+    pub(crate) fn with_unblocked(self, unblocked: &Self) -> Self {
+        Self { unblocked: Some(unblocked.node.clone()), ..self }
+    }
+
+    /// The view that has these elements where blocked variables lie row by row.
+    pub(crate) fn unblocked(&self) -> Self {
+        Self::new(self.dtype, &self.shape, self.unblocked_node().clone())
+    }
+
+    pub(crate) fn is_blocked(&self) -> bool {
+        self.unblocked.is_some()
+    }
+
+    fn unblocked_node(&self) -> &Arc<Node> {
+        self.unblocked.as_ref().unwrap_or(&self.node)
+    }
+
+    /// The same view of other variables.
+    pub(crate) fn with_vars(&self, dtype: DType, replace: impl Fn(VarId) -> VarId) -> Self {
+        let unblocked = self.unblocked.as_ref().map(|node| node.with_vars(&replace));
+        Self { unblocked, ..Self::new(dtype, &self.shape, self.node.with_vars(&replace)) }
     }
 
     /// The element type.
@@ -78,12 +105,12 @@ impl Tensor {
     /// The same elements, in the same row-major order, in another shape.
     pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
         ensure!(element_count(shape)? == self.len(), "reshape", "{self:?} cannot become {shape:?}");
-        Ok(Self::new(self.dtype, shape, self.node.clone()))
+        Ok(Self { shape: shape.into(), ..self.clone() })
     }
 
     /// The elements in one dimension.
     pub fn flatten(&self) -> Self {
-        Self::new(self.dtype, &[self.len()], self.node.clone())
+        Self { shape: smallvec![self.len()], ..self.clone() }
     }
 
     /// The positions `range` along `axis`.
@@ -135,7 +162,6 @@ impl Tensor {
 
     /// The axis along which the first elements are neighbours in memory. If there is none, it is the last that is
     /// longer than 1, or else 0.
-    #[doc(hidden)]
     pub fn innermost_axis(&self) -> usize {
         let mut long =
             (0..self.rank()).rev().filter(|&axis| self.shape[axis] > 1 && !self.is_empty()).peekable();
@@ -145,7 +171,6 @@ impl Tensor {
 
     /// What `create` makes of this tensor with its [innermost axis](Self::innermost_axis) last, in this shape again.
     /// A new variable that is made so is stored in the same order.
-    #[doc(hidden)]
     pub fn in_memory_order(&self, create: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
         let innermost = self.innermost_axis();
         if self.shape.iter().skip(innermost + 1).all(|&size| size == 1) {
@@ -179,7 +204,6 @@ impl Tensor {
     }
 
     /// Undoes broadcasts: each axis that is known only to repeat its first position is cut down to that.
-    #[doc(hidden)]
     pub fn unbroadcast(&self) -> Self {
         let shape_of = |tensor: &Self| {
             let mut hasher = Fingerprinter::new();
@@ -213,9 +237,13 @@ impl Tensor {
         if element_count(&shape)? == 0 {
             return Ok(Self::new(first.dtype, &shape, Node::empty()));
         }
-        let parts = tensors.iter().filter(|tensor| !tensor.is_empty()).map(|tensor| tensor.node.clone());
         let rows: usize = shape[..axis].iter().product();
-        Ok(Self::new(first.dtype, &shape, Node::concat(parts.collect(), rows as i64)))
+        let join = |node: fn(&Self) -> &Arc<Node>| {
+            let parts = tensors.iter().filter(|tensor| !tensor.is_empty());
+            Node::concat(parts.map(node).cloned().collect(), rows as i64)
+        };
+        let unblocked = tensors.iter().any(Self::is_blocked).then(|| join(Self::unblocked_node));
+        Ok(Self { unblocked, ..Self::new(first.dtype, &shape, join(Self::node)) })
     }
 
     /// Whether the elements are consecutive in one variable.
@@ -232,13 +260,11 @@ impl Tensor {
 
     /// Whether `other` has an element of this tensor, or this tensor has one twice: that is, whether writing
     /// this tensor can disturb reading `other`.
-    #[doc(hidden)]
     pub fn conflicts_with(&self, other: &Self) -> bool {
         find_overlap(&mut self.claims(true).chain(other.claims(false)).collect::<Vec<_>>()).is_some()
     }
 
     /// Whether the two are views of some variable in common, whichever of its elements they select.
-    #[doc(hidden)]
     pub fn shares_variable_with(&self, other: &Self) -> bool {
         let own: FxHashSet<_> = self.node.vars().collect();
         other.node.vars().any(|id| own.contains(&id))
@@ -287,6 +313,7 @@ impl Tensor {
             return Self::new(self.dtype, shape, Node::empty());
         }
         let picked = Piece::dense(offset, shape.iter().map(|&size| size as i64).zip(strides));
-        Self::new(self.dtype, shape, Node::strided(&self.node, picked))
+        let unblocked = self.unblocked.as_ref().map(|node| Node::strided(node, picked.clone()));
+        Self { unblocked, ..Self::new(self.dtype, shape, Node::strided(&self.node, picked)) }
     }
 }

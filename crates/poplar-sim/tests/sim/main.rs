@@ -2,8 +2,8 @@
 
 mod codelets;
 mod half;
-mod joined;
 mod mappings;
+mod merging;
 mod profiles;
 mod programs;
 mod promises;

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
+use poplar_sim::kit::Broadcast;
 use poplar_sim::ndarray::{ArrayD, Axis, Slice, concatenate};
-use poplar_sim::{Broadcast, DType, Data, Error, Graph, Part, Program, Target, Tensor, Vertices};
+use poplar_sim::{DType, Data, Error, Graph, Part, Program, Target, Tensor, Vertices};
 use proptest::prelude::*;
 use test_device::{Device, error_of};
 

@@ -1,11 +1,15 @@
 //! Turns a convolution's tensors into the order in which they are stored, and adds its vertices.
 
-use poplar_sim::{Cx, Graph, Part, Result, Tensor, Vertices, ensure};
-use popops::support::transpose;
+use std::ops::Range;
 
-use super::codelet::Sides;
-use super::{AXES, ConvPlan, FIELD, GROUP, KERNEL, Role};
-use crate::product::{Build, CODE_FRACTION, Problem, RESULT, Share, Split};
+use poplar_sim::{Axis, Cx, Graph, Part, Result, Tensor, ensure};
+use popops::transpose;
+
+use super::codelet::{Convolve, Sides};
+use super::plan::Geometry;
+use super::{AXES, ConvPass, ConvPlan, FIELD, GROUP, IN, KERNEL, OUT, Role};
+use crate::product::kernel::{PANEL, ROWS};
+use crate::product::{Build, CODE_FRACTION, Problem, RESULT, Split, suit_columns};
 
 impl ConvPlan {
     /// A variable for the pass's first operand.
@@ -47,7 +51,7 @@ impl ConvPlan {
                 [shape[..channels].iter().product(), shape[channels], shape[channels + 1..].iter().product()];
             given = transpose(cx, &given.reshape(&sides)?)?.dim_shuffle(&[0, 2, 1])?.reshape(&shape)?;
         }
-        let last = crate::support::channels_last(&given)?;
+        let last = crate::images::channels_last(&given)?;
         let ordered = if role == Role::Weights { last.dim_shuffle(&[1, 2, 3, 4, 0])? } else { last };
         ordered.reshape(&self.problem.shape(position, &self.problem.sizes))
     }
@@ -58,7 +62,7 @@ impl ConvPlan {
         if self.geometry.pass.roles()[position] == Role::Weights {
             last = last.dim_shuffle(&[4, 0, 1, 2, 3])?;
         }
-        crate::support::channels_second(&last, self.shapes[position].len() - 2)
+        crate::images::channels_second(&last, self.shapes[position].len() - 2)
     }
 }
 
@@ -72,37 +76,68 @@ impl Build<AXES> for ConvPlan {
         cx: &mut Cx<'_>,
         [first, second]: &[Tensor; 2],
         partials: &Tensor,
-        shares: &[Share<AXES>],
+        pass: &[usize; AXES],
         accumulates: bool,
     ) -> Result<()> {
-        let (geometry, roles) = (&self.geometry, self.geometry.pass.roles());
+        let geometry = self.geometry;
         let first = (1..)
             .zip(geometry.skips)
             .try_fold(first.clone(), |tensor, (axis, skip)| tensor.subsample(axis, skip))?;
-        let mut vertices =
-            Vertices::new(geometry.codelet(&self.problem, accumulates), [&first, second, partials]);
-        for Share { tile, ranges, partial } in shares {
-            let mut seen = ranges.clone();
-            let reaches = std::array::from_fn(|dimension| {
-                let (window, axis, len) =
-                    (&geometry.windows[dimension], FIELD[dimension], first.shape()[1 + dimension]);
-                let (own, taps) = (&ranges[axis], &ranges[KERNEL[dimension]]);
-                if roles[0] == Role::Input {
-                    seen[axis] = window.inputs_of(own, taps, len);
-                    window.reach(&seen[axis], own, taps)
-                } else {
-                    seen[axis] = window.outputs_of(own, taps, len);
-                    window.reach(own, &seen[axis], taps)
-                }
-            });
-            let [window, other, result] = [(0, &seen), (1, ranges), (RESULT, ranges)]
-                .map(|(position, ranges)| roles[position].axes().map(|axis| ranges[axis].clone()));
-            let results = Part::block(&partials.shape()[1..], &result)
-                .shifted(partial * partials.len() / partials.shape()[0]);
-            let parts =
-                [&Part::block(first.shape(), &window), &Part::block(second.shape(), &other), &results];
-            vertices.add(*tile, parts, Sides::new(&ranges.each_ref().map(|range| range.len()), reaches));
-        }
+        let summed = geometry.pass.summed_axes();
+        let cuts = summed.map(|axis| self.split.block[axis]);
+        let codelet = Convolve { cuts, ..geometry.codelet(&self.problem, accumulates) };
+        let terms = summed.iter().map(|&axis| pass[axis]).product();
+        let suit = |number: usize, axis: Axis| match number {
+            // The host gains little by cutting a row of pixels, and would have to copy it.
+            _ if number == FIELD[2] && pass[FIELD[1]] > 1 => axis.grain(pass[number]),
+            _ if number == FIELD[2] => axis.grain(ROWS),
+            GROUP => axis.grain(PANEL.div_ceil(pass[OUT])),
+            IN if geometry.pass == ConvPass::WeightGradient => axis.grain(8 * ROWS),
+            IN | OUT => suit_columns(axis, [terms, pass[number]]),
+            _ => axis,
+        };
+        let shapes = [&first, second].map(|operand| operand.shape().to_vec());
+        let describe = move |ranges: &[Range<usize>]| {
+            let (window, sides) = geometry.window(&shapes[0], ranges);
+            ([window, geometry.second_part(&shapes[1], ranges, cuts)], sides)
+        };
+        let vertices = self.vertices(cx, codelet, [&first, second, partials], pass, suit, describe)?;
         cx.execute("convolve", vertices)
+    }
+}
+
+impl Geometry {
+    /// What a block sees of the first operand, which has this shape.
+    fn window(&self, shape: &[usize], ranges: &[Range<usize>]) -> (Part, Sides) {
+        let role = self.pass.roles()[0];
+        let mut seen = role.axes().map(|axis| ranges[axis].clone());
+        let reaches = std::array::from_fn(|dimension| {
+            let (window, len) = (&self.windows[dimension], shape[1 + dimension]);
+            let (own, taps) = (&ranges[FIELD[dimension]], &ranges[KERNEL[dimension]]);
+            let seen = &mut seen[1 + dimension];
+            if role == Role::Input {
+                *seen = window.inputs_of(own, taps, len);
+                window.reach(seen, own, taps)
+            } else {
+                *seen = window.outputs_of(own, taps, len);
+                window.reach(own, seen, taps)
+            }
+        });
+        (Part::block(shape, &seen), Sides::new(&std::array::from_fn(|axis| ranges[axis].len()), reaches))
+    }
+
+    /// A block's part of the second operand. Where the kernel reads it as it lies, one partial's rows follow another's.
+    fn second_part(&self, shape: &[usize], ranges: &[Range<usize>], cuts: [usize; 4]) -> Part {
+        let [a, b, c, d, groups, columns] = self.pass.roles()[1].axes().map(|axis| ranges[axis].clone());
+        let part = |[a, b, c, d]: [Range<usize>; 4]| {
+            Part::block(shape, &[a, b, c, d, groups.clone(), columns.clone()])
+        };
+        let rows = [a, b, c, d];
+        let is_one_partial = rows.iter().zip(cuts).all(|(range, cut)| range.len() <= cut);
+        let is_in_order = is_one_partial || rows[..3].iter().all(|range| range.len() == 1);
+        if is_in_order || self.pass == ConvPass::InputGradient {
+            return part(rows);
+        }
+        self.pass.partials(rows, cuts).into_iter().map(part).collect()
     }
 }

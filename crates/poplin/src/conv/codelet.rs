@@ -1,20 +1,22 @@
 //! The vertex that convolves one block, and what that costs.
 
-use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use popops::support::Floats;
+use poplar_sim::{Codelet, Cost, Fault, Field, Target, Vertex, VertexSizes};
 
 use super::kernel::Block;
 use super::{AXES, BATCH, ConvPass, GROUP, IN, OUT};
+use crate::Reach;
 use crate::Window;
 use crate::matmul::Multiply;
-use crate::support::Reach;
+use crate::product::summing::Values;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(super) struct Convolve {
     pub pass: ConvPass,
     pub windows: [Window; 3],
     /// The arithmetic is that of a matrix product.
     pub unit: Multiply,
+    /// What one vertex takes of the [summed axes](ConvPass::summed_axes). A call that is given more adds up their partials.
+    pub cuts: [usize; 4],
 }
 
 /// The sizes of a vertex's block.
@@ -106,21 +108,10 @@ impl Codelet for Convolve {
     }
 
     fn compute(&self, sides: Sides, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let Multiply { dtype, partials, accumulates } = self.unit;
-        let (first, second) = (Floats::read(vertex, 0, dtype)?, Floats::read(vertex, 1, dtype)?);
-        let mut block = Block { windows: &self.windows, sides: &sides, accumulates, rounding: None };
-        if partials == DType::F32 {
-            return vertex.output(2).map(|out| block.run(self.pass, &first, &second, out));
-        }
-        let halves = vertex.output(2)?;
-        let mut sums = popops::support::Scratch::new(halves.len());
-        if accumulates {
-            vertex.half().widen(halves, &mut sums);
-        }
-        block.rounding = Some((vertex.half(), self.unit.inputs_per_pass()));
-        block.run(self.pass, &first, &second, &mut sums);
-        vertex.half().narrow(&sums, halves);
-        Ok(())
+        let (first, second) =
+            (Values::read(vertex, 0, self.unit.dtype)?, Values::read(vertex, 1, self.unit.dtype)?);
+        let block = Block { codelet: self, sides: &sides };
+        self.unit.sum(vertex, |summing, out| block.run(summing, [first, second], out))
     }
 
     fn estimate(&self, sides: Sides, sizes: &VertexSizes<'_>) -> Cost {

@@ -8,6 +8,8 @@ mod codelet;
 mod kernel;
 mod plan;
 
+use std::ops::Range;
+
 pub use plan::ConvPlan;
 use poplar_sim::{Cx, DType, Result, Tensor, element_count, ensure};
 
@@ -53,6 +55,35 @@ pub enum ConvPass {
 }
 
 impl ConvPass {
+    /// The axes that the result lacks, in the order in which a vertex goes through their terms.
+    fn summed_axes(self) -> [usize; 4] {
+        match self {
+            Self::Forward => [KERNEL[0], KERNEL[1], KERNEL[2], IN],
+            Self::InputGradient => [KERNEL[0], KERNEL[1], KERNEL[2], OUT],
+            Self::WeightGradient => [BATCH, FIELD[0], FIELD[1], FIELD[2]],
+        }
+    }
+
+    /// What each partial covers of `ranges` along the summed axes, which are cut after every so many, in their order.
+    fn partials(self, ranges: [Range<usize>; 4], cuts: [usize; 4]) -> Vec<[Range<usize>; 4]> {
+        // Channels are dealt to tiles before taps are.
+        let order = if self == Self::WeightGradient { [0, 1, 2, 3] } else { [3, 0, 1, 2] };
+        let mut partials = vec![ranges];
+        for axis in order {
+            let cut = |whole: [Range<usize>; 4]| {
+                whole[axis].clone().step_by(cuts[axis]).map(move |start| {
+                    let mut part = whole.clone();
+                    part[axis] = start..whole[axis].end.min(start.saturating_add(cuts[axis]));
+                    part
+                })
+            };
+            if partials[0][axis].len() > cuts[axis] {
+                partials = partials.into_iter().flat_map(cut).collect();
+            }
+        }
+        partials
+    }
+
     /// The two operands and the result. The first operand is the one that is seen through windows.
     fn roles(self) -> [Role; 3] {
         match self {

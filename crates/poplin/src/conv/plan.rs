@@ -2,14 +2,15 @@
 
 use std::fmt;
 
+use poplar_sim::kit::block_sizes;
 use poplar_sim::{Graph, Result, ensure};
-use popops::support::block_sizes;
 
 use super::codelet::{Convolve, Sides};
 use super::{AXES, BATCH, ConvParams, ConvPass, FIELD, GROUP, IN, KERNEL, OUT, Role};
+use crate::Reach;
+use crate::images::three;
 use crate::matmul::Multiply;
 use crate::product::{Problem, Search, Split};
-use crate::support::{Reach, three};
 use crate::{MatMulOptions, Window};
 
 /// How one pass of a convolution is split. It can create operands in the layout that it needs, and build the pass.
@@ -116,7 +117,8 @@ impl Geometry {
         Convolve {
             pass: self.pass,
             windows: self.windows,
-            unit: Multiply { dtype: problem.dtype, partials: problem.partials, accumulates },
+            unit: Multiply::new(problem.dtype, problem.partials, accumulates),
+            cuts: [usize::MAX; 4],
         }
     }
 

@@ -1,10 +1,14 @@
 //! Lays out operands, and adds the vertices of a planned product.
 
-use poplar_sim::{Cx, Graph, Part, Result, Tensor, Vertices, ensure};
-use popops::support::{transpose, transpose_cycles};
+use std::ops::Range;
 
-use super::{K, LHS_AXES, M, MatMulPlan, Multiply, N, OUT_AXES, RHS_AXES};
-use crate::product::{Build, CODE_FRACTION, Problem, Share, Split};
+use poplar_sim::{Axis, Cx, Graph, Part, Result, Tensor, ensure};
+use popops::cycles::transpose_cycles;
+use popops::transpose;
+
+use super::{K, LHS_AXES, M, MatMulPlan, Multiply, N, RHS_AXES};
+use crate::product::kernel::ROWS;
+use crate::product::{Build, CODE_FRACTION, Problem, Split, suit_columns};
 
 impl MatMulPlan {
     /// A variable for the left operand, `[groups, m, k]`.
@@ -71,23 +75,25 @@ impl Build<4> for MatMulPlan {
         cx: &mut Cx<'_>,
         [lhs, rhs]: &[Tensor; 2],
         partials: &Tensor,
-        shares: &[Share<4>],
+        pass: &[usize; 4],
         accumulates: bool,
     ) -> Result<()> {
-        let codelet = Multiply { dtype: self.problem.dtype, partials: self.problem.partials, accumulates };
-        let mut vertices = Vertices::new(codelet, [lhs, rhs, partials]);
-        for Share { tile, ranges, partial } in shares {
-            let part = |tensor: &Tensor, axes: [usize; 3]| {
-                Part::block(tensor.shape(), &axes.map(|axis| ranges[axis].clone()))
-            };
-            let [g, m, n] = OUT_AXES.map(|axis| ranges[axis].clone());
-            let out = Part::block(partials.shape(), &[*partial..partial + 1, g, m, n]);
-            vertices.add(
-                *tile,
-                [&part(lhs, LHS_AXES), &part(rhs, RHS_AXES), &out],
+        let unit = Multiply::new(self.problem.dtype, self.problem.partials, accumulates);
+        let codelet = Multiply { terms: self.split.block[K], ..unit };
+        let suit = |number: usize, axis: Axis| match number {
+            M => axis.grain(ROWS),
+            N => suit_columns(axis, [pass[K], pass[N]]),
+            _ => axis,
+        };
+        let shapes = [lhs, rhs].map(|operand| operand.shape().to_vec());
+        let describe = move |ranges: &[Range<usize>]| {
+            let part = |shape, axes: [usize; 3]| Part::block(shape, &axes.map(|axis| ranges[axis].clone()));
+            (
+                [part(&shapes[0], LHS_AXES), part(&shapes[1], RHS_AXES)],
                 [M, K, N].map(|axis| ranges[axis].len()),
-            );
-        }
+            )
+        };
+        let vertices = self.vertices(cx, codelet, [lhs, rhs, partials], pass, suit, describe)?;
         cx.execute("multiply", vertices)
     }
 }
@@ -95,8 +101,8 @@ impl Build<4> for MatMulPlan {
 #[cfg(test)]
 mod tests {
     use poplar_sim::DType;
-    use poplar_sim::ndarray::Array3;
-    use test_device::Device;
+    use poplar_sim::ndarray::{Array3, ArrayD, Axis};
+    use test_device::{Device, assert_close, random};
 
     use super::*;
     use crate::matmul::G;
@@ -136,6 +142,25 @@ mod tests {
                 !created,
                 "only a foreign layout is copied"
             );
+        }
+    }
+
+    /// The partials outweigh the operands here, so the fast executor makes them all when their sum is due.
+    #[test]
+    fn passes_that_the_host_puts_off_give_the_bits_of_the_strict_executor() {
+        let [m, k, n] = [70, 45, 80];
+        let [lhs, rhs] = [(1, [m, k]), (2, [k, n])].map(|(seed, shape)| random(seed, &shape) / 3.0);
+        let expected = ArrayD::from_shape_fn(vec![1, m, n], |at| {
+            (0..k).map(|step| f64::from(lhs[[at[1], step]]) * f64::from(rhs[[step, at[2]]])).sum()
+        });
+        for block in [2, 3, 7] {
+            let mut device = Device::new(200);
+            let params = MatMulParams::new(DType::F32, m, k, n);
+            let mut plan = MatMulPlan::new(&device.graph, params, MatMulOptions::default()).unwrap();
+            (plan.split.pass, plan.split.block) = ([1, m, 20, n], [1, 24, block, 32]);
+            let [lhs, rhs] = [&lhs, &rhs].map(|values| device.input(values.view().insert_axis(Axis(0))));
+            let out = plan.build(&mut device.cx(), &lhs, &rhs).unwrap();
+            assert_close(&device.eval(&out), &expected, 1e-5);
         }
     }
 }

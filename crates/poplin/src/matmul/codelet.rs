@@ -1,24 +1,29 @@
 //! The vertex that multiplies one block, and what that costs on the AMP unit or without it.
 
-use fearless_simd::Level;
-use poplar_sim::half::f16;
+use poplar_sim::kit::Scratch;
+use poplar_sim::kit::integers::{store_integers, widened};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use popops::support::{Floats, Scratch, store_integers, widened};
 
-use crate::product::kernel::{Matrix, multiply};
+use crate::product::summing::{Summing, Values};
 
 /// Each AMP unit holds this many bytes of weights, so that is how many inputs one pass takes (inferred).
 const AMP_WEIGHT_BYTES: usize = 32;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Hash)]
 pub(crate) struct Multiply {
     pub dtype: DType,
     pub partials: DType,
     /// Whether it adds to the partials instead of setting them.
     pub accumulates: bool,
+    /// The steps that one vertex takes. A call that is given more makes a partial of each so many, and adds them up.
+    pub terms: usize,
 }
 
 impl Multiply {
+    pub(crate) fn new(dtype: DType, partials: DType, accumulates: bool) -> Self {
+        Self { dtype, partials, accumulates, terms: usize::MAX }
+    }
+
     /// Starting the vertex, beyond the launch of its compute set (measured).
     pub(crate) const VERTEX_CYCLES: u64 = 8;
 
@@ -73,28 +78,37 @@ impl Multiply {
         per_group.saturating_mul(groups as u64).min(dot_products).saturating_add(Self::VERTEX_CYCLES)
     }
 
-    fn floats(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (lhs, rhs) = (Floats::read(vertex, 0, self.dtype)?, Floats::read(vertex, 1, self.dtype)?);
-        let groups = lhs.chunks_exact(m * k).zip(rhs.chunks_exact(k * n));
+    /// Has `compute` make the partials in f32. The AMP unit sums one pass of inputs so, and rounds half partials between.
+    pub(crate) fn sum(
+        &self,
+        vertex: &mut Vertex<'_>,
+        compute: impl FnOnce(&mut Summing<'_>, &mut [f32]),
+    ) -> Result<(), Fault> {
+        let (set, accumulates) = (vertex.instructions(), self.accumulates);
         if self.partials == DType::F32 {
-            for ((lhs, rhs), out) in groups.zip(vertex.output::<f32>(2)?.chunks_exact_mut(m * n)) {
-                multiply(Level::new(), Matrix::new(lhs, k), rhs, out, n, self.accumulates);
-            }
+            let out = vertex.output(2)?;
+            compute(&mut Summing { set, half: vertex.half(), accumulates, rounds_after: None }, out);
             return Ok(());
         }
-        // The AMP unit sums one pass of inputs in f32, and half partials are rounded between passes.
-        let (inputs, mut sums) = (self.inputs_per_pass(), Scratch::new(m * n));
-        for ((lhs, rhs), out) in groups.zip(vertex.output::<f16>(2)?.chunks_exact_mut(m * n)) {
-            for (pass, rhs) in rhs.chunks(inputs * n).enumerate() {
-                let continues = self.accumulates || pass > 0;
-                if continues {
-                    vertex.half().widen(out, &mut sums);
-                }
-                multiply(Level::new(), Matrix::new(&lhs[pass * inputs..], k), rhs, &mut sums, n, continues);
-                vertex.half().narrow(&sums, out);
-            }
+        let halves = vertex.output(2)?;
+        let mut sums = Scratch::new(halves.len());
+        if accumulates {
+            vertex.half().widen(halves, &mut sums);
         }
+        let rounds_after = Some(self.inputs_per_pass());
+        compute(&mut Summing { set, half: vertex.half(), accumulates, rounds_after }, &mut sums);
+        vertex.half().narrow(&sums, halves);
         Ok(())
+    }
+
+    fn floats(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let (lhs, rhs) = (Values::read(vertex, 0, self.dtype)?, Values::read(vertex, 1, self.dtype)?);
+        self.sum(vertex, |summing, out| {
+            for (group, out) in out.chunks_exact_mut(m * n).enumerate() {
+                let operands = [lhs.slice(group * m * k, m * k), rhs.slice(group * k * n, k * n)];
+                summing.matrices(operands, [k, n], self.terms, out);
+            }
+        })
     }
 
     fn integers(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {

@@ -61,7 +61,7 @@ pub struct MatMulOptions {
 
 impl Default for MatMulOptions {
     fn default() -> Self {
-        Self { partials: DType::F32, memory_proportion: popops::support::MEMORY_PROPORTION }
+        Self { partials: DType::F32, memory_proportion: poplar_sim::kit::MEMORY_PROPORTION }
     }
 }
 
@@ -80,7 +80,6 @@ impl MatMulOptions {
     }
 
     /// The partials and the memory proportion.
-    #[doc(hidden)]
     pub fn settings(self) -> (DType, f64) {
         (self.partials, self.memory_proportion)
     }
@@ -110,5 +109,5 @@ pub fn matmul_with(cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor, options: MatMulO
 
 /// The cycles of one vertex that multiplies `[m, k] × [k, n]` floats into f32. It is for the other op crates.
 pub fn block_cycles(target: &Target, dtype: DType, [m, k, n]: [usize; 3]) -> u64 {
-    codelet::Multiply { dtype, partials: DType::F32, accumulates: false }.cycles(target, [1, m, k, n])
+    codelet::Multiply::new(dtype, DType::F32, false).cycles(target, [1, m, k, n])
 }

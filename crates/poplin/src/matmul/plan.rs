@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use poplar_sim::kit::block_sizes;
 use poplar_sim::{DType, Graph, Result, element_count, ensure};
-use popops::support::block_sizes;
 
 use super::{G, K, LHS_AXES, M, MatMulOptions, MatMulParams, Multiply, N, OUT_AXES, RHS_AXES};
 use crate::product::{Problem, Search, Split};
@@ -39,8 +39,7 @@ impl MatMulPlan {
             budget,
         };
         let split = graph.cached_plan(&problem, || {
-            let (inputs, outputs) =
-                Multiply { dtype, partials, accumulates: false }.weight_block(graph.target());
+            let (inputs, outputs) = Multiply::new(dtype, partials, false).weight_block(graph.target());
             let grains = [1, 1, inputs, outputs];
             Search::run(&problem, graph.target(), &[G, M, K, N], &grains, |search| offer_all(search, grains))
         });
@@ -73,7 +72,7 @@ impl fmt::Display for MatMulPlan {
 
 fn offer_all(search: &mut Search<'_, 4>, grains: [usize; 4]) {
     let (pass, &Problem { dtype, partials, tiles, .. }) = (search.pass, search.problem);
-    let codelet = Multiply { dtype, partials, accumulates: search.accumulates() };
+    let codelet = Multiply::new(dtype, partials, search.accumulates());
     for g in block_sizes(pass[G], 1, tiles) {
         let left = tiles / pass[G].div_ceil(g);
         // Blocks narrower than the AMP unit suit only plain dot products.

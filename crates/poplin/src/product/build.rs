@@ -1,22 +1,27 @@
 //! Lays out a planned product's tensors, and adds its passes.
 
-use poplar_sim::{Block, Cx, Graph, Grid, Program, Result, Tensor};
-use popops::support::{choose_slice, counted_loop, sum_partials, update_chosen, zeros};
-use popops::zero;
+use std::hash::Hash;
+use std::ops::Range;
 
-use super::{Problem, RESULT, Share, Split};
+use poplar_sim::{Axis, Block, Codelet, Cx, DType, Graph, Grid, Part, Program, Result, Tensor, Vertices};
+use popops::zero;
+use popops::{choose_slice, counted_loop, sum_partials, update_chosen, zeros};
+
+use smallvec::SmallVec;
+
+use super::{Problem, RESULT, Split};
 
 /// A planned product. Only its vertices differ from one kind to the next.
 pub(crate) trait Build<const A: usize> {
     fn planned(&self) -> (&Problem<A>, &Split<A>);
 
-    /// Adds one compute set, which has a vertex for each share. `partials` stacks tensors of the result's shape.
+    /// Adds one compute set, which has a vertex for each block of `pass`. `partials` stacks tensors of the result's shape.
     fn multiply(
         &self,
         cx: &mut Cx<'_>,
         operands: &[Tensor; 2],
         partials: &Tensor,
-        shares: &[Share<A>],
+        pass: &[usize; A],
         accumulates: bool,
     ) -> Result<()>;
 
@@ -44,7 +49,7 @@ pub(crate) trait Build<const A: usize> {
             (Grid::new(&problem.shape(tensor, pass), &block.collect::<Vec<_>>())?, split.counts());
         let dtype = if tensor == RESULT { problem.result } else { problem.dtype };
         graph.add_blocked_variable(dtype, &grid, name, |block| {
-            let position = block.position().to_vec();
+            let position = SmallVec::<[_; 6]>::from_slice(block.position());
             (0..problem.users(&counts, tensor))
                 .map(move |user| problem.user(&counts, tensor, &position, user))
         })
@@ -63,7 +68,7 @@ pub(crate) trait Build<const A: usize> {
 
     fn whole_pass(&self, cx: &mut Cx<'_>, operands: &[Tensor; 2], pass: &[usize; A]) -> Result<Tensor> {
         let partials = self.create_partials(cx, pass)?;
-        self.multiply(cx, operands, &partials, &self.shares(pass)?, false)?;
+        self.multiply(cx, operands, &partials, pass, false)?;
         self.finish(cx, &partials, pass)
     }
 
@@ -95,10 +100,10 @@ pub(crate) trait Build<const A: usize> {
             zero(cx, &partials)?;
             counted_loop(cx, count, |cx, index| {
                 choose(cx, index)?;
-                self.multiply(cx, &current, &partials, &self.shares(pass)?, true)
+                self.multiply(cx, &current, &partials, pass, true)
             })?;
             if last[axis] > 0 {
-                self.multiply(cx, &rest, &partials, &self.shares(&last)?, true)?;
+                self.multiply(cx, &rest, &partials, &last, true)?;
             }
             return self.finish(cx, &partials, pass);
         };
@@ -116,24 +121,45 @@ pub(crate) trait Build<const A: usize> {
         Tensor::concat(&results, position)
     }
 
-    fn shares(&self, pass: &[usize; A]) -> Result<Vec<Share<A>>> {
-        let (problem, split) = self.planned();
-        let (order, counts) = (problem.tile_order, split.counts());
-        let grid = Grid::new(&order.map(|axis| pass[axis]), &order.map(|axis| split.block[axis]))?;
-        let share = |block: Block| {
-            let (mut position, mut ranges) = ([0; A], std::array::from_fn(|_| 0..0));
-            for (at, axis) in order.into_iter().enumerate() {
-                (position[axis], ranges[axis]) = (block.position()[at], block.ranges()[at].clone());
-            }
-            let number =
-                |(number, stride), axis: usize| (number + position[axis] * stride, stride * counts[axis]);
-            Share {
-                tile: problem.tile(&counts, &position),
-                ranges,
-                partial: problem.lacking(RESULT).fold((0, 1), number).0,
-            }
+    /// A vertex for each block of `pass`. `describe` gives a block's part of each operand, and its parameters. `suit`
+    /// says how the host is best to cut an axis that the result has. Both must follow from the plan and the codelet.
+    fn vertices<C: Codelet + Clone + Hash>(
+        &self,
+        graph: &Graph,
+        codelet: C,
+        tensors @ [_, _, partials]: [&Tensor; 3],
+        pass: &[usize; A],
+        suit: impl Fn(usize, Axis) -> Axis,
+        describe: impl Fn(&[Range<usize>]) -> ([Part; 2], C::Params) + Send + Sync + 'static,
+    ) -> Result<Vertices<C>> {
+        let (&problem, &split) = self.planned();
+        let counts = split.counts();
+        let axis = |axis: usize| match (pass[axis], split.block[axis]) {
+            (len, block) if problem.axes[RESULT].contains(&axis) => suit(axis, Axis::independent(len, block)),
+            (len, block) if problem.partials == DType::F32 => Axis::summed(len, block),
+            (len, block) => Axis::fixed(len, block),
         };
-        Ok(grid.blocks().map(share).collect())
+        let shape = partials.shape()[1..].to_vec();
+        let summed: Vec<_> = problem.lacking(RESULT).filter(|&axis| counts[axis] > 1).collect();
+        let describe = move |ranges: &[Range<usize>]| {
+            let ([first, second], params) = describe(ranges);
+            let place =
+                |number, &axis: &usize| number * counts[axis] + ranges[axis].start / split.block[axis];
+            let partial = summed.iter().rev().fold(0, place);
+            let own: SmallVec<[_; 6]> =
+                problem.axes[RESULT].iter().map(|&axis| ranges[axis].clone()).collect();
+            (
+                [first, second, Part::block(&shape, &own).shifted(partial * shape.iter().product::<usize>())],
+                params,
+            )
+        };
+        let tile_of =
+            |block: &Block| problem.tile(&counts, &std::array::from_fn(|axis| block.position()[axis]));
+        let key = (codelet.clone(), problem, split.pass, split.block, pass, tensors.map(Tensor::shape));
+        let axes: [_; A] = std::array::from_fn(axis);
+        graph
+            .try_cached_plan(&key, || Vertices::in_blocks(codelet, tensors, &axes, tile_of, describe))?
+            .with_tensors(tensors)
     }
 
     /// A result for each block of the axes that are summed over, each part of it on the tile that computes it.

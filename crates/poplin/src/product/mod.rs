@@ -5,13 +5,13 @@
 mod build;
 pub(crate) mod kernel;
 mod price;
+pub(crate) mod summing;
 
 use std::fmt;
-use std::ops::Range;
 
 pub(crate) use build::Build;
-use poplar_sim::{DType, Graph, Result, ensure};
-use popops::support::first_tile;
+use poplar_sim::kit::first_tile;
+use poplar_sim::{Axis, DType, Graph, Result, ensure};
 pub(crate) use price::Search;
 
 use crate::MatMulOptions;
@@ -50,14 +50,6 @@ pub(crate) struct Split<const A: usize> {
     pub temporary_bytes: u64,
 }
 
-/// One vertex's share of a pass.
-pub(crate) struct Share<const A: usize> {
-    pub tile: usize,
-    pub ranges: [Range<usize>; A],
-    /// Which of the partial results it makes.
-    pub partial: usize,
-}
-
 impl MatMulOptions {
     /// The type of the partials, and the bytes that temporaries may take.
     pub(crate) fn resolve(self, graph: &Graph, dtype: DType, place: &str) -> Result<(DType, u64)> {
@@ -65,7 +57,7 @@ impl MatMulOptions {
         ensure!(partials.is_float(), place, "partials must be f16 or f32, not {partials}");
         Ok((
             if dtype == DType::F16 { partials } else { dtype },
-            popops::support::memory_budget(graph.target(), proportion, place)?,
+            poplar_sim::kit::memory_budget(graph.target(), proportion, place)?,
         ))
     }
 }
@@ -150,5 +142,15 @@ impl<const A: usize> Problem<A> {
     fn users(&self, counts: &[usize; A], tensor: usize) -> usize {
         counts.iter().product::<usize>()
             / self.axes[tensor].iter().map(|&axis| counts[axis]).product::<usize>()
+    }
+}
+
+/// How the host is best to cut the columns of a right operand that has `rows` rows: not at all if it fits the cache.
+pub(crate) fn suit_columns(columns: Axis, [rows, len]: [usize; 2]) -> Axis {
+    const CACHED_ELEMENTS: usize = 16 << 10;
+    if rows.saturating_mul(len) <= CACHED_ELEMENTS {
+        columns.grain(kernel::PANEL)
+    } else {
+        columns.panels(kernel::PANEL)
     }
 }

@@ -1,7 +1,7 @@
 //! Prices splits, and keeps the one with the fewest cycles within a share of memory.
 
 use poplar_sim::{DType, Target};
-use popops::support::{choose_slice_cycles, fill_cycles, sum_partials_cycles};
+use popops::cycles::{choose_slice_cycles, fill_cycles, sum_partials_cycles};
 
 use super::{Problem, RESULT, Split};
 

@@ -7,16 +7,18 @@ use super::Window;
 /// What one vertex has along one dimension. Counting within its own blocks, its output `y` and tap `k` meet its input
 /// `y × stride + k × dilation + offset`, or padding if it has no such input.
 #[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
 pub struct Reach {
+    /// How many inputs it has.
     pub inputs: u32,
+    /// How many outputs.
     pub outputs: u32,
+    /// How many taps.
     pub taps: u32,
+    /// The input that its first output and first tap meet.
     pub offset: i32,
 }
 
-/// For the other op crates.
-#[doc(hidden)]
+/// For codelets that slide a window.
 impl Window {
     /// The size, stride and dilation, and the padding.
     pub fn settings(&self) -> ([usize; 3], [i64; 2]) {
@@ -67,7 +69,7 @@ impl Window {
         let (mut block, mut left) = (windows.map(|window| window.size), max_blocks);
         let mut blocks = vec![block];
         for (axis, window) in windows.iter().enumerate() {
-            for size in popops::support::block_sizes(window.size, 1, left).skip(1) {
+            for size in poplar_sim::kit::block_sizes(window.size, 1, left).skip(1) {
                 block[axis] = size;
                 blocks.push(block);
             }

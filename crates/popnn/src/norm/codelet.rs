@@ -1,10 +1,7 @@
 //! Layer and RMS norm in one vertex, for rows that are short enough to be whole on a tile.
 
-use fearless_simd::{Level, dispatch};
-use poplar_sim::{
-    Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices,
-};
-use popops::support::{Floats, sum, write_floats};
+use poplar_sim::kit::{Floats, sum, write_floats};
+use poplar_sim::{Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes};
 
 use crate::rows::RowWork;
 
@@ -35,17 +32,12 @@ pub(super) fn whole_rows(
     let inverse_deviation = split.create(cx, DType::F32, 1, "inverse_deviation")?;
     let codelet =
         LayerNorm { work, epsilon, is_centred, has_scale: scale.is_some(), has_bias: bias.is_some() };
-    let mut vertices =
-        Vertices::new(codelet, [x, &output, &mean, &inverse_deviation].into_iter().chain(scale).chain(bias));
-    let whole_row = Part::range(0..width);
-    for (tile, rows) in split.shares() {
-        let (elements, rows) = (Part::range(rows.start * width..rows.end * width), Part::range(rows));
-        vertices.add(
-            tile,
-            [&elements, &elements, &rows, &rows, &whole_row, &whole_row].into_iter().take(4 + shared_rows),
-            (),
-        );
-    }
+    let tensors = [x, &output, &mean, &inverse_deviation].into_iter().chain(scale).chain(bias);
+    let vertices = split.vertices(codelet, tensors, move |rows| {
+        let elements = rows.start * width..rows.end * width;
+        let ranges = [elements.clone(), elements, rows.clone(), rows, 0..width, 0..width];
+        ranges.into_iter().take(4 + shared_rows).map(Part::range).collect()
+    })?;
     cx.execute("layer_norm", vertices)?;
     Ok(Some([output, mean, inverse_deviation]))
 }
@@ -99,11 +91,14 @@ impl Codelet for LayerNorm {
             .then(|| Floats::read(vertex, 4 + usize::from(self.has_scale), dtype))
             .transpose()?;
         let (means, inverse_deviations) = (vertex.output::<f32>(2)?, vertex.output::<f32>(3)?);
+        let set = vertex.instructions();
         write_floats(vertex, 1, dtype, |out| {
             for (number, (row, out)) in rows.chunks_exact(width).zip(out.chunks_exact_mut(width)).enumerate()
             {
-                (means[number], inverse_deviations[number]) =
-                    dispatch!(Level::new(), _ => self.row(row, scale.as_deref(), bias.as_deref(), out));
+                (means[number], inverse_deviations[number]) = set.vectorize(
+                    #[inline(always)]
+                    || self.row(row, scale.as_deref(), bias.as_deref(), out),
+                );
             }
         })
     }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use poplar_sim::kit::{Floats, Scratch, write_floats};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
+use poplin::Reach;
 use poplin::Window;
-use poplin::support::Reach;
+use popops::Number;
 use popops::ReduceOp;
-use popops::support::{Floats, Number, write_floats};
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(super) enum Fold {
@@ -112,15 +113,29 @@ impl Pooling {
     }
 
     fn maximum(&self, sides: &Sides, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (x, out) = (f32::load(self.from, vertex.input(0)?), vertex.output::<u8>(1)?);
-        let mut greatest = vec![f32::NEG_INFINITY; out.len() / self.to.size()];
+        let widened = (self.from != DType::F32)
+            .then(|| vertex.input(0).map(|x| f32::load(self.from, x)))
+            .transpose()?;
+        let x = widened.as_deref().map_or_else(|| vertex.input::<f32>(0), Ok)?;
+        let out = vertex.output::<u8>(1)?;
+        let mut greatest = Scratch::new(out.len() / self.to.size());
+        greatest.fill(f32::NEG_INFINITY);
+        let greatest = &mut *greatest;
         if self.fold == Fold::Max {
-            self.for_each_meeting(sides, |met| {
-                greatest[met.output]
-                    .iter_mut()
-                    .zip(&x[met.input])
-                    .for_each(|(max, &x)| *max = max.combine(ReduceOp::Max, x));
-            });
+            vertex.instructions().vectorize(
+                #[inline(always)]
+                || {
+                    self.for_each_meeting(
+                        sides,
+                        #[inline(always)]
+                        |met| {
+                            for (max, &x) in greatest[met.output].iter_mut().zip(&x[met.input]) {
+                                *max = max.combine(ReduceOp::Max, x);
+                            }
+                        },
+                    );
+                },
+            );
         } else {
             let positions = vertex.output::<i32>(2)?;
             positions.fill(i32::MAX);
@@ -133,7 +148,7 @@ impl Pooling {
                 }
             });
         }
-        f32::store(self.to, &greatest, out, vertex.half());
+        f32::store(self.to, greatest, out, vertex.half());
         Ok(())
     }
 

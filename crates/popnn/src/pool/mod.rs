@@ -7,7 +7,7 @@ use codelet::{Fold, Pooling};
 use plan::Layout;
 use poplar_sim::{Cx, DType, Result, Tensor, ensure};
 use poplin::Window;
-use poplin::support::three;
+use poplin::images::three;
 use popops::{ReduceOp, arg, cast, map, reduce, reduce_as};
 
 /// What a window's elements become. Padding is not among them.

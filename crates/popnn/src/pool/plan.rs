@@ -1,9 +1,13 @@
 //! Splits a pooling over tiles, and adds its vertices.
 
-use poplar_sim::{Block, Cx, DType, Graph, Grid, Part, Result, Tensor, Vertices};
+use std::iter::repeat_n;
+use std::ops::Range;
+
+use poplar_sim::kit::{block_sizes, first_tile};
+use poplar_sim::{Axis, Block, Cx, DType, Graph, Grid, Part, Result, Tensor, Vertices};
 use poplin::Window;
-use poplin::support::{channels_last, channels_second, three};
-use popops::support::{block_sizes, first_tile, sum_partials_cycles};
+use poplin::images::{channels_last, channels_second, three};
+use popops::cycles::sum_partials_cycles;
 
 use super::codelet::{Fold, Pooling, Sides};
 
@@ -61,29 +65,49 @@ impl Pooling {
             .map(|dtype| cx.add_blocked_variable(dtype, &grid, "out", home))
             .collect::<Result<Vec<_>>>()?;
 
-        let mut vertices = Vertices::new(self, operands.iter().chain(&results));
-        for block in grid.blocks() {
-            let (own, taps) = (&block.ranges()[1..], kernel[block.position()[0]].ranges());
-            let (mut window, mut firsts) = (own.to_vec(), [[0; 3]; 2]);
-            let reaches = std::array::from_fn(|dimension| {
-                let (slider, axis, taps) = (&self.windows[dimension], dimension + 1, &taps[dimension]);
-                window[axis] = if self.is_backward { Window::outputs_of } else { Window::inputs_of }(
-                    slider, &own[axis], taps, seen[axis],
-                );
-                let [inputs, outputs] =
-                    if self.is_backward { [&own[axis], &window[axis]] } else { [&window[axis], &own[axis]] };
-                (firsts[0][dimension], firsts[1][dimension]) = (inputs.start as u32, outputs.start as u32);
-                slider.reach(inputs, outputs, taps)
-            });
-            let (read, written) = (Part::block(&seen, &window), grid.part(&block));
-            let parts = operands.iter().map(|_| &read).chain(results.iter().map(|_| &written));
-            vertices.add(
-                home(&block)[0],
-                parts,
-                Sides { batch: own[0].len() as u32, channels: own[4].len() as u32, reaches, firsts },
-            );
-        }
+        let kernel_axes =
+            self.kernel().into_iter().zip(kernel_block).map(|(size, block)| Axis::fixed(size, block));
+        let mut axes: Vec<_> = kernel_axes.collect();
+        axes.extend(sizes.into_iter().zip(block).map(|(size, block)| Axis::independent(size, block)));
+        axes[3 + 4] = axes[3 + 4].grain(64);
+        let counts = [operands.len(), results.len()];
+        let describe = move |block: &[Range<usize>]| {
+            let (taps, own) = block.split_at(3);
+            let (window, sides) = self.window(own, taps, &seen);
+            let partial =
+                kernel.iter().position(|block| block.ranges() == taps).expect("the kernel's cuts are kept");
+            let read = Part::block(&seen, &window);
+            let written = Part::block(&sizes, own).shifted(partial * sizes.iter().product::<usize>());
+            (repeat_n(read, counts[0]).chain(repeat_n(written, counts[1])), sides)
+        };
+        let vertices = Vertices::in_blocks(
+            self,
+            operands.iter().chain(&results),
+            &axes,
+            |block| home(block)[0],
+            describe,
+        )?;
         cx.execute("pool", vertices).map(|()| results)
+    }
+
+    /// What a block of results needs of operands that have the shape `seen`.
+    fn window(
+        &self,
+        own: &[Range<usize>],
+        taps: &[Range<usize>],
+        seen: &[usize],
+    ) -> (Vec<Range<usize>>, Sides) {
+        let (mut window, mut firsts) = (own.to_vec(), [[0; 3]; 2]);
+        let reaches = std::array::from_fn(|dimension| {
+            let (slider, axis, taps) = (&self.windows[dimension], dimension + 1, &taps[dimension]);
+            let needed = if self.is_backward { Window::outputs_of } else { Window::inputs_of };
+            window[axis] = needed(slider, &own[axis], taps, seen[axis]);
+            let [inputs, outputs] =
+                if self.is_backward { [&own[axis], &window[axis]] } else { [&window[axis], &own[axis]] };
+            (firsts[0][dimension], firsts[1][dimension]) = (inputs.start as u32, outputs.start as u32);
+            slider.reach(inputs, outputs, taps)
+        });
+        (window, Sides { batch: own[0].len() as u32, channels: own[4].len() as u32, reaches, firsts })
     }
 
     fn kernel(&self) -> [usize; 3] {

@@ -9,8 +9,8 @@ pub use cell::Cell;
 use cell::{Action, Step};
 use poplar_sim::{Cx, DType, Program, Result, Tensor, ensure};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
-use popops::support::{Sequence, counted_loop, transpose};
 use popops::{Expr, arg, map};
+use popops::{Sequence, counted_loop, transpose};
 
 /// One direction of a recurrent layer. For the other, give it reversed views.
 #[derive(Clone, Copy, Debug, PartialEq)]

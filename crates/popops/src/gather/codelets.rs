@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
 
-use crate::support::integers::{exact, wrap_index};
-use crate::support::widened;
+use poplar_sim::kit::integers::widened;
+use poplar_sim::kit::integers::{exact, wrap_index};
 
 /// Copies the rows that indices name from a block of the table, and writes zeros for rows outside the block.
 #[derive(Clone, Copy)]
@@ -135,9 +135,5 @@ impl Codelet for Merge {
 
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
         Cost::cycles(merge_cycles(sizes.target(), self.0, sizes.elements(0)))
-    }
-
-    fn is_columnwise(&self) -> bool {
-        true
     }
 }

@@ -12,11 +12,9 @@ use std::ops::Range;
 pub(crate) use codelets::row_lookup_cycles;
 use codelets::{Lookup, LookupParams, Merge};
 pub use plan::GatherPlan;
-use poplar_sim::{Block, Cx, Graph, Grid, Part, Result, Tensor, Vertices, ensure};
+use poplar_sim::{Axis, Block, Cx, Graph, Grid, Part, Result, Tensor, Vertices, ensure};
 
 pub use update::{ScatterOp, scatter, scatter_elements};
-
-use crate::reduce::combine_partials;
 
 /// The slices of `table` along `axis` that `indices` name. The shape of `indices` takes the place of that axis.
 ///
@@ -120,20 +118,28 @@ impl GatherPlan {
         let tile_of = |block: &Block| self.tile([1, 0, 2, 3].map(|axis| block.position()[axis]));
         let partials = cx.add_blocked_variable(self.dtype, &grid, "partials", |block| [tile_of(block)])?;
 
-        let mut vertices = Vertices::new(self.lookup(indices), [table, indices, &partials]);
-        for block in grid.blocks() {
-            let [first_entry, outer, lookups, inner] = [0, 1, 2, 3].map(|axis| block.ranges()[axis].clone());
-            let held = first_entry.start * entry_block..entries.min(first_entry.end * entry_block);
+        // Only one block of entries has a row, so looking it up among them all is the same as merging their results.
+        let axes = [
+            Axis::summed(entries, entry_block),
+            Axis::independent(outer, outer_block),
+            Axis::independent(share.len(), lookup_block),
+            Axis::independent(inner, inner_block).grain(inner),
+        ];
+        let (plan, stack) = (self.clone(), partials.shape().to_vec());
+        let describe = move |block: &[Range<usize>]| {
+            let [held, outer, lookups, inner] = [0, 1, 2, 3].map(|axis| block[axis].clone());
             let params = LookupParams { first_entry: held.start, entries: held.len(), inner: inner.len() };
-            let own_indices = self.index_part(&[
-                outer.clone(),
-                share.start + lookups.start..share.start + lookups.end,
-                inner.clone(),
-            ]);
-            let parts =
-                [&Part::block(table.shape(), &[outer, held, inner]), &own_indices, &grid.part(&block)];
-            vertices.add(tile_of(&block), parts, params);
-        }
+            let named = share.start + lookups.start..share.start + lookups.end;
+            let partial = held.start / entry_block;
+            let parts = [
+                Part::block(&plan.table_shape(), &[outer.clone(), held, inner.clone()]),
+                plan.index_part(&[outer.clone(), named, inner.clone()]),
+                Part::block(&stack, &[partial..partial + 1, outer, lookups, inner]),
+            ];
+            (parts, params)
+        };
+        let vertices =
+            Vertices::in_blocks(self.lookup(indices), [table, indices, &partials], &axes, tile_of, describe)?;
         cx.execute("lookup", vertices)?;
         if entry_blocks == 1 {
             return partials.reshape(&shape);
@@ -144,6 +150,7 @@ impl GatherPlan {
             (0..entry_blocks).map(move |entries| self.tile([outer, entries, lookups, inner]))
         };
         let out = cx.add_blocked_variable(self.dtype, &Grid::new(&shape, &block)?, "out", holders)?;
-        combine_partials(cx, Merge(self.dtype), &partials, &out).map(|()| out)
+        let vertices = Vertices::elementwise(cx, Merge(self.dtype), [&partials, &out], ())?;
+        cx.execute("reduce", vertices.adding_up()).map(|()| out)
     }
 }

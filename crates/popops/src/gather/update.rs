@@ -1,15 +1,18 @@
 //! The reverse of a gather: writing slices into a table, on the tiles that the gather reads them from.
 
+use std::ops::Range;
+
 use poplar_sim::{
-    Block, Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Program, Result, Tensor, Vertex, VertexSizes,
-    Vertices, ensure,
+    Axis, Block, Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Program, Result, Tensor, Vertex,
+    VertexSizes, Vertices, ensure,
 };
 
 use super::GatherPlan;
 use super::codelets::{Lookup, LookupParams, lookup_cycles};
+use crate::Number;
+use crate::cycles::fill_cycles;
 use crate::iota::positions;
 use crate::reduce::reduce_partials;
-use crate::support::{Number, fill_cycles};
 use crate::{ReduceOp, arg, map, map_in_place};
 
 /// What a scatter does to the entry that an index names.
@@ -189,31 +192,36 @@ impl GatherPlan {
         op: ScatterOp,
         clears: bool,
     ) -> Result<()> {
-        let ([outer, _, inner], lookup_block, grid) =
-            (self.table_shape(), self.split.block[2], self.copies()?);
+        let [outer, entries, inner] = self.table_shape();
+        let [outer_block, entry_block, lookup_block, inner_block] = self.split.block;
+        let stack = [self.counts()[2], outer, entries, inner];
         for first in (0..self.lookups).step_by(self.lookups_per_pass) {
-            let end = self.lookups.min(first + self.lookups_per_pass);
-            let codelet = Update { lookup: self.lookup(indices), op, clears: clears && first == 0 };
-            let mut vertices = Vertices::new(codelet, [slices, indices, copies]);
-            for block in grid.blocks() {
-                let [copy, outers, held, inners] = [0, 1, 2, 3].map(|axis| block.ranges()[axis].clone());
+            let axes = [
+                Axis::fixed(self.lookups_per_pass.min(self.lookups - first), lookup_block),
+                Axis::independent(outer, outer_block),
+                Axis::independent(entries, entry_block),
+                Axis::independent(inner, inner_block).grain(inner),
+            ];
+            let plan = self.clone();
+            let describe = move |block: &[Range<usize>]| {
+                let [lookups, outers, held, inners] = [0, 1, 2, 3].map(|axis| block[axis].clone());
                 let params =
                     LookupParams { first_entry: held.start, entries: held.len(), inner: inners.len() };
-                let rows = [
-                    outers,
-                    first + copy.start * lookup_block..end.min(first + copy.end * lookup_block),
-                    inners,
+                let rows = [outers.clone(), first + lookups.start..first + lookups.end, inners.clone()];
+                let copy = lookups.start / lookup_block;
+                let parts = [
+                    Part::block(&[outer, plan.lookups, inner], &rows),
+                    plan.index_part(&rows),
+                    Part::block(&stack, &[copy..copy + 1, outers, held, inners]),
                 ];
-                if !rows[1].is_empty() {
-                    let parts = [
-                        &Part::block(&[outer, self.lookups, inner], &rows),
-                        &self.index_part(&rows),
-                        &grid.part(&block),
-                    ];
-                    vertices.add(self.tile_of_copy(&block), parts, params);
-                }
-            }
-            cx.execute("scatter", vertices)?;
+                (parts, params)
+            };
+            let codelet = Update { lookup: self.lookup(indices), op, clears: clears && first == 0 };
+            let tile_of = |block: &Block| self.tile_of_copy(block);
+            cx.execute(
+                "scatter",
+                Vertices::in_blocks(codelet, [slices, indices, copies], &axes, tile_of, describe)?,
+            )?;
         }
         Ok(())
     }

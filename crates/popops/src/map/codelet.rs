@@ -1,47 +1,39 @@
 //! The vertex that evaluates an expression.
 
 use bytemuck::Pod;
-use poplar_sim::{Broadcast, Codelet, Cost, Fault, Field, Repeats, Vertex, VertexSizes};
+use poplar_sim::{Codelet, Cost, Fault, Field, Vertex, VertexSizes};
 use smallvec::{SmallVec, smallvec};
 
 use super::cost::Work;
-use super::evaluate::{Operand, evaluate};
+use super::evaluate::{BLOCK, Operand, evaluate};
 use super::typed::{Source, Typed};
-use crate::support::Scratch;
+use poplar_sim::kit::{Repeats, Scratch};
 
 /// Pointing a broadcast operand back to its start, or on to its next value (inferred: a load and a branch).
 const SLOTS_PER_REPEAT: u64 = 2;
 
-/// How an argument's elements correspond to the result's.
-pub(super) enum Form {
-    Scalar,
-    Array,
-    Repeated(Broadcast),
-}
-
 /// Field 0 is the result, and in place also argument 0. The other arguments that are read follow.
 pub(super) struct Map {
     typed: Typed,
-    /// The argument in each field after the first.
-    inputs: Vec<(usize, Form)>,
-    /// Each entry has a pattern for every repeated argument.
-    patterns: Vec<Vec<Repeats>>,
+    /// The argument in each field after the first, and whether it is one element.
+    inputs: Vec<(usize, bool)>,
     in_place: bool,
     work: Work,
+    is_inlined: Vec<bool>,
 }
 
 impl Map {
-    pub(super) fn new(
-        typed: Typed,
-        inputs: Vec<(usize, Form)>,
-        patterns: Vec<Vec<Repeats>>,
-        in_place: bool,
-    ) -> Self {
-        let work = Work::new(&typed, |arg| {
-            inputs.iter().any(|(input, form)| *input == arg && matches!(form, Form::Scalar))
-        });
-        Self { typed, inputs, patterns, in_place, work }
+    pub(super) fn new(typed: Typed, inputs: Vec<(usize, bool)>, in_place: bool) -> Self {
+        let work = Work::new(&typed, |arg| inputs.contains(&(arg, true)));
+        Self { is_inlined: typed.inlined_comparisons(), typed, inputs, in_place, work }
     }
+}
+
+/// A list over and over, for `bytes` in all.
+fn cycle(list: &[u8], bytes: usize) -> Scratch<u8> {
+    let mut out = Scratch::new(bytes);
+    out.chunks_mut(list.len()).for_each(|out| out.copy_from_slice(&list[..out.len()]));
+    out
 }
 
 /// Writes a repeated operand out for the host's vector loops. A tile's worker only moves a pointer.
@@ -74,8 +66,7 @@ fn spell_out(pattern: &Repeats, sources: &[u8], size: usize, len: usize) -> Scra
 }
 
 impl Codelet for Map {
-    /// Which patterns the vertex follows.
-    type Params = u32;
+    type Params = ();
 
     fn fields(&self) -> Vec<Field> {
         let out = if self.in_place { Field::in_out } else { Field::output }("out", self.typed.dtype());
@@ -85,28 +76,34 @@ impl Codelet for Map {
             .collect()
     }
 
-    fn compute(&self, patterns: u32, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (out, mut patterns) = (vertex.output::<u8>(0)?, self.patterns[patterns as usize].iter());
-        let (len, mut spelt_out) =
-            (out.len() >> self.typed.dtype().size().ilog2(), SmallVec::<[_; 2]>::new());
-        for (field, &(arg, ref form)) in (1..).zip(&self.inputs) {
-            if let Some(pattern) = matches!(form, Form::Repeated(_)).then(|| patterns.next()).flatten() {
-                spelt_out
-                    .push((arg, spell_out(pattern, vertex.input(field)?, self.typed.args[arg].size(), len)));
+    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let out = vertex.output::<u8>(0)?;
+        let len = out.len() >> self.typed.dtype().size().ilog2();
+        let mut spelt_out = SmallVec::<[_; 2]>::new();
+        let mut args: SmallVec<[_; 8]> = smallvec![Operand::Result; self.typed.args.len()];
+        for (field, &(arg, is_scalar)) in (1..).zip(&self.inputs) {
+            let (bytes, size) = (vertex.input::<u8>(field)?, self.typed.args[arg].size());
+            match vertex.repeats(field) {
+                None if is_scalar => args[arg] = Operand::Scalar(bytes),
+                None => args[arg] = Operand::Array { bytes, period: len },
+                // One period and one block hold a block that begins anywhere.
+                Some(pattern) if pattern.is_cyclic() => {
+                    let period = bytes.len() / size;
+                    spelt_out.push((arg, cycle(bytes, len.min(period + BLOCK) * size), period));
+                }
+                Some(pattern) => spelt_out.push((arg, spell_out(pattern, bytes, size, len), len)),
             }
         }
-        let mut args: SmallVec<[_; 8]> = smallvec![Operand::Result; self.typed.args.len()];
-        for (field, (arg, form)) in (1..).zip(&self.inputs) {
-            args[*arg] =
-                if let Form::Scalar = form { Operand::Scalar } else { Operand::Array }(vertex.input(field)?);
+        for (arg, bytes, period) in &spelt_out {
+            args[*arg] = Operand::Array { bytes, period: *period };
         }
-        spelt_out.iter().for_each(|(arg, elements)| args[*arg] = Operand::Array(elements));
-        evaluate(&self.typed.instructions, &args, out, vertex.half())
+        evaluate(&self.typed.instructions, &self.is_inlined, &args, out, vertex)
     }
 
-    fn estimate(&self, patterns: u32, sizes: &VertexSizes<'_>) -> Cost {
+    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
         let (target, len) = (sizes.target(), sizes.elements(0));
-        let repeats = self.patterns[patterns as usize].iter().map(Repeats::run_count).sum();
+        let patterns = (1..=self.inputs.len()).filter_map(|field| sizes.repeats(field));
+        let repeats = patterns.map(Repeats::run_count).sum();
         Cost::cycles(self.work.cycles(target, len) + target.worker_cycles(repeats, SLOTS_PER_REPEAT))
             .flops(self.work.flops_per_element * len as u64)
     }
@@ -119,6 +116,11 @@ impl Codelet for Map {
             Source::Apply(op, _) => Some(op.to_string()),
         });
         format!("Map<{}>", words.collect::<Vec<_>>().join(" "))
+    }
+
+    /// A pointer to the patterns of the broadcast arguments.
+    fn state_bytes(&self) -> u64 {
+        4
     }
 
     fn code_bytes(&self) -> u64 {

@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 
 use super::functions::Function;
 use super::typed::Typed;
-use crate::support::integers::exact;
-use crate::support::load_integers;
+use poplar_sim::kit::integers::exact;
+use poplar_sim::kit::integers::load_integers;
 
 /// An element-wise expression, built from [`arg`], numbers, operators and methods.
 ///
@@ -196,7 +196,6 @@ impl Expr {
     }
 
     /// The positions of the arguments that it uses, in rising order.
-    #[doc(hidden)]
     pub fn arguments(&self) -> Vec<usize> {
         let used = self
             .terms()
@@ -206,7 +205,6 @@ impl Expr {
     }
 
     /// This with the arguments that it uses numbered from 0, and their former positions.
-    #[doc(hidden)]
     pub fn without_unused_arguments(&self) -> (Self, Vec<usize>) {
         let used = self.arguments();
         let positions = 0..used.last().map_or(0, |last| last + 1);
@@ -216,7 +214,6 @@ impl Expr {
     }
 
     /// The number of operations in it. One that is used twice counts once.
-    #[doc(hidden)]
     pub fn operations(&self) -> usize {
         self.terms().into_iter().filter(|term| matches!(term, Term::Apply(..))).count()
     }

@@ -1,5 +1,6 @@
 //! Element-wise expressions. A whole expression is one vertex on each tile.
 
+mod apply;
 mod codelet;
 mod cost;
 mod derivative;
@@ -9,12 +10,10 @@ mod functions;
 mod precision;
 mod typed;
 
-use codelet::{Form, Map};
+use codelet::Map;
 use cost::Work;
 pub use expr::{Expr, arg};
-use indexmap::IndexSet;
-use poplar_sim::{Broadcast, Cx, DType, Error, Graph, Part, Program, Result, Tensor, Vertices, ensure};
-use rustc_hash::FxBuildHasher;
+use poplar_sim::{Cx, DType, Error, Graph, Program, Result, Tensor, Vertices, ensure};
 use typed::Typed;
 
 /// The shape to which all of `shapes` broadcast, by NumPy's rules.
@@ -148,34 +147,9 @@ fn add_vertices(cx: &mut Cx<'_>, typed: Typed, args: &[&Tensor], out: &Tensor, i
     let read: Vec<usize> =
         (usize::from(in_place)..args.len()).filter(|&number| typed.reads(number)).collect();
     let inputs: Vec<Tensor> = read.iter().map(|&number| args[number].unbroadcast()).collect();
-    let form_of = |input: &Tensor| match input.len() {
-        1 => Ok(Form::Scalar),
-        len if len == out.len() => Ok(Form::Array),
-        _ => Broadcast::new(input.shape(), out.shape()).map(Form::Repeated),
-    };
-    let forms = inputs.iter().map(form_of).collect::<Result<Vec<_>>>()?;
-
-    // A broadcast operand reaches a tile once, and the vertex follows a pattern to repeat it.
-    let (mut patterns, mut rows) = (IndexSet::<_, FxBuildHasher>::default(), Vec::new());
-    for (tile, part) in cx.tile_parts(out)? {
-        let mut repeats = Vec::new();
-        let part_of = |form: &Form| match form {
-            Form::Scalar => Part::range(0..1),
-            Form::Array => part.clone(),
-            Form::Repeated(broadcast) => {
-                let (sources, pattern) = broadcast.sources(&part);
-                repeats.push(pattern);
-                sources
-            }
-        };
-        let parts: Vec<_> = forms.iter().map(part_of).collect();
-        rows.push((tile, part, parts, patterns.insert_full(repeats).0 as u32));
-    }
-    let codelet =
-        Map::new(typed, read.into_iter().zip(forms).collect(), patterns.into_iter().collect(), in_place);
-    let mut vertices = Vertices::new(codelet, [out].into_iter().chain(&inputs));
-    for (tile, part, parts, patterns) in &rows {
-        vertices.add(*tile, [part].into_iter().chain(parts), *patterns);
-    }
-    cx.execute("map", vertices)
+    let may_fault = typed.may_fault();
+    let is_scalar = inputs.iter().map(|input| input.len() == 1);
+    let codelet = Map::new(typed, read.into_iter().zip(is_scalar).collect(), in_place);
+    let vertices = Vertices::elementwise(cx, codelet, [out].into_iter().chain(&inputs), ())?;
+    cx.execute("map", if may_fault { vertices.unmerged() } else { vertices })
 }

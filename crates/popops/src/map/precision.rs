@@ -9,7 +9,6 @@ use super::functions::Function;
 
 impl Expr {
     /// Whether it takes an angle or a remainder, whose error grows with the size of the argument.
-    #[doc(hidden)]
     pub fn is_periodic(&self) -> bool {
         use Function::{Cos, Sin, Tan};
         let is_periodic = |term| matches!(term, &Term::Apply(Op::Function(Sin | Cos | Tan) | Op::Rem, ..));
@@ -17,7 +16,6 @@ impl Expr {
     }
 
     /// About how large the result is, if the arguments are about as large as `args`.
-    #[doc(hidden)]
     pub fn magnitude(&self, args: &[f64]) -> f64 {
         Magnitudes { args, known: FxHashMap::default() }.of(self)
     }

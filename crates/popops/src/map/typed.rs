@@ -7,7 +7,7 @@ use poplar_sim::{DType, Error, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::expr::{Expr, MAX_DEPTH, Number, Op, Term};
-use crate::support::integers::limits;
+use poplar_sim::kit::integers::limits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Source {
@@ -47,6 +47,35 @@ impl Typed {
 
     pub(super) fn reads(&self, arg: usize) -> bool {
         self.instructions.iter().any(|instruction| instruction.source == Source::Arg(arg))
+    }
+
+    /// By instruction, whether it compares floats only for selections between floats. The host does both in one loop.
+    pub(super) fn inlined_comparisons(&self) -> Vec<bool> {
+        let compares_floats = |instruction: &Instruction| match instruction.source {
+            Source::Apply(Op::Equal | Op::Less | Op::LessEqual, [a, ..]) => {
+                self.instructions[a].dtype.is_float()
+            }
+            _ => false,
+        };
+        let mut is_inlined: Vec<_> = self.instructions.iter().map(compares_floats).collect();
+        is_inlined[self.instructions.len() - 1] = false;
+        for &Instruction { dtype, source } in &self.instructions {
+            if let Source::Apply(op, operands) = source
+                && !(op == Op::Select && dtype.is_float())
+            {
+                operands.into_iter().for_each(|operand| is_inlined[operand] = false);
+            }
+        }
+        is_inlined
+    }
+
+    /// Whether some values of the arguments have no result.
+    pub(super) fn may_fault(&self) -> bool {
+        self.instructions.iter().any(|instruction| match instruction.source {
+            Source::Apply(Op::Div | Op::Rem | Op::Pow, _) => !instruction.dtype.is_float(),
+            Source::Apply(op, _) => matches!(op, Op::Index | Op::Position | Op::Require(_)),
+            _ => false,
+        })
     }
 }
 

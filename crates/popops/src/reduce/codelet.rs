@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
-use fearless_simd::{Level, dispatch};
-use poplar_sim::{Codelet, Cost, DType, Fault, Field, Repeats, Target, Vertex, VertexSizes};
+use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
+
+use poplar_sim::kit::Repeats;
 
 use super::ReduceOp;
-use crate::support::{Floats, Number, Scratch, fold_lanes, store_integers, write_floats};
+use crate::Number;
+use poplar_sim::kit::integers::store_integers;
+use poplar_sim::kit::{Floats, Scratch, fold_lanes};
 
 /// How the terms of a block lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,8 +31,6 @@ impl Order {
 #[derive(Clone, Copy)]
 pub(super) enum Walk<'a> {
     Block(Order),
-    /// As `TermsOuter`, and in the order of the terms even for a single result.
-    Rows,
     Pattern(&'a Repeats),
 }
 
@@ -40,12 +41,12 @@ impl Walk<'_> {
         let count = terms / results;
         match self {
             Self::Pattern(pattern) => pattern.for_each_run(visit),
-            Self::Block(order) if order == Order::TermsInner || results == 1 => {
+            Self::Block(Order::TermsInner) => {
                 for result in 0..results {
                     visit(result * count..(result + 1) * count, result, 0);
                 }
             }
-            Self::Block(_) | Self::Rows => {
+            Self::Block(Order::TermsOuter) => {
                 for row in 0..count {
                     visit(row * results..(row + 1) * results, 0, 1);
                 }
@@ -62,7 +63,9 @@ fn fold(
     identity: f32,
     combine: impl Fn(f32, f32) -> f32 + Copy,
 ) {
-    results.fill(identity);
+    // Adding to -0 changes nothing, so a sum of rows is as if it began with the first.
+    let adds_rows = identity == 0.0 && matches!(walk, Walk::Block(Order::TermsOuter)) && !terms.is_empty();
+    results.fill(if adds_rows { -0.0 } else { identity });
     walk.for_each_run(
         terms.len(),
         results.len(),
@@ -89,6 +92,8 @@ pub(super) struct Reduce {
     pub to: DType,
     /// The number of terms of a mean, in its last stage.
     pub divisor: Option<usize>,
+    /// Whether the whole step has one result, so that its terms are one run in either order.
+    pub is_one_run: bool,
 }
 
 impl Reduce {
@@ -148,12 +153,29 @@ impl Reduce {
             return self.compare_halves(walk, vertex);
         }
         let terms = Floats::read(vertex, 0, self.from)?;
-        write_floats(
-            vertex,
-            1,
-            self.to,
-            |results| dispatch!(Level::new(), _ => self.floats(walk, &terms, results)),
-        )
+        let set = vertex.instructions();
+        let reduce = |results: &mut [f32]| {
+            set.vectorize(
+                #[inline(always)]
+                || self.floats(walk, &terms, results),
+            )
+        };
+        if self.to == DType::F32 {
+            return vertex.output(1).map(reduce);
+        }
+        let halves = vertex.output(1)?;
+        // A product's only partial just needs rounding.
+        if self.op == ReduceOp::Sum
+            && matches!(walk, Walk::Block(Order::TermsOuter))
+            && terms.len() == halves.len()
+        {
+            vertex.half().narrow(&terms, halves);
+        } else {
+            let mut results = Scratch::new(halves.len());
+            reduce(&mut results);
+            vertex.half().narrow(&results, halves);
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -212,7 +234,7 @@ impl Codelet for Reduce {
     }
 
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        self.run(Walk::Block(self.order), vertex)
+        self.run(Walk::Block(if self.is_one_run { Order::TermsInner } else { self.order }), vertex)
     }
 
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
@@ -226,36 +248,5 @@ impl Codelet for Reduce {
 
     fn code_bytes(&self) -> u64 {
         400
-    }
-}
-
-/// A [`Reduce`] of stacked partials, whose order of summation does not depend on how many results a vertex makes.
-pub(super) struct Stacked(pub Reduce);
-
-impl Codelet for Stacked {
-    type Params = ();
-
-    fn fields(&self) -> Vec<Field> {
-        self.0.fields()
-    }
-
-    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        self.0.run(Walk::Rows, vertex)
-    }
-
-    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
-        self.0.estimate((), sizes)
-    }
-
-    fn name(&self) -> String {
-        self.0.name()
-    }
-
-    fn code_bytes(&self) -> u64 {
-        self.0.code_bytes()
-    }
-
-    fn is_columnwise(&self) -> bool {
-        true
     }
 }

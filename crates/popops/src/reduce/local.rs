@@ -3,9 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::ops::Range;
+use std::sync::Arc;
 
+use poplar_sim::kit::{Broadcast, Repeats};
 use poplar_sim::{
-    Broadcast, Codelet, Cost, Cx, Fault, Field, Part, Repeats, Result, Tensor, Vertex, VertexSizes, Vertices,
+    Codelet, Cost, Cx, Fault, Field, Graph, Part, Result, Tensor, Vertex, VertexSizes, Vertices,
 };
 
 use super::codelet::{Reduce, Walk};
@@ -21,66 +23,95 @@ pub(super) fn reduce_in_place(
     tensor: &Tensor,
     per_result: &[usize],
 ) -> Result<Option<Tensor>> {
-    let (mapping, results) = (cx.tile_mapping(tensor)?, per_result.iter().product::<usize>());
-    if !mapping.is_complete || tensor.contains_aliases() {
+    let key = (cx.mapping_key(tensor)?, tensor.shape(), per_result, last);
+    let Some(plan) =
+        cx.try_cached_plan(&key, || Ok(Plan::new(cx, last, tensor, per_result)?.map(Arc::new)))?
+    else {
         return Ok(None);
-    }
-    let broadcast = Broadcast::new(per_result, tensor.shape())?;
-    let (mut patterns, mut homes, mut stretches, mut len) = (Vec::new(), Vec::new(), Vec::new(), 0);
-    for (tile, part) in &mapping.tiles {
-        let (own_results, pattern) = broadcast.sources(part);
-        if len + own_results.len() > tensor.len() / 2 {
-            return Ok(None);
+    };
+    let Plan { codelet, terms, homes, rows, len } = &*plan;
+    let partials =
+        cx.add_variable(codelet.reduce.to, &[homes.iter().map(|(_, part)| part.len()).sum()], "partials")?;
+    cx.set_tile_parts(&partials, homes)?;
+    let vertices = cx.cached_plan(&key, || {
+        let mut vertices = Vertices::new(codelet.clone(), [tensor, &partials]);
+        for (number, (terms, (tile, own_partials))) in (0..).zip(terms.iter().zip(homes)) {
+            vertices.add(*tile, [terms, own_partials], number);
         }
-        stretches.extend(own_results.runs().map(|(position, results)| (results, len + position)));
-        if stretches.len() > MAX_STRETCHES_PER_TILE * cx.tiles() {
-            return Ok(None);
-        }
-        homes.push((*tile, Part::range(len..len + own_results.len())));
-        patterns.push(pattern);
-        len += own_results.len();
-    }
-    let rows = stack(stretches);
-    // One more step costs about as much as moving this many bytes to a tile.
-    let (target, largest_share) =
-        (cx.target(), mapping.tiles.iter().map(|(_, part)| part.len()).max().unwrap_or(0));
-    let saves_exchange = target.exchange_cycles((largest_share * tensor.dtype().size()) as u64)
-        > target.step_cycles(1, last.cycles(target, 1, 1));
-    if rows.len() > 1 && (rows.len() * results > tensor.len() / 2 || !(saves_exchange || results == 1)) {
-        return Ok(None);
-    }
+        vertices
+    });
+    cx.execute("reduce", vertices.with_tensors([tensor, &partials])?)?;
 
-    // A vertex with no terms makes one more partial, which changes nothing and so can fill the gaps in a row.
-    let reduce = if rows.len() == 1 { last } else { last.partial() };
-    let has_gaps = rows.len() * results > len;
-    if has_gaps {
-        homes.push((homes[0].0, Part::range(len..len + 1)));
-        patterns.push(Repeats::default());
-    }
-    let partials = cx.add_variable(reduce.to, &[len + usize::from(has_gaps)], "partials")?;
-    cx.set_tile_parts(&partials, &homes)?;
-    let (mut vertices, nothing) =
-        (Vertices::new(ReduceInPlace { reduce, patterns }, [tensor, &partials]), Part::default());
-    for (number, (tile, own_partials)) in homes.iter().enumerate() {
-        vertices.add(
-            *tile,
-            [mapping.tiles.get(number).map_or(&nothing, |(_, part)| part), own_partials],
-            number as u32,
-        );
-    }
-    cx.execute("reduce", vertices)?;
-
-    let (mut slices, gap) =
-        (Vec::new(), |count: usize| partials.slice(0, len..partials.len())?.broadcast(0, count));
-    for row in &rows {
+    let (results, filler) = (per_result.iter().product(), partials.slice(0, *len..partials.len())?);
+    let mut slices = Vec::new();
+    for row in rows {
         let mut done = 0;
         for (covered, first) in row {
-            slices.extend([gap(covered.start - done)?, partials.slice(0, *first..first + covered.len())?]);
+            slices.push(filler.broadcast(0, covered.start - done)?);
+            slices.push(partials.slice(0, *first..first + covered.len())?);
             done = covered.end;
         }
-        slices.push(gap(results - done)?);
+        slices.push(filler.broadcast(0, results - done)?);
     }
     Tensor::concat(&slices, 0)?.reshape(&[rows.len(), results]).map(Some)
+}
+
+struct Plan {
+    codelet: ReduceInPlace,
+    /// By vertex, its terms, and its tile and partials.
+    terms: Vec<Part>,
+    homes: Vec<(usize, Part)>,
+    rows: Vec<Vec<Stretch>>,
+    /// The number of partials, without the one that fills gaps.
+    len: usize,
+}
+
+impl Plan {
+    fn new(graph: &Graph, last: Reduce, tensor: &Tensor, per_result: &[usize]) -> Result<Option<Self>> {
+        let (mapping, results) = (graph.tile_mapping(tensor)?, per_result.iter().product::<usize>());
+        if !mapping.is_complete || tensor.contains_aliases() {
+            return Ok(None);
+        }
+        let broadcast = Broadcast::new(per_result, tensor.shape())?;
+        let (mut patterns, mut homes, mut stretches, mut len) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        for (tile, part) in &mapping.tiles {
+            let (own_results, pattern) = broadcast.sources(part);
+            if len + own_results.len() > tensor.len() / 2 {
+                return Ok(None);
+            }
+            stretches.extend(own_results.runs().map(|(position, results)| (results, len + position)));
+            if stretches.len() > MAX_STRETCHES_PER_TILE * graph.tiles() {
+                return Ok(None);
+            }
+            homes.push((*tile, Part::range(len..len + own_results.len())));
+            patterns.push(pattern);
+            len += own_results.len();
+        }
+        let rows = stack(stretches);
+        let mut terms: Vec<_> = mapping.tiles.into_iter().map(|(_, part)| part).collect();
+        // One more step costs about as much as moving this many bytes to a tile.
+        let (target, largest_share) = (graph.target(), terms.iter().map(Part::len).max().unwrap_or(0));
+        let saves_exchange = target.exchange_cycles((largest_share * tensor.dtype().size()) as u64)
+            > target.step_cycles(1, last.cycles(target, 1, 1));
+        if rows.len() > 1 && (rows.len() * results > tensor.len() / 2 || !(saves_exchange || results == 1)) {
+            return Ok(None);
+        }
+
+        // A vertex with no terms makes one more partial, which changes nothing and so can fill the gaps in a row.
+        if rows.len() * results > len {
+            terms.push(Part::default());
+            homes.push((homes[0].0, Part::range(len..len + 1)));
+            patterns.push(Repeats::default());
+        }
+        let reduce = if rows.len() == 1 { last } else { last.partial() };
+        Ok(Some(Self {
+            codelet: ReduceInPlace { reduce, patterns: patterns.into() },
+            terms,
+            homes,
+            rows,
+            len,
+        }))
+    }
 }
 
 /// Some consecutive results, and where their partials begin.
@@ -100,9 +131,10 @@ fn stack(mut stretches: Vec<Stretch>) -> Vec<Vec<Stretch>> {
     rows
 }
 
+#[derive(Clone)]
 struct ReduceInPlace {
     reduce: Reduce,
-    patterns: Vec<Repeats>,
+    patterns: Arc<[Repeats]>,
 }
 
 impl Codelet for ReduceInPlace {

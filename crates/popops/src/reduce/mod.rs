@@ -3,11 +3,13 @@
 mod codelet;
 mod local;
 
-use codelet::{Order, Reduce, Stacked};
-use poplar_sim::{Codelet, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
+use std::ops::Range;
+
+use codelet::{Order, Reduce};
+use poplar_sim::{Axis, Block, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
 
 use crate::Expr;
-use crate::support::{block_sizes, first_tile};
+use poplar_sim::kit::{block_sizes, first_tile};
 
 /// How elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -95,10 +97,13 @@ fn reduce_in_order(
     } else {
         (Order::TermsOuter, tensor.dim_shuffle(&[reduced, kept].concat())?.reshape(&[terms, results])?)
     };
-    let mut last = Reduce { op, order, from, to: dtype, divisor: (op == ReduceOp::Mean).then_some(terms) };
+    let divisor = (op == ReduceOp::Mean).then_some(terms);
+    let mut last = Reduce { op, order, from, to: dtype, divisor, is_one_run: false };
     if table.is_empty() {
         let out = cx.add_linear_variable(dtype, &kept_shape, "out")?;
-        return combine_partials(cx, Reduce { order: Order::TermsOuter, ..last }, &table, &out).map(|()| out);
+        let codelet = Reduce { order: Order::TermsOuter, ..last };
+        let vertices = Vertices::elementwise(cx, codelet, [&table, &out], ())?;
+        return cx.execute("reduce", vertices.unmerged()).map(|()| out);
     }
     let per_result: Vec<_> =
         (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect();
@@ -126,16 +131,17 @@ fn reduce_blocks(cx: &mut Cx<'_>, last: Reduce, table: &Tensor) -> Result<Tensor
     let (codelet, name) = if term_block == terms { (last, "out") } else { (last.partial(), "partials") };
     let (first, tiles) = (first_tile(&[terms, results], cx.tiles()), cx.tiles());
     let out = cx.add_blocked_variable(codelet.to, &grid, name, |block| [(first + block.number()) % tiles])?;
-    let mut vertices = Vertices::new(codelet, [table, &out]);
-    for block in grid.blocks() {
-        let start = block.position()[0] * term_block;
-        let ranges = last.order.arrange([start..terms.min(start + term_block), block.ranges()[1].clone()]);
-        vertices.add(
-            (first + block.number()) % tiles,
-            [&Part::block(table.shape(), &ranges), &grid.part(&block)],
-            (),
-        );
-    }
+    let axes = [Axis::fixed(terms, term_block), Axis::independent(results, result_block).grain(16)];
+    let (table_shape, out_shape) = (table.shape().to_vec(), out.shape().to_vec());
+    let describe = move |block: &[Range<usize>]| {
+        let partial = block[0].start / term_block;
+        let terms = Part::block(&table_shape, &codelet.order.arrange([block[0].clone(), block[1].clone()]));
+        ([terms, Part::block(&out_shape, &[partial..partial + 1, block[1].clone()])], ())
+    };
+    let tile_of = |block: &Block| (first + block.number()) % tiles;
+    let codelet = Reduce { is_one_run: results == 1, ..codelet };
+    let make = || Vertices::in_blocks(codelet, [table, &out], &axes, tile_of, describe);
+    let vertices = cx.try_cached_plan(&(last, terms, results), make)?.with_tensors([table, &out])?;
     cx.execute("reduce", vertices).map(|()| out)
 }
 
@@ -167,27 +173,15 @@ fn plan_stage(graph: &Graph, codelet: Reduce, terms: usize, results: usize) -> [
     candidates.min_by_key(|&(_, cycles)| cycles).map_or([terms, results], |(plan, _)| plan)
 }
 
-/// Runs `codelet` wherever `out` lies, on the corresponding elements of each of the stacked `partials`.
-pub(crate) fn combine_partials<C: Codelet<Params = ()>>(
-    cx: &mut Cx<'_>,
-    codelet: C,
-    partials: &Tensor,
-    out: &Tensor,
-) -> Result<()> {
-    let mut vertices = Vertices::new(codelet, [partials, out]);
-    for (tile, part) in &cx.tile_parts(out)? {
-        vertices.add(*tile, [&part.repeated(partials.len() / out.len(), out.len()), part], ());
-    }
-    cx.execute("reduce", vertices)
-}
-
 fn stacked(op: ReduceOp, from: DType, to: DType) -> Reduce {
-    Reduce { op, order: Order::TermsOuter, from, to, divisor: None }
+    Reduce { op, order: Order::TermsOuter, from, to, divisor: None, is_one_run: false }
 }
 
 /// Reduces `partials`, which stacks tensors of the shape of `out`, on the tiles of `out`.
 pub(crate) fn reduce_partials(cx: &mut Cx<'_>, op: ReduceOp, partials: &Tensor, out: &Tensor) -> Result<()> {
-    combine_partials(cx, Stacked(stacked(op, partials.dtype(), out.dtype())), partials, out)
+    let codelet = stacked(op, partials.dtype(), out.dtype());
+    let vertices = Vertices::elementwise(cx, codelet, [partials, out], ())?;
+    cx.execute("reduce", if op == ReduceOp::Sum { vertices.adding_up() } else { vertices })
 }
 
 /// Sums `partials`, which stacks tensors of the shape of `out`, on the tiles of `out`.

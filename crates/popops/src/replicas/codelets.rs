@@ -4,7 +4,8 @@ use poplar_sim::half::f16;
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, HalfUnit, ReplicaGroups, Vertex, VertexSizes};
 
 use crate::fill::fill_cycles;
-use crate::support::{Scratch, store_integers, widened};
+use poplar_sim::kit::Scratch;
+use poplar_sim::kit::integers::{store_integers, widened};
 
 /// A tile's cursor holds its replica's position in the group, and the number of passes so far.
 pub(super) const CURSOR_LEN: usize = 2;

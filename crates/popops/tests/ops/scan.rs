@@ -1,6 +1,6 @@
 use poplar_sim::ndarray::Array2;
 use poplar_sim::{DType, Data, Tensor};
-use popops::support::Scan;
+use popops::Scan;
 use popops::{arg, cast, map};
 use test_device::Device;
 

@@ -39,6 +39,7 @@ class Options(DeviceOptions, total=False):
     trap: bool
     executor: Literal["fast", "strict"]
     threads: int
+    instruction_set: Literal["avx512", "avx2", "neon", "portable"]
     allow_out_of_memory: bool
     patterns: Literal["none", "minimal", "default", "all"]
     enable_patterns: Sequence[str]

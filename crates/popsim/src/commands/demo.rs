@@ -36,7 +36,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let mut output = args.output.clone();
     let page = output.report.get_or_insert_with(default_page).clone();
     let device = args.device.open()?.with_patterns(&args.patterns)?;
-    let mut report = Report::new(&output, "Demo: a training step of a digit classifier".into())?;
+    let mut report =
+        Report::new(&output, &args.device, "Demo: a training step of a digit classifier".into())?;
     console::note(
         "Training a classifier of handwritten digits (data: E. Alpaydin and C. Kaynak, CC BY 4.0).\n",
     );

@@ -72,7 +72,7 @@ impl CommonArgs {
         )?;
         let (device, mut report) = (
             self.device.open()?.with_patterns(&self.patterns)?,
-            Report::new(&self.output, popsim_jobs::title(&self.model))?,
+            Report::new(&self.output, &self.device, popsim_jobs::title(&self.model))?,
         );
         let file = files::model_file(&self.model)?;
         let model = timed(&mut report.wall.load_s, || Model::load(file))?;

@@ -67,7 +67,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .context("train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME")?;
     let (device, mut report) = (
         args.device.open()?.with_patterns(&args.patterns)?,
-        Report::new(&args.output, popsim_jobs::title(&args.model))?,
+        Report::new(&args.output, &args.device, popsim_jobs::title(&args.model))?,
     );
     let written = || args.save.iter().chain(&args.checkpoint).chain(args.output.files());
     files::check_writable(written())?;

@@ -5,7 +5,8 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
 use popart_ir::{Model, SessionOptions};
 use poplar_sim::{
-    CompileOptions, DType, EngineOptions, ExecutorKind, HalfOverflow, MAX_THREADS, Rounding, Target,
+    CompileOptions, DType, EngineOptions, ExecutorKind, HalfOverflow, InstructionSet, MAX_THREADS, Rounding,
+    Target,
 };
 use poplin::MatMulOptions;
 use popsim_jobs::options::{MEMORY_PROPORTION, default_ipus};
@@ -65,6 +66,9 @@ pub(crate) struct DeviceFlags {
     /// Host threads [default: one for each core]
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_THREADS as u64))]
     threads: Option<usize>,
+    /// The host's vector instructions: avx512, avx2, neon or portable; the bits are the same [default: the widest]
+    #[arg(long, value_name = "NAME", default_value_t, hide_default_value = true)]
+    pub instruction_set: InstructionSet,
     /// The seed of random inputs, shuffling, dropout, random operators and stochastic rounding
     #[arg(long, value_name = "N", default_value = "0")]
     pub seed: u64,
@@ -139,6 +143,7 @@ impl DeviceFlags {
                 ExecutorKind::Fast
             })
             .rounding(if self.stochastic_rounding { Rounding::Stochastic } else { Rounding::NearestEven })
+            .instruction_set(self.instruction_set)
             .trap(self.trap)
             .seed(self.seed);
         let engine = overflow.into_iter().fold(engine, EngineOptions::half_overflow);

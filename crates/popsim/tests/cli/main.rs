@@ -104,6 +104,14 @@ fn run_reads_each_kind_of_file_and_writes_outputs_by_name() {
     assert_eq!(cycles("total"), cycles("compute") + cycles("exchange") + cycles("sync") + cycles("link"));
     assert_eq!(summary["device_seconds"].as_f64(), Some(cycles("total") as f64 / 1325e6));
 
+    let portable =
+        folder.popsim("run model.onnx --input x=x.pb --out c.npz --json --instruction-set portable");
+    assert_eq!(portable.json(0)["wall"]["instruction_set"], "portable");
+    assert_eq!(folder.read("a.npz"), folder.read("c.npz"));
+    let foreign = if cfg!(target_arch = "x86_64") { "neon" } else { "avx2" };
+    let refused = folder.popsim(&format!("run model.onnx --input x=x.pb --instruction-set {foreign}"));
+    assert!(refused.status != 0 && refused.err.contains(foreign), "{}", refused.err);
+
     let converted = folder.popsim("run model.onnx --input x=x.npy --out b.npz --threads 1");
     assert!(
         converted.out.contains("Output y:0: f32[2, 2] = [21.0000, 1.0000, 13.0000, 0.0000]"),

@@ -1,9 +1,8 @@
 //! The vertex that serves one cell from whichever buckets are on its tile.
 
-use fearless_simd::{Level, dispatch};
 use poplar_sim::half::f16;
+use poplar_sim::kit::Floats;
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use popops::support::Floats;
 
 use super::buckets::for_each_block;
 use crate::Product;
@@ -49,7 +48,7 @@ impl Serve {
                 target.worker_cycles(blocks, batch.div_ceil(target.vector_width(self.dtype)) as u64 + 8)
             }
             Pass::WeightGradient => {
-                blocks as u64 * poplin::support::block_cycles(target, self.dtype, [height, batch, width])
+                blocks as u64 * poplin::block_cycles(target, self.dtype, [height, batch, width])
             }
             _ => self.product().cycles_if(
                 true,
@@ -113,10 +112,15 @@ impl Codelet for Serve {
         let area = height * width;
         if self.pass != Pass::WeightGradient {
             let (product, sums) = (self.product(), bytemuck::cast_slice_mut(result));
-            dispatch!(Level::new(), _ => for &(place, [row, column]) in &found {
-                let position = if self.pass == Pass::Forward { [row, column] } else { [column, row] };
-                product.accumulate(&left[place * area..][..area], &position, &right, sums, batch);
-            });
+            vertex.instructions().vectorize(
+                #[inline(always)]
+                || {
+                    for &(place, [row, column]) in &found {
+                        let position = if self.pass == Pass::Forward { [row, column] } else { [column, row] };
+                        product.accumulate(&left[place * area..][..area], &position, &right, sums, batch);
+                    }
+                },
+            );
             return Ok(());
         }
         let mut block = vec![0.0; area];

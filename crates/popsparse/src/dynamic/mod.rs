@@ -49,7 +49,7 @@ impl DynamicParams {
             limit,
             input_gradient: false,
             weight_gradient: false,
-            memory_proportion: popops::support::MEMORY_PROPORTION,
+            memory_proportion: poplar_sim::kit::MEMORY_PROPORTION,
         }
     }
 

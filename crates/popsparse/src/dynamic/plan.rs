@@ -3,8 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use poplar_sim::kit::block_sizes;
 use poplar_sim::{Error, Graph, Result, Target, element_count, ensure};
-use popops::support::block_sizes;
 
 use super::codelet::{Pass, Serve};
 use super::{DynamicParams, Limit};
@@ -59,7 +59,7 @@ impl DynamicPlan {
             PLACE,
             "its density must be from 0 to 1"
         );
-        popops::support::memory_budget(graph.target(), memory_proportion, PLACE)?;
+        poplar_sim::kit::memory_budget(graph.target(), memory_proportion, PLACE)?;
         ensure!(groups <= graph.tiles(), PLACE, "needs a tile for each of its {groups} groups");
 
         let (target, tiles) = (graph.target(), (graph.tiles() / groups).min(MAX_INDEX));
@@ -84,13 +84,11 @@ impl DynamicPlan {
     }
 
     /// The tiles that it uses.
-    #[doc(hidden)]
     pub fn tiles(&self) -> usize {
         self.params.groups * self.counts().iter().product::<usize>()
     }
 
     /// The blocks that all buckets together have room for.
-    #[doc(hidden)]
     pub fn room(&self) -> usize {
         self.tiles() * self.capacity
     }
@@ -106,13 +104,11 @@ impl DynamicPlan {
     }
 
     /// How many ways the outputs, inputs and batch are split.
-    #[doc(hidden)]
     pub fn counts(&self) -> [usize; 3] {
         [0, 1, 2].map(|axis| self.params.sizes[axis].div_ceil(self.split[axis]))
     }
 
     /// The outputs, inputs and batch of one tile.
-    #[doc(hidden)]
     pub fn split(&self) -> [usize; 3] {
         self.split
     }

@@ -1,8 +1,9 @@
 //! The vertex that multiplies one cell's blocks by one share of the batch.
 
-use fearless_simd::{Level, dispatch};
+use poplar_sim::kit::integers::load_integers;
+use poplar_sim::kit::{Floats, Scratch};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use popops::support::{Floats, Scratch, fill_cycles, load_integers};
+use popops::cycles::fill_cycles;
 
 use super::Product;
 
@@ -112,9 +113,13 @@ impl Codelet for Multiply {
         let (position_bytes, out) = (vertex.input::<u8>(1)?, vertex.output::<f32>(3)?);
         let mut positions = Scratch::new(position_bytes.len() / self.index_type.size());
         load_integers(self.index_type, position_bytes, &mut positions);
+        let set = vertex.instructions();
         let multiply = |dense: &[f32], sums: &mut [f32]| {
             sums.fill(0.0);
-            dispatch!(Level::new(), _ => self.accumulate(&blocks, &positions, dense, sums, batch));
+            set.vectorize(
+                #[inline(always)]
+                || self.accumulate(&blocks, &positions, dense, sums, batch),
+            );
         };
         if self.product.arrange([false, true])[1] {
             multiply(&dense, out);

@@ -11,7 +11,7 @@ use std::ops::Range;
 pub(crate) use codelet::Multiply;
 pub use plan::{StaticParams, StaticPlan};
 use poplar_sim::{Block, Cx, DType, Data, Graph, Grid, Part, Result, Tensor, Vertices, ensure};
-use popops::support::sum_partials;
+use popops::sum_partials;
 
 use crate::Pattern;
 
@@ -95,7 +95,7 @@ impl StaticPlan {
         );
         let holders = |output, share| (0..self.counts()[1]).map(move |input| [output, input, share]);
         if self.sizes().contains(&0) {
-            return popops::support::zeros(cx, self.dtype, &product.arrange([outputs, batch]), "out");
+            return popops::zeros(cx, self.dtype, &product.arrange([outputs, batch]), "out");
         }
         let of_input = |input| {
             self.create(cx, 0, DType::F32, "partials", |output, share| [[output, input, share]])

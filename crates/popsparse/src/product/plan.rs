@@ -3,8 +3,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use poplar_sim::kit::{MEMORY_PROPORTION, block_sizes, memory_budget};
 use poplar_sim::{DType, Graph, Result, Target, element_count, ensure};
-use popops::support::{MEMORY_PROPORTION, block_sizes, memory_budget};
 
 use super::Product;
 use super::codelet::Multiply;

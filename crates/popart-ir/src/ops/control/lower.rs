@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use poplar_sim::Program;
-use popops::support::Scan;
+use popops::Scan;
 
 use super::{Control, Flow};
 use crate::ir::{Ir, NodeId, Phase, ValueId};

@@ -1,151 +1,151 @@
-//! Host memory for whole variables, pooled by liveness, and raw copies within it.
-
-use std::mem::replace;
+//! Host memory for whole variables, pooled by liveness.
 
 use memmap2::MmapMut;
 
-use super::relay::Pair;
+use super::chains::Head;
+use super::merged::Merged;
+use super::raw::{Base, Line, copy_all};
+use super::weights::{Origin, Weights};
 use crate::compile::{Compiled, Lifetime, Packing, Request, pack};
-use crate::graph::Variable;
-use crate::view::{Piece, VarId};
-use crate::{Error, Result};
+use crate::host_memory::pages;
+use crate::view::{Order, Piece, VarId};
+use crate::{Data, Result, Tensor};
 
-/// One cache line. Variables and buffers begin on one.
+/// Where the host keeps a variable.
 #[derive(Clone, Copy)]
-#[repr(align(64))]
-pub(super) struct Line(#[expect(dead_code, reason = "reached through raw pointers")] [u8; 64]);
-
-impl Line {
-    pub(super) const ZERO: Self = Self([0; 64]);
+enum Home {
+    Pool,
+    /// In an array that the executable owns.
+    Borrowed(Base),
+    /// It is only ever packed, or never leaves a thread's buffer.
+    Nowhere,
 }
 
-/// The start of some host memory.
-#[derive(Clone, Copy)]
-pub(super) struct Base(*mut u8);
-
-// SAFETY: it is only an address. Everything that reads or writes through it is unsafe itself.
-unsafe impl Send for Base {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Base {}
-
-impl Base {
-    pub(super) fn of<T>(memory: &mut [T]) -> Self {
-        Self(memory.as_mut_ptr().cast())
-    }
-
-    /// Nothing may be written through the result.
-    pub(super) fn read_only(memory: &[u8]) -> Self {
-        Self(memory.as_ptr().cast_mut())
-    }
-
-    #[inline]
-    pub(super) fn at(self, offset: usize) -> Self {
-        Self(self.0.wrapping_add(offset))
-    }
-
-    /// # Safety
-    /// The bytes must exist, and nothing may write them while the slice is in use.
-    #[inline]
-    pub(super) unsafe fn slice<'a>(self, bytes: usize) -> &'a [u8] {
-        // SAFETY: by this function's contract.
-        unsafe { std::slice::from_raw_parts(self.0, bytes) }
-    }
-
-    /// # Safety
-    /// The bytes must exist and be writable, and nothing else may touch them while the slice is in use.
-    #[inline]
-    pub(super) unsafe fn slice_mut<'a>(self, bytes: usize) -> &'a mut [u8] {
-        // SAFETY: by this function's contract.
-        unsafe { std::slice::from_raw_parts_mut(self.0, bytes) }
-    }
+/// Where everything lies in each replica's memory.
+pub(super) struct Layout {
+    homes: Vec<Home>,
+    /// Each variable, then the shared buffer, then the packed weights.
+    packing: Packing,
 }
 
-/// Copies elements of `size` bytes from positions `index` of `indexed` to positions `at` of `other`, or `BACK`.
-///
-/// # Safety
-/// Both sets of positions must exist, and nothing else may touch those that are written or write those that are read.
-#[inline]
-pub(super) unsafe fn copy<const BACK: bool>(piece: &Piece, size: usize, indexed: Base, other: Base) {
-    let run = |at: usize, index: usize, bytes: usize| {
-        let (indexed, other) = (indexed.at(index * size).0, other.at(at * size).0);
-        let (from, to) = if BACK { (other, indexed) } else { (indexed, other) };
-        // SAFETY: by this function's contract.
-        unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) };
-    };
-    // With the length known here, short runs become plain moves instead of calls.
-    match piece.split_runs().0 as usize * size {
-        2 => piece.for_each_run(|at, index, _| run(at, index, 2)),
-        4 => piece.for_each_run(|at, index, _| run(at, index, 4)),
-        8 => piece.for_each_run(|at, index, _| run(at, index, 8)),
-        16 => piece.for_each_run(|at, index, _| run(at, index, 16)),
-        32 => piece.for_each_run(|at, index, _| run(at, index, 32)),
-        64 => piece.for_each_run(|at, index, _| run(at, index, 64)),
-        bytes => piece.for_each_run(|at, index, _| run(at, index, bytes)),
+impl Layout {
+    /// `is_reached` says which variables something uses in their own place.
+    pub(super) fn new(
+        compiled: &Compiled,
+        merged: &[Merged],
+        weights: &Weights,
+        is_reached: &[bool],
+        shared_bytes: usize,
+    ) -> Self {
+        let variables = &compiled.variables.list;
+        let home = |number: usize| match &weights.origins[number] {
+            Some(_) if !is_reached[number] => Home::Nowhere,
+            Some(Origin { values, inverse: None }) if is_aligned(values) => {
+                Home::Borrowed(Base::read_only(values.stored()))
+            }
+            _ => Home::Pool,
+        };
+        let mut homes: Vec<_> = (0..variables.len()).map(home).collect();
+        let stored_len =
+            |variable: &crate::graph::Variable| if variable.is_fill() { 1 } else { variable.len };
+        let mut sizes: Vec<_> =
+            variables.iter().map(|variable| variable.bytes(stored_len(variable))).collect();
+        for merged in merged {
+            merged.chain.unseen.iter().for_each(|id| homes[id.index as usize] = Home::Nowhere);
+            if let Head::Accumulated { partials, .. } = merged.chain.head {
+                sizes[partials.index as usize] = merged.saved_bytes as u64;
+            }
+        }
+        let lifetimes = lifetimes(compiled, merged);
+        let never = Lifetime::During(Vec::new());
+        let request = |number: usize| Request {
+            bytes: sizes[number],
+            lifetime: match homes[number] {
+                Home::Pool if variables[number].constant.is_some() => &Lifetime::Always,
+                Home::Pool => &lifetimes[number],
+                _ => &never,
+            },
+        };
+        let buffers = [shared_bytes, weights.packed_bytes]
+            .map(|bytes| Request { bytes: bytes as u64, lifetime: &Lifetime::Always });
+        let requests: Vec<_> = (0..variables.len()).map(request).chain(buffers).collect();
+        Self { packing: pack(&requests, size_of::<Line>() as u64), homes }
     }
 }
 
-fn is_aligned(bytes: &[u8], size: usize) -> bool {
-    bytes.as_ptr().addr().is_multiple_of(size)
+/// Those of the device, except that all that a chain uses is live from its first step to its last.
+fn lifetimes(compiled: &Compiled, merged: &[Merged]) -> Vec<Lifetime> {
+    let schedule = &compiled.schedule;
+    let mut chains = vec![Vec::new(); schedule.steps.len()];
+    for merged in merged {
+        let steps = merged.chain.steps();
+        let first = steps[0];
+        chains[first] = steps;
+    }
+    let mut added = vec![Vec::new(); compiled.variables.list.len()];
+    for (time, step) in (0..).zip(&schedule.timeline) {
+        let Some(steps) = step.map(|step| &chains[step]).filter(|steps| steps.len() > 1) else { continue };
+        for id in steps.iter().flat_map(|&step| &schedule.steps[step].vars) {
+            added[id.index as usize].push(time..=time + steps.len() as u32 - 1);
+        }
+    }
+    let lifetime =
+        |(number, added)| Lifetime::union([&compiled.liveness.of_variable(number), &Lifetime::During(added)]);
+    added.into_iter().enumerate().map(lifetime).collect()
+}
+
+fn is_aligned(values: &Data) -> bool {
+    values.stored().as_ptr().addr().is_multiple_of(values.dtype().size())
 }
 
 /// One replica's.
 pub(super) struct Memory {
-    /// Owns what the bases point into, except for constants that the executable owns.
+    /// Owns what the bases point into, except for arrays that the executable owns.
     _pool: MmapMut,
     variables: Vec<Base>,
+    is_pooled: Vec<bool>,
     shared: Base,
+    packed: Base,
 }
 
 impl Memory {
-    /// Room for every variable that is ever live and not `relayed`, and for `shared_bytes` of gathered operands.
-    pub(super) fn for_each_replica(
-        compiled: &Compiled,
-        relayed: &[Pair],
-        shared_bytes: usize,
-    ) -> Result<Vec<Self>> {
-        let variables = &compiled.variables.list;
-        let mut lifetimes: Vec<_> =
-            (0..variables.len()).map(|number| compiled.liveness.of_variable(number)).collect();
-        for Pair { partials, results, .. } in relayed {
-            // The results are now written while the first step still reads its operands.
-            let both_steps = replace(&mut lifetimes[partials.index as usize], Lifetime::During(Vec::new()));
-            let results = &mut lifetimes[results.index as usize];
-            *results = Lifetime::union([&*results, &both_steps]);
-        }
-        let requests =
-            variables.iter().zip(&lifetimes).map(|(variable, lifetime)| match &variable.constant {
-                Some(values) if is_aligned(values.stored(), variable.dtype.size()) => {
-                    Request { bytes: 0, lifetime }
-                }
-                Some(values) => Request { bytes: values.stored().len() as u64, lifetime: &Lifetime::Always },
-                None => Request { bytes: variable.bytes(variable.len), lifetime },
-            });
-        let shared = Request { bytes: shared_bytes as u64, lifetime: &Lifetime::Always };
-        let packing = pack(&requests.chain([shared]).collect::<Vec<_>>(), size_of::<Line>() as u64);
-        (0..compiled.replicas).map(|_| Self::new(variables, &packing)).collect()
-    }
-
-    fn new(variables: &[Variable], packing: &Packing) -> Result<Self> {
-        let mut pool =
-            MmapMut::map_anon(packing.end.max(1) as usize).map_err(|_| Error::HostMemory(packing.end))?;
-        // Large pages save faults and TLB misses, but all works without them.
-        #[cfg(target_os = "linux")]
-        let _ = pool.advise(memmap2::Advice::HugePage);
-        let mut borrowed = vec![None; variables.len()];
-        for (number, variable) in variables.iter().enumerate() {
-            match variable.constant.as_ref().map(|values| values.stored()) {
-                Some(bytes) if is_aligned(bytes, variable.dtype.size()) => {
-                    borrowed[number] = Some(Base::read_only(bytes))
-                }
-                Some(bytes) => pool[packing.offsets[number] as usize..][..bytes.len()].copy_from_slice(bytes),
-                None => {}
-            }
-        }
+    /// Memory in which variables have their first values.
+    pub(super) fn new(compiled: &Compiled, Layout { homes, packing }: &Layout, order: Order) -> Result<Self> {
+        let mut pool = pages(packing.end)?;
         let start = Base::of(&mut pool);
         let pooled = |number: usize| start.at(packing.offsets[number] as usize);
-        let bases =
-            borrowed.into_iter().enumerate().map(|(number, base)| base.unwrap_or_else(|| pooled(number)));
-        Ok(Self { variables: bases.collect(), shared: pooled(variables.len()), _pool: pool })
+        let base = |(number, home): (usize, &Home)| {
+            if let Home::Borrowed(base) = home { *base } else { pooled(number) }
+        };
+        let memory = Self {
+            _pool: pool,
+            variables: homes.iter().enumerate().map(base).collect(),
+            is_pooled: homes.iter().map(|home| matches!(home, Home::Pool)).collect(),
+            shared: pooled(homes.len()),
+            packed: pooled(homes.len() + 1),
+        };
+        for (number, variable) in compiled.variables.list.iter().enumerate() {
+            let stored = variable.constant.as_ref().map(Data::stored);
+            if let Some(bytes) = stored.filter(|bytes| memory.is_pooled[number] && !bytes.is_empty()) {
+                let whole = (Base::read_only(bytes), pooled(number), Piece::run(0, 0, bytes.len() as i64));
+                // SAFETY: the constant has that much of the pool to itself.
+                unsafe { copy_all(1, [whole].into_iter()) };
+            }
+        }
+        let initial_values = compiled.host.initial_values.iter();
+        initial_values.for_each(|(tensor, values)| memory.write(&order.view(tensor), values));
+        Ok(memory)
+    }
+
+    /// Variables that are not in the pool are left out: only their first values are ever written, and they have those.
+    pub(super) fn write(&self, tensor: &Tensor, values: &Data) {
+        assert_eq!((tensor.dtype(), tensor.len()), (values.dtype(), values.len()));
+        let pieces = tensor.all_pieces().filter(|(id, _)| self.is_pooled[id.index as usize]);
+        let copies = pieces.map(|(id, piece)| {
+            (Base::read_only(values.stored()), self.variable(id), values.stored_piece(piece.swapped()))
+        });
+        // SAFETY: `values` has the tensor's elements, and the graph checked that the tensor is writable.
+        unsafe { copy_all(tensor.dtype().size(), copies) };
     }
 
     pub(super) fn variable(&self, id: VarId) -> Base {
@@ -154,5 +154,9 @@ impl Memory {
 
     pub(super) fn shared(&self) -> Base {
         self.shared
+    }
+
+    pub(super) fn packed(&self) -> Base {
+        self.packed
     }
 }

@@ -92,6 +92,13 @@ impl Strict {
             }
         }
         strict.deaths.iter_mut().for_each(|deaths| deaths.sort_by_key(|(tile, _)| *tile));
+        for replica in 0..compiled.replicas {
+            compiled
+                .host
+                .initial_values
+                .iter()
+                .for_each(|(tensor, values)| strict.write(replica, tensor, values));
+        }
         Ok(strict)
     }
 
@@ -141,7 +148,7 @@ fn vertices_by_tile(step: &Step, tiles: usize) -> Vec<Vec<(Site<'_>, usize)>> {
             by_tile[tile as usize].push((Site { group, row, number: vertices + row }, first_slot));
         }
         vertices += group.table.tiles.len();
-        first_slot += group.table.slots.len();
+        first_slot += group.table.rows.slots.len();
     }
     by_tile
 }

@@ -50,7 +50,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (device, mut report) = (args.device.open()?, Report::new(&args.output, "Sparse layer".into())?);
+    let (device, mut report) =
+        (args.device.open()?, Report::new(&args.output, &args.device, "Sparse layer".into())?);
     files::check_not_read(
         args.output.files(),
         args.pattern.iter().cloned().chain([args.device.target_file()]),

@@ -1,6 +1,11 @@
-//! The cost of a vertex that makes several passes over each row, at the vendor's estimates.
+//! What steps cost, for planners that build on them. Passes over rows are priced at the vendor's estimates.
 
 use poplar_sim::{DType, Target};
+
+pub use crate::fill::fill_cycles;
+pub use crate::loops::choose_slice_cycles;
+pub use crate::reduce::sum_partials_cycles;
+pub use crate::transpose::transpose_cycles;
 
 /// The start and end of one pass over one row, on a worker (as for a reduction).
 pub const SLOTS_PER_PASS: u64 = 20;

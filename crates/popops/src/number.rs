@@ -1,13 +1,13 @@
 //! Lets a codelet whose speed matters less be written once for every element type.
 
 use std::cmp::Ordering;
+use std::hint::select_unpredictable;
 
 use poplar_sim::half::f16;
 use poplar_sim::half::slice::HalfFloatSliceExt;
+use poplar_sim::kit::integers::{exact, limits, store_integers, widened};
 use poplar_sim::{DType, HalfUnit};
 
-use super::integers::{exact, limits};
-use super::{store_integers, widened};
 use crate::ReduceOp;
 
 /// `f32`, which stands for both float types, or `i128`, which stands for the rest.
@@ -65,9 +65,8 @@ impl Number for f32 {
         match op {
             ReduceOp::Sum | ReduceOp::Mean => self + other,
             ReduceOp::Product => self * other,
-            ReduceOp::Max if self > other || self.is_nan() => self,
-            ReduceOp::Min if self < other || self.is_nan() => self,
-            ReduceOp::Max | ReduceOp::Min => other,
+            ReduceOp::Max => select_unpredictable((self > other) | self.is_nan(), self, other),
+            ReduceOp::Min => select_unpredictable((self < other) | self.is_nan(), self, other),
         }
     }
 

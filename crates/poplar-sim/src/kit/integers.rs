@@ -1,7 +1,7 @@
 //! Lets a codelet be written once, in i64, for bools and all integer types. A u64 keeps its bits.
 #![expect(clippy::unnecessary_cast, reason = "the same casts serve every type, i64 among them")]
 
-use poplar_sim::{DType, Fault};
+use crate::{DType, Fault};
 
 use super::Scratch;
 
@@ -44,18 +44,18 @@ pub fn store_integers(dtype: DType, values: &[i64], bytes: &mut [u8]) {
 
 /// Wraps a value into the range of `dtype`.
 #[inline]
-pub(crate) fn wrap(dtype: DType, value: i64) -> i64 {
+pub fn wrap(dtype: DType, value: i64) -> i64 {
     with_integer!(dtype, T => value as T as i64)
 }
 
 /// The number that a widened element stands for.
 #[inline]
-pub(crate) fn exact(dtype: DType, value: i64) -> i128 {
+pub fn exact(dtype: DType, value: i64) -> i128 {
     if dtype == DType::U64 { (value as u64).into() } else { value.into() }
 }
 
 /// The least and the greatest value of a type.
-pub(crate) fn limits(dtype: DType) -> (i128, i128) {
+pub fn limits(dtype: DType) -> (i128, i128) {
     match dtype {
         DType::Bool => (0, 1),
         DType::U64 => (0, u64::MAX.into()),
@@ -65,7 +65,7 @@ pub(crate) fn limits(dtype: DType) -> (i128, i128) {
 
 /// An index as a position along an axis of `size`. A negative one counts from the end.
 #[inline]
-pub(crate) fn wrap_index(index: i128, size: i128) -> Result<i128, Fault> {
+pub fn wrap_index(index: i128, size: i128) -> Result<i128, Fault> {
     if !(-size..size).contains(&index) {
         return Err(Fault::new(format!("index {index} is out of range for an axis of size {size}")));
     }

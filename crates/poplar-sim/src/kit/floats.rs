@@ -2,8 +2,8 @@
 
 use std::ops::Deref;
 
-use poplar_sim::half::f16;
-use poplar_sim::{DType, Fault, Vertex};
+use crate::{DType, Fault, Vertex};
+use half::f16;
 
 use super::Scratch;
 
@@ -82,4 +82,15 @@ pub fn fold_lanes(
 #[inline(always)]
 pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
     fold_lanes(values, 0.0, term, |a, b| a + b)
+}
+
+/// The sum of the products of two slices of one length, in the order of [`fold_lanes`].
+#[inline(always)]
+pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+    let ((a_chunks, a_tail), (b_chunks, b_tail)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
+    let mut lanes = [0.0; 16];
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        lanes = std::array::from_fn(|lane| lanes[lane] + a[lane] * b[lane]);
+    }
+    a_tail.iter().zip(b_tail).fold(sum(&lanes, |lane| lane), |total, (a, b)| total + a * b)
 }

@@ -1,9 +1,6 @@
-//! What the op crates above this one use of it. None of it is a stable interface.
+//! How images are stored, for operations that slide a [`Window`](crate::Window) over them.
 
 use poplar_sim::{Result, Tensor};
-
-pub use crate::matmul::block_cycles;
-pub use crate::window::Reach;
 
 /// Up to three windows or sizes, with `unit` before them to make three.
 pub fn three<T: Copy>(given: &[T], unit: T) -> [T; 3] {

@@ -1,6 +1,6 @@
 //! Helpers for planners.
 
-use poplar_sim::{Result, Target, ensure};
+use crate::{Result, Target, ensure};
 
 /// The share of a tile that a plan's temporaries may take, unless the user chooses.
 pub const MEMORY_PROPORTION: f64 = 0.6;
