@@ -46,7 +46,7 @@ pub fn transpose(cx: &mut Cx<'_>, tensor: &Tensor) -> Result<Tensor> {
     Ok(out)
 }
 
-/// The cycles of the step that [`transpose`] adds.
+/// The cycles of the step that [`transpose()`] adds.
 pub fn transpose_cycles(graph: &Graph, dtype: DType, shape: [usize; 3]) -> u64 {
     let [groups, rows, columns] = transpose_block(shape, graph.tiles());
     let bytes = groups * rows * columns * dtype.size();

@@ -43,14 +43,15 @@ pub(super) fn share_out(jobs: usize, run: impl Fn(usize) + Sync) {
         }
     };
     let leader = std::thread::current().id();
+    let is_leader = move || std::thread::current().id() == leader;
+    let linger = move || stay_awake_until(|| is_leader() || rayon::yield_now() != Some(rayon::Yield::Idle));
     rayon::in_place_scope(|scope| {
         for _ in 1..threads {
             scope.spawn(|_| {
                 work();
-                rayon::spawn(move || {
-                    let has_had_work = || rayon::yield_now() != Some(rayon::Yield::Idle);
-                    stay_awake_until(|| std::thread::current().id() == leader || has_had_work());
-                });
+                if !is_leader() {
+                    rayon::spawn(linger);
+                }
             });
         }
         work();
