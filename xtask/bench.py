@@ -165,7 +165,9 @@ class Bench:
         """One round of the comparisons that are not between the two runtimes' plain runs."""
         one, batch = minilm(1), with_labels(minilm(8))
         plain, peer = self.time(one), self.time_peer(one)
-        step = self.time(batch, "--loss", "mse", "--labels", "labels", "--optimizer", "adam", "--lr", 1e-5, "--batch-size", 8)
+        step = self.time(
+            batch, "--loss", "mse", "--labels", "labels", "--optimizer", "adam", "--lr", 1e-5, "--batch-size", 8
+        )
         peer_step = self.time_peer(batch, "pytorch", "sentence-transformers/all-MiniLM-L6-v2")
         strict = self.time(one, "--executor", "strict", runs=1)
         shallow, deep, wide = (
