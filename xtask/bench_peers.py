@@ -35,6 +35,8 @@ def train_pytorch(repository: str, inputs: str, threads: int, runs: int) -> dict
     import transformers
 
     torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     # The ONNX file has no dropout and no pooler either.
     model = transformers.AutoModel.from_pretrained(repository, add_pooling_layer=False).eval()
     feed = {name: torch.from_numpy(values) for name, values in np.load(inputs).items()}

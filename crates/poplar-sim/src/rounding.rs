@@ -1,8 +1,11 @@
 //! Half precision as the hardware does it. Codelets compute in f32 and round through a [`HalfUnit`].
 
+use std::hint::select_unpredictable;
+
 use half::f16;
 
 use crate::InstructionSet;
+use crate::kit::Scratch;
 
 /// The only NaN that the hardware produces.
 const QUIET_NAN: f16 = f16::from_bits(0x7ECE);
@@ -96,13 +99,10 @@ impl HalfUnit {
     /// # Panics
     /// If the lengths differ.
     pub fn narrow(&mut self, from: &[f32], to: &mut [f16]) {
-        let mut is_finite = self.instructions.narrow(from, to);
-        if self.rounding == Rounding::Stochastic {
-            for (&value, rounded) in from.iter().zip(&mut *to) {
-                *rounded = self.round_at_random(value);
-            }
-            is_finite = to.iter().all(|value| value.is_finite());
-        }
+        let is_finite = match self.rounding {
+            Rounding::NearestEven => self.instructions.narrow(from, to),
+            Rounding::Stochastic => self.instructions.narrow(&self.rounded_at_random(from), to),
+        };
         if is_finite {
             return;
         }
@@ -138,16 +138,30 @@ impl HalfUnit {
         are_finite
     }
 
-    fn round_at_random(&mut self, value: f32) -> f16 {
-        self.random_state = self.random_state.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let magnitude = value.abs();
-        if !(2.0_f32.powi(-25)..65536.0).contains(&magnitude) {
-            return f16::from_f32(value);
-        }
-        let exponent = ((magnitude.to_bits() >> 23) as i32 - 127).max(-14);
-        let spacing = 2.0_f64.powi(exponent - 10);
-        let noise = (scramble(self.random_state) >> 40) as f64 / f64::from(1 << 24);
-        let rounded = (f64::from(magnitude) / spacing + noise).floor() * spacing;
-        f16::from_f32((rounded as f32).copysign(value))
+    fn rounded_at_random(&mut self, values: &[f32]) -> Scratch<f32> {
+        let (mut rounded, mut state) = (Scratch::new(values.len()), self.random_state);
+        self.random_state = self.instructions.vectorize(
+            #[inline(always)]
+            || {
+                for (rounded, &value) in rounded.iter_mut().zip(values) {
+                    state = state.wrapping_add(0x9E37_79B9_7F4A_7C15);
+                    *rounded = round_at_random(value, scramble(state));
+                }
+                state
+            },
+        );
+        rounded
     }
+}
+
+/// One of the two halves around `value`, the nearer being likelier. A value beyond their range stays as it is.
+#[inline(always)]
+fn round_at_random(value: f32, random: u64) -> f32 {
+    const RANGE: std::ops::Range<f32> = 1.0 / (1 << 25) as f32..65536.0;
+    let power_of_two = |exponent: i64| f64::from_bits(((exponent + 1023) as u64) << 52);
+    let magnitude = value.abs();
+    let spacing = (i64::from(magnitude.to_bits() >> 23) - 127).max(-14) - 10;
+    let noise = f64::from((random >> 40) as i32) * power_of_two(-24);
+    let rounded = (f64::from(magnitude) * power_of_two(-spacing) + noise).floor() * power_of_two(spacing);
+    select_unpredictable(RANGE.contains(&magnitude), (rounded as f32).copysign(value), value)
 }

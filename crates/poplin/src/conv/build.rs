@@ -93,7 +93,7 @@ impl Build<AXES> for ConvPlan {
             _ if number == FIELD[2] => axis.grain(ROWS),
             GROUP => axis.grain(PANEL.div_ceil(pass[OUT])),
             IN if geometry.pass == ConvPass::WeightGradient => axis.grain(8 * ROWS),
-            IN | OUT => suit_columns(axis, [terms, pass[number]]),
+            IN | OUT => suit_columns(axis, self.problem.dtype, [terms, pass[number]]),
             _ => axis,
         };
         let shapes = [&first, second].map(|operand| operand.shape().to_vec());

@@ -82,7 +82,7 @@ impl Build<4> for MatMulPlan {
         let codelet = Multiply { terms: self.split.block[K], ..unit };
         let suit = |number: usize, axis: Axis| match number {
             M => axis.grain(ROWS),
-            N => suit_columns(axis, [pass[K], pass[N]]),
+            N => suit_columns(axis, self.problem.dtype, [pass[K], pass[N]]),
             _ => axis,
         };
         let shapes = [lhs, rhs].map(|operand| operand.shape().to_vec());

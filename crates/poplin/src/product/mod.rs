@@ -146,11 +146,12 @@ impl<const A: usize> Problem<A> {
 }
 
 /// How the host is best to cut the columns of a right operand that has `rows` rows: not at all if it fits the cache.
-pub(crate) fn suit_columns(columns: Axis, [rows, len]: [usize; 2]) -> Axis {
+pub(crate) fn suit_columns(columns: Axis, dtype: DType, [rows, len]: [usize; 2]) -> Axis {
     const CACHED_ELEMENTS: usize = 16 << 10;
     if rows.saturating_mul(len) <= CACHED_ELEMENTS {
         columns.grain(kernel::PANEL)
     } else {
-        columns.panels(kernel::PANEL)
+        // Halves of the left operand are widened again for each panel, so theirs are wider.
+        columns.panels(kernel::PANEL * DType::F32.size() / dtype.size().min(DType::F32.size()))
     }
 }

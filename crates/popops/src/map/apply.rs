@@ -20,7 +20,15 @@ pub(super) struct Input<'a> {
     pub is_finite: bool,
 }
 
-/// Writes `len` results to `out`, as f32 or i64. Says whether they are known to be finite.
+/// What is known of an operation's results.
+pub(super) enum Results {
+    /// They are values of their type.
+    Exact { are_finite: bool },
+    /// They have yet to be rounded to halves.
+    Unrounded,
+}
+
+/// Writes `len` results to `out`, as f32 or i64.
 #[inline(always)]
 pub(super) fn apply(
     op: Op,
@@ -28,20 +36,21 @@ pub(super) fn apply(
     dtype: DType,
     len: usize,
     out: &mut [u8],
-    half: &mut HalfUnit,
-) -> Result<bool, Fault> {
+    half: &HalfUnit,
+) -> Result<Results, Fault> {
     if !dtype.is_float() {
-        return make_integers(op, [a, b, c], dtype, &mut cast_slice_mut(out)[..len]).map(|()| false);
+        make_integers(op, [a, b, c], dtype, &mut cast_slice_mut(out)[..len])?;
+        return Ok(Results::Exact { are_finite: false });
     }
     let out = &mut cast_slice_mut(out)[..len];
     make_floats(op, [a, b, c], out);
     Ok(match op {
-        _ if dtype != DType::F16 => false,
-        Op::Select => b.is_finite && c.is_finite,
-        Op::Max | Op::Min => a.is_finite && b.is_finite,
+        _ if dtype != DType::F16 => Results::Exact { are_finite: false },
+        Op::Select => Results::Exact { are_finite: b.is_finite && c.is_finite },
+        Op::Max | Op::Min => Results::Exact { are_finite: a.is_finite && b.is_finite },
         Op::Cast(_) => {
             half.reject_infinities(out);
-            half.round(out)
+            Results::Unrounded
         }
         _ => {
             if matches!(op, Op::ScoreAdd | Op::ScoreSub) {
@@ -53,7 +62,7 @@ pub(super) fn apply(
             {
                 spread_nans(&operand.floats[..len], out, half);
             }
-            half.round(out)
+            Results::Unrounded
         }
     })
 }

@@ -8,7 +8,7 @@ use poplar_sim::kit::integers::{load_integers, store_integers};
 use poplar_sim::{DType, Fault, HalfUnit, InstructionSet, Vertex};
 use smallvec::{SmallVec, smallvec};
 
-use super::apply::{Input, apply, choose};
+use super::apply::{Input, Results, apply, choose};
 use super::typed::{Instruction, Source};
 
 /// Elements per register: enough to hide the cost of an instruction, while the registers stay in the cache.
@@ -114,16 +114,25 @@ impl Machine<'_> {
                         Input { dtype, floats, integers: register, is_finite: self.are_finite[operand] }
                     };
                     let inputs = [input(operands[0]), input(operands[1]), input(operands[2])];
-                    self.are_finite[number] = if let Some((comparison, [a, b, _])) = comparison {
+                    let made = if let Some((comparison, [a, b, _])) = comparison {
                         let floats = [input(a).floats, input(b).floats, inputs[1].floats, inputs[2].floats];
                         choose(comparison, floats, &mut cast_slice_mut(results)[..len]);
-                        inputs[1].is_finite && inputs[2].is_finite
+                        Results::Exact { are_finite: inputs[1].is_finite && inputs[2].is_finite }
                     } else {
                         apply(op, inputs, dtype, len, results, self.half)?
                     };
                     if writes_out {
                         return Ok(());
                     }
+                    let floats = &mut cast_slice_mut(&mut self.registers[number])[..len];
+                    self.are_finite[number] = match made {
+                        Results::Exact { are_finite } => are_finite,
+                        Results::Unrounded if number < last => self.half.round(floats),
+                        Results::Unrounded => {
+                            self.half.narrow(floats, cast_slice_mut(out));
+                            return Ok(());
+                        }
+                    };
                 }
             }
         }
