@@ -48,6 +48,8 @@ mod vertex;
 mod vertices;
 mod view;
 
+pub use bytemuck;
+pub use bytes;
 pub use codelet::{Codelet, Cost, Fault, Field, VertexSizes};
 pub use compile::{CompileOptions, Executable};
 pub use context::Cx;
@@ -56,7 +58,9 @@ pub use dtype::{DType, Element};
 pub use engine::{Engine, EngineOptions, ExecutorKind, MAX_THREADS};
 pub use error::{Error, Result};
 pub use graph::{ComputeSet, Graph, Stream, TileMapping};
+pub use half;
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
+pub use ndarray;
 pub use profile::{
     Cycles, Event, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile, TensorMemory,
     TileMemory,
@@ -69,4 +73,3 @@ pub use target::Target;
 pub use vertex::Vertex;
 pub use vertices::{Axis, Vertices};
 pub use view::{Part, Tensor, element_count};
-pub use {bytemuck, bytes, half, ndarray};

@@ -1,13 +1,12 @@
 //! Running sums and products. A long axis is cut into blocks, each of which starts from the total of those before it.
 
+use poplar_sim::kit::first_tile;
 use poplar_sim::{
     Block, Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Result, Tensor, Vertex, VertexSizes, Vertices,
     ensure,
 };
 
-use crate::Number;
-use crate::ReduceOp;
-use poplar_sim::kit::first_tile;
+use crate::{Number, ReduceOp};
 
 /// Shorter blocks would not repay the two further steps.
 const MIN_BLOCK_ELEMENTS: usize = 256;

@@ -1,13 +1,12 @@
 //! Counting, and what compares with a count.
 
+use poplar_sim::kit::first_tile;
 use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, LinearMapping, Part, Result, Tensor, Vertex, VertexSizes,
     Vertices, ensure,
 };
 
-use crate::Number;
-use crate::{arg, map};
-use poplar_sim::kit::first_tile;
+use crate::{Number, arg, map};
 
 /// The numbers from 0 up to `len`, in a float or integer type that holds them all exactly.
 pub fn iota(cx: &mut Cx<'_>, dtype: DType, len: usize) -> Result<Tensor> {

@@ -4,8 +4,7 @@ use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Part, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
 
-use crate::Number;
-use crate::{arg, map};
+use crate::{Number, arg, map};
 
 /// What random numbers are drawn from.
 #[derive(Clone, Copy, Debug, PartialEq)]

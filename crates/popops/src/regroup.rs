@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use poplar_sim::kit::first_tile;
 use poplar_sim::{Cx, Graph, Grouping, Part, Result, Tensor, Vertices, ensure};
 
 use crate::transpose::Transpose;
-use poplar_sim::kit::first_tile;
 
 /// The same values with `grouping` innermost in memory, or `tensor` itself if transposing blocks cannot do that.
 ///

@@ -5,14 +5,13 @@
 
 use std::ops::Range;
 
+use poplar_sim::kit::first_tile;
 use poplar_sim::{
     Block, Codelet, Cost, Cx, DType, Fault, Field, Grid, Part, Result, Tensor, Vertex, VertexSizes, Vertices,
     ensure,
 };
 
-use crate::Number;
-use crate::cast;
-use poplar_sim::kit::first_tile;
+use crate::{Number, cast};
 
 /// Shorter blocks would not repay the steps that merge them.
 const MIN_BLOCK: usize = 128;

@@ -22,8 +22,7 @@ use crate::model::parameters::Trainable;
 use crate::onnx::functions::Functions;
 use crate::onnx::proto::{GraphProto, ModelProto, NodeProto, TensorProto, standard_opset};
 use crate::onnx::{NEWEST_OPSET, external, is_standard, order, tensor};
-use crate::ops;
-use crate::{Array, Error, Result, ValueInfo};
+use crate::{Array, Error, Result, ValueInfo, ops};
 
 /// An ONNX model whose operators are all supported. Cloning is cheap.
 #[derive(Clone)]

@@ -52,6 +52,11 @@ impl Variable {
         self.constant.as_ref().is_some_and(Data::is_splat)
     }
 
+    /// A piece of it as that lies in the host's memory.
+    pub(crate) fn stored_piece(&self, piece: Piece) -> Piece {
+        if self.is_fill() { piece.collapsed() } else { piece }
+    }
+
     pub(crate) fn bytes(&self, elements: i64) -> u64 {
         elements as u64 * self.dtype.size() as u64
     }

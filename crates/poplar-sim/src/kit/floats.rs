@@ -2,10 +2,10 @@
 
 use std::ops::Deref;
 
-use crate::{DType, Fault, Vertex};
 use half::f16;
 
 use super::Scratch;
+use crate::{DType, Fault, Vertex};
 
 /// An f32 or f16 input field, as f32.
 pub enum Floats<'a> {

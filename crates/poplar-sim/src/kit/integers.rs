@@ -1,9 +1,8 @@
 //! Lets a codelet be written once, in i64, for bools and all integer types. A u64 keeps its bits.
 #![expect(clippy::unnecessary_cast, reason = "the same casts serve every type, i64 among them")]
 
-use crate::{DType, Fault};
-
 use super::Scratch;
+use crate::{DType, Fault};
 
 /// Evaluates `$body` with `$T` naming the integer type that stores `$dtype`.
 macro_rules! with_integer {

@@ -4,10 +4,9 @@ use poplar_sim::{Codelet, Cost, Fault, Field, Target, Vertex, VertexSizes};
 
 use super::kernel::Block;
 use super::{AXES, BATCH, ConvPass, GROUP, IN, OUT};
-use crate::Reach;
-use crate::Window;
 use crate::matmul::Multiply;
 use crate::product::summing::Values;
+use crate::{Reach, Window};
 
 #[derive(Clone, Copy, Hash)]
 pub(super) struct Convolve {

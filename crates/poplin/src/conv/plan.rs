@@ -7,11 +7,10 @@ use poplar_sim::{Graph, Result, ensure};
 
 use super::codelet::{Convolve, Sides};
 use super::{AXES, BATCH, ConvParams, ConvPass, FIELD, GROUP, IN, KERNEL, OUT, Role};
-use crate::Reach;
 use crate::images::three;
 use crate::matmul::Multiply;
 use crate::product::{Problem, Search, Split};
-use crate::{MatMulOptions, Window};
+use crate::{MatMulOptions, Reach, Window};
 
 /// How one pass of a convolution is split. It can create operands in the layout that it needs, and build the pass.
 #[derive(Clone, Debug)]

@@ -4,9 +4,7 @@ use std::hash::Hash;
 use std::ops::Range;
 
 use poplar_sim::{Axis, Block, Codelet, Cx, DType, Graph, Grid, Part, Program, Result, Tensor, Vertices};
-use popops::zero;
-use popops::{choose_slice, counted_loop, sum_partials, update_chosen, zeros};
-
+use popops::{choose_slice, counted_loop, sum_partials, update_chosen, zero, zeros};
 use smallvec::SmallVec;
 
 use super::{Problem, RESULT, Split};

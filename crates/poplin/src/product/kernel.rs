@@ -14,6 +14,13 @@ pub(crate) const ROWS: usize = 6;
 /// The columns of the widest such tile. A right operand that is no wider is read straight through.
 pub(crate) const PANEL: usize = 64;
 
+/// Asks for `len` values from `start` on, which need not exist.
+#[inline(always)]
+pub(crate) fn prefetch_run<T>(values: &[T], start: usize, len: usize) {
+    const LINE_BYTES: usize = 64;
+    (start..start + len).step_by(LINE_BYTES / size_of::<T>()).for_each(|at| prefetch(values, at));
+}
+
 /// A left operand, wherever its elements lie.
 pub(crate) trait Rows: Copy {
     /// Whether each column of results has its own inputs, which lie side by side.
@@ -51,11 +58,10 @@ impl Rows for Matrix<'_> {
 
     #[inline(always)]
     fn prefetch(&self, row: usize) {
-        const PER_LINE: usize = 16;
         const CACHED: usize = 16 << 10;
         // A long matrix that one stretch reads through is a stream, which the host's own fetching does not keep up with.
         if self.width == self.stride && self.values.len() > CACHED {
-            (0..self.width).step_by(PER_LINE).for_each(|at| prefetch(self.values, row * self.stride + at));
+            prefetch_run(self.values, row * self.stride, self.width);
         }
     }
 }

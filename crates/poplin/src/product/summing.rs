@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use poplar_sim::bytemuck::cast_slice;
 use poplar_sim::half::f16;
-use poplar_sim::kit::{Scratch, prefetch};
+use poplar_sim::kit::Scratch;
 use poplar_sim::{DType, Fault, HalfUnit, InstructionSet, Vertex};
 
-use super::kernel::{Matrix, Start, Stretch};
+use super::kernel::{Matrix, Start, Stretch, prefetch_run};
 
 /// A stretch has about this many steps at most.
 const STRETCH_STEPS: usize = 256;
@@ -34,15 +34,6 @@ impl<'a> Values<'a> {
         match self {
             Self::Singles(values) => Self::Singles(&values[start..][..len]),
             Self::Halves(values) => Self::Halves(&values[start..][..len]),
-        }
-    }
-
-    /// Asks for some halves, which need not exist, before they are widened.
-    #[inline]
-    fn prefetch(self, start: usize, len: usize) {
-        const PER_LINE: usize = 32;
-        if let Self::Halves(halves) = self {
-            (start..start + len).step_by(PER_LINE).for_each(|at| prefetch(halves, at));
         }
     }
 
@@ -122,12 +113,16 @@ impl Summing<'_> {
         (1..).zip(ends.iter_mut()).for_each(|(count, end)| *end = k.min(count * terms));
         self.in_stretches(&ends, (rhs, n), out, |steps, stretch, half, out| {
             let width = steps.len();
-            if let Values::Singles(values) = lhs {
-                return stretch.multiply(Matrix { values: &values[steps.start..], width, stride: k }, out);
-            }
+            let halves = match lhs {
+                Values::Singles(values) => {
+                    return stretch
+                        .multiply(Matrix { values: &values[steps.start..], width, stride: k }, out);
+                }
+                Values::Halves(halves) => halves,
+            };
             let mut widened = Scratch::new(out.len() / n * width);
             for (row, widened) in widened.chunks_exact_mut(width).enumerate() {
-                lhs.prefetch((row + ROWS_AHEAD) * k + steps.start, width);
+                prefetch_run(halves, (row + ROWS_AHEAD) * k + steps.start, width);
                 lhs.widen(row * k + steps.start, widened, half);
             }
             stretch.multiply(Matrix { values: &widened, width, stride: width }, out);

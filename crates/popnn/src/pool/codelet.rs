@@ -4,10 +4,8 @@ use std::ops::Range;
 
 use poplar_sim::kit::{Floats, Scratch, write_floats};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use poplin::Reach;
-use poplin::Window;
-use popops::Number;
-use popops::ReduceOp;
+use poplin::{Reach, Window};
+use popops::{Number, ReduceOp};
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(super) enum Fold {

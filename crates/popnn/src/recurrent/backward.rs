@@ -2,9 +2,7 @@
 
 use poplar_sim::{Cx, DType, Program, Result, Tensor, ensure};
 use poplin::{MatMulOptions, matmul_with};
-use popops::zeros;
-use popops::{Expr, ReduceOp, arg, map, map_in_place, reduce_as};
-use popops::{Sequence, counted_loop};
+use popops::{Expr, ReduceOp, Sequence, arg, counted_loop, map, map_in_place, reduce_as, zeros};
 
 use super::cell::Action;
 use super::{Factor, Recurrent, RecurrentInputs, Runner, columns, evaluate};

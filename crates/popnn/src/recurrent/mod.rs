@@ -9,8 +9,7 @@ pub use cell::Cell;
 use cell::{Action, Step};
 use poplar_sim::{Cx, DType, Program, Result, Tensor, ensure};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
-use popops::{Expr, arg, map};
-use popops::{Sequence, counted_loop, transpose};
+use popops::{Expr, Sequence, arg, counted_loop, map, transpose};
 
 /// One direction of a recurrent layer. For the other, give it reversed views.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
+use poplar_sim::kit::integers::{exact, widened, wrap_index};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-
-use poplar_sim::kit::integers::widened;
-use poplar_sim::kit::integers::{exact, wrap_index};
 
 /// Copies the rows that indices name from a block of the table, and writes zeros for rows outside the block.
 #[derive(Clone, Copy)]

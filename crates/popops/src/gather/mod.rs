@@ -13,7 +13,6 @@ pub(crate) use codelets::row_lookup_cycles;
 use codelets::{Lookup, LookupParams, Merge};
 pub use plan::GatherPlan;
 use poplar_sim::{Axis, Block, Cx, Graph, Grid, Part, Result, Tensor, Vertices, ensure};
-
 pub use update::{ScatterOp, scatter, scatter_elements};
 
 /// The slices of `table` along `axis` that `indices` name. The shape of `indices` takes the place of that axis.

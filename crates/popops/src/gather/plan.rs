@@ -1,9 +1,9 @@
 //! Chooses how a gather is split over tiles and over time.
 
+use poplar_sim::kit::{block_sizes, first_tile};
 use poplar_sim::{DType, Graph, Result, Target, Tensor, element_count, ensure};
 
 use super::codelets::{lookup_cycles, merge_cycles};
-use poplar_sim::kit::{block_sizes, first_tile};
 
 /// The share of a tile that one pass may use for indices, partials and buffers.
 const MEMORY_PROPORTION: f64 = 0.4;

@@ -9,11 +9,10 @@ use poplar_sim::{
 
 use super::GatherPlan;
 use super::codelets::{Lookup, LookupParams, lookup_cycles};
-use crate::Number;
 use crate::cycles::fill_cycles;
 use crate::iota::positions;
 use crate::reduce::reduce_partials;
-use crate::{ReduceOp, arg, map, map_in_place};
+use crate::{Number, ReduceOp, arg, map, map_in_place};
 
 /// What a scatter does to the entry that an index names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

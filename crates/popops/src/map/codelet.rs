@@ -1,13 +1,13 @@
 //! The vertex that evaluates an expression.
 
 use bytemuck::Pod;
+use poplar_sim::kit::{Repeats, Scratch};
 use poplar_sim::{Codelet, Cost, Fault, Field, Vertex, VertexSizes};
 use smallvec::{SmallVec, smallvec};
 
 use super::cost::Work;
 use super::evaluate::{BLOCK, Operand, evaluate};
 use super::typed::{Source, Typed};
-use poplar_sim::kit::{Repeats, Scratch};
 
 /// Pointing a broadcast operand back to its start, or on to its next value (inferred: a load and a branch).
 const SLOTS_PER_REPEAT: u64 = 2;

@@ -5,13 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use poplar_sim::half::f16;
+use poplar_sim::kit::integers::{exact, load_integers};
 use poplar_sim::{DType, Data, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::functions::Function;
 use super::typed::Typed;
-use poplar_sim::kit::integers::exact;
-use poplar_sim::kit::integers::load_integers;
 
 /// An element-wise expression, built from [`arg`], numbers, operators and methods.
 ///

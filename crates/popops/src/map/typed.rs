@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use poplar_sim::half::f16;
+use poplar_sim::kit::integers::limits;
 use poplar_sim::{DType, Error, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::expr::{Expr, MAX_DEPTH, Number, Op, Term};
-use poplar_sim::kit::integers::limits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Source {

@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
+use poplar_sim::kit::integers::store_integers;
+use poplar_sim::kit::{Floats, Repeats, Scratch, fold_lanes};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-
-use poplar_sim::kit::Repeats;
 
 use super::ReduceOp;
 use crate::Number;
-use poplar_sim::kit::integers::store_integers;
-use poplar_sim::kit::{Floats, Scratch, fold_lanes};
 
 /// How the terms of a block lie.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

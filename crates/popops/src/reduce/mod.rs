@@ -6,10 +6,10 @@ mod local;
 use std::ops::Range;
 
 use codelet::{Order, Reduce};
+use poplar_sim::kit::{block_sizes, first_tile};
 use poplar_sim::{Axis, Block, Cx, DType, Graph, Grid, Part, Result, Target, Tensor, Vertices, ensure};
 
 use crate::Expr;
-use poplar_sim::kit::{block_sizes, first_tile};
 
 /// How elements are combined.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

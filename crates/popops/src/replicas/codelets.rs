@@ -1,11 +1,11 @@
 //! The vertices of a ring, which find their chunk from the replica's number and a count of their own.
 
 use poplar_sim::half::f16;
+use poplar_sim::kit::Scratch;
+use poplar_sim::kit::integers::{store_integers, widened};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, HalfUnit, ReplicaGroups, Vertex, VertexSizes};
 
 use crate::fill::fill_cycles;
-use poplar_sim::kit::Scratch;
-use poplar_sim::kit::integers::{store_integers, widened};
 
 /// A tile's cursor holds its replica's position in the group, and the number of passes so far.
 pub(super) const CURSOR_LEN: usize = 2;

@@ -24,10 +24,9 @@ mod codelets;
 mod doubling;
 mod ring;
 
+use poplar_sim::kit::first_tile;
 use poplar_sim::{Cx, DType, Graph, LinearMapping, Part, Program, ReplicaGroups, Result, Tensor, ensure};
 use ring::{Collective, Ring};
-
-use poplar_sim::kit::first_tile;
 
 /// Inputs are copied in batches of this share of the tiles' memory, so that those which die make room for the rest.
 const COPIED_AT_ONCE: f64 = 1.0 / 32.0;

@@ -1,7 +1,6 @@
 use poplar_sim::ndarray::Array2;
 use poplar_sim::{DType, Data, Tensor};
-use popops::Scan;
-use popops::{arg, cast, map};
+use popops::{Scan, arg, cast, map};
 use test_device::Device;
 
 /// Stacks each row of `x` plus its number, and the lowest byte of that number.

@@ -1,8 +1,7 @@
 //! A dynamic layer's operands and its three passes. Dense tensors are `[groups, features, batch]`.
 
 use poplar_sim::{Cx, DType, Engine, Graph, Grid, Part, Program, Result, Tensor, Vertices, ensure};
-use popops::sum_partials;
-use popops::{arg, map_in_place};
+use popops::{arg, map_in_place, sum_partials};
 
 use super::codelet::{Pass, Serve};
 use super::plan::Layout;

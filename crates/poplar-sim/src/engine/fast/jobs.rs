@@ -21,9 +21,7 @@ impl Operand {
     pub(super) fn new(compiled: &Compiled, tensor: &Tensor, part: &Part) -> Self {
         let tensor = tensor.unblocked();
         let pieces = part.pieces().iter().flat_map(|piece| tensor.pieces(piece.clone()));
-        let stored = |(id, piece): (VarId, Piece)| {
-            (id, if compiled.variables[id].is_fill() { piece.collapsed() } else { piece })
-        };
+        let stored = |(id, piece): (VarId, Piece)| (id, compiled.variables[id].stored_piece(piece));
         Self { dtype: tensor.dtype(), len: part.len(), pieces: pieces.map(stored).collect() }
     }
 

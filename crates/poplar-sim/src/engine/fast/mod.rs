@@ -123,8 +123,7 @@ impl Fast {
 
     /// A piece of a variable as it lies in host memory, where a fill has one element.
     fn stored(&self, replica: usize, id: VarId, piece: Piece) -> (Base, Piece) {
-        let is_fill = self.compiled.variables[id].is_fill();
-        (self.replicas[replica].memory.variable(id), if is_fill { piece.collapsed() } else { piece })
+        (self.replicas[replica].memory.variable(id), self.compiled.variables[id].stored_piece(piece))
     }
 }
 

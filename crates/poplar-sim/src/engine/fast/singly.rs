@@ -136,11 +136,10 @@ impl Script {
     fn add_operands(&mut self, step: &Step, operands: &Operands, variables: &Variables) -> Vec<Source> {
         let mut uses = vec![0_u32; operands.distinct.len()];
         operands.slots.iter().for_each(|slot| uses[slot.operand as usize] += 1);
-        let is_fill = |var: u32| variables[step.vars[var as usize]].is_fill();
         let source_of = |(operand, uses): (&Operand, u32)| {
             let first = self.pieces.len();
             let stored = |(var, piece): &(u32, Piece)| {
-                (*var, if is_fill(*var) { piece.clone().collapsed() } else { piece.clone() })
+                (*var, variables[step.vars[*var as usize]].stored_piece(piece.clone()))
             };
             self.pieces.extend(operand.pieces.iter().map(stored));
             let (bytes, size) = (operand.bytes() as usize, operand.dtype.size());

@@ -148,12 +148,7 @@ impl<'a> Drafter<'a> {
                     slots.push(self.input(operand, None));
                 }
             }
-            self.job.tasks.push(Task::Call(MergedCall {
-                step,
-                params: Some(params),
-                repeats: Vec::new(),
-                slots,
-            }));
+            self.call(step, Some(params), slots);
             self.finish_job(results);
         }
         (self.chain.followers.is_empty() || covered == len).then_some(())
@@ -221,6 +216,11 @@ impl<'a> Drafter<'a> {
         }
         results.into_iter().for_each(|held| self.send_home(held));
         self.draft.jobs.push(std::mem::take(&mut self.job));
+    }
+
+    /// Adds a call that has no broadcast operand.
+    fn call(&mut self, step: usize, params: Option<Box<dyn Any + Send + Sync>>, slots: Vec<Slot>) {
+        self.job.tasks.push(Task::Call(MergedCall { step, params, repeats: Vec::new(), slots }));
     }
 
     fn private(&mut self, bytes: usize) -> Slot {

@@ -3,7 +3,7 @@
 use super::{Described, Drafter, keep_vertices_cuts, part_of, stack_height};
 use crate::DType;
 use crate::engine::fast::cuts::{self, Ranges};
-use crate::engine::fast::jobs::{MergedCall, Operand, Place, Slot, Task};
+use crate::engine::fast::jobs::{Operand, Place, Slot};
 use crate::vertices::Cutting;
 use crate::view::Piece;
 
@@ -68,7 +68,7 @@ impl Drafter<'_> {
             if adds_by_itself {
                 self.make(first, described, stack, None);
                 if !is_final {
-                    self.plain_call(sum, vec![stack, total.slot]);
+                    self.call(sum, None, vec![stack, total.slot]);
                 }
             } else {
                 let partials = self.partials(passes, &block, &top, [height, out.len()])?;
@@ -125,17 +125,17 @@ impl Drafter<'_> {
         let (height, keeps_total) = (partials.len(), partials.len() > rows);
         for (number, terms) in partials.into_iter().enumerate() {
             let row = if keeps_total && number > 0 { 3 - 2 * (number % 2) } else { number };
-            clear.into_iter().for_each(|clear| self.plain_call(clear, vec![slot(row, 1)]));
+            clear.into_iter().for_each(|clear| self.call(clear, None, vec![slot(row, 1)]));
             for Term { pass, step, described } in terms {
                 self.make(step, described, slot(row, 1), clear.map(|_| pass));
             }
             if keeps_total && number > 0 {
                 let next = if number + 1 == height { total } else { slot(3 - row, 1) };
-                self.plain_call(sum, vec![slot(row - 1, 2), next]);
+                self.call(sum, None, vec![slot(row - 1, 2), next]);
             }
         }
         if !keeps_total {
-            self.plain_call(sum, vec![stack, total]);
+            self.call(sum, None, vec![stack, total]);
         }
     }
 
@@ -150,12 +150,8 @@ impl Drafter<'_> {
         let fields = operands.into_iter().zip(&self.group(step).fields);
         let slots = fields
             .map(|(operand, field)| if field.access.writes() { result } else { self.input(operand, pass) });
-        let call = MergedCall { step, params: Some(params), repeats: Vec::new(), slots: slots.collect() };
-        self.job.tasks.push(Task::Call(call));
-    }
-
-    fn plain_call(&mut self, step: usize, slots: Vec<Slot>) {
-        self.job.tasks.push(Task::Call(MergedCall { step, params: None, repeats: Vec::new(), slots }));
+        let slots = slots.collect();
+        self.call(step, Some(params), slots);
     }
 }
 
