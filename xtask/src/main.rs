@@ -41,7 +41,7 @@ enum Chore {
     },
     /// Compare cycles and memory with published measurements
     Fidelity {
-        /// The folder of the measurements [default: ../shared/hardware], then --write or --only TEXT
+        /// The folder of the measurements [default: ../shared/hardware], then --quick, --write or --only TEXT
         #[arg(allow_hyphen_values = true)]
         args: Vec<String>,
     },
@@ -92,7 +92,10 @@ fn main() -> Result<()> {
         Chore::Conformance { folders } => conformance::run(&folders),
         Chore::Fidelity { args } => {
             let has_folder = args.first().is_some_and(|first| !first.starts_with('-'));
-            run(built("fidelity")?.args((!has_folder).then_some("../shared/hardware")).args(args))
+            let python = python::environment("shapes", &["onnx"])?();
+            let mut fidelity = built("fidelity")?;
+            fidelity.args((!has_folder).then_some("../shared/hardware")).args(args);
+            run(fidelity.arg("--python").arg(python.get_program()))
         }
         Chore::Bench { threads, rounds, cases } => {
             let python =

@@ -35,9 +35,10 @@ pub trait Codelet: Send + Sync + 'static {
         256
     }
 
-    /// The memory that each vertex takes on its tile, beyond the pointers to its operands.
+    /// The memory that each vertex takes on its tile, beyond the pointers to its operands. The default is a 32-bit word
+    /// for a count, and one for each word of the host's that the parameters take.
     fn state_bytes(&self) -> u64 {
-        size_of::<Self::Params>() as u64
+        4 * (1 + size_of::<Self::Params>().div_ceil(size_of::<usize>())) as u64
     }
 }
 
@@ -58,6 +59,14 @@ impl Access {
     }
 }
 
+/// Where in a tile's memory an operand may lie.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Banks {
+    Any,
+    Interleaved,
+    Apart,
+}
+
 /// An operand of a [`Codelet`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Field {
@@ -65,12 +74,13 @@ pub struct Field {
     pub(crate) dtype: DType,
     pub(crate) access: Access,
     pub(crate) is_list: bool,
+    pub(crate) banks: Banks,
 }
 
 impl Field {
     /// A slice that is only read.
     pub fn input(name: &'static str, dtype: DType) -> Self {
-        Self { name, dtype, access: Access::In, is_list: false }
+        Self { name, dtype, access: Access::In, is_list: false, banks: Banks::Any }
     }
 
     /// A slice that is wholly written, and not read.
@@ -87,6 +97,17 @@ impl Field {
     pub fn list(self) -> Self {
         Self { is_list: true, ..self }
     }
+
+    /// Its variables must lie in the interleaved region, as for a vertex that loads and stores them in one cycle.
+    pub fn interleaved(self) -> Self {
+        Self { banks: Banks::Interleaved, ..self }
+    }
+
+    /// It is loaded in that same cycle, so its buffer must be in other memory elements than the
+    /// [interleaved](Self::interleaved) operand.
+    pub fn apart(self) -> Self {
+        Self { banks: Banks::Apart, ..self }
+    }
 }
 
 /// What a vertex costs.
@@ -94,17 +115,23 @@ impl Field {
 pub struct Cost {
     pub(crate) cycles: u64,
     pub(crate) flops: u64,
+    pub(crate) scratch_bytes: u64,
 }
 
 impl Cost {
     /// Tile cycles, from the start of the vertex until its last worker ends.
     pub fn cycles(cycles: u64) -> Self {
-        Self { cycles, flops: 0 }
+        Self { cycles, ..Self::default() }
     }
 
     /// Also counts useful floating-point operations.
     pub fn flops(self, flops: u64) -> Self {
         Self { flops, ..self }
+    }
+
+    /// Also takes this much of its tile while it runs, as for a rearranged copy of an operand.
+    pub fn scratch_bytes(self, scratch_bytes: u64) -> Self {
+        Self { scratch_bytes, ..self }
     }
 }
 

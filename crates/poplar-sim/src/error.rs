@@ -41,7 +41,7 @@ pub enum Error {
         variable: String,
     },
     /// A tile needs more memory than it has. The profile is whole, and says what is on the tile.
-    #[error("{}", .0.memory.shortfall())]
+    #[error("{}", .0.memory.shortfall(&.0.target))]
     OutOfMemory(Box<Profile>),
     /// The program went wrong while it ran.
     #[error("{step}: tile {tile}: {problem}")]

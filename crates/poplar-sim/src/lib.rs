@@ -57,13 +57,13 @@ pub use data::Data;
 pub use dtype::{DType, Element};
 pub use engine::{Engine, EngineOptions, ExecutorKind, MAX_THREADS};
 pub use error::{Error, Result};
-pub use graph::{ComputeSet, Graph, Stream, TileMapping};
+pub use graph::{ComputeSet, Graph, RemoteBuffer, Stream, TileMapping};
 pub use half;
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
 pub use ndarray;
 pub use profile::{
-    Cycles, Event, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile, TensorMemory,
-    TileMemory,
+    Cycles, Event, FIT_MARGIN, IpuProfile, LiveItem, Memory, OpProfile, Profile, StageProfile, StepProfile,
+    TensorMemory, TileMemory,
 };
 pub use program::{Function, Program, Stage};
 pub use replicas::ReplicaGroups;

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::graph::Label;
-use crate::{ComputeSet, ReplicaGroups, Stream, Tensor};
+use crate::{ComputeSet, RemoteBuffer, ReplicaGroups, Stream, Tensor};
 
 /// A sequence of steps and control flow. Programs are checked when they are compiled.
 #[derive(Clone, Debug, Default)]
@@ -53,6 +53,8 @@ pub(crate) enum Statement {
     CopyToNextReplica { from: Tensor, to: Tensor, groups: ReplicaGroups },
     FromHost { stream: Stream, to: Tensor },
     ToHost { from: Tensor, stream: Stream },
+    FromRemote { buffer: RemoteBuffer, rows: Option<Tensor>, to: Tensor },
+    ToRemote { from: Tensor, buffer: RemoteBuffer },
     Repeat { count: u64, body: Program },
     RepeatWhile { prepare: Program, condition: Tensor, body: Program, expected: u64 },
     Switch { selector: Tensor, cases: Vec<(i64, Program)>, default: Program },
@@ -102,6 +104,22 @@ impl Program {
     /// Appends a tensor to an output stream.
     pub fn copy_to_host(from: &Tensor, stream: Stream) -> Self {
         Self::of(Statement::ToHost { from: from.clone(), stream })
+    }
+
+    /// Copies a remote buffer to a tensor of the same type and length on its IPU.
+    pub fn copy_from_remote(buffer: RemoteBuffer, to: &Tensor) -> Self {
+        Self::of(Statement::FromRemote { buffer, rows: None, to: to.clone() })
+    }
+
+    /// Copies those slices of a remote buffer's first dimension that the integers in `rows` name. A negative one counts
+    /// from the end, and one that is out of range is a fault.
+    pub fn copy_rows_from_remote(buffer: RemoteBuffer, rows: &Tensor, to: &Tensor) -> Self {
+        Self::of(Statement::FromRemote { buffer, rows: Some(rows.clone()), to: to.clone() })
+    }
+
+    /// Overwrites a remote buffer with a tensor of the same type and length on its IPU.
+    pub fn copy_to_remote(from: &Tensor, buffer: RemoteBuffer) -> Self {
+        Self::of(Statement::ToRemote { from: from.clone(), buffer })
     }
 
     /// Runs `body` `count` times.

@@ -50,6 +50,7 @@ impl Options {
         let mut target = self.or("target", Target::default())?;
         (target.ipus, target.tiles_per_ipu) =
             (self.or("ipus", target.ipus)?, self.or("tiles", target.tiles_per_ipu)?);
+        target.io_tiles = self.or("io_tiles", target.io_tiles)?;
         target.validate()?;
         Ok(target)
     }
@@ -88,7 +89,10 @@ impl Options {
             .tensor_parallel(shards)
             .accumulate(self.or("accumulate", 1)?)
             .pipeline(self.or("pipeline", false)?)
-            .recompute(self.or("recompute", false)?);
+            .recompute(self.or("recompute", false)?)
+            .stream_weights(self.or("stream_weights", false)?)
+            .stream_optimizer_state(self.or("stream_optimizer_state", false)?)
+            .shard_optimizer_state(self.or("shard_optimizer_state", false)?);
         options = self.get("batch_size")?.into_iter().fold(options, SessionOptions::batch_size);
         for (name, size) in self.or("dims", BTreeMap::<String, usize>::new())? {
             options = options.dim(&name, size);

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use popart_ir::{SessionOptions, Setting};
+use popart_ir::{Attempt, SessionOptions, Setting};
 use pyo3::prelude::*;
 use serde_json::{Map, Value, json};
 
@@ -69,8 +69,16 @@ pub(crate) fn fit(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &s
         let settings =
             options.training()?.into_iter().fold(options.for_model(&model)?, SessionOptions::training);
         let fit = settings.fit(&model, &inputs.borrowed(), |_| {})?;
-        let changes: Map<_, _> = fit.best.changes.iter().map(|&change| as_option(change)).collect();
-        Ok(json!({ "found": fit.best.fits, "changes": changes, "limits": fit.limits }).to_string())
+        let changes = |attempt: &Attempt| {
+            attempt.changes.iter().map(|&change| as_option(change)).collect::<Map<_, _>>()
+        };
+        let streamed = fit
+            .streamed
+            .as_ref()
+            .map(|attempt| json!({ "changes": changes(attempt), "cycles": attempt.cycles }));
+        let (found, limits) = (fit.best.fits, &fit.limits);
+        Ok(json!({ "found": found, "changes": changes(&fit.best), "streamed": streamed, "limits": limits })
+            .to_string())
     })
 }
 
@@ -81,6 +89,9 @@ fn as_option(setting: Setting) -> (String, Value) {
         Setting::Pipeline(is_on) => ("pipeline", is_on.into()),
         Setting::Accumulate(count) => ("accumulate", count.into()),
         Setting::Recompute(is_on) => ("recompute", is_on.into()),
+        Setting::ShardOptimizerState(is_on) => ("shard_optimizer_state", is_on.into()),
+        Setting::StreamOptimizerState(is_on) => ("stream_optimizer_state", is_on.into()),
+        Setting::StreamWeights(is_on) => ("stream_weights", is_on.into()),
         Setting::Partials(dtype) => ("partials", dtype.to_string().into()),
         Setting::MemoryProportion(share) => ("memory_proportion", share.into()),
         other => unreachable!("{other:?} has no option"),

@@ -21,6 +21,22 @@ def test_fit_gives_options_that_fit_with_a_layer_on_several_ipus():
     np.testing.assert_allclose(split[0], whole[0], rtol=1e-4, atol=1e-4)
 
 
+def test_streaming_is_an_option_and_fit_offers_it_beside_more_ipus():
+    model, feed = mlp((512, 512, 512), leading=(1,)), {"x": np.ones((1, 512), np.float32)}
+    fit = popsim.fit(model, tiles=3)
+    assert fit.changes == {"ipus": 2} and fit.streamed["changes"] == {"stream_weights": True}
+    session = popsim.InferenceSession(model, tiles=4, io_tiles=1, stream_weights=True)
+    expected = popsim.InferenceSession(model).run(None, feed)
+    np.testing.assert_allclose(session.run(None, feed)[0], expected[0], rtol=1e-4, atol=1e-4)
+    profile = popsim.profile(model, tiles=3, stream_weights=True)
+    assert profile.memory["remote_bytes"] == 2 * 4 * 512**2 and profile.cycles["total"] == fit.streamed["cycles"]
+    assert 0 < profile.cycles["remote"] < profile.cycles["total"]
+    assert (profile.tile_used <= profile.tiles["total"]).all() and (profile.tiles["total"] <= profile.tile_spans).all()
+    state = {"stream_optimizer_state": True, "shard_optimizer_state": True}
+    trained = popsim.profile(mlp(), batch_size=4, loss="mse", optimizer="adam", replicas=2, tiles=4, **state)
+    assert trained.memory["remote_bytes"] == 2 * 4 * (32 * 64 + 2 * 64 * 8)
+
+
 def test_a_profile_has_arrays_by_tile_and_records_by_node(tmp_path):
     profile = popsim.profile(mlp(), dims={"batch": 16}, tiles=64)
     tiles, nodes = pd.DataFrame(profile.tiles), pd.DataFrame(profile.ops).set_index("name")

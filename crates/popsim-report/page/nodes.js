@@ -4,7 +4,7 @@ function nodesSection({ ops }) {
   const [all, longest] = [sum(ops, (op) => op.cycles.total) || 1, most(ops, (op) => op.cycles.total) || 1];
   const number = (title, by, show = grouped) => ({ title, by, className: "number", cell: (op) => (by(op) === null ? "" : show(by(op))) });
   const text = (title, by, className) => ({ title, by, className, cell: by });
-  const split = ({ cycles }) => ["compute", "exchange", "link", "sync"].map((kind) => [kind, cycles[kind] / longest]);
+  const split = ({ cycles }) => ["compute", "exchange", "link", "remote", "sync"].map((kind) => [kind, cycles[kind] / longest]);
   const columns = [
     { ...text("Node", (op) => op.name, "name"), cell: (op) => path(op.name) },
     text("Kind", (op) => op.kind, "word"),

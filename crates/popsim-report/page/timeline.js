@@ -5,6 +5,7 @@ const PHASES = [
   ["sync", "grey"],
   ["exchange", "orange"],
   ["link", "purple"],
+  ["remote", "yellow"],
   ["compute", "blue"],
 ];
 const endOf = (event) => event.start + sum(PHASES, ([phase]) => event[phase]);

@@ -40,10 +40,12 @@ pub(crate) fn figures(profiles: [&Profile; 2]) -> Vec<Row> {
         whole("exchange", |profile| profile.cycles.exchange, grouped),
         whole("sync", |profile| profile.cycles.sync, grouped),
         whole("link", |profile| profile.cycles.link, grouped),
+        whole("remote", |profile| profile.cycles.remote, grouped),
         whole("average IPU waiting", |profile| profile.cycles.waiting, grouped),
         whole("bytes exchanged", |profile| profile.exchange_bytes, size),
         whole("fullest tile", |profile| profile.memory.max_tile_bytes, size),
         whole("all tiles", |profile| profile.memory.total_bytes, size),
+        whole("Streaming Memory", |profile| profile.memory.remote_bytes, size),
     ]
 }
 

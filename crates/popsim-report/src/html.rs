@@ -84,6 +84,7 @@ fn lead(profile: &Profile) -> String {
         ("compute", cycles.compute),
         ("exchange", cycles.exchange),
         ("link", cycles.link),
+        ("remote", cycles.remote),
         ("sync", cycles.sync),
     ];
     let keys = kinds.iter().filter(|(_, count)| *count > 0).map(|(kind, count)| {
@@ -97,6 +98,12 @@ fn lead(profile: &Profile) -> String {
     });
     let (used, peak) =
         (memory.max_tile_bytes as f64 / memory.tile_bytes as f64, verdict::share_of_peak(profile));
+    let remote = match memory.remote_bytes {
+        0 => String::new(),
+        bytes => format!(", and {} in Streaming Memory", size(bytes)),
+    };
+    let caveat = verdict::caveat(profile).map(|caveat| format!(r#"<p id="caveat">{}</p>"#, escaped(&caveat)));
+    let caveat = caveat.unwrap_or_default();
     let cards = [
         card(
             "fullest",
@@ -104,7 +111,7 @@ fn lead(profile: &Profile) -> String {
             format!("{} <small>of {}</small>", size(memory.max_tile_bytes), size(memory.tile_bytes)),
             bar(&[(if profile.fits { "always_live" } else { "over" }, used)]),
             format!(
-                "{} of tile {}; {} on all tiles together",
+                "{} of tile {}; {} on all tiles together{remote}",
                 percent(memory.max_tile_bytes, memory.tile_bytes),
                 memory.fullest_tile,
                 size(memory.total_bytes),
@@ -138,7 +145,7 @@ fn lead(profile: &Profile) -> String {
     let notes: String =
         profile.notes.iter().map(|note| format!(r#"<p class="note">{}</p>"#, escaped(note))).collect();
     format!(
-        r#"<section id="verdict"><h1 class="{}">{}</h1><div class="cards">{}</div><h2>{heading}</h2><ol id="findings">{findings}</ol>{notes}</section>"#,
+        r#"<section id="verdict"><h1 class="{}">{}</h1>{caveat}<div class="cards">{}</div><h2>{heading}</h2><ol id="findings">{findings}</ol>{notes}</section>"#,
         if profile.fits { "fits" } else { "too-large" },
         escaped(&verdict::fit(profile)),
         cards.concat(),

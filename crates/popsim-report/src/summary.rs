@@ -26,10 +26,14 @@ fn cycles(profile: &Profile) -> String {
         ("exchange", cycles.exchange),
         ("sync", cycles.sync),
         ("link", cycles.link),
+        ("remote", cycles.remote),
         ("total", cycles.total),
     ];
     let has_links = profile.target.ipus > 1;
-    let rows = kinds.into_iter().filter(|&(kind, _)| kind != "link" || has_links);
+    let has_remote = profile.memory.remote_bytes > 0;
+    let rows = kinds
+        .into_iter()
+        .filter(|&(kind, _)| (kind != "link" || has_links) && (kind != "remote" || has_remote));
     let rows = rows.map(|(kind, count)| [format!("  {kind}"), grouped(count), percent(count, cycles.total)]);
     let waiting = has_links.then(|| {
         [
@@ -39,8 +43,12 @@ fn cycles(profile: &Profile) -> String {
         ]
     });
     let host = ["  host transfers, apart".into(), grouped(cycles.host), String::new()];
+    let exposed = (profile.target.io_tiles > 0).then(|| {
+        let exposed = (profile.host_seconds * profile.target.clock_mhz * 1e6).round() as u64;
+        ["    not hidden by I/O tiles".into(), grouped(exposed), String::new()]
+    });
     let title = if has_links { "Where the cycles go, on the critical path" } else { "Where the cycles go" };
-    table([title, "cycles", "share"], 1, rows.chain(waiting).chain([host]))
+    table([title, "cycles", "share"], 1, rows.chain(waiting).chain([host]).chain(exposed))
 }
 
 fn memory(profile: &Profile) -> String {
@@ -59,6 +67,16 @@ fn memory(profile: &Profile) -> String {
         row("other code, state, stacks", |tile| sum([tile.code, tile.vertex_state, tile.stack].into_iter())),
         row("total", |tile| tile.total),
     ];
+    let on_fullest = |all: &[u64]| size(all.get(memory.fullest_tile).copied().unwrap_or(0));
+    let used = [
+        "    in use, without gaps".into(),
+        on_fullest(&memory.tile_used),
+        size(sum(memory.tile_used.iter().copied())),
+    ];
+    let span = ["    span of addresses".into(), on_fullest(&memory.tile_spans), String::new()];
+    let remote = (memory.remote_bytes > 0)
+        .then(|| ["  in Streaming Memory, apart".into(), String::new(), size(memory.remote_bytes)]);
+    let rows = rows.into_iter().chain([used, span]).chain(remote);
     table(["Memory", &format!("fullest tile ({})", memory.fullest_tile), "all tiles"], 1, rows)
 }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 const TRACKS: [&str; 3] = ["nodes", "steps", "phases"];
 
 /// The timeline as JSON that Perfetto and `chrome://tracing` open. Each IPU is a process, with a track for nodes, one
-/// for steps, and one for compute, exchange, sync, link and waiting.
+/// for steps, and one for compute, exchange, sync, link, remote and waiting.
 pub fn trace(profile: &Profile) -> String {
     // Viewers keep whole nanoseconds, and drop slices that overlap. So both ends are rounded, rather than the length.
     let nanoseconds = |cycle: u64| (cycle as f64 * 1e3 / profile.target.clock_mhz).round();
@@ -43,12 +43,14 @@ pub fn trace(profile: &Profile) -> String {
             let mut step = slice(ipu, 1, &row.name, "step", working(event));
             (step["args"]["balance"], step["args"]["merged"]) = (json!(row.balance), json!(event.merged));
             events.push(step);
-            let (&Event { waiting, sync, exchange, link, compute, .. }, mut start) = (event, event.start);
+            let (&Event { waiting, sync, exchange, link, remote, compute, .. }, mut start) =
+                (event, event.start);
             let phases = [
                 ("waiting", waiting),
                 ("sync", sync),
                 ("exchange", exchange),
                 ("link", link),
+                ("remote", remote),
                 ("compute", compute),
             ];
             for (name, cycles) in phases.into_iter().filter(|&(_, cycles)| cycles > 0) {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use indexmap::IndexMap;
-use poplar_sim::{OpProfile, Profile};
+use poplar_sim::{FIT_MARGIN, OpProfile, Profile};
 
 use crate::text::{duration, grouped, percent, rate, short_name, size, sum};
 
@@ -26,6 +26,20 @@ pub(crate) fn fit(profile: &Profile) -> String {
     format!("{} {}", if profile.fits { "Fits" } else { "Does not fit" }, device(profile))
 }
 
+/// What has to be said beside the verdict: that it is close, or what is short if no tile is too full.
+pub(crate) fn caveat(profile: &Profile) -> Option<String> {
+    if let Some(reason) = profile.memory.beyond_a_region(&profile.target) {
+        return Some(format!("The tiles have room, but {reason}."));
+    }
+    let otherwise = if profile.fits { "may not fit" } else { "may fit" };
+    profile.fit_is_close.then(|| {
+        format!(
+            "The fit is close: within {:.0}% of the limit, which is popsim's known error, so on the hardware it {otherwise}.",
+            100.0 * FIT_MARGIN
+        )
+    })
+}
+
 pub(crate) fn flops_per_second(profile: &Profile) -> f64 {
     if profile.device_seconds > 0.0 { profile.flops as f64 / profile.device_seconds } else { 0.0 }
 }
@@ -34,15 +48,16 @@ pub(crate) fn share_of_peak(profile: &Profile) -> f64 {
     flops_per_second(profile) / profile.peak_flops_per_second.max(1.0)
 }
 
-/// Two sentences: whether it fits, and how long it takes.
+/// Whether it fits, and how long it takes.
 pub(crate) fn sentences(profile: &Profile) -> String {
     let (target, memory) = (&profile.target, &profile.memory);
     let rate = match flops_per_second(profile) {
         0.0 => String::new(),
         flops => format!(", {}, {:.1}% of peak", rate(flops), 100.0 * share_of_peak(profile)),
     };
+    let caveat = caveat(profile).map_or_else(String::new, |caveat| format!("\n{caveat}"));
     format!(
-        "{}: the fullest tile needs {} of its {} ({}), and {} of {} tiles are used.\nOne run takes {} cycles: {} at {} MHz{rate}.",
+        "{}: the fullest tile needs {} of its {} ({}), and {} of {} tiles are used.{caveat}\nOne run takes {} cycles: {} at {} MHz{rate}.",
         fit(profile),
         size(memory.max_tile_bytes),
         size(memory.tile_bytes),
@@ -74,7 +89,7 @@ pub(crate) fn findings(profile: &Profile) -> Vec<Finding> {
         .collect();
     ranked.extend((waiting > 0).then(|| (waiting as f64, idleness(profile, waiting, busy))));
     ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let shortfall = (!profile.fits).then(|| shortfall(profile));
+    let shortfall = (profile.memory.max_tile_bytes > profile.memory.tile_bytes).then(|| shortfall(profile));
     shortfall.into_iter().chain(ranked.into_iter().map(|(_, finding)| finding)).take(FINDINGS).collect()
 }
 
@@ -111,7 +126,12 @@ fn idleness(profile: &Profile, waiting: u64, busy: u64) -> Finding {
     });
     Finding {
         headline: format!(
-            "IPUs wait for each other {} of the time.",
+            "{} {} of the time.",
+            match (profile.ipus.len(), profile.target.io_tiles) {
+                (1, _) => "The compute tiles wait for the I/O tiles",
+                (_, 0) => "IPUs wait for each other",
+                _ => "IPUs wait for each other or for their I/O tiles",
+            },
             percent(waiting, waiting.saturating_add(busy))
         ),
         detail: format!("They are busy for {least} to {most} of the run."),
@@ -125,6 +145,7 @@ fn of_kind(kind: &str, ops: &[&OpProfile], all: u64, some_wait: bool) -> Finding
         ("computing", compute),
         ("exchanging between tiles", total(|op| op.cycles.exchange)),
         ("on links between IPUs", total(|op| op.cycles.link)),
+        ("with Streaming Memory", total(|op| op.cycles.remote)),
         ("syncing", total(|op| op.cycles.sync)),
     ];
     let parts = parts.iter().filter(|(_, part)| *part > cycles / 10);

@@ -48,7 +48,8 @@ impl FitFlag {
             let without = without.as_ref().map(|attempt| json!({ "fits": attempt.fits, "cycles": attempt.cycles, "max_tile_bytes": attempt.max_tile_bytes }));
             json!({ "flags": self::flags(&[*change]), "without": without })
         });
-        let object = json!({ "found": fit.best.fits, "flags": flags, "command": command, "costs": costs.collect::<Vec<_>>(), "limits": fit.limits, "search_s": seconds });
+        let streamed = fit.streamed.as_ref().map(|attempt| json!({ "flags": self::flags(&attempt.changes), "cycles": attempt.cycles, "max_tile_bytes": attempt.max_tile_bytes }));
+        let object = json!({ "found": fit.best.fits, "flags": flags, "command": command, "costs": costs.collect::<Vec<_>>(), "streamed": streamed, "limits": fit.limits, "search_s": seconds });
         report.extra.insert("fit".into(), object);
         Ok(fit.options)
     }
@@ -61,6 +62,9 @@ fn flag(setting: Setting) -> (&'static str, Option<String>) {
         Setting::Pipeline(_) => ("--pipeline", None),
         Setting::Accumulate(count) => ("--accumulate", Some(count.to_string())),
         Setting::Recompute(_) => ("--recompute", None),
+        Setting::ShardOptimizerState(_) => ("--shard-optimizer-state", None),
+        Setting::StreamOptimizerState(_) => ("--stream-optimizer-state", None),
+        Setting::StreamWeights(_) => ("--stream-weights", None),
         Setting::Partials(dtype) => ("--partials", Some(dtype.to_string())),
         Setting::MemoryProportion(share) => ("--memory-proportion", Some(share.to_string())),
         other => unreachable!("{other:?} has no flag"),
@@ -112,7 +116,7 @@ fn progress(attempt: &Attempt) -> String {
     )
 }
 
-fn found(Fit { best, costs, .. }: &Fit, command: &str) -> String {
+fn found(Fit { best, costs, streamed, .. }: &Fit, command: &str) -> String {
     if best.changes.is_empty() {
         return format!("It fits with the settings given:\n  {command}");
     }
@@ -127,7 +131,15 @@ fn found(Fit { best, costs, .. }: &Fit, command: &str) -> String {
         [format!("  {}", describe(&[*change])), memory, cycles]
     });
     let costs = table(["What each setting costs", "fullest tile without it", "cycles that it adds"], 1, rows);
-    format!("The cheapest settings found that fit:\n  {command}\n\n{costs}\n")
+    let instead = streamed.as_ref().map_or_else(String::new, |streamed| {
+        format!(
+            "\nInstead of more IPUs, Streaming Memory would do: with {} it takes {} cycles, {:.1} times as many.\n",
+            describe(&streamed.changes),
+            grouped(streamed.cycles),
+            streamed.cycles as f64 / best.cycles.max(1) as f64
+        )
+    });
+    format!("The cheapest settings found that fit:\n  {command}\n\n{costs}\n{instead}")
 }
 
 fn not_found(Fit { best, limits, .. }: &Fit) -> String {

@@ -117,15 +117,19 @@ pub(crate) fn main_figures(profile: &Profile) -> serde_json::Value {
     let memory = &profile.memory;
     json!({
         "fits": profile.fits,
+        "fit_is_close": profile.fit_is_close,
         "tiles_used": profile.tiles_used,
         "cycles": profile.cycles,
         "device_seconds": profile.device_seconds,
+        "host_seconds": profile.host_seconds,
         "exchange_bytes": profile.exchange_bytes,
         "flops": profile.flops,
         "memory": {
             "tile_bytes": memory.tile_bytes,
             "max_tile_bytes": memory.max_tile_bytes,
+            "max_tile_span": memory.max_tile_span,
             "total_bytes": memory.total_bytes,
+            "remote_bytes": memory.remote_bytes,
             "fullest_tile": memory.fullest_tile,
         },
         "link_bytes": profile.link_bytes,

@@ -47,17 +47,21 @@ pub(crate) fn remedies(profile: &Profile) -> String {
     let tiles_needed = memory.total_bytes.div_ceil(memory.tile_bytes);
     let mut remedies = vec!["--fit, which searches for settings that fit".to_owned()];
     let is_of_a_product = |name: &str| name.ends_with("/multiply") || name.ends_with("/partials");
-    if memory
-        .largest
-        .iter()
-        .any(|item| is_of_a_product(&item.name) && item.bytes >= (fullest.total - memory.tile_bytes) / 2)
-    {
+    if memory.largest.iter().any(|item| {
+        is_of_a_product(&item.name) && item.bytes >= fullest.total.saturating_sub(memory.tile_bytes) / 2
+    }) {
         remedies.push("a lower --memory-proportion, to shrink a matrix product's temporaries".to_owned());
     }
     if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes
         || fullest.temporaries > fullest.always_live
     {
         remedies.push("--accumulate N or a smaller batch, or when training, --recompute".to_owned());
+    }
+    if profile.target.remote_capacity_bytes > 0
+        && memory.remote_bytes == 0
+        && fullest.always_live > fullest.temporaries
+    {
+        remedies.push("--stream-weights, or when training, --stream-optimizer-state".to_owned());
     }
     remedies.push("--half, which halves every f32 tensor".to_owned());
     remedies.push(if tiles_needed > memory.tiles.len() as u64 {

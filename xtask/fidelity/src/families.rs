@@ -38,9 +38,18 @@ impl Family {
             Self::ModelMatMul => ("Matmul and fully-connected cycles", Some(20.0)),
             Self::ModelConvolution => ("Convolution cycles", Some(25.0)),
             Self::ModelReduction => ("Reduction cycles", None),
-            Self::ModelMemory => ("Total memory", Some(25.0)),
+            Self::ModelMemory => ("Bytes in use on all tiles", Some(25.0)),
+            Self::ModelFullestTile => ("Span of the fullest tile", Some(25.0)),
+        }
+    }
 
-            Self::ModelFullestTile => ("Fullest tile, with Poplar's gaps", None),
+    /// Which of its rows were in view when constants were set.
+    pub(crate) fn fitted_to(self) -> &'static str {
+        match self {
+            Self::Amp | Self::Elementwise | Self::Exchange | Self::Link | Self::Host | Self::Reduction => {
+                "all rows"
+            }
+            _ => "two thirds",
         }
     }
 }

@@ -2,10 +2,12 @@
 #![forbid(unsafe_code)]
 #![allow(clippy::print_stdout)]
 
+mod errors;
 mod families;
 mod plot;
 mod rebuild;
 mod rows;
+mod whole;
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -13,10 +15,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use errors::Errors;
 use families::Family;
 use rayon::prelude::*;
 use rebuild::Pair;
 use rows::Row;
+use whole::Shapes;
 
 const PAGE: &str = "docs/accuracy.md";
 const MARKS: [&str; 2] = ["<!-- cargo xtask fidelity --write -->\n", "<!-- end -->\n"];
@@ -24,12 +28,18 @@ const MARKS: [&str; 2] = ["<!-- cargo xtask fidelity --write -->\n", "<!-- end -
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask fidelity")]
 struct Args {
-    /// The folder with measurements.csv and ipu-model-benchmarks.csv
+    /// The folder with the published figures. The models' shapes are written by ../models/shapes.py beside it
     folder: PathBuf,
+    /// An interpreter that has the onnx package
+    #[arg(long, default_value = "python3")]
+    python: PathBuf,
+    /// Leave out the whole models that are trained, which take longest
+    #[arg(long, conflicts_with = "write")]
+    quick: bool,
     /// Write the tables and the plot of docs/accuracy.md
     #[arg(long, conflicts_with = "only")]
     write: bool,
-    /// Rebuild only rows whose id holds this, leaving out the held-out third, as when fitting a constant
+    /// Rebuild only kernels whose id holds this, leaving out the held-out third, as when fitting a constant
     #[arg(long, value_name = "TEXT")]
     only: Option<String>,
 }
@@ -40,40 +50,32 @@ struct Outcome<'a> {
     is_held_out: bool,
 }
 
-/// The median and the 90th percentile of the errors' sizes, and the median error, in per cent.
-fn errors<'a>(outcomes: impl Iterator<Item = &'a Outcome<'a>>) -> [f64; 3] {
-    let signed: Vec<_> = outcomes.map(|outcome| 100.0 * outcome.pair.error()).collect();
-    let quantile = |mut values: Vec<f64>, share: f64| {
-        values.sort_by(f64::total_cmp);
-        let at = share * values.len().saturating_sub(1) as f64;
-        values
-            .get(at.ceil() as usize)
-            .map_or(f64::NAN, |above| above + (values[at as usize] - above) * (at.ceil() - at))
-    };
-    let sizes: Vec<_> = signed.iter().map(|error| error.abs()).collect();
-    [quantile(sizes.clone(), 0.5), quantile(sizes, 0.9), quantile(signed, 0.5)]
+/// In per cent.
+fn errors<'a>(outcomes: impl Iterator<Item = &'a Outcome<'a>>) -> Errors {
+    Errors::of(&outcomes.map(|outcome| 100.0 * outcome.pair.error()).collect::<Vec<_>>())
 }
 
 /// The tables, and the families that are worse than their bounds.
-fn tables(outcomes: &[Outcome<'_>]) -> Result<(String, Vec<&'static str>)> {
+fn tables(outcomes: &[Outcome<'_>]) -> Result<(String, Vec<String>)> {
     let (mut by_family, mut text, mut failed) =
         (BTreeMap::<Family, Vec<_>>::new(), String::new(), Vec::new());
     outcomes.iter().for_each(|outcome| by_family.entry(outcome.pair.family).or_default().push(outcome));
     for (title, is_hardware) in [("Against hardware", true), ("Against IPUModel", false)] {
         writeln!(
             text,
-            "| {title} | Rows | Median | 90th percentile | Bias | Held-out median | Bound |\n|---|---|---|---|---|---|---|"
+            "| {title} | Rows | Median | 90th percentile | Bias | Held-out median | Bound | Fitted to |\n|---|---|---|---|---|---|---|---|"
         )?;
         for (family, all) in by_family.iter().filter(|(family, _)| family.is_hardware() == is_hardware) {
-            let ([median, high, bias], (name, bound)) =
-                (errors(all.iter().copied()), family.name_and_bound());
-            let [held_out, ..] = errors(all.iter().copied().filter(|outcome| outcome.is_held_out));
-            failed.extend(bound.filter(|&bound| median.is_nan() || median > bound).map(|_| name));
+            let Errors { median, ninetieth, bias, .. } = errors(all.iter().copied());
+            let (name, bound) = family.name_and_bound();
+            let held_out = errors(all.iter().copied().filter(|outcome| outcome.is_held_out)).median;
+            failed.extend(bound.filter(|&bound| median.is_nan() || median > bound).map(|_| name.into()));
             let bound = bound.map_or("none".into(), |bound| format!("{bound}%"));
             writeln!(
                 text,
-                "| {name} | {} | {median:.1}% | {high:.1}% | {bias:+.1}% | {held_out:.1}% | {bound} |",
-                all.len()
+                "| {name} | {} | {median:.1}% | {ninetieth:.1}% | {bias:+.1}% | {held_out:.1}% | {bound} | {} |",
+                all.len(),
+                family.fitted_to()
             )?;
         }
         text.push('\n');
@@ -90,7 +92,7 @@ fn tables(outcomes: &[Outcome<'_>]) -> Result<(String, Vec<&'static str>)> {
         "Sparse products are on the right side of break-even with dense ones in {right} of {} cases.\n",
         ratios().count()
     )?;
-    failed.extend((right < ratios().count()).then_some("break-even"));
+    failed.extend((right < ratios().count()).then(|| "break-even".into()));
     Ok((text, failed))
 }
 
@@ -135,12 +137,25 @@ fn main() -> Result<()> {
             100.0 * pair.error()
         );
     }
-    let (mut text, failed) = tables(&outcomes)?;
-    text += "| With no bound | popsim | Published |\n|---|---|---|\n";
-    for (rows, _) in &workloads {
-        text.extend(rebuild::models::describe(&rows[0])?.map(|line| line + "\n"));
+    let shapes = Shapes { python: args.python, script: args.folder.join("../models/shapes.py") };
+    let whole = args.only.is_none().then(|| whole::tables(&args.folder, &shapes, args.quick)).transpose()?;
+    let (mut text, mut failed) = whole.unwrap_or_default();
+    text += "| Largest square product that fits | popsim | Published | Error |\n|---|---|---|---|\n";
+    for (rows, _) in workloads.iter().filter(|(rows, _)| rows[0].metric == "largest_size_that_fits") {
+        let (row, side) = (&rows[0], rebuild::largest_square(&rows[0])?);
+        let error = 100.0 * (side as f64 / row.value - 1.0);
+        writeln!(
+            text,
+            "| {} on `{}` | {side} | {} | {error:+.1}% |",
+            row.dtype(&["data_type"]),
+            row.chip,
+            row.value
+        )?;
     }
-    text += "\n| Rows | Not rebuilt, because |\n|---|---|\n";
+    let (of_kernels, failed_kernels) = tables(&outcomes)?;
+    text += &format!("\n{of_kernels}");
+    failed.extend(failed_kernels);
+    text += "| Rows | Not rebuilt, because |\n|---|---|\n";
     reasons.iter().try_for_each(|(reason, count)| writeln!(text, "| {count} | {reason} |"))?;
     println!("\n{text}");
     if args.write {

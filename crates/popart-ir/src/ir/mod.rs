@@ -4,6 +4,7 @@ mod axes;
 mod backward;
 mod body;
 mod dot;
+mod io_tiles;
 mod op;
 mod order;
 mod output;
@@ -19,6 +20,7 @@ use std::sync::Arc;
 pub(crate) use axes::{Axes, Division, Linearity, Operand, Request, Split, Spread};
 pub use backward::GRADIENT_PREFIX;
 pub(crate) use backward::{Backward, Gradients};
+pub(crate) use io_tiles::{IoTiles, Outside};
 pub(crate) use op::{Op, Site, no_gradient};
 pub use output::AnchorKind;
 pub(crate) use output::{Output, Sink};
@@ -38,6 +40,13 @@ pub(crate) const PART_NUMBER: &str = "partNumber___";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct ValueId(u32);
+
+impl ValueId {
+    /// The name by which the host reaches a source on the device. The source's own need not be unique.
+    pub(crate) fn handle(self) -> String {
+        format!("{self:?}")
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeId(u32);
@@ -85,12 +94,23 @@ pub(crate) struct Value {
     pub shard: Option<Split>,
     /// How the host splits an input over the parts of a batch.
     pub part: Option<Split>,
-    /// For an optimizer's state, the weight beside which it lies.
+    /// For an optimizer's state, the weight or gradient beside which it lies.
     pub laid_out_like: Option<ValueId>,
+    /// For state of which each replica has only its slice, the shape that the slices make together.
+    pub sliced_from: Option<Vec<usize>>,
+    /// Whether it is a source that lives in Streaming Memory.
+    pub is_remote: bool,
     /// One entry for each use.
     consumers: Vec<NodeId>,
     /// Its positions among the outputs.
     outputs: Vec<usize>,
+}
+
+impl Value {
+    /// Whether the copies of the program begin with different parts of its origin.
+    pub(crate) fn is_shared_out(&self) -> bool {
+        self.shard.is_some() || self.sliced_from.is_some()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -200,6 +220,8 @@ impl Ir {
             shard: None,
             part: None,
             laid_out_like: None,
+            sliced_from: None,
+            is_remote: false,
             consumers: Vec::new(),
             outputs: Vec::new(),
         });

@@ -4,11 +4,11 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use poplar_sim::{Cx, Error, Graph, Result, Tensor};
+use poplar_sim::{Cx, Error, Graph, RemoteBuffer, Result, Tensor};
 use poplin::MatMulOptions;
 use popops::Expr;
 
-use super::{Axes, Backward, Division, Gradients, Ir, Linearity, Request, Type};
+use super::{Axes, Backward, Division, Gradients, IoTiles, Ir, Linearity, Request, Type};
 
 /// What an operation may know about its node while it is lowered.
 pub(crate) struct Site<'a> {
@@ -20,6 +20,10 @@ pub(crate) struct Site<'a> {
     pub ipus: &'a [Graph],
     /// That of the node's own IPU, outside any scope.
     pub home: &'a Graph,
+    /// The I/O tiles of that IPU, if it has any.
+    pub io: Option<&'a IoTiles>,
+    /// Where the first input is, if it lives in Streaming Memory.
+    pub remote: Option<RemoteBuffer>,
 }
 
 /// An operation. Its `Debug` form is how the IR prints it.

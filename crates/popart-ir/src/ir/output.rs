@@ -16,7 +16,7 @@ pub(crate) enum Sink {
     Total(ValueId),
     /// Autodiff starts from it.
     Loss,
-    /// It is a result of a body, or else nothing needs it but pruning is switched off.
+    /// It is a result of a body or of a store, or else nothing needs it but pruning is switched off.
     Keep,
 }
 

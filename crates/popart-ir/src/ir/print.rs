@@ -27,9 +27,11 @@ impl Ir {
         };
         let shard = self[value].shard.map(|split| format!(", {split}")).unwrap_or_default();
         let part = self[value].part.map(|split| format!(", {split} over parts")).unwrap_or_default();
+        let sliced = if self[value].sliced_from.is_some() { ", sliced over replicas" } else { "" };
+        let remote = if self[value].is_remote { ", remote" } else { "" };
         writeln!(
             f,
-            "%{number} = {source} : {}{part}{shard}  # {}",
+            "%{number} = {source} : {}{part}{shard}{sliced}{remote}  # {}",
             self[value].ty,
             self[value].name.escape_debug()
         )?;

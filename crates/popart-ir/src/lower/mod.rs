@@ -1,13 +1,15 @@
 //! Turns IR nodes into calls of the op libraries.
 
 mod evaluate;
+mod piles;
 
 pub(crate) use evaluate::{MAX_BOUND_ELEMENTS, can_evaluate, costly, evaluate};
-use poplar_sim::{Cx, Data, Graph, LinearMapping, Program, Tensor};
+use piles::Piles;
+use poplar_sim::{Cx, Data, Graph, Program, RemoteBuffer, Tensor};
 use poplin::MatMulOptions;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::ir::{Ir, NodeId, Origin, Site, ValueId};
+use crate::ir::{IoTiles, Ir, NodeId, Origin, Site, ValueId};
 use crate::{Error, Result};
 
 /// The consumer that lays a source out, and the views that lead to it.
@@ -26,15 +28,21 @@ pub(crate) struct Lowering<'a> {
     claimed: FxHashSet<(NodeId, usize)>,
     /// By ONNX node, the weight of the operation whose kind the profile shows.
     heaviest: FxHashMap<&'a str, u8>,
-    /// Where the next linear mapping begins, so that small tensors do not pile up on the first tiles.
-    next_tile: usize,
+    /// Those of each IPU, unless there are none.
+    io: &'a [IoTiles],
+    remote: FxHashMap<ValueId, RemoteBuffer>,
+    piles: Piles,
 }
 
 impl<'a> Lowering<'a> {
     /// A lowering in which every source is mapped linearly. With one graph in `ipus`, it serves for every IPU.
     pub(crate) fn new(ir: &'a Ir, ipus: &'a [Graph], matmul: MatMulOptions) -> Self {
-        let (tensors, claims, claimed, heaviest) = Default::default();
-        Self { ir, ipus, matmul, tensors, claims, claimed, heaviest, next_tile: 0 }
+        let (tensors, claims, claimed, heaviest, remote, piles) = Default::default();
+        Self { ir, ipus, matmul, tensors, claims, claimed, heaviest, io: &[], remote, piles }
+    }
+
+    pub(crate) fn with_io_tiles(self, io: &'a [IoTiles]) -> Self {
+        Self { io, ..self }
     }
 
     /// Lets each source that `is_free` be laid out by the consumer that cares most.
@@ -130,6 +138,8 @@ impl<'a> Lowering<'a> {
             matmul,
             ipus: self.ipus,
             home: self.graph(provenance.ipu),
+            io: self.io.get(provenance.ipu),
+            remote: inputs.first().and_then(|first| self.remote.get(first)).copied(),
         }
     }
 
@@ -144,27 +154,24 @@ impl<'a> Lowering<'a> {
             let created = created.map_err(|error| Error::from(error).within(ir[*node].place()))?;
             let unwind = |tensor, &view: &NodeId| ir[view].op.unwind(&ir[ir[view].inputs()[0]].ty, &tensor);
             views.iter().rev().try_fold(created, unwind)?
-        } else if let Some(values) = ir.constant(source) {
-            return self.map_linearly(graph, graph.add_constant(values.clone(), &value.name));
+        } else if let Some(values) = ir.constant(source).filter(|_| !value.is_remote) {
+            return Ok(self.piles.map(graph, graph.add_constant(values.clone(), &value.name))?);
         } else {
-            self.map_linearly(graph, graph.add_variable(value.ty.dtype, &value.ty.shape, &value.name)?)?
+            self.piles.map(graph, graph.add_variable(value.ty.dtype, &value.ty.shape, &value.name)?)?
         };
         if let Origin::Constant(values) | Origin::Weight(values) = &value.origin {
-            // Each shard has its own values, which the session writes when it loads the device.
-            let first = if value.shard.is_some() {
+            // Each copy of the program has its own values, which the session writes when it loads the device.
+            let first = if value.is_shared_out() {
                 Data::zeros(value.ty.dtype, &value.ty.shape)?
             } else {
                 values.clone()
             };
-            graph.set_initial_value(&tensor, first)?;
+            if value.is_remote {
+                self.remote.insert(source, graph.add_remote_buffer(&source.handle(), first)?);
+            } else {
+                graph.set_initial_value(&tensor, first)?;
+            }
         }
-        Ok(tensor)
-    }
-
-    fn map_linearly(&mut self, graph: &Graph, tensor: Tensor) -> Result<Tensor> {
-        let mapping = LinearMapping::default().offset(self.next_tile);
-        graph.map_tensor_linearly_with(&tensor, mapping)?;
-        self.next_tile += graph.linear_shares(tensor.dtype(), tensor.len(), mapping)?.len();
         Ok(tensor)
     }
 }

@@ -61,6 +61,38 @@ impl Op for AllGather {
     }
 }
 
+/// The member's equal slice of the input's elements, or of their sum over the group. The last is filled up with zeros.
+#[derive(Debug)]
+pub(crate) enum ReplicaSlice {
+    OwnSlice(ReplicaGroups),
+    ReduceScatter(ReplicaGroups),
+}
+
+impl Op for ReplicaSlice {
+    fn kind(&self) -> &'static str {
+        match self {
+            Self::OwnSlice(_) => "OwnSlice",
+            Self::ReduceScatter(_) => "ReduceScatter",
+        }
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        let (Self::OwnSlice(groups) | Self::ReduceScatter(groups)) = self;
+        Ok(vec![Type::new(inputs[0].dtype, &[inputs[0].len().div_ceil(groups.size())])])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![match *self {
+            Self::OwnSlice(groups) => popops::replicas::own_slice(cx, &inputs[0], groups),
+            Self::ReduceScatter(groups) => popops::replicas::reduce_scatter(cx, &inputs[0], groups),
+        }?])
+    }
+
+    fn is_foldable(&self) -> bool {
+        false
+    }
+}
+
 /// The replica's position in its group.
 #[derive(Debug)]
 pub(crate) struct Member(pub ReplicaGroups);
@@ -75,9 +107,7 @@ impl Op for Member {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, _: &[Tensor]) -> Result<Vec<Tensor>> {
-        let replica = cx.add_replica_index("replica")?;
-        let position = arg(0) / self.0.stride() as i64 % self.0.size() as i64;
-        Ok(vec![popops::map(cx, &position, &[&replica])?])
+        Ok(vec![popops::replicas::member(cx, self.0)?])
     }
 
     fn is_foldable(&self) -> bool {

@@ -39,7 +39,8 @@ impl Gather {
     }
 
     fn plan(&self, graph: &Graph, site: &Site<'_>) -> Result<GatherPlan> {
-        GatherPlan::new(graph, site.inputs[0].dtype, &site.inputs[0].shape, self.axis, site.inputs[1].len())
+        let (table, (_, proportion)) = (site.inputs[0], site.matmul.settings());
+        GatherPlan::within(graph, table.dtype, &table.shape, self.axis, site.inputs[1].len(), proportion)
     }
 
     /// Each axis of the table but that of the lookup, and its position in the result.
@@ -138,8 +139,10 @@ impl Op for GatherGrad {
         Ok(vec![Type::new(inputs[0].dtype, &self.shape)])
     }
 
-    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let plan = GatherPlan::new(cx, inputs[0].dtype(), &self.shape, self.axis, inputs[1].len())?;
+    fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (_, proportion) = site.matmul.settings();
+        let plan =
+            GatherPlan::within(cx, inputs[0].dtype(), &self.shape, self.axis, inputs[1].len(), proportion)?;
         Ok(vec![plan.scatter_sum(cx, &inputs[1], &inputs[0])?])
     }
 }

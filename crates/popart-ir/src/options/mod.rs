@@ -48,6 +48,9 @@ pub struct SessionOptions {
     pub(crate) accumulation: usize,
     pub(crate) pipeline: bool,
     pub(crate) recompute: bool,
+    pub(crate) streams_weights: bool,
+    pub(crate) streams_state: bool,
+    pub(crate) shards_state: bool,
     /// Whether a constant may be kept in a second layout, which saves cycles and costs memory.
     pub(crate) allows_spare_copies: bool,
     pub(crate) batch_size: Option<usize>,
@@ -73,6 +76,9 @@ impl Default for SessionOptions {
             accumulation: 1,
             pipeline: false,
             recompute: false,
+            streams_weights: false,
+            streams_state: false,
+            shards_state: false,
             allows_spare_copies: true,
             batch_size: None,
             dims: BTreeMap::new(),
@@ -160,6 +166,24 @@ impl SessionOptions {
         Self { recompute, ..self }
     }
 
+    /// Keeps weights in Streaming Memory, and loads each for the node that needs it.
+    #[doc(alias = "weightTensorLocationSettings")]
+    pub fn stream_weights(self, streams_weights: bool) -> Self {
+        Self { streams_weights, ..self }
+    }
+
+    /// Keeps the optimizer's moments and master weights in Streaming Memory, and loads each for its update.
+    #[doc(alias = "optimizerStateTensorLocationSettings")]
+    pub fn stream_optimizer_state(self, streams_state: bool) -> Self {
+        Self { streams_state, ..self }
+    }
+
+    /// Has each replica keep and update only its slice of the optimizer's state. The new weights are then gathered.
+    #[doc(alias = "ReplicatedTensorSharding")]
+    pub fn shard_optimizer_state(self, shards_state: bool) -> Self {
+        Self { shards_state, ..self }
+    }
+
     /// The parts that a batch is cut into.
     pub(crate) fn parts(&self) -> usize {
         self.replicas.saturating_mul(self.accumulation)
@@ -225,6 +249,16 @@ impl SessionOptions {
         );
         if self.pipeline && self.accumulation == 1 {
             tracing::warn!("a pipeline of one micro-batch overlaps nothing; accumulate over several");
+        }
+        ensure!(
+            self.target.remote_capacity_bytes > 0 || !(self.streams_weights || self.streams_state),
+            format!("target `{}`", self.target.name),
+            "has no Streaming Memory, so nothing can be streamed"
+        );
+        if self.training.is_none() && (self.streams_state || self.shards_state) {
+            tracing::warn!("nothing is trained, so there is no optimizer state to stream or shard");
+        } else if self.shards_state && replicas == 1 {
+            tracing::warn!("the optimizer's state is sharded over replicas, and there is only one");
         }
         Ok(())
     }

@@ -36,6 +36,8 @@ pub enum Pass {
     Update,
     /// Inserts copies between IPUs, and a pipeline's stashes.
     Place,
+    /// Adds the loads and stores of what lives in Streaming Memory.
+    Stream,
 }
 
 impl Pass {
@@ -54,6 +56,7 @@ impl Pass {
         Self::Fuse,
         Self::Update,
         Self::Place,
+        Self::Stream,
     ];
 }
 

@@ -13,6 +13,7 @@ mod roots;
 mod shard;
 mod stage;
 mod stash;
+mod stream;
 mod update;
 
 use std::io::Write;
@@ -175,14 +176,20 @@ impl<'a> Job<'a> {
             (Pass::Fuse, _) => {
                 [Stage::Fuse, Stage::Memory].into_iter().try_for_each(|stage| patterns.apply(ir, stage))
             }
-            (Pass::Update, _) => update::complete_step(ir, options, self.weights),
+            (Pass::Update, _) => {
+                if options.streams_weights {
+                    stream::choose_weights(ir);
+                }
+                update::complete_step(ir, options, self.weights)
+            }
             (Pass::Place, _) => {
                 place::insert_copies(ir, options.pipeline)?;
-                if options.allows_spare_copies {
+                if options.allows_spare_copies && !options.streams_weights {
                     place::separate_layouts(ir)?;
                 }
                 if options.pipeline { stash::insert(ir, options.accumulation) } else { Ok(()) }
             }
+            (Pass::Stream, _) => stream::insert_transfers(ir),
             (Pass::Import | Pass::Cut | Pass::Parallel | Pass::Autodiff, _) => Ok(()),
         }
     }
@@ -194,7 +201,7 @@ impl Ir {
     /// `inputs`, one batch of them, may be partial or empty. They bind symbolic dimensions, and supply values that
     /// decide shapes.
     pub fn prepare(model: &Model, options: &SessionOptions, inputs: &[(&str, Array)]) -> Result<Self> {
-        Self::prepare_until(model, options, inputs, Pass::Place)
+        Self::prepare_until(model, options, inputs, Pass::Stream)
     }
 
     /// As [`prepare`](Self::prepare), but stops after the pass `last`.

@@ -7,9 +7,9 @@ use poplar_sim::DType;
 use rustc_hash::FxHashMap;
 
 use crate::ir::{Ir, Output, Phase, Provenance, Sink, Type, ValueId};
-use crate::ops::{AllReduce, Assign, Complete, Emit, Zeros};
+use crate::ops::{AllReduce, Assign, Complete, Emit, ReplicaSlice, Zeros};
 use crate::training::Weights;
-use crate::training::update::{self, Update};
+use crate::training::update::{self, Placing, Update};
 use crate::{Result, SessionOptions};
 
 pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Option<&Weights>) -> Result<()> {
@@ -31,18 +31,46 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
         let master = masters
             .map(|weights| weights.initializers()[&ir[weight].name].to_device(DType::F32))
             .transpose()?;
-        updates.push(Update { weight, gradient, ipu, master });
+        let is_sliced = is_sliced(ir[weight].ty.len(), master.is_some(), options);
+        let mut update = Update { weight, gradient, ipu, master, is_sliced };
+        if is_sliced {
+            let (name, slice) = (
+                format!("reduce-scatter {}", ir[weight].name),
+                ReplicaSlice::ReduceScatter(options.replica_groups()),
+            );
+            update.gradient = at(ir, &name, ipu, Phase::Update).add(slice, &[gradient])?;
+        }
+        updates.push(update);
     }
-    let mut sums: Vec<_> = updates.iter_mut().map(|update| &mut update.gradient).collect();
+    let mut sums: Vec<_> =
+        updates.iter_mut().filter(|update| !update.is_sliced).map(|update| &mut update.gradient).collect();
     sum_over_replicas(ir, "all-reduce", Phase::Update, &mut sums, options)?;
     if let Some(training) = &options.training {
-        for (weight, updated) in update::add(ir, &training.optimizer, &updates, options.shard_groups())? {
+        let placing = Placing {
+            shards: options.shard_groups(),
+            replicas: options.replica_groups(),
+            is_remote: options.streams_state,
+        };
+        for (weight, updated) in update::add(ir, &training.optimizer, &updates, placing)? {
             ir.add_output(Output::new(&ir[weight].name, updated, Sink::Update(weight)));
         }
     }
     find_totals(ir, &totals, options)?;
     ir.prune();
     Ok(())
+}
+
+/// Whether each replica updates only its slice of a weight of `len` elements.
+fn is_sliced(len: usize, has_master: bool, options: &SessionOptions) -> bool {
+    /// The code of a smaller weight's collectives would take more than its slices save.
+    const MIN_LEN: usize = 1024;
+    let Some(training) = options.training.as_ref().filter(|_| options.shards_state && options.replicas > 1)
+    else {
+        return false;
+    };
+    // Without an epsilon, the zeros that fill the last slice up would be divided by zero.
+    let is_safe = training.optimizer.epsilon > 0.0 || len.is_multiple_of(options.replicas);
+    len >= MIN_LEN && is_safe && (has_master || training.optimizer.moments() > 0)
 }
 
 fn at<'a>(ir: &'a mut Ir, name: &str, ipu: usize, phase: Phase) -> (&'a mut Ir, Provenance) {

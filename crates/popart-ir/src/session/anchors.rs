@@ -5,7 +5,7 @@ use popops::arg;
 
 use super::inputs::stack;
 use super::shares::combine;
-use crate::ir::{Output, Spread};
+use crate::ir::{IoTiles, Output, Outside, Spread};
 use crate::{AnchorKind, Result, SessionOptions};
 
 /// What anchors add before a run's first batch and after its last.
@@ -35,17 +35,18 @@ impl Anchors {
     pub(super) fn add(
         &mut self,
         graph: &Graph,
+        io: Option<&IoTiles>,
         name: &str,
         kind: AnchorKind,
         tensor: &Tensor,
         program: &mut Program,
     ) -> Result<()> {
-        let (stream, graph) =
-            (graph.add_output_stream(name, tensor.dtype(), tensor.shape())?, &graph.scoped("anchors"));
+        let stream = graph.add_output_stream(name, tensor.dtype(), tensor.shape())?;
         if self.sends_all || matches!(kind, AnchorKind::All | AnchorKind::EveryN(1)) {
-            program.push(Program::copy_to_host(tensor, stream));
-            return Ok(());
+            let send = |from: &Tensor| Program::copy_to_host(from, stream);
+            return Ok(IoTiles::send_out(io, &mut Cx::new(graph, program), Outside::Host, tensor, send)?);
         }
+        let graph = &graph.scoped("anchors");
         let (before, cx) = (&mut Cx::new(graph, &mut self.before), &mut Cx::new(graph, program));
         if let AnchorKind::EveryN(period) = kind {
             let count = graph.add_linear_variable(DType::U32, &[], "count")?;

@@ -1,13 +1,12 @@
-//! Compiles the one program that every replica and shard runs, and knows how the host reaches its state.
+//! Compiles the one program that every replica and shard runs.
 
 use indexmap::IndexMap;
-use poplar_sim::{CompileOptions, Data, Engine, Executable, Graph, Program, ensure};
+use poplar_sim::{CompileOptions, Data, Executable, Graph, Program, ensure};
 use rustc_hash::FxHashSet;
 
 use super::inputs;
 use super::program::{Feed, Phases};
-use super::shares::{combine, share};
-use crate::ir::{Origin, Sink, Spread, ValueId};
+use crate::ir::{IoTiles, Sink, ValueId};
 use crate::training::Weights;
 use crate::training::update::MASTER;
 use crate::{Array, Ir, Model, Result, SessionOptions};
@@ -18,13 +17,13 @@ pub(super) struct Compiled {
     pub feeds: Vec<Feed>,
     /// The weights and the optimizer's state on the device, with the values that hold each. A master copy comes first.
     pub state: IndexMap<String, Vec<ValueId>>,
-    /// The sources of which each shard starts with other values.
-    sharded: Vec<ValueId>,
+    /// The sources of which the copies of the program start with different parts.
+    pub shared_out: Vec<ValueId>,
     pub weights: Option<Weights>,
     /// Those of the model's inputs and then of any other labels, for a whole batch.
     pub shapes: Vec<Vec<usize>>,
-    copies: usize,
-    shards: usize,
+    pub copies: usize,
+    pub shards: usize,
 }
 
 impl Compiled {
@@ -62,27 +61,31 @@ impl Compiled {
             );
         }
         let graph = Graph::replicated(options.target.clone(), options.copies())?;
-        let ipus = (0..ipus).map(|ipu| graph.virtual_graph(ipu * tiles..(ipu + 1) * tiles));
+        let compute = options.target.compute_tiles();
+        let uses_remote = options.streams_weights || options.streams_state;
+        let io_tiles = |ipu: usize| {
+            Ok(IoTiles::new(graph.virtual_graph(ipu * tiles + compute..(ipu + 1) * tiles)?, uses_remote))
+        };
+        let io = (0..ipus).filter(|_| compute < tiles).map(io_tiles).collect::<Result<Vec<_>>>()?;
+        let ipus = (0..ipus).map(|ipu| graph.virtual_graph(ipu * tiles..ipu * tiles + compute));
         let ipus = ipus.collect::<Result<Vec<_>, _>>()?;
-        let mut phases = Phases::lower(&ir, options, &ipus)?;
+        let mut phases = Phases::lower(&ir, options, &ipus, &io)?;
         let step = phases.step(options);
         let Phases { mut lowering, anchors, feeds, .. } = phases;
 
         let mut state = IndexMap::<_, Vec<_>>::new();
-        let mut sharded = Vec::new();
+        let mut shared_out = Vec::new();
         for source in lowering.sources().filter(|&source| !ir.is_input(source)).collect::<Vec<_>>() {
-            let (name, tensor) = (&*ir[source].name, lowering.tensor(source)?);
+            let (value, tensor) = (&ir[source], lowering.tensor(source)?);
             if ir.is_weight(source) {
-                graph.create_host_read(&handle(source), &tensor)?;
-                state
-                    .entry(name.strip_prefix(MASTER).unwrap_or(name).to_owned())
-                    .or_default()
-                    .insert(0, source);
+                let name = value.name.strip_prefix(MASTER).unwrap_or(&value.name);
+                state.entry(name.to_owned()).or_default().insert(0, source);
             }
-            if ir.is_weight(source) || ir[source].shard.is_some() {
-                graph.create_host_write(&handle(source), &tensor)?;
+            if !value.is_remote && (ir.is_weight(source) || value.is_shared_out()) {
+                graph.create_host_read(&source.handle(), &tensor)?;
+                graph.create_host_write(&source.handle(), &tensor)?;
             }
-            sharded.extend(ir[source].shard.map(|_| source));
+            shared_out.extend(value.is_shared_out().then_some(source));
         }
         let is_updating = ir.outputs().iter().any(|output| matches!(output.sink, Sink::Update(_)));
         if options.training.is_some() && !is_updating && !state.is_empty() {
@@ -99,7 +102,7 @@ impl Compiled {
         let mut shapes = options.input_shapes(model, batch)?;
         shapes.extend(ir.added_labels.clone());
         let (copies, shards) = (options.copies(), options.tensor_parallel);
-        Ok(Self { ir, executable, feeds, state, sharded, weights, shapes, copies, shards })
+        Ok(Self { ir, executable, feeds, state, shared_out, weights, shapes, copies, shards })
     }
 
     /// Whether this program is right for a batch, whose model inputs have these `shapes`.
@@ -123,46 +126,9 @@ impl Compiled {
         self.shapes.starts_with(shapes) && labels_fit && self.ir.bound_inputs.iter().all(is_unchanged)
     }
 
-    /// Gives each shard its first values, which differ and so are not part of the one executable.
-    pub(super) fn load_shards(&self, engine: &mut Engine) -> Result<()> {
-        self.sharded.iter().try_for_each(|&source| match &self.ir[source].origin {
-            Origin::Constant(values) | Origin::Weight(values) => self.write_source(engine, source, values),
-            _ => Ok(()),
-        })
-    }
-
-    /// A part of the state, from the first replica.
-    pub(super) fn read(&self, engine: &Engine, name: &str) -> Result<Data> {
-        let source = self.state[name][0];
-        let Some(split) = self.ir[source].shard else { return Ok(engine.read(&handle(source))?) };
-        let shards = (0..self.shards).map(|shard| engine.read_replica(shard, &handle(source)));
-        combine(&shards.collect::<Result<Vec<_>, _>>()?, Spread::Split(split))
-    }
-
-    /// Sets a part of the state in every replica.
-    pub(super) fn write(&self, engine: &mut Engine, name: &str, values: &Data) -> Result<()> {
-        self.state[name].iter().try_for_each(|&source| self.write_source(engine, source, values))
-    }
-
-    fn write_source(&self, engine: &mut Engine, source: ValueId, values: &Data) -> Result<()> {
-        let values = Array::from(values.clone()).to_device(self.ir[source].ty.dtype)?;
-        for shard in 0..self.shards {
-            let own = share(&values, self.ir[source].shard, shard, self.shards)?;
-            for copy in (shard..self.copies).step_by(self.shards) {
-                engine.write_replica(copy, &handle(source), own.clone())?;
-            }
-        }
-        Ok(())
-    }
-
     /// The weights that a gradient reaches.
     pub(super) fn updated(&self) -> FxHashSet<&str> {
         let updates = self.ir.outputs().iter().filter(|output| matches!(output.sink, Sink::Update(_)));
         updates.map(|output| &*output.name).collect()
     }
-}
-
-/// The name by which the host reaches a source. Its own need not be unique.
-fn handle(source: ValueId) -> String {
-    format!("{source:?}")
 }

@@ -9,6 +9,7 @@ mod program;
 mod restore;
 mod shares;
 mod short_batch;
+mod state;
 mod training;
 
 use std::sync::Arc;
@@ -188,7 +189,7 @@ impl Session {
             let overflow = self.options.engine.chosen_half_overflow().unwrap_or(natural);
             let options = self.options.engine.half_overflow(overflow);
             let mut engine = Engine::with_options(compiled.executable.clone(), options)?;
-            compiled.load_shards(&mut engine)?;
+            compiled.load_shares(&mut engine)?;
             for (name, values) in self.parked.iter().filter(|(name, _)| compiled.state.contains_key(*name)) {
                 compiled.write(&mut engine, name, values)?;
             }

@@ -6,7 +6,7 @@ use poplar_sim::{Cx, Graph, Program, Stage};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::anchors::Anchors;
-use crate::ir::{Phase, Sink, ValueId};
+use crate::ir::{IoTiles, Outside, Phase, Sink, ValueId};
 use crate::lower::Lowering;
 use crate::{Ir, Result, SessionOptions};
 
@@ -19,6 +19,7 @@ pub(super) struct Feed {
 pub(super) struct Phases<'a> {
     ir: &'a Ir,
     ipus: &'a [Graph],
+    io: &'a [IoTiles],
     pub lowering: Lowering<'a>,
     pub anchors: Anchors,
     pub feeds: Vec<Feed>,
@@ -28,10 +29,16 @@ pub(super) struct Phases<'a> {
 }
 
 impl<'a> Phases<'a> {
-    pub(super) fn lower(ir: &'a Ir, options: &SessionOptions, ipus: &'a [Graph]) -> Result<Self> {
-        let lowering = Lowering::new(ir, ipus, options.matmul).with_planned(|_| true);
+    pub(super) fn lower(
+        ir: &'a Ir,
+        options: &SessionOptions,
+        ipus: &'a [Graph],
+        io: &'a [IoTiles],
+    ) -> Result<Self> {
+        let lowering = Lowering::new(ir, ipus, options.matmul).with_io_tiles(io).with_planned(|_| true);
         let (feeds, programs, sinks) = Default::default();
-        let mut phases = Self { ir, ipus, lowering, anchors: Anchors::new(options), feeds, programs, sinks };
+        let mut phases =
+            Self { ir, ipus, io, lowering, anchors: Anchors::new(options), feeds, programs, sinks };
         for (number, output) in ir.outputs().iter().enumerate() {
             phases.sinks.entry(output.value).or_default().push(number);
         }
@@ -54,10 +61,11 @@ impl<'a> Phases<'a> {
         let stream =
             if is_first_of_its_name { name.clone() } else { format!("{name} (stream {})", self.feeds.len()) };
         let handle = self.ipus[0].add_input_stream(&stream, tensor.dtype(), tensor.shape())?;
-        self.programs
-            .entry(self.ir.phase_of(input))
-            .or_default()
-            .push(Program::copy_from_host(handle, &tensor));
+        let program = self.programs.entry(self.ir.phase_of(input)).or_default();
+        let cx = &mut Cx::new(&self.ipus[0], program);
+        IoTiles::bring_in(self.io.get(self.ir.home(input)), cx, Outside::Host, &tensor, |to| {
+            Program::copy_from_host(handle, to)
+        })?;
         self.feeds.push(Feed { stream, input });
         Ok(())
     }
@@ -71,7 +79,8 @@ impl<'a> Phases<'a> {
             let program = self.programs.entry(ir.phase_of(value)).or_default();
             match output.sink {
                 Sink::Anchor(kind, _) => {
-                    self.anchors.add(graph, &Anchors::stream(number, &output.name), kind, &tensor, program)?
+                    let (name, io) = (Anchors::stream(number, &output.name), self.io.get(ir.home(value)));
+                    self.anchors.add(graph, io, &name, kind, &tensor, program)?
                 }
                 Sink::Assign(statistic) => {
                     let copy = Program::copy(&tensor, &self.lowering.tensor(statistic)?);

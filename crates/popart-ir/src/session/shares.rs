@@ -18,6 +18,25 @@ pub(super) fn share(values: &Data, split: Option<Split>, member: usize, members:
     Ok(Data::from_bytes(dtype, &shape, stretches.collect::<Vec<_>>().concat())?)
 }
 
+/// Cuts the elements into so many equal slices, and fills the last up with zeros.
+pub(super) fn slices(values: &Data, count: usize) -> Result<Vec<Data>> {
+    let (dtype, len) = (values.dtype(), values.len().div_ceil(count));
+    let mut bytes = values.to_bytes().to_vec();
+    bytes.resize(count * len * dtype.size(), 0);
+    bytes
+        .chunks(len * dtype.size())
+        .map(|slice| Ok(Data::from_bytes(dtype, &[len], slice.to_vec())?))
+        .collect()
+}
+
+/// Undoes [`slices`].
+pub(super) fn join_slices(slices: &[Data], shape: &[usize]) -> Result<Data> {
+    let dtype = slices[0].dtype();
+    let mut bytes = slices.iter().map(Data::to_bytes).collect::<Vec<_>>().concat();
+    bytes.truncate(shape.iter().product::<usize>() * dtype.size());
+    Ok(Data::from_bytes(dtype, shape, bytes)?)
+}
+
 /// One result from those of all members.
 pub(super) fn combine(items: &[Data], spread: Spread) -> Result<Data> {
     match spread {

@@ -8,7 +8,7 @@ use super::Optimizer;
 use super::optimizer::Method;
 use crate::Result;
 use crate::ir::{Ir, Origin, Phase, Provenance, Type, ValueId};
-use crate::ops::{AllReduce, Assign, Emit, LaidOutLike, Reduce, Sum};
+use crate::ops::{AllGather, AllReduce, Assign, Emit, LaidOutLike, Reduce, ReplicaSlice, Sum};
 
 pub(crate) const LEARNING_RATE: &str = "learningRate___";
 /// `1 - beta^steps` for each of Adam's moments, by which it is too small at first.
@@ -26,6 +26,18 @@ pub(crate) struct Update {
     pub ipu: usize,
     /// The first values of a master copy in f32, if the weight has too few digits for small updates.
     pub master: Option<Data>,
+    /// Whether the gradient is only this replica's slice. So is the state then.
+    pub is_sliced: bool,
+}
+
+/// Where the state lies.
+#[derive(Clone, Copy)]
+pub(crate) struct Placing {
+    /// The copies over which some weights are split, and those over which some updates are sliced.
+    pub shards: ReplicaGroups,
+    pub replicas: ReplicaGroups,
+    /// Whether it is in Streaming Memory.
+    pub is_remote: bool,
 }
 
 /// A number that every weight's update uses.
@@ -63,12 +75,12 @@ impl Args {
     }
 }
 
-/// Adds one step, and gives each weight with its new value. `shards` are those over which some weights are split.
+/// Adds one step, and gives each weight with its new value.
 pub(crate) fn add(
     ir: &mut Ir,
     optimizer: &Optimizer,
     updates: &[Update],
-    shards: ReplicaGroups,
+    placing: Placing,
 ) -> Result<Vec<(ValueId, ValueId)>> {
     let Some(first) = updates.first() else { return Ok(Vec::new()) };
     let provenance = Provenance {
@@ -77,7 +89,7 @@ pub(crate) fn add(
         phase: Phase::Update,
         ..Provenance::default()
     };
-    let mut step = Step { ir, optimizer, shards, provenance };
+    let mut step = Step { ir, optimizer, placing, provenance };
     let factors = step.factors(updates)?;
     updates.iter().map(|update| Ok((update.weight, step.update(update, &factors)?))).collect()
 }
@@ -85,7 +97,7 @@ pub(crate) fn add(
 struct Step<'a> {
     ir: &'a mut Ir,
     optimizer: &'a Optimizer,
-    shards: ReplicaGroups,
+    placing: Placing,
     provenance: Provenance,
 }
 
@@ -122,24 +134,34 @@ impl Step<'_> {
         self.sum(squares)
     }
 
-    /// Completes sums over a weight, if this is only a shard of it.
-    fn over_shards(&mut self, is_sharded: bool, sums: &[ValueId]) -> Result<Vec<ValueId>> {
-        if is_sharded { self.add_with_outputs(AllReduce(self.shards), sums) } else { Ok(sums.to_vec()) }
+    /// Whether this copy of the program has only a shard of the weight, and whether it updates only a slice of that.
+    fn division(&self, update: &Update) -> [bool; 2] {
+        [self.ir[update.weight].shard.is_some(), update.is_sliced]
+    }
+
+    /// Completes sums over a weight that has this [`division`](Self::division).
+    fn over_copies(&mut self, division: [bool; 2], sums: &[ValueId]) -> Result<Vec<ValueId>> {
+        let groups = [self.placing.shards, self.placing.replicas].into_iter().zip(division);
+        let mut divided = groups.filter(|&(_, is_divided)| is_divided);
+        divided.try_fold(sums.to_vec(), |sums, (groups, _)| self.add_with_outputs(AllReduce(groups), &sums))
     }
 
     fn scalar_state(&mut self, name: &str, first: f32) -> ValueId {
         self.ir.add_value(name, Type::new(DType::F32, &[]), Origin::Weight(Data::scalar(first)))
     }
 
-    /// State in f32 that lies beside `weight`. Without `first` values it begins at zero.
-    fn state_of(&mut self, weight: ValueId, prefix: &str, first: Option<Data>) -> Result<ValueId> {
-        let own = self.ir[weight].clone();
+    /// State in f32 that lies beside a weight, or beside the slice of its gradient. Without `first` values it begins at zero.
+    fn state_of(&mut self, update: &Update, prefix: &str, first: Option<Data>) -> Result<ValueId> {
+        let own = self.ir[update.weight].clone();
         let Origin::Weight(all_shards) = &own.origin else { unreachable!("only a weight is updated") };
         let first = first.map_or_else(|| Data::zeros(DType::F32, all_shards.shape()), Ok)?;
-        let ty = Type::new(DType::F32, &own.ty.shape);
+        let like = if update.is_sliced { update.gradient } else { update.weight };
+        let ty = Type::new(DType::F32, &self.shape(like));
         let state = self.ir.add_value(&format!("{prefix}{}", own.name), ty, Origin::Weight(first));
         self.ir[state].shard = own.shard;
-        self.ir[state].laid_out_like = Some(weight);
+        self.ir[state].laid_out_like = Some(like);
+        self.ir[state].sliced_from = update.is_sliced.then_some(own.ty.shape);
+        self.ir[state].is_remote = self.placing.is_remote;
         Ok(state)
     }
 
@@ -174,19 +196,16 @@ impl Step<'_> {
         let home = self.provenance.ipu;
         let mut groups = IndexMap::<_, Vec<_>>::new();
         for update in updates {
-            groups
-                .entry((update.ipu, self.ir[update.weight].shard.is_some()))
-                .or_default()
-                .push(update.gradient);
+            groups.entry((update.ipu, self.division(update))).or_default().push(update.gradient);
         }
         let mut sums = Vec::new();
-        for ((ipu, is_sharded), gradients) in groups {
+        for ((ipu, division), gradients) in groups {
             self.provenance.ipu = ipu;
             let each = gradients.into_iter().map(|gradient| self.sum_of_squares(gradient, scale));
             let each = each.collect::<Result<Vec<_>>>()?;
             let list = self.stacked(&each, 0)?;
             let sum = self.sum(list)?;
-            sums.extend(self.over_shards(is_sharded, &[sum])?);
+            sums.extend(self.over_copies(division, &[sum])?);
         }
         self.provenance.ipu = home;
         self.add(Sum, &sums)
@@ -195,12 +214,26 @@ impl Step<'_> {
     fn update(&mut self, update: &Update, factors: &Factors) -> Result<ValueId> {
         self.provenance.name = format!("update {}", self.ir[update.weight].name);
         self.provenance.ipu = update.ipu;
-        if update.master.is_none() {
-            return self.step(update, update.weight, factors);
+        let Update { weight, is_sliced, .. } = *update;
+        let stepped = match &update.master {
+            Some(first) => self.state_of(update, MASTER, Some(first.clone()))?,
+            None if is_sliced => self.add(ReplicaSlice::OwnSlice(self.placing.replicas), &[weight])?,
+            None => return self.step(update, weight, factors),
+        };
+        let mut updated = self.step(update, stepped, factors)?;
+        if is_sliced {
+            updated = self.gathered(updated, &self.ty(weight))?;
         }
-        let master = self.state_of(update.weight, MASTER, update.master.clone())?;
-        let updated = self.step(update, master, factors)?;
-        self.assign(update.weight, |_, args| args.value(updated))
+        self.assign(weight, |_, args| args.value(updated))
+    }
+
+    /// A value of the type `whole`, from the slice that each replica has.
+    fn gathered(&mut self, slice: ValueId, whole: &Type) -> Result<ValueId> {
+        let slice = self.cast(slice, whole.dtype)?;
+        let slices = self.add(AllGather(self.placing.replicas), &[slice])?;
+        let padded = self.reshaped(slices, &[self.ty(slices).len()])?;
+        let flat = self.sliced(padded, 0, 0..whole.len())?;
+        self.reshaped(flat, &whole.shape)
     }
 
     fn step(&mut self, update: &Update, weight: ValueId, factors: &Factors) -> Result<ValueId> {
@@ -208,8 +241,7 @@ impl Step<'_> {
         let [decay, momentum, dampening, epsilon] =
             [optimizer.weight_decay, optimizer.momentum, optimizer.dampening, optimizer.epsilon]
                 .map(f64::from);
-        let moments =
-            MOMENTS[..optimizer.moments()].iter().map(|prefix| self.state_of(update.weight, prefix, None));
+        let moments = MOMENTS[..optimizer.moments()].iter().map(|prefix| self.state_of(update, prefix, None));
         let mut moments = moments.collect::<Result<Vec<_>>>()?;
 
         // A gradient that is read more than once is first brought to the weight's tiles.
@@ -254,7 +286,7 @@ impl Step<'_> {
 
         let step = self.compute(direction)?;
         let own = [self.sum_of_squares(weight, 1.0)?, self.sum_of_squares(step, 1.0)?];
-        let squares = self.over_shards(self.ir[weight].shard.is_some(), &own)?;
+        let squares = self.over_copies(self.division(update), &own)?;
         let rate = self.compute(|args| {
             let [weight_norm, step_norm] = [0, 1].map(|of| args.value(squares[of]).sqrt());
             let ratio = weight_norm.clone().min(f64::from(optimizer.max_weight_norm)) / step_norm.clone();

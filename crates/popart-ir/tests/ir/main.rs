@@ -21,6 +21,7 @@ mod scaling;
 mod session;
 mod snapshots;
 mod softmax_grad_direct;
+mod streaming;
 mod tensor_parallel;
 mod training;
 

@@ -33,7 +33,8 @@ fn each_pass_leaves_the_ir_that_was_reviewed() {
         .tensor_parallel(2)
         .accumulate(4)
         .pipeline(true)
-        .recompute(true);
+        .recompute(true)
+        .stream_optimizer_state(true);
     let mut before = String::new();
     for &pass in Pass::ALL {
         let text = Ir::prepare_until(&model(), &options, &[], pass).unwrap().to_string();

@@ -5,19 +5,16 @@ use std::collections::BTreeMap;
 use std::ops::{Range, RangeInclusive};
 
 use rayon::prelude::*;
-use rustc_hash::FxHashMap;
 
 use super::fullest::{largest, peak};
 use super::liveness::{Lifetime, Liveness};
-use super::pack::{Packing, Request, pack};
+use super::pack::{Beyond, Request};
 use super::placement::ALIGNMENT;
+use super::regions::{Demands, TileLayout};
 use super::schedule::Schedule;
 use super::tensors::Listing;
-use crate::graph::Variables;
+use crate::graph::{Host, Variables};
 use crate::{Memory, Target, TileMemory};
-
-/// The call of one step in a tile's control program (inferred: a branch and a pointer).
-const CALL_BYTES: u64 = 8;
 
 /// Tiles are laid out this many at a time, so that the host never lists all that a large machine holds.
 const TILES_AT_ONCE: u32 = 32;
@@ -39,13 +36,8 @@ pub(super) struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    fn on(self, tiles: Range<u32>) -> Vec<(Vec<Owner>, Vec<Request<'a>>)> {
-        let mut wanted: Vec<(Vec<_>, Vec<_>)> = vec![Default::default(); tiles.len()];
-        let mut want = |tile: u32, owner, bytes, lifetime| {
-            let (owners, requests) = &mut wanted[(tile - tiles.start) as usize];
-            owners.push(owner);
-            requests.push(Request { bytes, lifetime });
-        };
+    fn on(self, tiles: Range<u32>, demands: &Demands) -> Vec<(Vec<Owner>, Vec<Request<'a>>)> {
+        let mut wanted: Vec<(Vec<Owner>, Vec<_>)> = vec![Default::default(); tiles.len()];
         for (number, variable) in self.variables.list.iter().enumerate() {
             let shares = &variable.layout().shares;
             let first = shares.partition_point(|share| share.tile < tiles.start);
@@ -54,22 +46,27 @@ impl<'a> Contents<'a> {
             {
                 let lifetime = self.liveness.of_share(number, position);
                 if matches!(lifetime, Lifetime::Always) || !lifetime.spans().is_empty() {
-                    want(share.tile, Owner::Variable(number as u32), variable.bytes(share.len), lifetime);
+                    let (owners, requests) = &mut wanted[(share.tile - tiles.start) as usize];
+                    let is_first = demands.is_interleaved[number];
+                    owners.push(Owner::Variable(number as u32));
+                    requests.push(Request { is_first, ..Request::new(variable.bytes(share.len), lifetime) });
                 }
             }
         }
         for (number, step) in self.schedule.steps.iter().enumerate() {
-            let buffers = &step.plan.placement.buffer_bytes;
+            let buffers = &step.buffers;
             let first = buffers.partition_point(|&(tile, _)| step.tile(tile) < tiles.start);
             for &(tile, bytes) in
                 buffers[first..].iter().take_while(|&&(tile, _)| step.tile(tile) < tiles.end)
             {
-                want(
-                    step.tile(tile),
-                    Owner::Buffers { step: number as u32 },
-                    bytes,
-                    &self.liveness.buffers[number],
-                );
+                let (owners, requests) = &mut wanted[(step.tile(tile) - tiles.start) as usize];
+                let beyond = demands.kept_apart[number].and_then(|variable| {
+                    let other = owners.binary_search(&Owner::Variable(variable)).ok()?;
+                    let bytes = *step.plan.placement.apart_bytes.get(&tile)?;
+                    Some(Beyond { other, grain: self.target.element_pair_bytes(), bytes })
+                });
+                owners.push(Owner::Buffers { step: number as u32 });
+                requests.push(Request { beyond, ..Request::new(bytes, &self.liveness.buffers[number]) });
             }
         }
         wanted
@@ -78,20 +75,22 @@ impl<'a> Contents<'a> {
     /// Packs each tile, and keeps only what `summarise` makes of that.
     fn lay_out<T: Send>(
         self,
-        summarise: impl Fn(u32, Vec<Owner>, &[Request<'_>], &Packing) -> T + Sync,
+        demands: &Demands,
+        summarise: impl Fn(u32, Vec<Owner>, &[Request<'_>], &TileLayout) -> T + Sync,
     ) -> Vec<T> {
         let count = self.target.tiles() as u32;
         let lay_out = |first: u32| {
-            let (mut last, mut summaries) = ((Vec::new(), pack(&[], ALIGNMENT)), Vec::new());
+            let (mut last, mut summaries) = ((Vec::new(), TileLayout::new(&[])), Vec::new());
             for ((owners, requests), tile) in
-                self.on(first..count.min(first + TILES_AT_ONCE)).into_iter().zip(first..)
+                self.on(first..count.min(first + TILES_AT_ONCE), demands).into_iter().zip(first..)
             {
                 let is_alike = |(a, b): (&Request<'_>, &Request<'_>)| {
-                    a.bytes == b.bytes && std::ptr::eq(a.lifetime, b.lifetime)
+                    (a.bytes, a.is_first, a.beyond) == (b.bytes, b.is_first, b.beyond)
+                        && std::ptr::eq(a.lifetime, b.lifetime)
                 };
                 if requests.len() != last.0.len() || !requests.iter().zip(&last.0).all(is_alike) {
-                    let packing = pack(&requests, ALIGNMENT);
-                    last = (requests, packing);
+                    let layout = TileLayout::new(&requests);
+                    last = (requests, layout);
                 }
                 summaries.push(summarise(tile, owners, &last.0, &last.1));
             }
@@ -109,10 +108,11 @@ pub(crate) struct Allocation {
 }
 
 impl Allocation {
-    pub(super) fn new(contents: Contents<'_>) -> Self {
+    /// `code` is what each tile needs besides data.
+    pub(super) fn new(contents: Contents<'_>, code: Vec<TileMemory>, host: &Host) -> Self {
         let Contents { target, variables, schedule, .. } = contents;
-        let stages = stage_times(schedule);
-        let ends = contents.lay_out(|tile, _, requests, packing| {
+        let (stages, demands) = (stage_times(schedule), Demands::new(variables, schedule));
+        let tiles = contents.lay_out(&demands, |tile, _, requests, layout @ TileLayout { packing, .. }| {
             let end_during = |times: &[RangeInclusive<u32>]| {
                 let meets = |span: &RangeInclusive<u32>| {
                     times.iter().any(|own| own.start() <= span.end() && span.start() <= own.end())
@@ -124,37 +124,47 @@ impl Allocation {
                 live.map(|(request, offset)| offset.saturating_add(request.bytes))
                     .fold(packing.always_live, u64::max)
             };
+            let mut need = code[tile as usize];
+            let start = data_start(&need);
+            need.code = need.code.saturating_add(start - fixed_bytes(&need));
+            let need = layout.add_to(need, start, target);
             let own = stages.range((target.ipu_of(tile), 0)..(target.ipu_of(tile) + 1, 0));
-            (
-                packing.always_live,
-                packing.end,
-                own.map(|(&stage, times)| (stage, end_during(times))).collect::<Vec<_>>(),
-            )
+            let by_stage = own.map(|(&stage, times)| {
+                (stage, start.saturating_add(end_during(times)).min(need.parts.total))
+            });
+            (need, by_stage.collect::<Vec<_>>())
         });
-        let (mut needs, mut stage_bytes, mut tiles_used) =
-            (code_and_state(target, schedule), BTreeMap::<_, u64>::new(), 0);
-        for (need, (always_live, end, by_stage)) in needs.iter_mut().zip(ends) {
-            tiles_used += usize::from(need.vertex_state > 0 || end > 0);
-            need.code = need.code.saturating_add(data_start(need) - fixed_bytes(need));
-            (need.always_live, need.temporaries) = (always_live, end - always_live);
-            need.total = data_start(need).saturating_add(end);
-            for (stage, end) in by_stage {
-                let most = stage_bytes.entry(stage).or_default();
-                *most = data_start(need).saturating_add(end).max(*most);
-            }
+        let (tiles, by_stage): (Vec<_>, Vec<_>) = tiles.into_iter().unzip();
+        let needs: Vec<_> = tiles.iter().map(|tile| tile.parts).collect();
+        let mut stage_bytes = BTreeMap::<_, u64>::new();
+        for (stage, bytes) in by_stage.into_iter().flatten() {
+            let most = stage_bytes.entry(stage).or_default();
+            *most = bytes.max(*most);
         }
+        let tiles_used =
+            needs.iter().filter(|need| need.vertex_state > 0 || need.total > data_start(need)).count();
+        let mut remote_bytes = vec![0_u64; target.ipus];
+        host.remote
+            .values()
+            .for_each(|info| remote_bytes[info.ipu] = remote_bytes[info.ipu].saturating_add(info.bytes()));
         let fullest_tile = (0..needs.len()).min_by_key(|&tile| Reverse(needs[tile].total)).unwrap_or(0);
-        let (owners, requests) = contents.on(fullest_tile as u32..fullest_tile as u32 + 1).remove(0);
+        let (owners, requests) =
+            contents.on(fullest_tile as u32..fullest_tile as u32 + 1, &demands).remove(0);
         let (peak_step, items) = peak(&owners, &requests, variables, schedule);
         let Listing { tensors, spreads } = Listing::new(contents);
         let memory = Memory {
             tile_bytes: target.tile_bytes,
             max_tile_bytes: needs[fullest_tile].total,
             total_bytes: needs.iter().map(|need| need.total).fold(0, u64::saturating_add),
+            max_tile_span: tiles.iter().map(|tile| tile.span).max().unwrap_or(0),
+            remote_bytes: remote_bytes.iter().copied().fold(0, u64::saturating_add),
+            max_ipu_remote_bytes: remote_bytes.into_iter().max().unwrap_or(0),
             fullest_tile,
             peak_step,
             largest: largest(items, &needs[fullest_tile]),
             tiles: needs,
+            tile_used: tiles.iter().map(|tile| tile.used).collect(),
+            tile_spans: tiles.iter().map(|tile| tile.span).collect(),
             tensors,
             spreads: spreads.into_iter().collect(),
             moments: Vec::new(),
@@ -163,15 +173,29 @@ impl Allocation {
     }
 }
 
-/// Where everything is on each tile. Only the strict executor needs to know.
-pub(crate) struct Addresses(Vec<(Vec<Owner>, Vec<u64>)>);
+/// Where everything is on each tile. Only the strict executor needs to know, and it keeps a tile in the order of the
+/// [offsets](super::regions), without the free memory between.
+pub(crate) struct Addresses(Vec<TileAddresses>);
+
+struct TileAddresses {
+    owners: Vec<Owner>,
+    starts: Vec<u64>,
+    end: u64,
+}
 
 impl Addresses {
     pub(super) fn new(contents: Contents<'_>, memory: &Memory) -> Self {
-        Self(contents.lay_out(|tile, owners, _, packing| {
+        let demands = Demands::new(contents.variables, contents.schedule);
+        Self(contents.lay_out(&demands, |tile, owners, _, TileLayout { packing, .. }| {
             let start = data_start(&memory.tiles[tile as usize]);
-            (owners, packing.offsets.iter().map(|offset| offset.saturating_add(start)).collect())
+            let starts = packing.offsets.iter().map(|offset| offset.saturating_add(start)).collect();
+            TileAddresses { owners, starts, end: packing.end.saturating_add(start) }
         }))
+    }
+
+    /// Where the contents of each tile end.
+    pub(crate) fn ends(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().map(|tile| tile.end)
     }
 
     /// The address of a variable's share, unless nothing ever touches it.
@@ -184,8 +208,8 @@ impl Addresses {
     }
 
     fn of(&self, tile: u32, owner: Owner) -> Option<usize> {
-        let (owners, addresses) = &self.0[tile as usize];
-        owners.binary_search(&owner).ok().map(|position| addresses[position] as usize)
+        let TileAddresses { owners, starts, .. } = &self.0[tile as usize];
+        owners.binary_search(&owner).ok().map(|position| starts[position] as usize)
     }
 }
 
@@ -196,7 +220,7 @@ fn stage_times(schedule: &Schedule) -> BTreeMap<(usize, usize), Vec<RangeInclusi
         (0..).zip(&schedule.timeline).filter_map(|(time, step)| Some((time, &schedule.steps[(*step)?])))
     {
         let Some(stage) = step.stage else { continue };
-        for &ipu in step.phases().into_iter().flat_map(|phase| phase.cycles.keys()) {
+        for ipu in step.ipus() {
             let times = all.entry((ipu, stage)).or_default();
             let start = times.pop_if(|last| last.end() + 1 >= time).map_or(time, |last| *last.start());
             times.push(start..=time);
@@ -212,33 +236,4 @@ fn fixed_bytes(need: &TileMemory) -> u64 {
 /// Data follows the code, state and stacks.
 fn data_start(need: &TileMemory) -> u64 {
     fixed_bytes(need).checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX)
-}
-
-/// What each tile needs besides data. Steps with the same plan and tiles share its code and state, and pay only for the call.
-fn code_and_state(target: &Target, schedule: &Schedule) -> Vec<TileMemory> {
-    let floor =
-        TileMemory { stack: target.stack_bytes, code: target.control_code_bytes, ..TileMemory::default() };
-    let mut needs = vec![floor; target.tiles()];
-    let mut by_plan = BTreeMap::new();
-    for step in &schedule.steps {
-        by_plan.entry((step.plan.number, step.origin)).or_insert((step, 0)).1 += 1;
-    }
-    let mut loaded: FxHashMap<&str, Vec<bool>> = FxHashMap::default();
-    for (step, calls) in by_plan.into_values() {
-        for (&tile, resident) in &step.plan.traffic.resident {
-            let need = &mut needs[step.tile(tile) as usize];
-            need.code += calls * CALL_BYTES;
-            need.exchange_code = need.exchange_code.saturating_add(resident.exchange_code);
-            need.vertex_state += resident.vertex_state;
-        }
-        for group in step.action.groups() {
-            let is_loaded = loaded.entry(&group.name).or_insert_with(|| vec![false; target.tiles()]);
-            for tile in group.table.tiles.iter().map(|&tile| tile as usize) {
-                if !std::mem::replace(&mut is_loaded[tile], true) {
-                    needs[tile].code = needs[tile].code.saturating_add(group.code_bytes);
-                }
-            }
-        }
-    }
-    needs
 }

@@ -3,22 +3,23 @@
 //! A time is the cycles, by kind, of the longest chain of work that leads up to it. An IPU that waits for another takes
 //! over that one's chain, so the latest time of all is the run's critical path.
 
+use super::Compiled;
 use super::cost::Phase;
 use super::meetings::Meeting;
 use crate::Cycles;
 
-/// The time on each IPU of the whole target. `None` is infinitely early, and only occurs while a loop is summarised.
+/// The time on each [lane](Meeting) of the whole target. `None` is infinitely early, and only occurs while a loop is summarised.
 #[derive(Clone)]
 pub(crate) struct Clocks(Vec<Option<Cycles>>);
 
 /// Ties are broken in a way that adding to both sides keeps, so a summarised loop chooses as a real run does.
 fn latest(times: impl Iterator<Item = Cycles>) -> Option<Cycles> {
-    times.max_by_key(|time| (time.total, time.compute, time.exchange, time.link))
+    times.max_by_key(|time| (time.total, time.compute, time.exchange, time.link, time.remote))
 }
 
 impl Clocks {
-    pub(super) fn new(ipus: usize) -> Self {
-        Self(vec![Some(Cycles::default()); ipus])
+    pub(super) fn new(lanes: usize) -> Self {
+        Self(vec![Some(Cycles::default()); lanes])
     }
 
     pub(super) fn of(&self, ipu: usize) -> Cycles {
@@ -36,10 +37,10 @@ impl Clocks {
     }
 
     pub(super) fn meet(&mut self, meeting: &Meeting) {
-        let start = latest(meeting.ipus.iter().filter_map(|&ipu| self.0[ipu]));
-        for &ipu in &meeting.ipus {
-            self.0[ipu] = start;
-            self.work(ipu, Cycles::on_links(meeting.link_cycles));
+        let start = latest(meeting.lanes.iter().filter_map(|&lane| self.0[lane]));
+        for &lane in &meeting.lanes {
+            self.0[lane] = start;
+            self.work(lane, meeting.cycles);
         }
     }
 
@@ -98,12 +99,12 @@ impl<'a> Course<'a> {
     }
 
     /// Advances several sets of clocks along this course.
-    pub(super) fn advance(&self, sets: &mut [Clocks], replica_ipus: usize) {
+    pub(super) fn advance(&self, sets: &mut [Clocks], compiled: &Compiled) {
         for leg in &self.0 {
             match leg {
                 Leg::Work(work) => {
                     for clocks in &mut *sets {
-                        for first in (0..clocks.0.len()).step_by(replica_ipus) {
+                        for first in (0..compiled.all_ipus()).step_by(compiled.target.ipus) {
                             (first..).zip(work).for_each(|(ipu, &cycles)| clocks.work(ipu, cycles));
                         }
                     }
@@ -113,24 +114,24 @@ impl<'a> Course<'a> {
                         meetings.iter().for_each(|meeting| clocks.meet(meeting));
                     }
                 }
-                Leg::Repeat(count, body) => body.repeat(*count, sets, replica_ipus),
+                Leg::Repeat(count, body) => body.repeat(*count, sets, compiled),
             }
         }
     }
 
     /// Waiting and working are `max` and `+`, so a loop body is a matrix in max-plus algebra. Squaring it times any
     /// number of iterations exactly.
-    fn repeat(&self, count: u64, sets: &mut [Clocks], replica_ipus: usize) {
+    fn repeat(&self, count: u64, sets: &mut [Clocks], compiled: &Compiled) {
         let ipus = sets[0].0.len();
         let is_innermost = !self.0.iter().any(|leg| matches!(leg, Leg::Repeat(..)));
         // The loop of a ring is cheaper to go through than to square.
         if count == 0 || (is_innermost && count <= ipus as u64) {
-            return (0..count).for_each(|_| self.advance(sets, replica_ipus));
+            return (0..count).for_each(|_| self.advance(sets, compiled));
         }
         let starting_on =
             |own: usize| Clocks((0..ipus).map(|ipu| (ipu == own).then(Cycles::default)).collect());
         let mut matrix: Vec<_> = (0..ipus).map(starting_on).collect();
-        self.advance(&mut matrix, replica_ipus);
+        self.advance(&mut matrix, compiled);
         for bit in 0..=count.ilog2() {
             if bit > 0 {
                 matrix = matrix.iter().map(|row| row.times(&matrix)).collect();

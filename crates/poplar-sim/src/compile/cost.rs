@@ -10,31 +10,26 @@ use crate::{Cycles, DType, Target, VertexSizes};
 #[derive(Clone, Default)]
 pub(crate) struct Phase {
     pub meetings: Vec<Meeting>,
-    /// What the IPUs of a replica then do on their own. All that meet are among them.
+    /// What the IPUs of a replica then do on their own. All whose compute tiles meet are among them.
     pub cycles: BTreeMap<usize, Cycles>,
 }
 
 impl Phase {
     /// The meetings that take place if only these replicas, which are in order, run the step.
-    pub(super) fn meetings_of(
-        &self,
-        replicas: &[usize],
-        replica_ipus: usize,
-    ) -> impl Iterator<Item = &Meeting> {
-        self.meetings
-            .iter()
-            .filter(move |meeting| replicas.binary_search(&(meeting.ipus[0] / replica_ipus)).is_ok())
+    pub(super) fn meetings_of(&self, replicas: &[usize]) -> impl Iterator<Item = &Meeting> {
+        self.meetings.iter().filter(move |meeting| replicas.binary_search(&meeting.replica).is_ok())
     }
 
     /// About how long it takes IPUs that begin it together.
     pub(super) fn length(&self) -> u64 {
-        let on_links = self.meetings.iter().map(|meeting| meeting.link_cycles).max().unwrap_or(0);
+        let on_links = self.meetings.iter().map(|meeting| meeting.cycles.total).max().unwrap_or(0);
         let on_chip = self.cycles.values().map(|cycles| cycles.total).max().unwrap_or(0);
         on_links.saturating_add(on_chip)
     }
 }
 
 /// The cost of a step's vertices.
+#[derive(Default)]
 pub(crate) struct Work {
     pub phase: Phase,
     /// Cycles over all tiles, which tells the host how much there is to do.
@@ -43,12 +38,13 @@ pub(crate) struct Work {
     pub half_flops: u64,
     pub vertices: usize,
     pub tiles: usize,
+    /// The tile of each vertex that needs scratch memory, and how much.
+    pub scratch: Vec<(u32, u64)>,
 }
 
 /// Adds up the estimates of a step's vertices, and `added` cycles by tile. An IPU takes as long as its slowest tile.
 pub(crate) fn compute_cycles(target: &Target, action: &Action, added: &[(u32, u64)]) -> Work {
-    let mut work =
-        Work { phase: Phase::default(), summed_cycles: 0, flops: 0, half_flops: 0, vertices: 0, tiles: 0 };
+    let mut work = Work::default();
     let mut by_vertex = added.to_vec();
     for group in action.groups() {
         let table = &group.table;
@@ -61,6 +57,7 @@ pub(crate) fn compute_cycles(target: &Target, action: &Action, added: &[(u32, u6
                 VertexSizes { target, bounds: group.bounds(row), lens: &lens, repeats: group.repeats(row) };
             let cost = group.code.estimate(row, &sizes);
             by_vertex.push((tile, cost.cycles));
+            work.scratch.extend((cost.scratch_bytes > 0).then_some((tile, cost.scratch_bytes)));
             work.flops = work.flops.saturating_add(cost.flops);
             work.half_flops = work.half_flops.saturating_add(if is_half { cost.flops } else { 0 });
         }

@@ -5,20 +5,12 @@ use std::hash::BuildHasher;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
+use super::arrange::{DESCRIPTOR_BYTES, INSTRUCTION_BYTES, Runs, Side, WORD_BYTES, fits_in_code};
 use super::meetings::LinkLoads;
-use super::placement::Address;
-use super::traffic::{PlannedPhase, Resident, Traffic};
+use super::placement::{Address, Placed};
+use super::traffic::{PlannedPhase, Traffic};
 use super::transfers::Transfer;
 use crate::{Cycles, Target};
-
-/// The exchange moves whole words.
-const WORD_BYTES: u64 = 4;
-/// One send or receive instruction (inferred from recovered encodings).
-pub(super) const INSTRUCTION_BYTES: u64 = 4;
-/// One pointer or count in a vertex's state (stated: a binary element-wise vertex has 16 B).
-pub(super) const POINTER_BYTES: u64 = 4;
-/// A copy within a tile is described by a source, a destination and a size.
-const COPY_DESCRIPTOR_BYTES: u64 = 3 * POINTER_BYTES;
 
 /// One tile's part in a phase, in bytes unless named otherwise.
 #[derive(Default)]
@@ -32,11 +24,21 @@ struct Load {
     distance: u32,
     off_chip_sent: u64,
     off_chip_received: u64,
-    local: u64,
-    local_runs: u64,
-    echoed: u64,
-    echoed_runs: u64,
-    resident: Resident,
+    sending: Side,
+    receiving: Side,
+    /// How often it turns to another sender.
+    selections: u64,
+    /// What stays on the tile: runs of whole words, other runs, and repetitions of what has arrived.
+    local: Copies,
+    ragged: Copies,
+    echoed: Copies,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Copies {
+    count: u64,
+    bytes: u64,
+    runs: u64,
 }
 
 pub(super) struct PhaseBuilder<'a> {
@@ -54,12 +56,14 @@ pub(super) struct PhaseBuilder<'a> {
 /// The transfers that bring one operand to the same tiles of one IPU. What each receives is added up only once.
 pub(super) struct Multicast<'a> {
     ends: &'a [Address],
+    fills_buffers: bool,
     ipu: Option<usize>,
     /// The buses on which there is not just one receiver on each tile, as far as the second.
     unpaired: [Option<Bus>; 2],
     received: u64,
     received_in_pairs: u64,
-    exchange_code: u64,
+    receiving: Side,
+    selections: u64,
     distance: u32,
 }
 
@@ -75,23 +79,27 @@ fn bus_of(target: &Target, tile: u32) -> Bus {
 #[derive(Clone, Copy)]
 struct Size {
     bytes: u64,
+    /// The runs that are contiguous at both ends.
     messages: u64,
-    /// With each message rounded up to words.
+    /// In whole words.
     padded: u64,
     has_double_words: bool,
+    sent: Runs,
+    received: Runs,
 }
 
 impl Size {
     #[inline]
-    fn of(transfer: &Transfer<'_>) -> Self {
-        let (run, outer) = transfer.piece.split_runs();
-        let run_bytes = run as u64 * transfer.size as u64;
-        let messages = outer.iter().map(|each| each.count as u64).product();
+    fn of(&Transfer { from, to, piece, size, .. }: &Transfer<'_>) -> Self {
+        let (run, outer) = piece.split_runs();
+        let [sent, received] = Runs::of(from, to[0], piece, size);
         Self {
-            bytes: messages * run_bytes,
-            messages,
-            padded: messages * run_bytes.next_multiple_of(WORD_BYTES),
-            has_double_words: run_bytes.is_multiple_of(2 * WORD_BYTES),
+            bytes: sent.bytes,
+            messages: outer.iter().map(|each| each.count as u64).product(),
+            padded: sent.bytes.next_multiple_of(WORD_BYTES),
+            has_double_words: (run as u64 * size as u64).is_multiple_of(2 * WORD_BYTES),
+            sent,
+            received,
         }
     }
 }
@@ -102,18 +110,20 @@ impl<'a> PhaseBuilder<'a> {
         Self { target, loads, leaves_replica, links, sent, exchange_bytes: 0, link_bytes: 0 }
     }
 
-    /// Begins the transfers to `ends`, which are in order of tiles.
-    pub(super) fn multicast<'e>(&self, ends: &'e [Address]) -> Multicast<'e> {
+    /// Begins the transfers of an operand.
+    pub(super) fn multicast<'e>(&self, &Placed { ends, fills_buffers, .. }: &Placed<'e>) -> Multicast<'e> {
         let [first, last] =
             [ends.first(), ends.last()].map(|end| end.map(|end| self.target.ipu_of(end.tile)));
         let mut unpaired = unpaired_buses(self.target, ends);
         Multicast {
             ends,
+            fills_buffers,
             ipu: first.filter(|_| first == last && !self.leaves_replica),
             unpaired: [unpaired.next(), unpaired.next()],
             received: 0,
             received_in_pairs: 0,
-            exchange_code: 0,
+            receiving: Side::default(),
+            selections: 0,
             distance: 0,
         }
     }
@@ -134,7 +144,11 @@ impl<'a> PhaseBuilder<'a> {
             && multicast.unpaired.iter().flatten().all(|bus| *bus == own);
         multicast.received += size.padded;
         multicast.received_in_pairs += if is_wide { size.padded } else { 0 };
-        multicast.exchange_code += INSTRUCTION_BYTES * (1 + size.messages);
+        // The receivers' address moves on by itself, so whole runs that fill their buffers in order need no instruction for it.
+        if size.received.count > 1 || size.received.is_ragged || !multicast.fills_buffers {
+            multicast.receiving.add(size.received);
+        }
+        multicast.selections += 1;
         multicast.distance = multicast.distance.max(first.abs_diff(sender)).max(last.abs_diff(sender));
 
         // The sender is one more receiver of its own multicast, but that is no exchange between tiles.
@@ -156,7 +170,8 @@ impl<'a> PhaseBuilder<'a> {
             let load = self.loads.entry(end.tile).or_default();
             load.received += multicast.received;
             load.received_in_pairs += multicast.received_in_pairs;
-            load.resident.exchange_code += multicast.exchange_code;
+            load.receiving += multicast.receiving;
+            load.selections += multicast.selections;
             load.distance = load.distance.max(multicast.distance);
         }
     }
@@ -178,7 +193,7 @@ impl<'a> PhaseBuilder<'a> {
             return;
         }
         let (sender, source_ipu) = (self.loads.entry(from.tile).or_default(), self.target.ipu_of(from.tile));
-        sender.resident.exchange_code += INSTRUCTION_BYTES * messages;
+        sender.sending.add(size.sent);
         if ipu == source_ipu && !self.leaves_replica {
             sender.sent += padded;
             sender.sent_to_pairs += if is_wide { padded } else { 0 };
@@ -191,7 +206,7 @@ impl<'a> PhaseBuilder<'a> {
 
     pub(super) fn add(&mut self, transfer: Transfer<'_>) {
         let Transfer { from, to, is_echo, .. } = transfer;
-        let size @ Size { bytes, messages, padded, has_double_words } = Size::of(&transfer);
+        let size @ Size { bytes, messages, padded, has_double_words, sent, received } = Size::of(&transfer);
         let source_ipu = self.target.ipu_of(from.tile);
         // The sender's IPU, as the receivers number it.
         let own_ipu = (is_echo || !self.leaves_replica).then_some(source_ipu);
@@ -205,18 +220,23 @@ impl<'a> PhaseBuilder<'a> {
                 // The sender is one more receiver of its own multicast.
                 load.received += padded;
                 load.received_in_pairs += if is_wide { padded } else { 0 };
-                load.resident.exchange_code += INSTRUCTION_BYTES * (1 + messages);
+                load.receiving.add(received);
+                load.selections += 1;
                 continue;
             }
             if end.tile == from.tile && own_ipu.is_some() {
-                let (total, runs) = if is_echo {
-                    (&mut load.echoed, &mut load.echoed_runs)
+                let copies = if is_echo {
+                    &mut load.echoed
+                } else if sent.is_ragged || received.is_ragged {
+                    &mut load.ragged
                 } else {
-                    (&mut load.local, &mut load.local_runs)
+                    &mut load.local
                 };
-                *total += bytes;
-                *runs += messages;
-                load.resident.vertex_state += COPY_DESCRIPTOR_BYTES;
+                *copies = Copies {
+                    count: copies.count + 1,
+                    bytes: copies.bytes + bytes,
+                    runs: copies.runs + messages,
+                };
                 continue;
             }
             let ipu = self.target.ipu_of(end.tile);
@@ -226,8 +246,8 @@ impl<'a> PhaseBuilder<'a> {
                 load.received_in_pairs += if is_wide { padded } else { 0 };
                 load.distance = load.distance.max(end.tile.abs_diff(from.tile));
             }
-            // One instruction picks the sender, and one for each message says where it goes.
-            load.resident.exchange_code += INSTRUCTION_BYTES * (1 + messages);
+            load.receiving.add(received);
+            load.selections += 1;
             self.exchange_bytes = self.exchange_bytes.saturating_add(bytes);
             self.link_bytes = self.link_bytes.saturating_add(if is_on_chip { 0 } else { bytes });
 
@@ -239,40 +259,47 @@ impl<'a> PhaseBuilder<'a> {
 
     pub(super) fn finish(self, traffic: &mut Traffic) -> PlannedPhase {
         let target = self.target;
-        let mut by_ipu: BTreeMap<usize, Vec<&Load>> = BTreeMap::new();
+        let mut by_ipu: BTreeMap<usize, Vec<(&Load, [u64; 2])>> = BTreeMap::new();
         for (&tile, load) in &self.loads {
-            by_ipu.entry(target.ipu_of(tile)).or_default().push(load);
+            let [before, after] = [load.sending, load.receiving].map(|side| side.arrange(target));
+            by_ipu.entry(target.ipu_of(tile)).or_default().push((load, [before.cycles, after.cycles]));
+            let copies = load.local.count + load.ragged.count + load.echoed.count;
             let resident = traffic.resident.entry(tile).or_default();
-            resident.exchange_code += load.resident.exchange_code;
-            resident.vertex_state += load.resident.vertex_state;
+            resident.exchange_code +=
+                INSTRUCTION_BYTES * load.selections + before.code_bytes + after.code_bytes;
+            resident.vertex_state +=
+                DESCRIPTOR_BYTES * copies + before.descriptor_bytes + after.descriptor_bytes;
+            let staged = before.buffer_bytes.saturating_add(after.buffer_bytes);
+            traffic.staging.extend((staged > 0).then_some((tile, staged)));
         }
         traffic.exchange_bytes = traffic.exchange_bytes.saturating_add(self.exchange_bytes);
         traffic.link_bytes = traffic.link_bytes.saturating_add(self.link_bytes);
 
         let mut phase = PlannedPhase { links: self.links, cycles: BTreeMap::new() };
         for (&ipu, loads) in &by_ipu {
-            let off_chip = loads.iter().map(|load| load.off_chip_sent.max(load.off_chip_received));
+            let off_chip = loads.iter().map(|(load, _)| load.off_chip_sent.max(load.off_chip_received));
             let off_chip = off_chip.max().filter(|&bytes| bytes > 0);
             phase.links.busiest_tiles.extend(off_chip.map(|bytes| (ipu, bytes)));
             let (copying, exchange) = on_chip_cycles(target, loads);
             let sync = if off_chip.is_some() || exchange.is_some() { target.sync_cycles } else { 0 };
-            phase.cycles.insert(ipu, Cycles::new(copying, exchange.unwrap_or(0), sync, 0, 0));
+            phase.cycles.insert(ipu, Cycles::on_chip(copying, exchange.unwrap_or(0), sync));
         }
         phase
     }
 }
 
-/// The cycles of one IPU's copies within tiles, and of its exchange if it has one.
-fn on_chip_cycles(target: &Target, loads: &[&Load]) -> (u64, Option<u64>) {
-    let exchanges = loads.iter().any(|load| load.received > 0);
-    let (mut copying, mut busiest) = (0, 0);
-    for load in loads {
+/// The cycles of one IPU's copies within tiles, and of its exchange if it has one. Each load comes with the cycles of
+/// arranging what it sends and what it receives.
+fn on_chip_cycles(target: &Target, loads: &[(&Load, [u64; 2])]) -> (u64, Option<u64>) {
+    let exchanges = loads.iter().any(|(load, _)| load.received > 0);
+    let start_of_a_copy = target.copy_cycles(0, 0);
+    let (mut before, mut after, mut busiest) = (0, 0, 0);
+    for &(load @ &Load { local, ragged, echoed, .. }, [gathering, scattering]) in loads {
         // A tile can send to itself, which beats starting a copy when there is little to move.
-        let padded = load.local.max(load.local_runs * WORD_BYTES);
-        let loops_back =
-            exchanges && target.streaming_cycles(padded) <= target.copy_cycles(load.local, load.local_runs);
-        let (looped, copied, runs) =
-            if loops_back { (padded, 0, 0) } else { (0, load.local, load.local_runs) };
+        let loops_back = exchanges
+            && fits_in_code(local.runs)
+            && target.streaming_cycles(local.bytes) <= target.copy_cycles(local.bytes, local.runs);
+        let (looped, copied) = if loops_back { (local.bytes, Copies::default()) } else { (0, local) };
         let as_if_narrow =
             |all: u64, wide: u64| all - wide + (wide as f64 / target.exchange_pair_speedup) as u64;
         let (sent, received) = (
@@ -280,12 +307,18 @@ fn on_chip_cycles(target: &Target, loads: &[&Load]) -> (u64, Option<u64>) {
             as_if_narrow(load.received, load.received_in_pairs),
         );
         busiest = busiest.max(sent.max(received) + looped);
-        if copied + load.echoed > 0 {
-            copying = copying.max(target.copy_cycles(copied + load.echoed, runs + load.echoed_runs));
-        }
+
+        // The tile's own copies start together with those of what it has received. A repetition is a broadcast store.
+        let own = target.copy_cycles(copied.bytes + echoed.bytes, copied.runs).saturating_add(echoed.runs)
+            + target.ragged_copy_cycles(ragged.bytes, ragged.runs);
+        let own = if copied.count + ragged.count + echoed.count > 0 { own } else { 0 };
+        let shared_start = if own > 0 && scattering > 0 { start_of_a_copy } else { 0 };
+        before = before.max(gathering);
+        after = after.max(own.saturating_add(scattering) - shared_start);
     }
-    let distance = loads.iter().map(|load| load.distance).max().unwrap_or(0);
-    (copying, exchanges.then(|| target.wire_cycles(distance) + target.streaming_cycles(busiest)))
+    let distance = loads.iter().map(|(load, _)| load.distance).max().unwrap_or(0);
+    let exchange = exchanges.then(|| target.wire_cycles(distance) + target.streaming_cycles(busiest));
+    (before.saturating_add(after), exchange)
 }
 
 /// Whether each receiver's neighbour on its bus takes the same data. They come in order of tiles.

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 
 use super::allocate::Owner;
 use super::liveness::Lifetime;
-use super::pack::Request;
+use super::pack::{self, Request};
+use super::placement::ALIGNMENT;
 use super::schedule::Schedule;
 use crate::graph::Variables;
 use crate::{LiveItem, TileMemory};
@@ -20,18 +21,7 @@ pub(super) fn peak(
     variables: &Variables,
     schedule: &Schedule,
 ) -> (Option<String>, Vec<LiveItem>) {
-    let mut changes: BTreeMap<u32, i128> = BTreeMap::new();
-    for request in requests {
-        for span in request.lifetime.spans() {
-            *changes.entry(*span.start()).or_default() += i128::from(request.bytes);
-            *changes.entry(span.end() + 1).or_default() -= i128::from(request.bytes);
-        }
-    }
-    let levels = changes.into_iter().scan(0, |level, (time, change)| {
-        *level += change;
-        Some((time, *level))
-    });
-    let time = levels.min_by_key(|&(_, level)| Reverse(level)).map(|(time, _)| time);
+    let time = pack::peak(requests, ALIGNMENT).map(|(time, _)| time);
     let step = time
         .and_then(|time| schedule.timeline[time as usize])
         .map(|step| schedule.steps[step].label.to_string());

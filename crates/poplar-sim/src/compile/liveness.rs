@@ -34,6 +34,15 @@ impl Lifetime {
         Self::During(all)
     }
 
+    /// Whether the two are ever live together.
+    pub(super) fn meets(&self, other: &Self) -> bool {
+        let (Self::During(own), Self::During(others)) = (self, other) else { return true };
+        own.iter().any(|span| {
+            let next = others.get(others.partition_point(|other| other.end() < span.start()));
+            next.is_some_and(|next| next.start() <= span.end())
+        })
+    }
+
     pub(crate) fn spans(&self) -> &[RangeInclusive<u32>] {
         if let Self::During(spans) = self { spans } else { &[] }
     }

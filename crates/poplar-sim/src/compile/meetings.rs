@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use crate::{ReplicaGroups, Target};
+use crate::{Cycles, ReplicaGroups, Target};
 
-/// IPUs that wait for each other and then use their links. They are numbered among those of all replicas.
+/// Lanes that wait for each other, and then spend some cycles together, as IPUs do on their links.
+///
+/// A *lane* is what has a clock. The first are the IPUs of all replicas, and then come their I/O tiles in the same order.
 #[derive(Clone)]
 pub(crate) struct Meeting {
-    pub ipus: Vec<usize>,
-    pub link_cycles: u64,
+    pub lanes: Vec<usize>,
+    /// That of the first lane.
+    pub replica: usize,
+    pub cycles: Cycles,
 }
 
 /// What one replica sends off its chips in a phase.
@@ -65,8 +69,9 @@ impl LinkLoads {
         // Rings that interleave share their links.
         let of_all_rings = rings.map(|_| cycles_among(&|_| true));
         let meeting = |ipus: Vec<usize>| Meeting {
-            link_cycles: of_all_rings.unwrap_or_else(|| cycles_among(&|ipu| ipus.contains(ipu))),
-            ipus,
+            cycles: Cycles::on_links(of_all_rings.unwrap_or_else(|| cycles_among(&|ipu| ipus.contains(ipu)))),
+            replica: ipus[0] / target.ipus,
+            lanes: ipus,
         };
         joined_sets(&messages).into_iter().map(meeting).collect()
     }

@@ -1,17 +1,20 @@
 //! The compiler: a row of passes from a graph and its programs to an [`Executable`].
 //!
 //! `schedule` turns programs into steps, and `planner` plans each distinct one: `operands` resolves its views,
-//! `placement` finds what must move, `verify` checks its writes, `traffic` and `exchange` fold its `transfers`
-//! into cycles, and `cost` adds those of its vertices.
-//! Then `liveness` and `allocate` lay out each tile. All this is done once, for one replica; only `meetings` sees the
-//! links of all. A `tally` follows a run, or the `path` that is assumed for one, with a `clock` for each IPU, and
-//! `timeline`, `tensors` and `summary` make a profile of it.
+//! `placement` finds what must move, and `verify` checks its writes. `traffic` and `exchange` fold its `transfers` into
+//! cycles, with what tiles `relay` and `arrange` on the way, and `cost` adds those of its vertices.
+//! After `liveness`, `code` decides which steps share theirs, and `allocate` lays out each tile in its `regions`.
+//! All this is done once, for one replica; only `meetings` and `io_tiles` see all. A `tally` follows a run, or the `path`
+//! that is assumed for one, with a `clock` for each IPU, and `timeline`, `tensors` and `summary` make a profile of it.
 
 mod allocate;
+mod arrange;
 mod clock;
+mod code;
 mod cost;
 mod exchange;
 mod fullest;
+mod io_tiles;
 mod liveness;
 mod meetings;
 mod occupancy;
@@ -20,6 +23,8 @@ mod pack;
 mod path;
 mod placement;
 mod planner;
+mod regions;
+mod relay;
 mod schedule;
 mod step;
 mod summary;
@@ -86,6 +91,11 @@ impl Compiled {
         self.replicas * self.target.ipus
     }
 
+    /// Each IPU, and then the I/O tiles of each if it has any.
+    fn lanes(&self) -> usize {
+        self.all_ipus() * (1 + usize::from(self.target.io_tiles > 0))
+    }
+
     pub(crate) fn addresses(&self) -> &Addresses {
         let Self { target, variables, schedule, liveness, allocation, .. } = self;
         self.addresses.get_or_init(|| {
@@ -111,14 +121,12 @@ impl Graph {
         drop(state);
 
         verify::every_element_is_mapped(&variables)?;
-        let schedule = Schedule::new(&target, self.replicas(), &mut variables, &host, &sets, programs)?;
+        let mut schedule = Schedule::new(&target, self.replicas(), &mut variables, &host, &sets, programs)?;
         let liveness = Liveness::new(&variables, &host, &schedule);
-        let allocation = Allocation::new(Contents {
-            target: &target,
-            variables: &variables,
-            schedule: &schedule,
-            liveness: &liveness,
-        });
+        let code = code::lay_down(&target, &variables, &liveness, &mut schedule);
+        let contents =
+            Contents { target: &target, variables: &variables, schedule: &schedule, liveness: &liveness };
+        let allocation = Allocation::new(contents, code, &host);
         let compiled = Compiled {
             target,
             replicas: self.replicas(),

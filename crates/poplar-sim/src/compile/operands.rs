@@ -6,9 +6,9 @@ use smallvec::{SmallVec, smallvec};
 
 use super::placement::{Address, Place};
 use super::step::{Action, StepView};
-use crate::codelet::Access;
+use crate::codelet::{Access, Banks};
 use crate::view::{Order, Piece, common_run};
-use crate::{DType, Part, Tensor};
+use crate::{DType, Field, Part, Tensor};
 
 /// Elements that some tile wants side by side.
 #[derive(PartialEq, Eq, Hash)]
@@ -24,9 +24,20 @@ impl Operand {
         self.len as u64 * self.dtype.size() as u64
     }
 
-    /// The pieces by variable and share, with indices that count within the share.
-    pub(crate) fn located<'a>(&'a self, view: StepView<'a>) -> impl Iterator<Item = (Address, Piece)> {
-        self.pieces.iter().flat_map(move |(var, piece)| locate(view, *var, piece.clone()))
+    /// Replaces `located` with the pieces by variable and share, whose indices count within the share. Runs that follow
+    /// each other both there and in the operand are one.
+    pub(super) fn locate(&self, view: StepView<'_>, located: &mut Vec<(Address, Piece)>) {
+        located.clear();
+        located.extend(self.pieces.iter().flat_map(|(var, piece)| locate(view, *var, piece.clone())));
+        located.dedup_by(|(address, next), (last_address, last)| {
+            let ((len, []), (more, [])) = (last.split_runs(), next.split_runs()) else { return false };
+            let follows =
+                address == last_address && (next.at, next.index) == (last.at + len, last.index + len);
+            if follows {
+                *last = Piece::run(last.at, last.index, len + more);
+            }
+            follows
+        });
     }
 }
 
@@ -52,6 +63,7 @@ pub(crate) struct Slot {
     pub operand: u32,
     pub tile: u32,
     pub access: Access,
+    pub is_apart: bool,
 }
 
 #[derive(Default)]
@@ -80,7 +92,8 @@ impl Operands {
                     let operand = *resolved[part * group.fields.len() + field].get_or_insert_with(|| {
                         operands.resolve(&tensors[field], table.rows.parts[part].pieces(), view)
                     });
-                    operands.slots.push(Slot { operand, tile, access: group.fields[field].access });
+                    let Field { access, banks, .. } = group.fields[field];
+                    operands.slots.push(Slot { operand, tile, access, is_apart: banks == Banks::Apart });
                 }
             }
         }
@@ -96,7 +109,12 @@ impl Operands {
                 {
                     address.offset = piece.index as u64 * to.dtype().size() as u64;
                     let operand = operands.resolve(from, &[Piece { at: 0, ..piece.swapped() }], view);
-                    operands.slots.push(Slot { operand, tile: address.tile, access: Access::In });
+                    operands.slots.push(Slot {
+                        operand,
+                        tile: address.tile,
+                        access: Access::In,
+                        is_apart: false,
+                    });
                     operands.destinations.push(address);
                 }
             }
@@ -108,6 +126,7 @@ impl Operands {
                     operand,
                     tile: tile as u32,
                     access: Access::In,
+                    is_apart: false,
                 }));
             }
             _ => {}

@@ -15,6 +15,24 @@ const MAX_LISTED_NEIGHBOURS: usize = 48;
 pub(crate) struct Request<'a> {
     pub bytes: u64,
     pub lifetime: &'a Lifetime,
+    /// Whether it is placed before all that are not.
+    pub is_first: bool,
+    pub beyond: Option<Beyond>,
+}
+
+/// Keeps the last `bytes` of a request out of the stretch of `grain` bytes in which one of the first ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Beyond {
+    /// The position of that one among the requests.
+    pub other: usize,
+    pub grain: u64,
+    pub bytes: u64,
+}
+
+impl<'a> Request<'a> {
+    pub(crate) fn new(bytes: u64, lifetime: &'a Lifetime) -> Self {
+        Self { bytes, lifetime, is_first: false, beyond: None }
+    }
 }
 
 pub(crate) struct Packing {
@@ -39,7 +57,16 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
             spans.extend(request.lifetime.spans().iter().map(|span| (*span.start(), *span.end(), number)));
         }
     }
-    let priority = |request: usize| (Reverse(requests[request].bytes), request);
+    let priority = |request: usize| (!requests[request].is_first, Reverse(requests[request].bytes), request);
+    let floor = |request: usize, packing: &Packing| {
+        let Some(Beyond { other, grain, bytes }) = requests[request].beyond else {
+            return packing.always_live;
+        };
+        let end = packing.offsets[other].saturating_add(size(other)).saturating_sub(packing.always_live);
+        let boundary = end.checked_next_multiple_of(grain).unwrap_or(0);
+        let start = boundary.saturating_sub(size(request).saturating_sub(bytes));
+        packing.always_live.saturating_add(start.checked_next_multiple_of(alignment).unwrap_or(u64::MAX))
+    };
     order.sort_unstable_by_key(|&request| priority(request));
     spans.sort_unstable();
 
@@ -52,7 +79,7 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
         let mut occupancy = Occupancy::new(spans.iter().map(|span| span.0));
         for request in order {
             packing.offsets[request] =
-                occupancy.place(requests[request].lifetime.spans(), size(request), packing.always_live);
+                occupancy.place(requests[request].lifetime.spans(), size(request), floor(request, &packing));
             packing.end = packing.end.max(packing.offsets[request].saturating_add(size(request)));
         }
         return packing;
@@ -73,7 +100,7 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
     for request in order {
         let neighbours = &mut placed_before[request];
         neighbours.sort_unstable_by_key(|&other| packing.offsets[other as usize]);
-        let mut offset = packing.always_live;
+        let mut offset = floor(request, &packing);
         for other in neighbours.iter().map(|&other| other as usize) {
             if offset.saturating_add(size(request)) <= packing.offsets[other] {
                 break;
@@ -84,6 +111,27 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
         packing.end = packing.end.max(offset.saturating_add(size(request)));
     }
     packing
+}
+
+/// The first time at which most is live, apart from what always is, and those bytes.
+pub(super) fn peak(requests: &[Request<'_>], alignment: u64) -> Option<(u32, u64)> {
+    let mut changes: Vec<(u32, i128)> = Vec::with_capacity(2 * requests.len());
+    for request in requests {
+        let bytes = i128::from(request.bytes.checked_next_multiple_of(alignment).unwrap_or(u64::MAX));
+        changes.extend(
+            request
+                .lifetime
+                .spans()
+                .iter()
+                .flat_map(|span| [(*span.start(), bytes), (span.end() + 1, -bytes)]),
+        );
+    }
+    changes.sort_unstable_by_key(|&(time, change)| (time, change > 0));
+    let levels = changes.into_iter().scan(0, |level, (time, change)| {
+        *level += change;
+        Some((time, u64::try_from(*level).unwrap_or(u64::MAX)))
+    });
+    levels.min_by_key(|&(_, level)| Reverse(level))
 }
 
 #[cfg(test)]
@@ -105,7 +153,7 @@ mod tests {
                 .collect();
             let mut requests: Vec<_> = (0..)
                 .zip(&lifetimes)
-                .map(|(number, lifetime)| Request { bytes: 1 + random(number, 4, 50), lifetime })
+                .map(|(number, lifetime)| Request::new(1 + random(number, 4, 50), lifetime))
                 .collect();
             requests.sort_by_key(|request| Reverse(request.bytes));
             let mut expected: Vec<u64> = Vec::new();

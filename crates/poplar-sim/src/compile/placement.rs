@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::operands::{Operand, Operands, locate};
 use super::step::{Action, StepView};
+use crate::Tensor;
 use crate::codelet::Access;
 use crate::view::{Piece, common_run};
 
@@ -53,6 +54,8 @@ pub(crate) struct Placement {
     pub ends: Vec<Address>,
     /// The size of the operand buffers on each tile that has any, in order of tiles.
     pub buffer_bytes: Vec<(u32, u64)>,
+    /// How much of those is for operands that must be [apart](crate::Field::apart), on each tile that has such.
+    pub apart_bytes: FxHashMap<u32, u64>,
     /// By variable and share. Empty for a variable that the step does not reach.
     pub effects: Vec<Vec<Effect>>,
 }
@@ -89,17 +92,19 @@ impl Touches<'_> {
 }
 
 impl Action {
-    /// The tensor that a step reads or writes where it lies, without a vertex.
-    pub(super) fn whole_tensor(&self) -> Option<(&crate::Tensor, Access)> {
-        match self {
-            Self::Copy { to, .. } | Self::FromHost { to, .. } | Self::WriteUndef(to) => {
-                Some((to, Access::Out))
-            }
-            Self::ToHost { from, .. } | Self::Print { tensor: from, .. } | Self::Test { value: from, .. } => {
-                Some((from, Access::In))
-            }
-            Self::Execute(_) => None,
-        }
+    /// The tensors that a step reads or writes where they lie, without a vertex.
+    pub(super) fn whole_tensors(&self) -> impl Iterator<Item = (&Tensor, Access)> {
+        let (read, written) = match self {
+            Self::Copy { to, .. } | Self::FromHost { to, .. } | Self::WriteUndef(to) => (None, Some(to)),
+            Self::FromRemote { rows, to, .. } => (rows.as_ref(), Some(to)),
+            Self::ToHost { from, .. }
+            | Self::ToRemote { from, .. }
+            | Self::Print { tensor: from, .. }
+            | Self::Test { value: from, .. } => (Some(from), None),
+            Self::Execute(_) => (None, None),
+        };
+        let read = read.map(|tensor| (tensor, Access::In));
+        read.into_iter().chain(written.map(|tensor| (tensor, Access::Out)))
     }
 }
 
@@ -113,6 +118,8 @@ pub(super) struct Placed<'a> {
     pub located: &'a [(Address, Piece)],
     /// Where it is wanted, but for the tile on which it is in place.
     pub ends: &'a [Address],
+    /// Whether each end is a buffer of its own for the whole operand, rather than the destination of a copy.
+    pub fills_buffers: bool,
 }
 
 impl Placement {
@@ -124,7 +131,7 @@ impl Placement {
         mut visit: impl FnMut(&Placed<'_>),
     ) -> Self {
         let mut touches = Touches { view, shares: vec![Vec::new(); view.vars.len()] };
-        if let Some((tensor, access)) = action.whole_tensor() {
+        for (tensor, access) in action.whole_tensors() {
             for (address, piece) in
                 tensor.all_pieces().flat_map(|(id, piece)| locate(view, view.position(id), piece))
             {
@@ -143,8 +150,7 @@ impl Placement {
             // A written operand has a single use, so all uses have the same access.
             let (number, access) = (slots[uses[0]].operand, slots[uses[0]].access);
             let operand = &operands.distinct[number as usize];
-            located.clear();
-            located.extend(operand.located(view));
+            operand.locate(view, &mut located);
             located.iter().for_each(|(address, piece)| touches.record(address.place, piece, access));
             let home = common_run(located.iter().map(|(address, piece)| (*address, piece))).map(
                 |(address, start)| Address { offset: start as u64 * operand.dtype.size() as u64, ..address },
@@ -158,12 +164,17 @@ impl Placement {
                     let tile = slots[on_tile[0]].tile;
                     let in_place = home.filter(|home| home.tile == tile);
                     let address = in_place.unwrap_or_else(|| {
+                        if slots[on_tile[0]].is_apart {
+                            *placement.apart_bytes.entry(tile).or_default() += operand.bytes();
+                        }
                         placement.add_buffer(used.entry(tile).or_default(), tile, operand.bytes())
                     });
                     on_tile.iter().for_each(|&slot| placement.addresses[slot] = address);
                 }
             }
-            visit(&Placed { operand, access, uses, located: &located, ends: &placement.ends[first_end..] });
+            let ends = &placement.ends[first_end..];
+            let fills_buffers = operands.destinations.is_empty();
+            visit(&Placed { operand, access, uses, located: &located, ends, fills_buffers });
             if placement.ends.len() > first_end {
                 placement.routes.push(Route {
                     operand: number,

@@ -7,6 +7,7 @@ use rayon::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::cost::compute_cycles;
+use super::io_tiles::add_lanes;
 use super::meetings::Setting;
 use super::operands::Operands;
 use super::step::{Action, Plan, Signature, Step, StepView};
@@ -58,7 +59,11 @@ impl Planner {
         self.steps.par_extend(waiting.into_par_iter().zip(signatures).map(
             |((label, action, stage), Signature { vars, origin, plan, .. })| {
                 let plan = self.plans[self.numbers[&plan]].clone();
-                let work = compute_cycles(target, &action, &[]);
+                let mut work = compute_cycles(target, &action, &[]);
+                let scratch = std::mem::take(&mut work.scratch);
+                let as_planned = scratch.iter().map(|&(tile, bytes)| (tile - origin + plan.origin, bytes));
+                let buffers =
+                    if scratch.is_empty() { plan.buffers.clone() } else { plan.buffers_with(as_planned) };
                 let setting = Setting {
                     target,
                     replicas,
@@ -66,9 +71,10 @@ impl Planner {
                     planned_ipu: target.ipu_of(plan.origin),
                     own_ipu: target.ipu_of(origin),
                 };
-                let transfers =
+                let mut transfers =
                     [&plan.traffic.inbound, &plan.traffic.outbound].map(|phase| phase.in_setting(setting));
-                Step { label, action, vars, plan, origin, transfers, work, stage }
+                add_lanes(&mut transfers, &action, &plan, setting);
+                Step { label, action, vars, plan, origin, transfers, work, buffers, stage }
             },
         ));
         Ok(())

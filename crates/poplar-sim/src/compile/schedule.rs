@@ -12,7 +12,9 @@ use super::step::{Action, Step};
 use crate::graph::{Host, Label, Variables};
 use crate::program::Statement;
 use crate::vertices::Group;
-use crate::{ComputeSet, Error, Program, ReplicaGroups, Result, Stage, Stream, Target, Tensor, ensure};
+use crate::{
+    ComputeSet, Error, Program, RemoteBuffer, ReplicaGroups, Result, Stage, Stream, Target, Tensor, ensure,
+};
 
 /// A step at one of its call sites.
 #[derive(Clone, Copy)]
@@ -157,9 +159,7 @@ impl Flow {
 
     fn collect_ipus(&self, steps: &[Step], ipus: &mut BTreeSet<usize>) {
         match self {
-            Self::Step(visit) => {
-                ipus.extend(steps[visit.step].phases().into_iter().flat_map(|phase| phase.cycles.keys()))
-            }
+            Self::Step(visit) => ipus.extend(steps[visit.step].ipus()),
             Self::Sequence(flows) => flows.iter().for_each(|flow| flow.collect_ipus(steps, ipus)),
             Self::Repeat { body, .. } => body.collect_ipus(steps, ipus),
             Self::Pipeline { stages, .. } => {
@@ -246,6 +246,17 @@ impl Builder<'_> {
             Statement::ToHost { from, stream } => {
                 let label = self.check_stream(*stream, false, from, scope)?;
                 (label, Action::ToHost { from: from.clone(), stream: stream.index })
+            }
+            Statement::FromRemote { buffer, rows, to } => {
+                let label = scope.child("remote load");
+                self.check_remote(*buffer, rows.as_ref(), to, &label)?;
+                self.variables.check_writable(to, &label)?;
+                (label, Action::FromRemote { buffer: buffer.index, rows: rows.clone(), to: to.clone() })
+            }
+            Statement::ToRemote { from, buffer } => {
+                let label = scope.child("remote store");
+                self.check_remote(*buffer, None, from, &label)?;
+                (label, Action::ToRemote { from: from.clone(), buffer: buffer.index })
             }
             Statement::WriteUndef(tensor) => {
                 let label = scope.child("write_undef");
@@ -356,6 +367,51 @@ impl Builder<'_> {
         let fits = (info.dtype, info.shape.iter().product()) == (tensor.dtype(), tensor.len());
         ensure!(fits, label, "carries {}{:?}, not {tensor:?}", info.dtype, info.shape);
         Ok(label)
+    }
+
+    fn check_remote(
+        &self,
+        buffer: RemoteBuffer,
+        rows: Option<&Tensor>,
+        tensor: &Tensor,
+        label: &Label,
+    ) -> Result<()> {
+        ensure!(buffer.graph == self.variables.graph(), label, "the remote buffer belongs to another graph");
+        let info = &self.host.remote[buffer.index];
+        let (dtype, shape) = (info.first_values.dtype(), info.first_values.shape());
+        let len = match (rows, shape) {
+            (None, _) => info.first_values.len(),
+            (Some(rows), [_, row @ ..]) if rows.dtype().is_integer() => {
+                rows.len().saturating_mul(row.iter().product())
+            }
+            (Some(rows), _) => {
+                return Err(Error::invalid(label, format!("{rows:?} cannot name rows of {dtype}{shape:?}")));
+            }
+        };
+        ensure!(
+            (dtype, len) == (tensor.dtype(), tensor.len()),
+            label,
+            "moves {len} elements of {dtype}, not {tensor:?}"
+        );
+        for tensor in rows.into_iter().chain([tensor]) {
+            self.variables.check(tensor)?;
+            let is_there = |tile: u32| self.target.ipu_of(tile) == info.ipu;
+            let is_whole_there = |id| {
+                self.variables[id]
+                    .layout()
+                    .tiles()
+                    .is_none_or(|(first, last)| is_there(first) && is_there(last))
+            };
+            let is_reachable = tensor.node().vars().all(is_whole_there)
+                || self.variables.locate(tensor).all(|(tile, ..)| tile.is_some_and(is_there));
+            ensure!(
+                is_reachable,
+                label,
+                "the remote buffer belongs to IPU {}, but {tensor:?} is not all there",
+                info.ipu
+            );
+        }
+        Ok(())
     }
 
     fn step(&mut self, label: Label, action: Action) -> Visit {

@@ -34,6 +34,16 @@ pub(crate) enum Action {
         from: Tensor,
         stream: usize,
     },
+    FromRemote {
+        buffer: usize,
+        /// The rows that are wanted, unless all are.
+        rows: Option<Tensor>,
+        to: Tensor,
+    },
+    ToRemote {
+        from: Tensor,
+        buffer: usize,
+    },
     Print {
         title: String,
         tensor: Tensor,
@@ -49,6 +59,17 @@ pub(crate) enum Action {
 /// A step's variables. Its plan refers to them by position, so that it serves other variables as well.
 pub(crate) type StepVars = IndexSet<VarId, FxBuildHasher>;
 
+/// Bytes on each of some tiles, in their order.
+pub(crate) type TileBytes = Arc<[(u32, u64)]>;
+
+/// Joins the bytes on each tile with `combine`.
+pub(super) fn by_tile(all: impl IntoIterator<Item = (u32, u64)>, combine: fn(u64, u64) -> u64) -> TileBytes {
+    let mut all: Vec<_> = all.into_iter().filter(|&(_, bytes)| bytes > 0).collect();
+    all.sort_by_key(|&(tile, _)| tile);
+    let joined = |same: &[(u32, u64)]| (same[0].0, same.iter().map(|&(_, bytes)| bytes).fold(0, combine));
+    all.chunk_by(|a, b| a.0 == b.0).map(joined).collect()
+}
+
 pub(crate) struct Step {
     pub label: Label,
     pub action: Action,
@@ -59,6 +80,9 @@ pub(crate) struct Step {
     /// The plan's transfers before and after the vertices, on this step's own IPUs.
     pub transfers: [Phase; 2],
     pub work: Work,
+    /// What it takes of each tile while it runs, in order of its plan's tiles: the operand buffers, and then room for
+    /// the copies that it makes on the way.
+    pub buffers: TileBytes,
     /// The named stage of a pipeline that it belongs to.
     pub stage: Option<usize>,
 }
@@ -72,6 +96,8 @@ pub(crate) struct Plan {
     pub operands: Arc<Operands>,
     pub placement: Placement,
     pub traffic: Traffic,
+    /// As a step's, if its vertices need no scratch and it shares no code.
+    pub buffers: TileBytes,
 }
 
 pub(super) struct Signature {
@@ -114,7 +140,7 @@ impl Action {
     /// Every variable in the views that it writes.
     pub(crate) fn written_variables(&self) -> Vec<VarId> {
         let of_groups = self.groups().iter().flat_map(|group| group.fields.iter().zip(&group.tensors));
-        let accesses = of_groups.map(|(field, tensor)| (tensor, field.access)).chain(self.whole_tensor());
+        let accesses = of_groups.map(|(field, tensor)| (tensor, field.access)).chain(self.whole_tensors());
         let written = accesses.filter(|(_, access)| access.writes());
         written.flat_map(|(tensor, _)| tensor.node().vars()).collect()
     }
@@ -123,11 +149,7 @@ impl Action {
         match self {
             Self::Execute(groups) => groups.iter().flat_map(|group| &group.tensors).collect(),
             Self::Copy { from, to, .. } => vec![from, to],
-            Self::FromHost { to: tensor, .. }
-            | Self::ToHost { from: tensor, .. }
-            | Self::Print { tensor, .. }
-            | Self::WriteUndef(tensor)
-            | Self::Test { value: tensor, .. } => vec![tensor],
+            _ => self.whole_tensors().map(|(tensor, _)| tensor).collect(),
         }
     }
 
@@ -183,11 +205,29 @@ impl Plan {
         });
         exclusion.check()?;
         let traffic = traffic.finish();
-        Ok(Self { number, origin, operands, placement, traffic })
+        let buffers = with_room_for(&placement, &traffic.staging);
+        Ok(Self { number, origin, operands, placement, traffic, buffers })
+    }
+
+    /// Its buffers with the vertices' `scratch`, which can lie where messages were put together.
+    pub(super) fn buffers_with(&self, scratch: impl Iterator<Item = (u32, u64)>) -> TileBytes {
+        with_room_for(
+            &self.placement,
+            &by_tile(self.traffic.staging.iter().copied().chain(scratch), u64::max),
+        )
     }
 }
 
+fn with_room_for(placement: &Placement, more: &[(u32, u64)]) -> TileBytes {
+    by_tile(placement.buffer_bytes.iter().chain(more).copied(), u64::saturating_add)
+}
+
 impl Step {
+    /// The IPUs of a replica on whose compute tiles it takes time. One may come several times.
+    pub(super) fn ipus(&self) -> impl Iterator<Item = usize> {
+        self.phases().into_iter().flat_map(|phase| phase.cycles.keys().copied())
+    }
+
     pub(crate) fn phases(&self) -> [&Phase; 3] {
         [&self.transfers[0], &self.work.phase, &self.transfers[1]]
     }

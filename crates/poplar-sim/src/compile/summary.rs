@@ -16,16 +16,17 @@ fn balance([busy, available]: [f64; 2]) -> Option<f64> {
 }
 
 impl Compiled {
-    /// What each IPU of the whole target spends on all runs of a step.
+    /// What each lane of the whole target spends on all runs of a step.
     fn cycles_by_ipu(&self, tally: &Tally, step: usize) -> BTreeMap<usize, Cycles> {
         let replica_ipus = self.target.ipus;
         let mut by_ipu = BTreeMap::<usize, Cycles>::new();
         let mut add = |ipu: usize, cycles: Cycles| {
-            *by_ipu.entry(ipu).or_default() += cycles.times(tally.runs(step, ipu / replica_ipus));
+            *by_ipu.entry(ipu).or_default() +=
+                cycles.times(tally.runs(step, ipu / replica_ipus % self.replicas));
         };
         for phase in self.schedule.steps[step].phases() {
             for meeting in &phase.meetings {
-                meeting.ipus.iter().for_each(|&ipu| add(ipu, Cycles::on_links(meeting.link_cycles)));
+                meeting.lanes.iter().for_each(|&lane| add(lane, meeting.cycles));
             }
             for first in (0..self.all_ipus()).step_by(replica_ipus) {
                 phase.cycles.iter().for_each(|(ipu, &cycles)| add(first + ipu, cycles));
@@ -39,6 +40,7 @@ impl Compiled {
 
     pub(crate) fn profile(&self, tally: &Tally) -> Profile {
         let mut ipus = vec![Cycles::default(); self.all_ipus()];
+        let mut hidden_host = vec![0_u64; self.all_ipus()];
         let (mut steps, mut ops) = (Vec::new(), IndexMap::<&str, OpProfile>::new());
         let mut stages = BTreeMap::<_, u64>::new();
         let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops, mut half_flops] = [0; 5];
@@ -51,8 +53,10 @@ impl Compiled {
                 continue;
             }
             let by_ipu = self.cycles_by_ipu(tally, number);
-            for (&ipu, cycles) in &by_ipu {
+            let is_hidden = self.target.io_tiles > 0 && step.plan.is_all_on_io_tiles(&self.target);
+            for (&ipu, cycles) in by_ipu.range(..self.all_ipus()) {
                 ipus[ipu] += *cycles;
+                hidden_host[ipu] = hidden_host[ipu].saturating_add(if is_hidden { cycles.host } else { 0 });
                 if let Some(stage) = step.stage {
                     let busy = stages.entry((ipu, stage)).or_default();
                     *busy = busy.saturating_add(cycles.total);
@@ -106,6 +110,9 @@ impl Compiled {
         }
         let critical_path = tally.clocks.critical_path();
         let host = ipus.iter().map(|cycles| cycles.host).max().unwrap_or(0);
+        let exposed = |(cycles, hidden): (&Cycles, u64)| cycles.host - hidden.min(critical_path.total);
+        let exposed_host = ipus.iter().zip(hidden_host).map(exposed).max().unwrap_or(0);
+        let seconds = |cycles: u64| cycles as f64 / (self.target.clock_mhz * 1e6);
         let moments = self.schedule.timeline.iter().map(|step| rows[(*step)?]).collect();
         let memory = Memory { moments, ..self.allocation.memory.clone() }.replicated(self.replicas);
         let target = self.target.clone().with_ipus(self.all_ipus());
@@ -141,10 +148,12 @@ impl Compiled {
             stages: stages.into_iter().map(of_stage).collect(),
             format: FORMAT,
             title: String::new(),
-            fits: memory.max_tile_bytes <= memory.tile_bytes,
+            fits: memory.fits(&target),
+            fit_is_close: memory.is_close(),
             tiles_used: self.allocation.tiles_used * self.replicas,
             cycles: Cycles { waiting: mean_waiting(&ipus), host, ..critical_path },
-            device_seconds: critical_path.total as f64 / (self.target.clock_mhz * 1e6),
+            device_seconds: seconds(critical_path.total),
+            host_seconds: seconds(exposed_host),
             exchange_bytes,
             link_bytes,
             host_bytes,

@@ -75,7 +75,7 @@ impl Tally {
             runs: vec![0; compiled.schedule.steps.len()],
             runs_apart: BTreeMap::new(),
             added: BTreeMap::new(),
-            clocks: Clocks::new(compiled.all_ipus()),
+            clocks: Clocks::new(compiled.lanes()),
             notes: IndexSet::new(),
             order: Order::default(),
         }
@@ -90,7 +90,7 @@ impl Tally {
         path.list(compiled, &Vec::from_iter(0..compiled.replicas), &mut tally.order);
         let mut course = Course::default();
         path.trace(steps, &mut course);
-        course.advance(std::slice::from_mut(&mut tally.clocks), compiled.target.ipus);
+        course.advance(std::slice::from_mut(&mut tally.clocks), compiled);
         tally
     }
 
@@ -123,12 +123,12 @@ impl Tally {
             phase.cycles.iter().for_each(|(ipu, &cycles)| clocks.work(replica * replica_ipus + ipu, cycles));
         };
         let [inbound, estimated, outbound] = step.phases();
-        inbound.meetings_of(run.replicas, replica_ipus).for_each(|meeting| self.clocks.meet(meeting));
+        inbound.meetings_of(run.replicas).for_each(|meeting| self.clocks.meet(meeting));
         for &replica in run.replicas {
             work(&mut self.clocks, replica, inbound);
             work(&mut self.clocks, replica, run.computed.get(&replica).unwrap_or(estimated));
         }
-        outbound.meetings_of(run.replicas, replica_ipus).for_each(|meeting| self.clocks.meet(meeting));
+        outbound.meetings_of(run.replicas).for_each(|meeting| self.clocks.meet(meeting));
         run.replicas.iter().for_each(|&replica| work(&mut self.clocks, replica, outbound));
     }
 }

@@ -42,9 +42,9 @@ impl Listing {
             }
         }
         for (step, lifetime) in schedule.steps.iter().zip(&liveness.buffers) {
-            let buffers = step.plan.placement.buffer_bytes.iter().copied();
+            let buffers = step.buffers.iter().copied();
             let (first, spread, bytes) =
-                *by_plan.entry(Arc::as_ptr(&step.plan)).or_insert_with(|| listing.place(buffers));
+                *by_plan.entry(Arc::as_ptr(&step.buffers)).or_insert_with(|| listing.place(buffers));
             if bytes > 0 {
                 listing.add(|| step.buffers_name(), (step.tile(first), spread, bytes), lifetime);
             }

@@ -18,23 +18,33 @@ pub(super) fn timeline(
     let replica_ipus = compiled.target.ipus;
     let all_replicas = Vec::from_iter(0..compiled.replicas);
     let grain = grain(compiled, tally, cycles);
-    let mut lanes = vec![Lane::default(); compiled.all_ipus()];
+    let mut lanes = vec![Lane::default(); compiled.lanes()];
     for (position, &number) in tally.order.steps.iter().enumerate() {
         let Some(step) = rows[number as usize] else { continue };
         let replicas = tally.order.replicas.get(&position).unwrap_or(&all_replicas);
         let [inbound, estimated, outbound] = compiled.schedule.steps[number as usize].phases();
         // Vertices follow their exchange at once, so the two are one event.
         for (transfers, has_vertices) in [(inbound, true), (outbound, false)] {
-            transfers.meetings_of(replicas, replica_ipus).for_each(|meeting| meet(&mut lanes, meeting));
+            transfers.meetings_of(replicas).for_each(|meeting| meet(&mut lanes, meeting));
             for &replica in replicas {
                 let computed = tally.order.computed.get(&(position, replica)).unwrap_or(estimated);
                 let phases = &[transfers, computed][..1 + usize::from(has_vertices)];
-                for (ipu, Cycles { sync, exchange, compute, .. }) in cycles_by_ipu(phases) {
+                for (ipu, Cycles { sync, exchange, remote, compute, .. }) in cycles_by_ipu(phases) {
                     let ipu = replica * replica_ipus + ipu;
                     let lane = &mut lanes[ipu];
                     let met = std::mem::take(&mut lane.met);
                     lane.add(
-                        Event { ipu, start: lane.end(), step, merged: 1, sync, exchange, compute, ..met },
+                        Event {
+                            ipu,
+                            start: lane.end(),
+                            step,
+                            merged: 1,
+                            sync,
+                            exchange,
+                            remote,
+                            compute,
+                            ..met
+                        },
                         grain,
                     );
                 }
@@ -60,11 +70,14 @@ fn grain(compiled: &Compiled, tally: &Tally, cycles: u64) -> u64 {
     (2.0 * cycles as f64 * listed_share * compiled.all_ipus() as f64 / MAX_EVENTS as f64) as u64
 }
 
+/// A lane of I/O tiles only ever meets, so it keeps its time and lists no events.
 fn meet(lanes: &mut [Lane], meeting: &Meeting) {
-    let latest = meeting.ipus.iter().map(|&ipu| lanes[ipu].end()).max().unwrap_or(0);
-    for &ipu in &meeting.ipus {
-        let waiting = latest - lanes[ipu].end();
-        lanes[ipu].met = Event { waiting, link: meeting.link_cycles, ..Event::default() };
+    let latest = meeting.lanes.iter().map(|&lane| lanes[lane].time()).max().unwrap_or(0);
+    for &number in &meeting.lanes {
+        let lane = &mut lanes[number];
+        lane.met.waiting += latest - lane.time();
+        lane.met.link += meeting.cycles.link;
+        lane.met.remote += meeting.cycles.remote;
     }
 }
 
@@ -93,6 +106,10 @@ impl Lane {
         self.events.last().map_or(0, |last| last.start.saturating_add(last.cycles()))
     }
 
+    fn time(&self) -> u64 {
+        self.end().saturating_add(self.met.cycles())
+    }
+
     fn add(&mut self, event: Event, grain: u64) {
         let cycles = event.cycles();
         match self.events.last_mut() {
@@ -106,6 +123,7 @@ impl Lane {
                 last.sync += event.sync;
                 last.exchange += event.exchange;
                 last.link += event.link;
+                last.remote += event.remote;
                 last.compute += event.compute;
             }
             _ => {

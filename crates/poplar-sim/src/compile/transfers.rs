@@ -2,11 +2,14 @@
 
 use super::operands::{Operand, Operands, locate};
 use super::placement::{Address, Placed, Placement};
+use super::relay::Relay;
 use super::step::StepView;
 use crate::view::{Loop, Piece};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
+    /// First of all: the receivers of a [`Relay`] each collect their slice.
+    Collecting,
     /// Before the vertices run.
     Inbound,
     /// After them: outputs that were not in place go home.
@@ -30,12 +33,19 @@ pub(crate) fn for_each_transfer(
     direction: Direction,
     mut visit: impl FnMut(Transfer<'_>),
 ) {
+    let mut located = Vec::new();
     for route in &placement.routes {
         let operand = &operands.distinct[route.operand as usize];
-        let located: Vec<_> = operand.located(view).collect();
+        operand.locate(view, &mut located);
         let ends = &placement.ends[route.ends.clone()];
-        Placed { operand, access: route.access, uses: &[], located: &located, ends }
-            .for_each_transfer(view, direction, &mut visit);
+        let fills_buffers = operands.destinations.is_empty();
+        let placed =
+            Placed { operand, access: route.access, uses: &[], located: &located, ends, fills_buffers };
+        placed.for_each_transfer(view, |own, transfer| {
+            if own == direction {
+                visit(transfer);
+            }
+        });
     }
 }
 
@@ -43,35 +53,36 @@ impl Placed<'_> {
     pub(super) fn for_each_transfer(
         &self,
         view: StepView<'_>,
-        direction: Direction,
-        mut visit: impl FnMut(Transfer<'_>),
+        mut visit: impl FnMut(Direction, Transfer<'_>),
     ) {
         let &Self { operand, access, located, ends, .. } = self;
         let (size, Some(&first_end)) = (operand.dtype.size(), ends.first()) else { return };
-        if direction == Direction::Outbound && access.writes() {
+        let mut send = |direction, from, to: &[Address], piece: &Piece| {
+            visit(direction, Transfer { from, to, piece, size, is_echo: false })
+        };
+        if access.writes() {
             for (home, piece) in located {
-                visit(Transfer {
-                    from: first_end,
-                    to: &[*home],
-                    piece: &piece.clone().swapped(),
-                    size,
-                    is_echo: false,
-                });
+                send(Direction::Outbound, first_end, &[*home], &piece.clone().swapped());
             }
         }
-        if direction == Direction::Outbound || !access.reads() {
+        if !access.reads() {
             return;
         }
-        let mut fetch =
-            |from: Address, piece: &Piece| visit(Transfer { from, to: ends, piece, size, is_echo: false });
         let Some((fetches, echoes)) = split_off_repeats(operand) else {
-            return located.iter().for_each(|(from, piece)| fetch(*from, piece));
+            let Some(relay) = Relay::of(self, view.target) else {
+                return located.iter().for_each(|(from, piece)| send(Direction::Inbound, *from, ends, piece));
+            };
+            for (from, piece) in located {
+                relay.cut(piece, |collector, part| send(Direction::Collecting, *from, &[collector], part));
+            }
+            return relay.slices().for_each(|(from, slice)| send(Direction::Inbound, from, ends, &slice));
         };
         let fetches = fetches.into_iter().flat_map(|(var, piece)| locate(view, var, piece));
-        fetches.for_each(|(from, piece)| fetch(from, &piece));
+        fetches.for_each(|(from, piece)| send(Direction::Inbound, from, ends, &piece));
         for piece in &echoes {
-            ends.iter()
-                .for_each(|&end| visit(Transfer { from: end, to: &[end], piece, size, is_echo: true }));
+            for &end in ends {
+                visit(Direction::Inbound, Transfer { from: end, to: &[end], piece, size, is_echo: true });
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Follows a program's control flow, and serves its streams.
+//! Follows a program's control flow, and serves its streams and remote buffers.
 //!
 //! Replicas go through each step together. Where data sends them different ways, some sit out the steps of the others.
 
@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering;
 
 use super::launch::{Findings, Launch};
+use super::remote::rows_of;
 use super::{Engine, in_replica};
 use crate::compile::{Action, Compiled, Flow, Step, StepRun, Visit, compute_cycles, stretches};
 use crate::rounding::scramble;
@@ -123,11 +124,24 @@ impl Engine {
                 let item = read(from)?.reshape(&compiled.host.streams[*stream].shape)?;
                 self.streams[replica][*stream].push_back(item);
             }
+            Action::FromRemote { buffer, rows, to } => {
+                let held = &self.remote[replica][*buffer];
+                let fault = |problem| Error::fault(&step.label, step.origin, problem);
+                let values = match rows {
+                    Some(rows) => rows_of(held, &read(rows)?, fault)?,
+                    None => held.clone(),
+                };
+                self.executor.write(replica, to, &values);
+            }
+            Action::ToRemote { from, buffer } => {
+                let values = read(from)?;
+                self.store_remote(replica, *buffer, values)?;
+            }
             Action::Print { title, tensor } => {
                 let values = read(tensor)?;
                 (self.printer)(title, &values);
             }
-            Action::Test { value, .. } => return Ok(Some(integer(&read(value)?))),
+            Action::Test { value, .. } => return Ok(integers(&read(value)?).pop()),
             Action::Execute(_) | Action::Copy { .. } | Action::WriteUndef(_) => {}
         }
         Ok(None)
@@ -150,10 +164,10 @@ fn check_rings_are_whole(
     Err(in_replica(Error::fault(&step.label, step.origin, problem), compiled, stranded))
 }
 
-/// The value of one integer or bool.
-fn integer(value: &Data) -> i128 {
-    let bytes = value.stored();
-    match value.dtype() {
+/// The values of integers or bools.
+pub(super) fn integers(values: &Data) -> Vec<i128> {
+    let dtype = values.dtype();
+    let integer = |bytes: &[u8]| match dtype {
         DType::I8 => i8::from_bytes(bytes).into(),
         DType::I16 => i16::from_bytes(bytes).into(),
         DType::I32 => i32::from_bytes(bytes).into(),
@@ -162,5 +176,6 @@ fn integer(value: &Data) -> i128 {
         DType::U32 => u32::from_bytes(bytes).into(),
         DType::U64 => u64::from_bytes(bytes).into(),
         _ => bytes[0].into(),
-    }
+    };
+    values.to_bytes().chunks_exact(dtype.size()).map(integer).collect()
 }

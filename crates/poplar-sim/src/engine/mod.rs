@@ -3,6 +3,7 @@
 mod control;
 mod fast;
 mod launch;
+mod remote;
 mod strict;
 
 use std::collections::VecDeque;
@@ -100,7 +101,8 @@ impl EngineOptions {
 
 /// The memory of every replica, and the steps that change it.
 trait Executor: Send {
-    /// Carries out a step's transfers within a replica and runs its vertices. Host transfers are left to the engine.
+    /// Carries out a step's transfers within a replica and runs its vertices. Those with the host or Streaming Memory are left
+    /// to the engine.
     fn step(&mut self, replica: usize, step: usize, launch: Launch) -> Result<Findings>;
 
     /// Carries out a step that is a copy, from the memory of one replica to that of another.
@@ -129,6 +131,8 @@ pub struct Engine {
     pool: Option<Arc<rayon::ThreadPool>>,
     /// By replica and stream.
     streams: Vec<Vec<VecDeque<Data>>>,
+    /// By replica and remote buffer.
+    remote: Vec<Vec<Data>>,
     printer: Printer,
     random_position: u64,
     tally: Tally,
@@ -178,6 +182,10 @@ impl Engine {
             executor,
             pool,
             streams: vec![vec![VecDeque::new(); compiled.host.streams.len()]; compiled.replicas],
+            remote: vec![
+                compiled.host.remote.values().map(|info| info.first_values.clone()).collect();
+                compiled.replicas
+            ],
             printer: Box::new(|title, values| tracing::info!("{title}: {values}")),
             random_position: 0,
             tally: Tally::new(&compiled),

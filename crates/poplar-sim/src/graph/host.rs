@@ -3,6 +3,7 @@
 use indexmap::IndexMap;
 
 use super::Graph;
+use super::remote::RemoteInfo;
 use crate::view::element_count;
 use crate::{DType, Data, Result, Tensor, ensure};
 
@@ -24,6 +25,7 @@ pub(crate) struct StreamInfo {
 #[derive(Clone, Default)]
 pub(crate) struct Host {
     pub streams: IndexMap<String, StreamInfo>,
+    pub remote: IndexMap<String, RemoteInfo>,
     pub reads: IndexMap<String, Tensor>,
     pub writes: IndexMap<String, Tensor>,
     pub initial_values: Vec<(Tensor, Data)>,

@@ -4,6 +4,7 @@ mod descriptions;
 mod host;
 mod label;
 mod mapping;
+mod remote;
 mod variables;
 
 use std::any::{Any, TypeId, type_name};
@@ -17,6 +18,7 @@ pub use host::Stream;
 pub(crate) use host::{Host, StreamInfo};
 pub(crate) use label::Label;
 pub use mapping::TileMapping;
+pub use remote::RemoteBuffer;
 use rustc_hash::FxHashMap;
 pub(crate) use variables::{Mapping, Variable, Variables};
 

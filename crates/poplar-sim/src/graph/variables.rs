@@ -169,7 +169,7 @@ impl Variables {
     }
 
     /// The variables of a tensor that has each of their elements exactly once.
-    fn whole_variables(&self, tensor: &Tensor) -> Option<Vec<VarId>> {
+    pub(crate) fn whole_variables(&self, tensor: &Tensor) -> Option<Vec<VarId>> {
         let ids: Vec<_> = tensor.node().vars().collect();
         let len: i64 = ids.iter().map(|&id| self[id].len).sum();
         (len == tensor.len() as i64 && !tensor.contains_aliases()).then_some(ids)

@@ -4,6 +4,9 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
+use super::FIT_MARGIN;
+use crate::Target;
+
 /// What the tiles need, in bytes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -12,8 +15,17 @@ pub struct Memory {
     pub tile_bytes: u64,
     /// What the fullest tile needs, gaps included.
     pub max_tile_bytes: u64,
+    /// The longest of the [spans](Self::tile_spans).
+    #[serde(default)]
+    pub max_tile_span: u64,
     /// What all tiles need together.
     pub total_bytes: u64,
+    /// What all IPUs keep in Streaming Memory.
+    #[serde(default)]
+    pub remote_bytes: u64,
+    /// The most that one IPU keeps there.
+    #[serde(default)]
+    pub max_ipu_remote_bytes: u64,
     /// The tile that needs most.
     pub fullest_tile: usize,
     /// The step during which most is live on that tile, if any temporary is.
@@ -22,6 +34,13 @@ pub struct Memory {
     pub largest: Vec<LiveItem>,
     /// Every tile.
     pub tiles: Vec<TileMemory>,
+    /// The most that each has in use at one time: its total without the gaps.
+    #[serde(default)]
+    pub tile_used: Vec<u64>,
+    /// How far into each its contents reach. That is more than its total where free memory lies below operands that need
+    /// the interleaved region.
+    #[serde(default)]
+    pub tile_spans: Vec<u64>,
     /// Everything that takes data memory.
     pub tensors: Vec<TensorMemory>,
     /// The ways in which tensors lie on tiles. `[offset, count, bytes]` means `bytes` on each of `count` tiles, the
@@ -96,12 +115,44 @@ impl Memory {
             tensor.bytes = tensor.bytes.saturating_mul(replicas as u64);
         }
         self.total_bytes = self.total_bytes.saturating_mul(replicas as u64);
+        self.remote_bytes = self.remote_bytes.saturating_mul(replicas as u64);
         self.tiles = self.tiles.repeat(replicas);
+        self.tile_used = self.tile_used.repeat(replicas);
+        self.tile_spans = self.tile_spans.repeat(replicas);
         self
     }
 
+    pub(crate) fn fits(&self, target: &Target) -> bool {
+        self.max_tile_bytes <= self.tile_bytes && self.beyond_a_region(target).is_none()
+    }
+
+    pub(crate) fn is_close(&self) -> bool {
+        self.max_tile_bytes.abs_diff(self.tile_bytes) as f64 <= FIT_MARGIN * self.tile_bytes as f64
+    }
+
+    /// Why a program does not fit although no tile is too full, if that is so: it has too much code for the region
+    /// from which code can run, or too much in Streaming Memory.
+    pub fn beyond_a_region(&self, target: &Target) -> Option<String> {
+        if self.max_tile_bytes > self.tile_bytes {
+            return None;
+        }
+        let (needed, capacity) = (self.max_ipu_remote_bytes, target.remote_capacity_bytes);
+        if needed > capacity {
+            return Some(format!("an IPU needs {needed} B of Streaming Memory but has {capacity} B"));
+        }
+        let code = self.tiles.iter().map(|tile| tile.code.saturating_add(tile.exchange_code));
+        let (bytes, tile) = code.zip(0_usize..).max().filter(|&(bytes, _)| bytes > target.plain_bytes)?;
+        Some(format!(
+            "tile {tile} has {bytes} B of code, but code can run only from its first {} B",
+            target.plain_bytes
+        ))
+    }
+
     /// Says why a program does not fit.
-    pub(crate) fn shortfall(&self) -> String {
+    pub(crate) fn shortfall(&self, target: &Target) -> String {
+        if let Some(reason) = self.beyond_a_region(target) {
+            return format!("does not fit: {reason}");
+        }
         let Self { fullest_tile, max_tile_bytes, tile_bytes, total_bytes, .. } = self;
         let over = self.tiles.iter().filter(|tile| tile.total > *tile_bytes).count();
         let mut text = format!(

@@ -26,4 +26,13 @@ impl Profile {
         self.cycles.waiting = mean_waiting(&self.ipus);
         self.format = 2;
     }
+
+    /// A profile without spans took a tile's memory for one flat range, and hid none of the host's transfers.
+    pub(super) fn migrate_from_flat_memory(&mut self) {
+        self.memory.tile_spans = self.memory.tiles.iter().map(|tile| tile.total).collect();
+        self.memory.tile_used = self.memory.tile_spans.clone();
+        self.memory.max_tile_span = self.memory.max_tile_bytes;
+        self.fit_is_close = self.memory.is_close();
+        self.host_seconds = self.cycles.host as f64 / (self.target.clock_mhz * 1e6);
+    }
 }

@@ -13,6 +13,9 @@ use crate::{Error, Result, Target, ensure};
 
 pub(crate) const FORMAT: u32 = 2;
 
+/// The share of a tile by which what it needs may well be misjudged. `docs/accuracy.md` has the errors.
+pub const FIT_MARGIN: f64 = 0.2;
+
 /// The memory of an executable, and the cycles of one run of one of its programs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -22,9 +25,13 @@ pub struct Profile {
     /// What was profiled. It is empty unless the caller sets it.
     pub title: String,
     /// The machine.
+    #[serde(deserialize_with = "Target::from_stored")]
     pub target: Target,
-    /// Whether every tile has the memory that it needs.
+    /// Whether every tile, and each IPU's Streaming Memory, has the room that it needs.
     pub fits: bool,
+    /// Whether the fullest tile is within [`FIT_MARGIN`] of its limit, on either side, so that the hardware may differ.
+    #[serde(default)]
+    pub fit_is_close: bool,
     /// Tiles that hold data or run a vertex.
     pub tiles_used: usize,
     /// The length of the run, broken down along its critical path: the chain of work, from IPU to IPU, on which
@@ -32,6 +39,9 @@ pub struct Profile {
     pub cycles: Cycles,
     /// The total cycles over the clock.
     pub device_seconds: f64,
+    /// What the host's transfers add to that when runs follow each other. I/O tiles hide up to a run's length of theirs.
+    #[serde(default)]
+    pub host_seconds: f64,
     /// Bytes that tiles receive from other tiles. Each receiver of a multicast counts.
     pub exchange_bytes: u64,
     /// Those of the exchanged bytes that come from another IPU.
@@ -62,7 +72,7 @@ pub struct Profile {
     pub notes: Vec<String>,
 }
 
-/// A stretch of one IPU's time. Its five kinds of cycles come in the order in which they are listed.
+/// A stretch of one IPU's time. Its kinds of cycles come in the order in which they are listed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Event {
@@ -74,7 +84,7 @@ pub struct Event {
     pub step: usize,
     /// How many events were summed into this one, because the run has too many to list. `step` is that of the longest.
     pub merged: u64,
-    /// Waiting for other IPUs.
+    /// Waiting for other IPUs, or for its own I/O tiles.
     pub waiting: u64,
     /// Syncing the IPU's own tiles.
     pub sync: u64,
@@ -82,6 +92,9 @@ pub struct Event {
     pub exchange: u64,
     /// Transfers between IPUs.
     pub link: u64,
+    /// Transfers between its compute tiles and Streaming Memory.
+    #[serde(default)]
+    pub remote: u64,
     /// Vertices, and copies within a tile.
     pub compute: u64,
 }
@@ -89,7 +102,7 @@ pub struct Event {
 impl Event {
     /// Its length.
     pub fn cycles(&self) -> u64 {
-        [self.waiting, self.sync, self.exchange, self.link, self.compute]
+        [self.waiting, self.sync, self.exchange, self.link, self.remote, self.compute]
             .into_iter()
             .fold(0, u64::saturating_add)
     }
@@ -106,7 +119,7 @@ pub struct IpuProfile {
     pub end: u64,
     /// The cycles in which it runs steps.
     pub busy: u64,
-    /// The rest of the whole run, in which it waits for other IPUs.
+    /// The rest of the whole run, in which it waits for other IPUs or for its I/O tiles.
     pub waiting: u64,
     /// The number of its fullest tile, among all tiles.
     pub fullest_tile: usize,
@@ -140,7 +153,7 @@ pub struct StageProfile {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Cycles {
-    /// Compute, exchange, sync and link together.
+    /// Compute, exchange, sync, link and remote together.
     pub total: u64,
     /// Vertices, and copies within a tile.
     pub compute: u64,
@@ -150,7 +163,10 @@ pub struct Cycles {
     pub sync: u64,
     /// Transfers between IPUs.
     pub link: u64,
-    /// Idling while other IPUs work, which is not part of the total. Steps and ops have none.
+    /// Transfers to and from Streaming Memory.
+    #[serde(default)]
+    pub remote: u64,
+    /// Idling while other IPUs or I/O tiles work, which is not part of the total. Steps and ops have none.
     #[serde(default)]
     pub waiting: u64,
     /// Transfers to and from the host, which are not part of the total.
@@ -158,17 +174,24 @@ pub struct Cycles {
 }
 
 impl Cycles {
-    pub(crate) fn new(compute: u64, exchange: u64, sync: u64, link: u64, host: u64) -> Self {
-        let total = [compute, exchange, sync, link].into_iter().fold(0, u64::saturating_add);
-        Self { total, compute, exchange, sync, link, waiting: 0, host }
+    pub(crate) fn on_chip(compute: u64, exchange: u64, sync: u64) -> Self {
+        Self { compute, exchange, sync, ..Self::default() }.totalled()
     }
 
-    pub(crate) fn computing(cycles: u64) -> Self {
-        Self::new(cycles, 0, 0, 0, 0)
+    pub(crate) fn computing(compute: u64) -> Self {
+        Self::on_chip(compute, 0, 0)
     }
 
-    pub(crate) fn on_links(cycles: u64) -> Self {
-        Self::new(0, 0, 0, cycles, 0)
+    pub(crate) fn on_links(link: u64) -> Self {
+        Self { link, ..Self::default() }.totalled()
+    }
+
+    pub(crate) fn with_remote(remote: u64) -> Self {
+        Self { remote, ..Self::default() }.totalled()
+    }
+
+    pub(crate) fn with_host(host: u64) -> Self {
+        Self { host, ..Self::default() }
     }
 
     pub(crate) fn times(self, runs: u64) -> Self {
@@ -176,14 +199,22 @@ impl Cycles {
     }
 
     fn combine(self, other: Self, by: impl Fn(u64, u64) -> u64) -> Self {
-        let working = Self::new(
-            by(self.compute, other.compute),
-            by(self.exchange, other.exchange),
-            by(self.sync, other.sync),
-            by(self.link, other.link),
-            by(self.host, other.host),
-        );
-        Self { waiting: by(self.waiting, other.waiting), ..working }
+        let parts = Self {
+            total: 0,
+            compute: by(self.compute, other.compute),
+            exchange: by(self.exchange, other.exchange),
+            sync: by(self.sync, other.sync),
+            link: by(self.link, other.link),
+            remote: by(self.remote, other.remote),
+            waiting: by(self.waiting, other.waiting),
+            host: by(self.host, other.host),
+        };
+        parts.totalled()
+    }
+
+    fn totalled(self) -> Self {
+        let parts = [self.compute, self.exchange, self.sync, self.link, self.remote];
+        Self { total: parts.into_iter().fold(0, u64::saturating_add), ..self }
     }
 }
 
@@ -266,6 +297,9 @@ impl Profile {
         let mut profile: Self = serde_json::from_str(text).map_err(invalid)?;
         if format == 1 {
             profile.migrate_from_format_1();
+        }
+        if profile.memory.tile_spans.is_empty() {
+            profile.migrate_from_flat_memory();
         }
         profile.validate().map(|()| profile)
     }

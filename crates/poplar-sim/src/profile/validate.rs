@@ -7,9 +7,13 @@ impl Profile {
     pub(super) fn validate(&self) -> Result<()> {
         self.target.validate()?;
         let (memory, tiles) = (&self.memory, self.target.tiles());
-        for (key, len, wanted) in
-            [("memory.tiles", memory.tiles.len(), tiles), ("ipus", self.ipus.len(), self.target.ipus)]
-        {
+        let lens = [
+            ("memory.tiles", memory.tiles.len(), tiles),
+            ("memory.tile_used", memory.tile_used.len(), tiles),
+            ("memory.tile_spans", memory.tile_spans.len(), tiles),
+            ("ipus", self.ipus.len(), self.target.ipus),
+        ];
+        for (key, len, wanted) in lens {
             ensure!(len == wanted, "profile", "`{key}` has {len} entries, but the target needs {wanted}");
         }
         let end_of = |spread: &Vec<[u64; 3]>| {

@@ -33,16 +33,36 @@ impl Target {
         (bytes as f64 / self.exchange_bytes_per_cycle).ceil() as u64
     }
 
-    /// Cycles of a copy within a tile, of `bytes` in `runs` contiguous runs. Each run costs a cycle to address.
+    /// Cycles of a copy within a tile, of `bytes` in `runs` contiguous runs of whole words.
     pub fn copy_cycles(&self, bytes: u64, runs: u64) -> u64 {
-        let streaming = (bytes as f64 / self.copy_bytes_per_cycle).ceil() as u64;
-        self.launch_cycles + self.copy_call_cycles + streaming + runs
+        let moving = self.copying_cycles(bytes).saturating_add(runs.saturating_mul(self.copy_run_cycles));
+        moving.saturating_add(self.launch_cycles + self.copy_call_cycles)
+    }
+
+    /// What a copy that has been started takes for `bytes` in `runs` that begin or end within a word.
+    pub fn ragged_copy_cycles(&self, bytes: u64, runs: u64) -> u64 {
+        /// The vendor's estimate for a rearrangement of awkward sizes: 1.67 cycles for each half.
+        const CYCLES_PER_BYTE: f64 = 0.83;
+        ((bytes as f64 * CYCLES_PER_BYTE) as u64)
+            .saturating_add(runs.saturating_mul(self.copy_ragged_run_cycles))
+    }
+
+    pub(crate) fn copying_cycles(&self, bytes: u64) -> u64 {
+        (bytes as f64 / self.copy_bytes_per_cycle).ceil() as u64
     }
 
     pub(crate) fn host_cycles(&self, ipu_bytes: u64, tile_bytes: u64) -> u64 {
         self.off_chip_cycles(
             self.host_latency_ns,
             ipu_bytes as f64 / self.host_gigabytes_per_second,
+            tile_bytes,
+        )
+    }
+
+    pub(crate) fn remote_cycles(&self, ipu_bytes: u64, tile_bytes: u64) -> u64 {
+        self.off_chip_cycles(
+            self.remote_latency_ns,
+            ipu_bytes as f64 / self.remote_gigabytes_per_second,
             tile_bytes,
         )
     }

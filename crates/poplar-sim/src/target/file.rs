@@ -1,5 +1,8 @@
 //! Target files, in TOML.
 
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
 use crate::{Error, Result, Target, ensure};
 
 const FORMAT: i64 = 1;
@@ -31,6 +34,15 @@ impl Target {
             .map_err(|error| Error::invalid(PLACE, error.to_string().trim().replace('\n', " ")))?;
         target.validate()?;
         Ok(target)
+    }
+
+    /// Reads the target in a stored profile. The keys that are newer than the profile come from its base.
+    pub(crate) fn from_stored<'de, D: Deserializer<'de>>(stored: D) -> Result<Self, D::Error> {
+        let given = toml::Table::deserialize(stored)?;
+        let base = given.get("base").and_then(|name| Self::built_in(name.as_str()?).ok());
+        let mut keys = toml::Table::try_from(base.unwrap_or_default()).map_err(D::Error::custom)?;
+        keys.extend(given);
+        keys.try_into().map_err(D::Error::custom)
     }
 
     /// The text of a target file that [`from_toml`](Self::from_toml) reads back.

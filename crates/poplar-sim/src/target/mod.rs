@@ -3,6 +3,7 @@
 mod cycles;
 mod file;
 mod links;
+mod regions;
 
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +29,12 @@ pub struct Target {
     pub tiles_per_ipu: usize,
     /// Memory on each tile (stated).
     pub tile_bytes: u64,
+    /// The region at the start of a tile from which code can run (stated). The rest is interleaved.
+    pub plain_bytes: u64,
+    /// One memory element, which serves one access at a time (stated). Interleaved ones come in pairs.
+    pub memory_element_bytes: u64,
+    /// The last tiles of each IPU, which only pass data on, so that its transfers overlap with compute.
+    pub io_tiles: usize,
     /// The tile clock (stated).
     pub clock_mhz: f64,
     /// Worker contexts that take turns on a tile (stated).
@@ -55,6 +62,10 @@ pub struct Target {
     pub copy_call_cycles: u64,
     /// The rate of a copy within a tile (stated).
     pub copy_bytes_per_cycle: f64,
+    /// Moving on to the next run in such a copy (inferred: two addresses, a count and a branch).
+    pub copy_run_cycles: u64,
+    /// The same for a run that begins or ends within a word, which has to be read and merged (measured on ipu21).
+    pub copy_ragged_run_cycles: u64,
     /// The rate at which a tile reduces a run of floats (measured on ipu1, else the vendor's estimate).
     pub reduce_bytes_per_cycle: f64,
     /// IPUs that share a card (stated).
@@ -71,8 +82,15 @@ pub struct Target {
     pub card_gigabytes_per_second: f64,
     /// The time of one small transfer to or from the host (measured on ipu1).
     pub host_latency_ns: f64,
-    /// The rate between the host and one IPU (measured on ipu1, else stated).
+    /// The rate between the host and one IPU (measured on ipu1, and inferred for ipu21 from its PCIe). The others have
+    /// that of their Streaming Memory, whose gateway the host's data passes too.
     pub host_gigabytes_per_second: f64,
+    /// Each IPU's Streaming Memory (stated for a machine of four, and shared evenly). 0 if it has none.
+    pub remote_capacity_bytes: u64,
+    /// The time of one small transfer to or from it (inferred to be that of the host).
+    pub remote_latency_ns: f64,
+    /// The rate between it and its IPU (measured: 6.6 to 7.1 GB/s, of which this is that of a batch of one).
+    pub remote_gigabytes_per_second: f64,
     /// Supervisor and worker stacks on each tile (stated, for a nearly empty graph).
     pub stack_bytes: u64,
     /// Control code on each tile before any step is added (stated, for a nearly empty graph).
@@ -97,6 +115,9 @@ impl Target {
             ipus: 1,
             tiles_per_ipu: 1472,
             tile_bytes: 638_976,
+            plain_bytes: 208 << 10,
+            memory_element_bytes: 16 << 10,
+            io_tiles: 0,
             clock_mhz: 1325.0,
             workers: 6,
             vector_bytes: 8,
@@ -110,6 +131,8 @@ impl Target {
             exchange_bytes_per_cycle: 4.0,
             copy_call_cycles: 206,
             copy_bytes_per_cycle: 8.0,
+            copy_run_cycles: 6,
+            copy_ragged_run_cycles: 20,
             reduce_bytes_per_cycle: 8.0,
             ipus_per_card: 2,
             link_latency_ns: 633.0,
@@ -118,7 +141,10 @@ impl Target {
             link_gigabytes_per_second: 31.25,
             card_gigabytes_per_second: 62.5,
             host_latency_ns: 8800.0,
-            host_gigabytes_per_second: 12.5,
+            host_gigabytes_per_second: 6.6,
+            remote_capacity_bytes: 32 << 30,
+            remote_latency_ns: 8800.0,
+            remote_gigabytes_per_second: 6.6,
             stack_bytes: 3168,
             control_code_bytes: 700,
         }
@@ -131,17 +157,25 @@ impl Target {
             "ipu1" => Ok(Self {
                 tiles_per_ipu: 1216,
                 tile_bytes: 262_144,
+                plain_bytes: 128 << 10,
                 clock_mhz: 1600.0,
                 amp_units: 8,
                 reduce_bytes_per_cycle: 4.0,
                 link_gigabytes_per_second: 27.7,
                 card_gigabytes_per_second: 55.0,
                 host_gigabytes_per_second: 5.9,
+                remote_capacity_bytes: 0,
                 ..ipu2
             }),
             "ipu2" => Ok(ipu2),
             "bow" => Ok(Self { clock_mhz: 1850.0, ..ipu2 }),
-            "ipu21" => Ok(Self { clock_mhz: 1500.0, ipus_per_card: 1, ..ipu2 }),
+            "ipu21" => Ok(Self {
+                clock_mhz: 1500.0,
+                ipus_per_card: 1,
+                host_gigabytes_per_second: 12.5,
+                remote_capacity_bytes: 0,
+                ..ipu2
+            }),
             _ => Err(Error::invalid(
                 format!("target `{name}`"),
                 format!("is not built in; choose one of {}", Self::BUILT_IN.join(", ")),
@@ -159,12 +193,21 @@ impl Target {
         Self { tiles_per_ipu, ..self }
     }
 
+    /// This target with so many of each IPU's tiles set aside for transfers.
+    #[doc(alias = "numIOTiles")]
+    pub fn with_io_tiles(self, io_tiles: usize) -> Self {
+        Self { io_tiles, ..self }
+    }
+
     /// Checks that every figure is in a range that can be simulated.
     pub fn validate(&self) -> Result<()> {
         let ranges = [
             ("ipus", self.ipus as f64, 1.0, MAX_IPUS as f64),
             ("tiles_per_ipu", self.tiles_per_ipu as f64, 1.0, (MAX_TILES / self.ipus.max(1)) as f64),
             ("tile_bytes", self.tile_bytes as f64, 1.0, 1e15),
+            ("plain_bytes", self.plain_bytes as f64, 1.0, 1e15),
+            ("memory_element_bytes", self.memory_element_bytes as f64, 0.0, 1e15),
+            ("io_tiles", self.io_tiles as f64, 0.0, self.tiles_per_ipu as f64 - 1.0),
             ("clock_mhz", self.clock_mhz, 0.001, 1e6),
             ("workers", self.workers as f64, 1.0, 1024.0),
             ("vector_bytes", self.vector_bytes as f64, 1.0, 1024.0),
@@ -180,6 +223,8 @@ impl Target {
             ("link_packet_bytes", self.link_packet_bytes as f64, 0.0, 1e6),
             ("copy_call_cycles", self.copy_call_cycles as f64, 0.0, 1e9),
             ("copy_bytes_per_cycle", self.copy_bytes_per_cycle, 0.01, 1e9),
+            ("copy_run_cycles", self.copy_run_cycles as f64, 0.0, 1e6),
+            ("copy_ragged_run_cycles", self.copy_ragged_run_cycles as f64, 0.0, 1e6),
             ("ipus_per_card", self.ipus_per_card as f64, 1.0, MAX_IPUS as f64),
             ("link_hop_ns", self.link_hop_ns, 0.0, 1e9),
             ("card_gigabytes_per_second", self.card_gigabytes_per_second, 0.001, 1e9),
@@ -187,6 +232,9 @@ impl Target {
             ("link_gigabytes_per_second", self.link_gigabytes_per_second, 0.001, 1e9),
             ("host_latency_ns", self.host_latency_ns, 0.0, 1e9),
             ("host_gigabytes_per_second", self.host_gigabytes_per_second, 0.001, 1e9),
+            ("remote_capacity_bytes", self.remote_capacity_bytes as f64, 0.0, 1e18),
+            ("remote_latency_ns", self.remote_latency_ns, 0.0, 1e9),
+            ("remote_gigabytes_per_second", self.remote_gigabytes_per_second, 0.001, 1e9),
             ("stack_bytes", self.stack_bytes as f64, 0.0, 1e9),
             ("control_code_bytes", self.control_code_bytes as f64, 0.0, 1e9),
         ];
@@ -203,6 +251,15 @@ impl Target {
     /// Tiles on all IPUs together.
     pub fn tiles(&self) -> usize {
         self.ipus * self.tiles_per_ipu
+    }
+
+    /// The tiles of each IPU that are not I/O tiles. They come first.
+    pub fn compute_tiles(&self) -> usize {
+        self.tiles_per_ipu - self.io_tiles
+    }
+
+    pub(crate) fn is_io_tile(&self, tile: u32) -> bool {
+        self.io_tiles > 0 && tile as usize % self.tiles_per_ipu >= self.compute_tiles()
     }
 
     /// Elements that the data path carries at once.

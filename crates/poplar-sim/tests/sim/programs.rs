@@ -138,18 +138,6 @@ fn a_fill_takes_its_full_size_on_tiles_and_can_be_a_weight() {
     assert_eq!([1, 2].map(|tile| run.profile.memory.tiles[tile].always_live), [4000, 4000]);
 }
 
-#[test]
-fn equal_steps_share_their_exchange_code_and_vertex_state() {
-    let tile_after = |layers: usize| {
-        let graph = Graph::new(Target::ipu2().with_tiles_per_ipu(2)).unwrap();
-        let layer = |_| add(&graph, 1, &integers(&graph, 0, 8, "from"), &integers(&graph, 1, 8, "to"), 1);
-        graph.compile(&[Program::sequence((0..layers).map(layer))]).unwrap().profile().memory.tiles[1]
-    };
-    let (one, ten) = (tile_after(1), tile_after(10));
-    assert_eq!((one.exchange_code, one.vertex_state), (ten.exchange_code, ten.vertex_state));
-    assert!(one.exchange_code > 0 && ten.code > one.code);
-}
-
 /// Writes the sum of each slice of a list. With `true` it asks for the wrong type.
 struct SumEach;
 

@@ -1,12 +1,15 @@
 //! The vertex that convolves one block, and what that costs.
 
-use poplar_sim::{Codelet, Cost, Fault, Field, Target, Vertex, VertexSizes};
+use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
 
 use super::kernel::Block;
 use super::{AXES, BATCH, ConvPass, GROUP, IN, OUT};
 use crate::matmul::Multiply;
 use crate::product::summing::Values;
 use crate::{Reach, Window};
+
+/// A larger kernel is expanded or split over tiles, and then a vertex has fewer taps.
+const MAX_LISTED_TAPS: u64 = 9;
 
 #[derive(Clone, Copy, Hash)]
 pub(super) struct Convolve {
@@ -55,8 +58,9 @@ impl Convolve {
         }
     }
 
-    /// The cycles of the faster method: a matrix product for each tap, or vectors that run across the groups.
-    pub(super) fn cycles(&self, target: &Target, sides: &Sides) -> u64 {
+    /// The cycles and the scratch bytes of the faster method: a matrix product for each tap, or vectors that run across
+    /// the groups.
+    pub(super) fn cost(&self, target: &Target, sides: &Sides) -> (u64, u64) {
         /// Reading the lists of taps and runs (the vendor's estimates, beyond those for a matrix product).
         const WORKLIST_CYCLES: u64 = 110;
         /// Two loads for each multiply-add, and the start and end of a sum (inferred).
@@ -92,10 +96,29 @@ impl Convolve {
             target.worker_cycles((groups * transposed).div_ceil(width * width), width as u64 + 1);
         let across_groups =
             target.worker_cycles(m * (groups * n).div_ceil(width), SLOTS_PER_TERM * k as u64 + SLOTS_PER_SUM);
-        on_amp
-            .saturating_add(transposing)
-            .min(across_groups.saturating_add(Multiply::VERTEX_CYCLES))
-            .saturating_add(if is_pointwise { 0 } else { WORKLIST_CYCLES })
+        let channels = if self.pass == ConvPass::InputGradient { outs } else { ins };
+        let is_thin = groups == 1 && taps > 1 && channels < depth && !channels.is_multiple_of(width);
+        let (expanding, expanded) = if is_thin {
+            let runs = pixels * if self.windows[2].dilation == 1 { taps / kernel[2] } else { taps };
+            (self.expanding_cycles(target, pixels * taps * channels, runs), pixels * whole_passes(channels))
+        } else {
+            (0, 0)
+        };
+        let scratch = ((groups * transposed).max(expanded) * self.unit.dtype.size()) as u64;
+        let with_amp = (on_amp.saturating_add(transposing).saturating_add(expanding), scratch);
+        let (cycles, scratch) = with_amp.min((across_groups.saturating_add(Multiply::VERTEX_CYCLES), 0));
+        (cycles.saturating_add(if is_pointwise { 0 } else { WORKLIST_CYCLES }), scratch)
+    }
+
+    /// The AMP unit loads whole vectors. So where a pixel has a few channels that do not fill them, as an RGB image has,
+    /// the window of each output is first copied to a row of its own. PopLibs calls that expanding.
+    fn expanding_cycles(&self, target: &Target, elements: usize, runs: usize) -> u64 {
+        let bytes = (elements * self.unit.dtype.size()) as u64;
+        if self.unit.dtype == DType::F16 {
+            target.copy_cycles(0, 0).saturating_add(target.ragged_copy_cycles(bytes, runs as u64))
+        } else {
+            target.copy_cycles(bytes, runs as u64)
+        }
     }
 }
 
@@ -116,7 +139,9 @@ impl Codelet for Convolve {
     fn estimate(&self, sides: Sides, sizes: &VertexSizes<'_>) -> Cost {
         let factors =
             sides.counts().into_iter().chain(self.field(&sides)).chain(sides.field(|reach| reach.taps));
-        Cost::cycles(self.cycles(sizes.target(), &sides))
+        let (cycles, scratch) = self.cost(sizes.target(), &sides);
+        Cost::cycles(cycles)
+            .scratch_bytes(scratch)
             .flops(factors.fold(2, |flops, factor| flops.saturating_mul(factor as u64)))
     }
 
@@ -126,5 +151,11 @@ impl Codelet for Convolve {
 
     fn code_bytes(&self) -> u64 {
         1536
+    }
+
+    /// Each tap has its own list for the workers.
+    fn state_bytes(&self) -> u64 {
+        let taps = self.windows.iter().map(|window| window.size as u64).fold(1, u64::saturating_mul);
+        Multiply::STATE_BYTES * taps.min(MAX_LISTED_TAPS)
     }
 }

@@ -209,10 +209,10 @@ impl Geometry {
         });
         let needed = [(roles[0], &window), (roles[1], &block)]
             .map(|(role, sizes)| role.axes().iter().map(|&axis| sizes[axis]).product());
-        let cycles = self
+        let (cycles, scratch) = self
             .codelet(search.problem, search.accumulates())
-            .cycles(search.target, &Sides::new(&block, reaches));
-        search.offer(block, needed, cycles);
+            .cost(search.target, &Sides::new(&block, reaches));
+        search.offer(block, needed, cycles, scratch);
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use poplar_sim::{Axis, Cx, Graph, Part, Result, Tensor, ensure};
+use poplar_sim::{Axis, Cx, DType, Graph, Part, Result, Target, Tensor, ensure};
 use popops::cycles::transpose_cycles;
 use popops::transpose;
 
 use super::{K, LHS_AXES, M, MatMulPlan, Multiply, N, RHS_AXES};
 use crate::product::kernel::ROWS;
-use crate::product::{Build, CODE_FRACTION, Problem, Split, suit_columns};
+use crate::product::{Build, Problem, Split, suit_columns};
 
 impl MatMulPlan {
     /// A variable for the left operand, `[groups, m, k]`.
@@ -52,17 +52,19 @@ impl MatMulPlan {
         {
             return Ok(operand.clone());
         }
-        let messages: u64 = axes.iter().map(|&axis| self.split.block[axis] as u64).product();
-        let wasted_cycles = target
-            .exchange_cycles(4 * messages)
-            .saturating_sub(target.exchange_cycles(messages * operand.dtype().size() as u64));
-        if 4 * messages <= target.tile_bytes / CODE_FRACTION
-            && wasted_cycles <= transpose_cycles(cx, operand.dtype(), [groups, columns, rows])
-        {
+        let block: usize = axes.iter().map(|&axis| self.split.block[axis]).product();
+        let dtype = operand.dtype();
+        if scattering_cycles(target, dtype, block) <= transpose_cycles(cx, dtype, [groups, columns, rows]) {
             return Ok(operand.clone());
         }
         transpose(cx, &operand.dim_shuffle(&[0, 2, 1])?)
     }
+}
+
+/// What it takes to put so many elements in their places one by one.
+fn scattering_cycles(target: &Target, dtype: DType, elements: usize) -> u64 {
+    let (bytes, runs) = ((elements * dtype.size()) as u64, elements as u64);
+    if dtype.size() < 4 { target.ragged_copy_cycles(bytes, runs) } else { target.copy_cycles(bytes, runs) }
 }
 
 impl Build<4> for MatMulPlan {
@@ -100,7 +102,6 @@ impl Build<4> for MatMulPlan {
 
 #[cfg(test)]
 mod tests {
-    use poplar_sim::DType;
     use poplar_sim::ndarray::{Array3, ArrayD, Axis};
     use test_device::{Device, assert_close, random};
 

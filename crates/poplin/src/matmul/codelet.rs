@@ -27,6 +27,9 @@ impl Multiply {
     /// Starting the vertex, beyond the launch of its compute set (measured).
     pub(crate) const VERTEX_CYCLES: u64 = 8;
 
+    /// Six counts and strides of 16 bits, and a list with a first input, a first output and a count for each of six workers.
+    pub(crate) const STATE_BYTES: u64 = 2 * (6 + 3 * 6);
+
     /// How many terms the AMP unit sums before it rounds half partials.
     pub(crate) fn inputs_per_pass(&self) -> usize {
         AMP_WEIGHT_BYTES / self.dtype.size()
@@ -132,10 +135,12 @@ impl Codelet for Multiply {
 
     fn fields(&self) -> Vec<Field> {
         let partials = if self.accumulates { Field::in_out } else { Field::output };
+        let partials = partials("partials", self.partials);
         vec![
-            Field::input("lhs", self.dtype),
+            Field::input("lhs", self.dtype).apart(),
             Field::input("rhs", self.dtype),
-            partials("partials", self.partials),
+            // The AMP unit loads and stores partials in the cycle in which it loads an input.
+            if self.dtype.is_float() { partials.interleaved() } else { partials },
         ]
     }
 
@@ -155,5 +160,9 @@ impl Codelet for Multiply {
 
     fn code_bytes(&self) -> u64 {
         1024
+    }
+
+    fn state_bytes(&self) -> u64 {
+        Self::STATE_BYTES
     }
 }

@@ -75,8 +75,8 @@ fn offer_all(search: &mut Search<'_, 4>, grains: [usize; 4]) {
     let codelet = Multiply::new(dtype, partials, search.accumulates());
     for g in block_sizes(pass[G], 1, tiles) {
         let left = tiles / pass[G].div_ceil(g);
-        // Blocks narrower than the AMP unit suit only plain dot products.
-        let narrow = block_sizes(grains[N].min(pass[N]), 1, left).skip(1);
+        // Blocks narrower than the AMP unit suit only plain dot products. The exchange needs them to be whole words.
+        let narrow = block_sizes(grains[N].min(pass[N]), 4_usize.div_ceil(dtype.size()), left).skip(1);
         for n in block_sizes(pass[N], grains[N], left).chain(narrow).filter(|&n| pass[N].div_ceil(n) <= left)
         {
             let left = left / pass[N].div_ceil(n);
@@ -86,6 +86,7 @@ fn offer_all(search: &mut Search<'_, 4>, grains: [usize; 4]) {
                         [g, m, k, n],
                         [g * m * k, g * k * n],
                         codelet.cycles(search.target, [g, m, k, n]),
+                        0,
                     );
                 }
             }

@@ -38,7 +38,7 @@ pub(crate) trait Build<const A: usize> {
         Tensor::concat(&passes.collect::<Result<Vec<_>>>()?, position)
     }
 
-    /// Each block is dealt over the tiles that use it.
+    /// Each block is dealt over tiles that use it.
     fn create_for_pass(&self, graph: &Graph, tensor: usize, pass: &[usize; A], name: &str) -> Result<Tensor> {
         let (problem, split) = self.planned();
         let block =
@@ -48,8 +48,9 @@ pub(crate) trait Build<const A: usize> {
         let dtype = if tensor == RESULT { problem.result } else { problem.dtype };
         graph.add_blocked_variable(dtype, &grid, name, |block| {
             let position = SmallVec::<[_; 6]>::from_slice(block.position());
-            (0..problem.users(&counts, tensor))
-                .map(move |user| problem.user(&counts, tensor, &position, user))
+            let users = problem.users(&counts, tensor);
+            let homes = problem.homes(tensor, block.ranges().iter().map(Range::len).product(), users);
+            (0..homes).map(move |home| problem.user(&counts, tensor, &position, home * users / homes))
         })
     }
 

@@ -139,6 +139,14 @@ impl<const A: usize> Problem<A> {
         self.tile(counts, &full)
     }
 
+    /// How many of its `users` hold a part of a block of `len` elements. Each part of an operand is a message to all users,
+    /// so it is not made very small.
+    fn homes(&self, tensor: usize, len: usize, users: usize) -> usize {
+        /// That of PopLibs for weights.
+        const MIN_SHARE_BYTES: usize = 256;
+        if tensor == RESULT { users } else { (len * self.dtype.size() / MIN_SHARE_BYTES).clamp(1, users) }
+    }
+
     fn users(&self, counts: &[usize; A], tensor: usize) -> usize {
         counts.iter().product::<usize>()
             / self.axes[tensor].iter().map(|&axis| counts[axis]).product::<usize>()

@@ -58,12 +58,12 @@ impl<'a, const A: usize> Search<'a, A> {
         self.problem.serial_axis(&self.pass).is_some_and(|axis| !self.problem.axes[RESULT].contains(&axis))
     }
 
-    /// Considers blocks whose vertex reads `needed` elements of each operand, and takes `cycles`.
-    pub(crate) fn offer(&mut self, block: [usize; A], needed: [usize; 2], cycles: u64) {
+    /// Considers blocks whose vertex reads `needed` elements of each operand, and takes `cycles` and `scratch` bytes.
+    pub(crate) fn offer(&mut self, block: [usize; A], needed: [usize; 2], cycles: u64, scratch: u64) {
         if cycles > self.cycles_to_beat() {
             return;
         }
-        let split = self.price(block, needed, cycles);
+        let split = self.price(block, needed, cycles, scratch);
         self.fastest = self.fastest.min(split.cycles);
         if self.best.is_none_or(|best| self.rank(&split) < self.rank(&best)) {
             self.best = Some(split);
@@ -80,7 +80,7 @@ impl<'a, const A: usize> Search<'a, A> {
     }
 
     /// Follows what `Build` adds, step by step.
-    fn price(&self, block: [usize; A], needed: [usize; 2], vertex_cycles: u64) -> Split<A> {
+    fn price(&self, block: [usize; A], needed: [usize; 2], vertex_cycles: u64, scratch: u64) -> Split<A> {
         let (&Self { problem, target, pass, .. }, &Problem { dtype, sizes, .. }) = (self, self.problem);
         let mut split = Split { pass, block, cycles: 0, temporary_bytes: 0 };
         let (counts, serial_axis) = (split.counts(), problem.serial_axis(&pass));
@@ -110,9 +110,10 @@ impl<'a, const A: usize> Search<'a, A> {
 
         // Cycles outside the loop, and in each of its iterations. Bytes that are live throughout.
         let (mut once, mut looped, mut held, mut received, mut saved) = (0, 0, 0, 0, 0.0);
+        let (mut rearranging, mut staged) = (0, 0);
         for (side, is_created) in problem.created.into_iter().enumerate() {
             let (own, users) = (stored(side), problem.users(&counts, side));
-            let share = share_of(own, users);
+            let share = share_of(own, problem.homes(side, own, users));
             if is_sliced(side) {
                 let copied = if is_created { 0 } else { loops * bytes(share, dtype) };
                 once += if is_created { 0 } else { target.step_cycles(copied, 0) };
@@ -121,6 +122,13 @@ impl<'a, const A: usize> Search<'a, A> {
             }
             // An operand that crowds onto a few tiles takes as much room from other work as a buffer does.
             held += if is_created { excess(side, share) } else { 0 };
+            if !(is_created || is_sliced(side)) {
+                // In another layout it is gathered, sent and scattered once, before the tiles that use it share it.
+                let moved = bytes(share, dtype);
+                rearranging += 2 * (target.copy_cycles(moved, 0) - target.copy_cycles(0, 0));
+                rearranging += if users > 1 { target.exchange_cycles(moved) } else { 0 };
+                staged += 2 * moved;
+            }
             if users > 1 || needed[side] != own || !(is_created || is_sliced(side)) {
                 received += bytes(needed[side], dtype);
                 if problem.is_shared_by_pairs(&counts, side) {
@@ -128,7 +136,7 @@ impl<'a, const A: usize> Search<'a, A> {
                 }
             }
         }
-        let multiply = target.step_cycles(received - saved as u64, vertex_cycles);
+        let multiply = target.step_cycles(received - saved as u64, vertex_cycles).saturating_add(rearranging);
 
         let (results, terms) = (stored(RESULT), problem.users(&counts, RESULT));
         let share = share_of(results, terms);
@@ -159,7 +167,14 @@ impl<'a, const A: usize> Search<'a, A> {
         split.cycles = [multiply.saturating_mul(passes), sum * sums, looped * loops, once]
             .into_iter()
             .fold(0, u64::saturating_add);
-        split.temporary_bytes = held + excess(RESULT, share) + partials + received.max(gathered);
+        split.temporary_bytes = held
+            + excess(RESULT, share)
+            + partials
+            + received.saturating_add(scratch.max(staged)).max(gathered);
+        // Partials that the interleaved region cannot hold are as bad as temporaries that fill the whole tile.
+        if dtype.is_float() && bytes(results, problem.partials) > target.interleaved_bytes() {
+            split.temporary_bytes = split.temporary_bytes.max(target.tile_bytes + 1);
+        }
         split
     }
 }

@@ -1,11 +1,11 @@
 //! Chooses how a gather is split over tiles and over time.
 
-use poplar_sim::kit::{block_sizes, first_tile};
+use poplar_sim::kit::{block_sizes, first_tile, memory_budget};
 use poplar_sim::{DType, Graph, Result, Target, Tensor, element_count, ensure};
 
 use super::codelets::{lookup_cycles, merge_cycles};
 
-/// The share of a tile that one pass may use for indices, partials and buffers.
+/// The most of a tile that one pass may use for indices, partials and buffers.
 const MEMORY_PROPORTION: f64 = 0.4;
 /// Indices are planned for at their widest.
 const INDEX_BYTES: usize = 8;
@@ -35,7 +35,20 @@ pub(super) struct Split {
 impl GatherPlan {
     /// Plans `lookups` indices into `axis` of a table of this type and shape.
     pub fn new(graph: &Graph, dtype: DType, shape: &[usize], axis: usize, lookups: usize) -> Result<Self> {
-        Self::with_indices(graph, dtype, shape, axis, lookups, false)
+        Self::within(graph, dtype, shape, axis, lookups, MEMORY_PROPORTION)
+    }
+
+    /// As [`new`](Self::new), with temporaries that take no more than this `proportion` of a tile if that is possible.
+    pub fn within(
+        graph: &Graph,
+        dtype: DType,
+        shape: &[usize],
+        axis: usize,
+        lookups: usize,
+        proportion: f64,
+    ) -> Result<Self> {
+        let budget = memory_budget(graph.target(), proportion, "gather")?;
+        Self::unplanned(graph, dtype, shape, axis, lookups, false).map(|plan| plan.planned(graph, budget))
     }
 
     pub(super) fn for_elements(graph: &Graph, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Self> {
@@ -53,11 +66,22 @@ impl GatherPlan {
         lookups: usize,
         per_element: bool,
     ) -> Result<Self> {
+        Self::unplanned(graph, dtype, shape, axis, lookups, per_element)
+            .map(|plan| plan.planned(graph, u64::MAX))
+    }
+
+    fn unplanned(
+        graph: &Graph,
+        dtype: DType,
+        shape: &[usize],
+        axis: usize,
+        lookups: usize,
+        per_element: bool,
+    ) -> Result<Self> {
         ensure!(axis < shape.len(), "gather", "{dtype}{shape:?} has no axis {axis}");
         element_count(shape)?;
         element_count(&[&shape[..axis], &[lookups], &shape[axis + 1..]].concat())?;
-        let (target, tiles) = (graph.target(), graph.tiles());
-        let plan = Self {
+        Ok(Self {
             dtype,
             shape: shape.to_vec(),
             axis,
@@ -65,20 +89,27 @@ impl GatherPlan {
             per_element,
             lookups_per_pass: 1,
             split: Split::default(),
-            tiles,
-        };
-        let [outer, entries, inner] = plan.table_shape().map(|size| size.max(1));
-        let (lookups_per_pass, split) =
-            graph.cached_plan(&("gather", dtype, outer, entries, inner, lookups, per_element), || {
-                let budget = (target.tile_bytes as f64 * MEMORY_PROPORTION) as usize;
+            tiles: graph.tiles(),
+        })
+    }
+
+    fn planned(self, graph: &Graph, budget: u64) -> Self {
+        let Self { dtype, lookups, per_element, tiles, .. } = self;
+        let target = graph.target();
+        let budget = budget.min((target.tile_bytes as f64 * MEMORY_PROPORTION) as u64) as usize;
+        let [outer, entries, inner] = self.table_shape().map(|size| size.max(1));
+        let (lookups_per_pass, split) = graph.cached_plan(
+            &("gather", dtype, outer, entries, inner, lookups, per_element, budget),
+            || {
                 let in_passes = |passes: usize| {
                     let share = lookups.div_ceil(passes).max(1);
                     (share, search(target, tiles, dtype, [outer, entries, share, inner], per_element, budget))
                 };
                 let mut plans = (0..=MAX_PASSES.ilog2()).map(|doublings| in_passes(1 << doublings));
                 plans.find(|(_, split)| split.temporary_bytes <= budget).unwrap_or_else(|| in_passes(1))
-            });
-        Ok(Self { lookups_per_pass, split, ..plan })
+            },
+        );
+        Self { lookups_per_pass, split, ..self }
     }
 
     /// The cycles that the lookup should take, on a table that the plan created.

@@ -118,9 +118,9 @@ impl Codelet for Map {
         format!("Map<{}>", words.collect::<Vec<_>>().join(" "))
     }
 
-    /// A pointer to the patterns of the broadcast arguments.
+    /// A count, and a pointer to the patterns of the broadcast arguments.
     fn state_bytes(&self) -> u64 {
-        4
+        8
     }
 
     fn code_bytes(&self) -> u64 {

@@ -28,6 +28,8 @@ use poplar_sim::kit::first_tile;
 use poplar_sim::{Cx, DType, Graph, LinearMapping, Part, Program, ReplicaGroups, Result, Tensor, ensure};
 use ring::{Collective, Ring};
 
+use crate::{arg, choose_slice, map, zeros};
+
 /// Inputs are copied in batches of this share of the tiles' memory, so that those which die make room for the rest.
 const COPIED_AT_ONCE: f64 = 1.0 / 32.0;
 
@@ -91,18 +93,81 @@ pub fn all_gather(cx: &mut Cx<'_>, tensor: &Tensor, groups: ReplicaGroups) -> Re
         return cx.add_variable(tensor.dtype(), &[&[members], tensor.shape()].concat(), "gathered");
     }
     tensor.reshape(&[&[1], tensor.shape()].concat())?.in_memory_order(|own| {
-        let gathered = cx.add_variable(own.dtype(), &[&[members], &own.shape()[1..]].concat(), "gathered")?;
-        // A tile holds the same elements of every member.
-        let columns = cx.linear_shares(own.dtype(), own.len(), in_whole_packets(cx, own, 1))?;
-        let of_all = |(tile, columns)| (tile, Part::block(&[members, own.len()], &[0..members, columns]));
-        let shares: Vec<_> = columns.into_iter().map(of_all).collect();
-        cx.set_tile_parts(&gathered, &shares)?;
+        let (gathered, ring) = row_for_each_member(cx, own.dtype(), &own.shape()[1..], groups, "gathered")?;
         // Which row is its own differs from replica to replica, so each starts with its tensor in all of them.
         cx.push(Program::copy(&own.broadcast(0, members)?, &gathered));
-        let shares = shares.into_iter().map(|(tile, part)| (tile, vec![part]));
-        Ring::new(&gathered, shares, groups).run(cx, Collective::AllGather)?;
+        ring.run(cx, Collective::AllGather)?;
         Ok(gathered)
     })
+}
+
+/// Each member's [slice](own_slice) of the sum of a tensor over its group. That is half the work of an [`all_reduce`].
+#[doc(alias = "reduceScatterCrossReplica")]
+pub fn reduce_scatter(cx: &mut Cx<'_>, tensor: &Tensor, groups: ReplicaGroups) -> Result<Tensor> {
+    const PLACE: &str = "reduce_scatter";
+    ensure!(tensor.dtype() != DType::Bool, PLACE, "cannot add bools");
+    slice_of(&mut cx.scope(PLACE), PLACE, tensor, groups, true)
+}
+
+/// Cuts a tensor's elements into equal slices, one for each member of the group and the last filled up with zeros. Gives
+/// each member its own.
+pub fn own_slice(cx: &mut Cx<'_>, tensor: &Tensor, groups: ReplicaGroups) -> Result<Tensor> {
+    const PLACE: &str = "own_slice";
+    slice_of(&mut cx.scope(PLACE), PLACE, tensor, groups, false)
+}
+
+/// The replica's position in its group, as a u32.
+pub fn member(cx: &mut Cx<'_>, groups: ReplicaGroups) -> Result<Tensor> {
+    groups.check(cx.replicas(), "member")?;
+    let replica = cx.add_replica_index("replica")?;
+    map(cx, &(arg(0) / groups.stride() as i64 % groups.size() as i64), &[&replica])
+}
+
+fn slice_of(
+    cx: &mut Cx<'_>,
+    place: &str,
+    tensor: &Tensor,
+    groups: ReplicaGroups,
+    sums: bool,
+) -> Result<Tensor> {
+    groups.check(cx.replicas(), place)?;
+    let (dtype, members) = (tensor.dtype(), groups.size());
+    let len = tensor.len().div_ceil(members);
+    if tensor.is_empty() {
+        return cx.add_variable(dtype, &[0], "slice");
+    }
+    let mut padded = tensor.flatten();
+    if members * len > tensor.len() {
+        padded = Tensor::concat(&[padded, zeros(cx, dtype, &[members * len - tensor.len()], "padding")?], 0)?;
+    }
+    let (rows, ring) = row_for_each_member(cx, dtype, &[len], groups, "slices")?;
+    // A ring leaves each member with the sum of the next row.
+    let slices = (1..=members).map(|next| rows.index(next % members)).collect::<Result<Vec<_>>>()?;
+    cx.push(Program::copy(&padded, &Tensor::concat(&slices, 0)?));
+    if sums {
+        ring.run(cx, Collective::ReduceScatter)?;
+    }
+    let (own, member) = (cx.add_variable_like(&slices[0], dtype, "slice")?, member(cx, groups)?);
+    choose_slice(cx, &slices, &member, &own).map(|()| own)
+}
+
+/// A variable with a row of this `shape` for each member, and a ring whose segments are those rows.
+fn row_for_each_member(
+    graph: &Graph,
+    dtype: DType,
+    shape: &[usize],
+    groups: ReplicaGroups,
+    name: &str,
+) -> Result<(Tensor, Ring)> {
+    let (members, len) = (groups.size(), shape.iter().product());
+    let rows = graph.add_variable(dtype, &[&[members], shape].concat(), name)?;
+    // A tile holds the same elements of every row.
+    let columns = graph.linear_shares(dtype, len, in_whole_packets(graph, &rows.index(0)?, 1))?;
+    let of_all = |(tile, columns)| (tile, Part::block(&[members, len], &[0..members, columns]));
+    let shares: Vec<_> = columns.into_iter().map(of_all).collect();
+    graph.set_tile_parts(&rows, &shares)?;
+    let ring = Ring::new(&rows, shares.into_iter().map(|(tile, part)| (tile, vec![part])), groups);
+    Ok((rows, ring))
 }
 
 fn result_like(graph: &Graph, tensor: &Tensor) -> Result<Tensor> {

@@ -20,6 +20,8 @@ const ENOUGH_TILES: usize = 64;
 pub(super) enum Collective {
     /// Every segment becomes its sum over the members.
     AllReduce,
+    /// The segment after each member's own becomes its sum over the members.
+    ReduceScatter,
     /// Each member's own segment reaches the others.
     AllGather,
 }
@@ -126,10 +128,12 @@ impl Ring {
         };
         let forward = passes("forward", false)?;
         let mut round = Program::execute(forward);
-        if collective == Collective::AllReduce {
+        if collective != Collective::AllGather {
             round.push(lap(passes("add", true)?));
         }
-        round.push(lap(forward));
+        if collective != Collective::ReduceScatter {
+            round.push(lap(forward));
+        }
         cx.push(Program::repeat(self.rounds as u64, round));
         Ok(())
     }

@@ -2,7 +2,7 @@ use poplar_sim::ndarray::{ArrayD, Axis, stack};
 use poplar_sim::{
     DType, Data, EngineOptions, LinearMapping, Profile, ReplicaGroups, Rounding, Target, Tensor,
 };
-use popops::replicas::{all_gather, all_reduce};
+use popops::replicas::{all_gather, all_reduce, own_slice, reduce_scatter};
 use popops::{arg, map};
 use test_device::{Device, error_of, halves, random};
 
@@ -179,4 +179,27 @@ fn what_cannot_be_summed_is_refused() {
     assert!(error_of(all_reduce(cx, &[bools], all)).contains("bools"));
     assert!(error_of(all_gather(cx, &floats, ReplicaGroups::new(0, 1))).contains("cannot form groups"));
     assert!(error_of(all_reduce(cx, &[floats], ReplicaGroups::new(3, 1))).contains("cannot form groups"));
+}
+
+#[test]
+fn each_member_gets_its_slice_of_a_tensor_or_of_its_sum() {
+    for [replicas, ipus, tiles, size, stride] in SETTINGS {
+        for shape in [&[][..], &[2, 0], &[7, 13], &[211, 53]] {
+            let groups = ReplicaGroups::new(size, stride);
+            let mut device = device(replicas, ipus, tiles);
+            let x = input(&mut device, DType::F32, shape);
+            let mut cx = device.cx();
+            let cx = &mut cx.on_tiles((ipus - 1) * tiles..ipus * tiles).unwrap();
+            let (own, summed) = (own_slice(cx, &x, groups).unwrap(), reduce_scatter(cx, &x, groups).unwrap());
+            let len = x.len().div_ceil(size);
+            for (replica, outputs) in device.run(&[&own, &summed]).by_replica.iter().enumerate() {
+                let slice = |all: ArrayD<f32>| {
+                    let padded = all.into_iter().chain(std::iter::repeat(0.0));
+                    Data::from(Vec::from_iter(padded.skip(replica / stride % size * len).take(len)))
+                };
+                let sum = group_of(replica, groups).map(|member| values(member, shape)).reduce(|a, b| a + b);
+                assert_eq!(*outputs, [slice(values(replica, shape)), slice(sum.unwrap())]);
+            }
+        }
+    }
 }

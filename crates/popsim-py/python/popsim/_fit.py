@@ -23,10 +23,13 @@ class Fit:
     """The given options with those changes, ready for `profile` or a session."""
     limits: list[str]
     """Why some remedies were not tried, or not further."""
+    streamed: dict[str, Any] | None
+    """Where the changes add IPUs, the `changes` that fit without those by streaming, and their `cycles`, if any do."""
 
 
 def fit(model: ModelLike, *, inputs: Feed | None = None, **options: Unpack[TrainingOptions]) -> Fit:
     """Searches, by compiling only, for settings that fit on the fewest IPUs. It takes what `profile` does."""
     encoded = encode(options, TrainingOptions)
     result = json.loads(_native.fit(_model.load(model), _model.given(inputs or {}), encoded))
-    return Fit(result["found"], result["changes"], {**options, **result["changes"]}, result["limits"])
+    changes = result["changes"]
+    return Fit(result["found"], changes, {**options, **changes}, result["limits"], result["streamed"])

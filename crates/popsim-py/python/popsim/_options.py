@@ -34,6 +34,10 @@ class Options(DeviceOptions, total=False):
     accumulate: int
     pipeline: bool
     recompute: bool
+    stream_weights: bool
+    stream_optimizer_state: bool
+    shard_optimizer_state: bool
+    io_tiles: int
     half_overflow: Literal["saturate", "nan", "inf"]
     stochastic_rounding: bool
     trap: bool

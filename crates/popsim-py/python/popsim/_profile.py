@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +21,16 @@ from ._target import Target
 
 Record = dict[str, Any]
 
+_MEMORY = ("tile_bytes", "max_tile_bytes", "max_tile_span", "total_bytes", "remote_bytes", "fullest_tile")
+
 
 def flat_cycles(cycles: dict[str, int]) -> dict[str, int]:
     """The total as `cycles`, and its parts as `cycles_compute` and so on."""
     return {"cycles" if kind == "total" else f"cycles_{kind}": count for kind, count in cycles.items()}
+
+
+def _sizes(sizes: Iterable[int]) -> NDArray[np.int64]:
+    return np.array([min(size, 2**63 - 1) for size in sizes], np.int64)
 
 
 def _record(row: Record) -> Record:
@@ -37,16 +44,20 @@ class Profile:
     """
 
     fits: bool
-    """Whether every tile has the memory that it needs."""
+    """Whether every tile, and each IPU's Streaming Memory, has the room that it needs."""
+    fit_is_close: bool
+    """Whether the fullest tile is within popsim's known error of its limit, on either side."""
     cycles: dict[str, int]
-    """`total`, and its parts `compute`, `exchange`, `sync` and `link` along the critical path.
+    """`total`, and its parts `compute`, `exchange`, `sync`, `link` and `remote` along the critical path.
 
     `waiting`, which is that of the average IPU, and `host` stand apart.
     """
     device_seconds: float
     """The latency of one run."""
+    host_seconds: float
+    """What the host's transfers add to that, where I/O tiles do not hide them."""
     memory: dict[str, int]
-    """`tile_bytes`, `max_tile_bytes`, `total_bytes` and `fullest_tile`."""
+    """`tile_bytes`, `max_tile_bytes`, `max_tile_span`, `total_bytes`, `remote_bytes` and `fullest_tile`."""
     tiles_used: int
     exchange_bytes: int
     flops: int
@@ -60,8 +71,10 @@ class Profile:
         self._text, self._data = text, json.loads(text)
         for key in (
             "fits",
+            "fit_is_close",
             "cycles",
             "device_seconds",
+            "host_seconds",
             "tiles_used",
             "exchange_bytes",
             "flops",
@@ -70,9 +83,7 @@ class Profile:
             "notes",
         ):
             setattr(self, key, self._data[key])
-        self.memory = {
-            key: self._data["memory"][key] for key in ("tile_bytes", "max_tile_bytes", "total_bytes", "fullest_tile")
-        }
+        self.memory = {key: self._data["memory"][key] for key in _MEMORY}
         self.target = Target._of(self._data["target"])
 
     @classmethod
@@ -84,7 +95,17 @@ class Profile:
     def tiles(self) -> dict[str, NDArray[np.int64]]:
         """Each tile's bytes: `total`, `always_live`, `temporaries`, `code`, `exchange_code`, `vertex_state`, `stack`."""
         tiles = self._data["memory"]["tiles"]
-        return {part: np.array([min(tile[part], 2**63 - 1) for tile in tiles], np.int64) for part in tiles[0]}
+        return {part: _sizes(tile[part] for tile in tiles) for part in tiles[0]}
+
+    @property
+    def tile_used(self) -> NDArray[np.int64]:
+        """The most that each tile has in use at one time: its total without the gaps."""
+        return _sizes(self._data["memory"]["tile_used"])
+
+    @property
+    def tile_spans(self) -> NDArray[np.int64]:
+        """How far into each tile its contents reach."""
+        return _sizes(self._data["memory"]["tile_spans"])
 
     @property
     def ops(self) -> list[Record]:

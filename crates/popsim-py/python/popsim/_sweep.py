@@ -17,8 +17,9 @@ from ._target import Target
 
 Point = Mapping[str, Any]
 
-_CYCLES = ("cycles", "cycles_compute", "cycles_exchange", "cycles_sync", "cycles_link", "cycles_waiting", "cycles_host")
-_FIGURES = ("device_seconds", "max_tile_bytes", "total_bytes", "tiles_used", "exchange_bytes", "flops")
+_KINDS = ("compute", "exchange", "sync", "link", "remote", "waiting", "host")
+_CYCLES = ("cycles", *(f"cycles_{kind}" for kind in _KINDS))
+_FIGURES = ("device_seconds", "max_tile_bytes", "total_bytes", "remote_bytes", "tiles_used", "exchange_bytes", "flops")
 
 
 def _points(grid: Mapping[str, Any] | Iterable[Point]) -> list[Point]:

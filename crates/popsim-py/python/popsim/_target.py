@@ -23,6 +23,9 @@ class Target:
     ipus: int
     tiles_per_ipu: int
     tile_bytes: int
+    plain_bytes: int
+    memory_element_bytes: int
+    io_tiles: int
     clock_mhz: float
     workers: int
     vector_bytes: int
@@ -36,6 +39,8 @@ class Target:
     exchange_bytes_per_cycle: float
     copy_call_cycles: int
     copy_bytes_per_cycle: float
+    copy_run_cycles: int
+    copy_ragged_run_cycles: int
     reduce_bytes_per_cycle: float
     ipus_per_card: int
     link_latency_ns: float
@@ -45,6 +50,9 @@ class Target:
     card_gigabytes_per_second: float
     host_latency_ns: float
     host_gigabytes_per_second: float
+    remote_capacity_bytes: int
+    remote_latency_ns: float
+    remote_gigabytes_per_second: float
     stack_bytes: int
     control_code_bytes: int
 
@@ -98,7 +106,8 @@ class Target:
                 kind
             ]
             raise InvalidError(f"target: `{key}` must be {wanted}, not {value!r}")
-        if key not in ("name", "base", "ipus", "tiles_per_ipu") and self.name == self.base and value != vars(self)[key]:
+        keeps_name = key in ("name", "base", "ipus", "tiles_per_ipu", "io_tiles")
+        if not keeps_name and self.name == self.base and value != vars(self)[key]:
             vars(self)["name"] = f"custom {self.base}"
         vars(self)[key] = kind(value)
 

@@ -42,6 +42,9 @@ pub(crate) struct DeviceFlags {
     /// Tiles on each IPU [default: all that the target has]
     #[arg(long, value_name = "N")]
     tiles: Option<usize>,
+    /// Tiles of each IPU that only pass data on, so that transfers overlap with compute [default: the target's]
+    #[arg(long, value_name = "N")]
+    io_tiles: Option<usize>,
     /// Run f32 tensors as f16
     #[arg(long)]
     half: bool,
@@ -131,6 +134,8 @@ impl DeviceFlags {
         target.tiles_per_ipu = self.tiles.unwrap_or(target.tiles_per_ipu);
         target.ipus = self.ipus.unwrap_or(target.ipus);
         target.validate().context("--ipus and --tiles")?;
+        target.io_tiles = self.io_tiles.unwrap_or(target.io_tiles);
+        target.validate().context("--io-tiles")?;
         let overflow = self.half_overflow.map(|overflow| match overflow {
             Overflow::Saturate => HalfOverflow::Saturate,
             Overflow::Nan => HalfOverflow::Nan,

@@ -21,6 +21,15 @@ pub(crate) struct ScalingFlags {
     /// Compute forward results again in the backward pass, rather than keep them
     #[arg(long)]
     recompute: bool,
+    /// Keep weights in Streaming Memory, and load each for the node that needs it
+    #[arg(long)]
+    stream_weights: bool,
+    /// Keep the optimizer's state in Streaming Memory, and load it for each update
+    #[arg(long)]
+    stream_optimizer_state: bool,
+    /// Let each replica keep and update only its slice of the optimizer's state
+    #[arg(long)]
+    shard_optimizer_state: bool,
 }
 
 impl ScalingFlags {
@@ -36,5 +45,8 @@ impl ScalingFlags {
             .accumulate(self.accumulate)
             .pipeline(self.pipeline)
             .recompute(self.recompute)
+            .stream_weights(self.stream_weights)
+            .stream_optimizer_state(self.stream_optimizer_state)
+            .shard_optimizer_state(self.shard_optimizer_state)
     }
 }

@@ -452,3 +452,27 @@ fn completions_know_the_commands_and_their_flags() {
     let script = Folder::new().popsim("completions bash").out;
     assert!(["report", "--against", "--memory-proportion"].iter().all(|word| script.contains(word)));
 }
+
+#[test]
+fn what_is_streamed_shows_in_the_summary_and_a_close_fit_says_so() {
+    let folder = Folder::new();
+    let line = "profile model.onnx --tiles 4 --batch-size 8";
+    let streamed = folder.popsim(&format!("{line} --stream-weights --io-tiles 1 --json")).json(0);
+    assert_eq!(streamed["memory"]["remote_bytes"], 16);
+    assert!(streamed["cycles"]["remote"].as_u64().unwrap() > 10_000);
+    let state = "--loss mse --optimizer adam --replicas 2 --stream-optimizer-state --shard-optimizer-state";
+    let text = folder.popsim(&format!("{line} {state}")).out;
+    assert!(
+        text.contains("  remote ") && text.contains("in Streaming Memory") && !text.contains("close"),
+        "{text}"
+    );
+    folder
+        .popsim(&format!("{line} --stream-weights --target ipu21"))
+        .assert_refused(2, "has no Streaming Memory");
+    folder.popsim(&format!("{line} --io-tiles 4")).assert_refused(2, "`io_tiles` is 4, but must be 0 to 3");
+
+    let needed =
+        folder.popsim(&format!("{line} --json")).json(0)["memory"]["max_tile_bytes"].as_u64().unwrap();
+    folder.write("snug.toml", format!("tile_bytes = {}\nmemory_element_bytes = 0", needed + needed / 20));
+    assert!(folder.popsim(&format!("{line} --target snug.toml")).out.contains("The fit is close"));
+}

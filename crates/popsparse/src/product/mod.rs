@@ -65,7 +65,10 @@ impl StaticPlan {
         let (tensor, mut homes) =
             (graph.add_variable(self.dtype, &self.pattern.tensor_shape(), name)?, Vec::new());
         for (cell, blocks) in self.cells() {
-            let shares = blocks.chunks(blocks.len().div_ceil(self.counts()[2]).max(1)).enumerate();
+            // The exchange moves whole words.
+            let grain = 4_usize.div_ceil(self.pattern.area() * self.dtype.size());
+            let share = blocks.len().div_ceil(self.counts()[2]).max(1).next_multiple_of(grain);
+            let shares = blocks.chunks(share).enumerate();
             homes.extend(
                 shares.map(|(share, blocks)| (self.tile([cell[0], cell[1], share]), self.part_of(blocks))),
             );
@@ -163,7 +166,8 @@ impl StaticPlan {
             positions.extend(
                 blocks.iter().flat_map(|&number| self.within_cell(number).1.map(|index| index as u32)),
             );
-            let per_tile = (positions.len() - start).div_ceil(self.counts()[2]).max(1);
+            // Both positions of a block stay together, which also makes whole words.
+            let per_tile = (positions.len() - start).div_ceil(self.counts()[2]).max(1).next_multiple_of(2);
             let shares = (start..positions.len()).step_by(per_tile).enumerate();
             homes.extend(shares.map(|(share, first)| {
                 (

@@ -10,7 +10,7 @@ use crate::families::Family;
 use crate::rows::Row;
 
 /// The sweep of square products goes up in steps of this.
-pub(super) const SQUARE_STEP: usize = 128;
+const SQUARE_STEP: usize = 128;
 
 fn options(row: &Row) -> MatMulOptions {
     let options = MatMulOptions::default().partials(row.dtype(&["partials_type", "partials_option"]));
@@ -55,6 +55,25 @@ pub(super) fn matmul(row: &Row) -> Result<Pair> {
         best = if fits && next.error() < best.error() { next } else { best };
     }
     Ok(best)
+}
+
+/// The last square product that fits, in a sweep that ends at the first that does not. As in a benchmark, the operands
+/// and the result stay on the chip.
+pub(crate) fn largest_square(row: &Row) -> Result<usize> {
+    let (target, dtype) = (row.target()?, row.dtype(&["data_type"]));
+    let fits = |side: usize| {
+        let profile = profile(target.clone(), |graph, cx| {
+            let params = MatMulParams::new(dtype, side, side, side);
+            let [.., product] = multiply(graph, cx, params, MatMulOptions::default())?;
+            Ok(graph.create_host_read("product", &product)?)
+        });
+        profile.map(|profile| profile.fits)
+    };
+    let mut side = 0;
+    while fits(side + SQUARE_STEP)? {
+        side += SQUARE_STEP;
+    }
+    Ok(side)
 }
 
 fn conv_params(row: &Row) -> Result<ConvParams> {

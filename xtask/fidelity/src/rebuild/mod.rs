@@ -2,11 +2,11 @@
 
 mod dense;
 mod kernels;
-pub(crate) mod models;
 mod sparse;
 mod transfers;
 
 use anyhow::{Result, bail};
+pub(crate) use dense::largest_square;
 use poplar_sim::{CompileOptions, Cx, Graph, Profile, Program, Target};
 
 use crate::families::Family;
@@ -68,8 +68,11 @@ pub(crate) fn rebuild(rows: &[Row]) -> Result<Vec<Pair>> {
 fn modelled_pairs(rows: &[Row], profile: &Profile, cycles: Family) -> Vec<Pair> {
     let pair = |row: &Row| match &*row.metric {
         "cycles" => Pair::new(cycles, profile.cycles.total, row.value),
-        "total_memory" => Pair::new(Family::ModelMemory, profile.memory.total_bytes, row.value),
-        _ => Pair::new(Family::ModelFullestTile, profile.memory.max_tile_bytes, row.value),
+        "total_memory" => {
+            // IPUModel's total has no gaps, and its fullest tile has them all.
+            Pair::new(Family::ModelMemory, profile.memory.tile_used.iter().sum(), row.value)
+        }
+        _ => Pair::new(Family::ModelFullestTile, profile.memory.max_tile_span, row.value),
     };
     rows.iter().map(pair).collect()
 }

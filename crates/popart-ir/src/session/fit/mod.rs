@@ -23,6 +23,12 @@ pub enum Setting {
     Accumulate(usize),
     /// As [`SessionOptions::recompute`].
     Recompute(bool),
+    /// As [`SessionOptions::shard_optimizer_state`].
+    ShardOptimizerState(bool),
+    /// As [`SessionOptions::stream_optimizer_state`].
+    StreamOptimizerState(bool),
+    /// As [`SessionOptions::stream_weights`].
+    StreamWeights(bool),
     /// As [`poplin::MatMulOptions::partials`].
     Partials(DType),
     /// As [`poplin::MatMulOptions::memory_proportion`].
@@ -67,15 +73,18 @@ pub struct Fit {
     pub best: Attempt,
     /// What each of its changes costs.
     pub costs: Vec<SettingCost>,
+    /// Where that has more IPUs, the cheapest attempt that fits on those given by using Streaming Memory, if any does.
+    pub streamed: Option<Attempt>,
     /// Why some remedies were not tried, or not further.
     pub limits: Vec<String>,
 }
 
 impl SessionOptions {
-    /// Finds settings with which `model` fits: a lower memory proportion, f16 partials, recomputation and
-    /// accumulation, and only if those do not suffice, more IPUs. If one node is too large for an IPU, those work in
-    /// parallel on it. Of the attempts that fit on the fewest IPUs, it takes the one with f32 partials if it can, and
-    /// then with the fewest cycles. `progress` sees each attempt.
+    /// Finds settings with which `model` fits: a lower memory proportion, f16 partials, sharded optimizer state,
+    /// recomputation and accumulation, and only if those do not suffice, more IPUs. If one node is too large for an IPU,
+    /// those work in parallel on it. Of the attempts that fit on the fewest IPUs, it takes the one with f32 partials if
+    /// it can, and then with the fewest cycles. It takes Streaming Memory only if nothing else fits. `progress` sees each
+    /// attempt.
     pub fn fit(
         &self,
         model: &Model,
@@ -86,13 +95,13 @@ impl SessionOptions {
         let batch = &inputs::batches(inputs, self.data_flow.batches_per_step)?[0];
         let mut search = Search::new(model, batch, self, &mut progress);
         // Only the settings that are chosen deserve their warnings.
-        let best = with_default(NoSubscriber::new(), || search.run())?;
+        let (best, streamed) = with_default(NoSubscriber::new(), || search.run())?;
         let cost = |&change: &Setting| {
             let attempt = best.fits.then(|| search.attempt(&best.changes_but(change))).flatten();
             SettingCost { setting: change, without: attempt }
         };
         let costs = with_default(NoSubscriber::new(), || best.changes.iter().map(cost).collect());
-        Ok(Fit { options: self.clone().changed(&best.changes), best, costs, limits: search.limits })
+        Ok(Fit { options: self.clone().changed(&best.changes), best, costs, streamed, limits: search.limits })
     }
 
     fn changed(mut self, changes: &[Setting]) -> Self {
@@ -103,6 +112,9 @@ impl SessionOptions {
                 Setting::Pipeline(pipeline) => self.pipeline = pipeline,
                 Setting::Accumulate(count) => self.accumulation = count,
                 Setting::Recompute(recompute) => self.recompute = recompute,
+                Setting::ShardOptimizerState(shards) => self.shards_state = shards,
+                Setting::StreamOptimizerState(streams) => self.streams_state = streams,
+                Setting::StreamWeights(streams) => self.streams_weights = streams,
                 Setting::Partials(dtype) => self.matmul = self.matmul.partials(dtype),
                 Setting::MemoryProportion(share) => self.matmul = self.matmul.memory_proportion(share),
             }
@@ -110,7 +122,7 @@ impl SessionOptions {
         self
     }
 
-    fn settings(&self) -> [Setting; 7] {
+    fn settings(&self) -> [Setting; 10] {
         let (partials, proportion) = self.matmul.settings();
         [
             Setting::Ipus(self.target.ipus),
@@ -118,6 +130,9 @@ impl SessionOptions {
             Setting::Pipeline(self.pipeline),
             Setting::Accumulate(self.accumulation),
             Setting::Recompute(self.recompute),
+            Setting::ShardOptimizerState(self.shards_state),
+            Setting::StreamOptimizerState(self.streams_state),
+            Setting::StreamWeights(self.streams_weights),
             Setting::Partials(partials),
             Setting::MemoryProportion(proportion),
         ]

@@ -75,14 +75,15 @@ impl<'a> Search<'a> {
         all.min_by_key(|attempt| attempt.rank()).expect("the base has compiled").clone()
     }
 
-    pub(super) fn run(&mut self) -> Result<Attempt> {
+    /// The best attempt, and if that has more IPUs, the best that streams instead.
+    pub(super) fn run(&mut self) -> Result<(Attempt, Option<Attempt>)> {
         let compiled = self.compile(&[])?;
         let has_batch_norm = compiled.ir.ops().any(|(_, kind)| kind == "BatchNorm");
         let largest = largest_weight_bytes(&compiled.ir);
         let first = self.record(Vec::new(), compiled.executable.profile());
         drop(compiled);
         if first.fits {
-            return Ok(first);
+            return Ok((first, None));
         }
         let counts = if has_batch_norm {
             self.limits.push("accumulation would change the statistics of batch norm".into());
@@ -90,8 +91,41 @@ impl<'a> Search<'a> {
         } else {
             self.micro_batch_counts()?
         };
+        let best = self.on_the_chip(&first, largest, &counts);
+        let has_more_ipus = best.changes.iter().any(|change| matches!(change, Setting::Ipus(_)));
+        if best.fits && !has_more_ipus {
+            return Ok((best, None));
+        }
+        Ok(match self.with_streaming(&counts) {
+            Some(streamed) if !best.fits => (streamed, None),
+            streamed => (best, streamed),
+        })
+    }
+
+    /// The best attempt that fits on the IPUs given, with the optimizer's state off the chip and if need be the weights too.
+    fn with_streaming(&mut self, counts: &[usize]) -> Option<Attempt> {
+        if self.base.target.remote_capacity_bytes == 0 {
+            return None;
+        }
+        let on_the_chip = std::mem::take(&mut self.attempts);
+        let state = self.base.training.as_ref().map(|_| Setting::StreamOptimizerState(true));
+        let mut changes = Vec::new();
+        let fits = state.into_iter().chain([Setting::StreamWeights(true)]).any(|change| {
+            changes.push(change);
+            self.search_on(&changes, self.base.ipus_per_copy() > 1, counts)
+        });
+        let best = fits.then(|| self.without_needless_changes());
+        self.attempts.extend(on_the_chip);
+        best
+    }
+
+    /// The best attempt without Streaming Memory. The `largest` weight has so many bytes.
+    fn on_the_chip(&mut self, first: &Attempt, largest: u64, counts: &[usize]) -> Attempt {
         let ipu_bytes = self.base.target.tile_bytes.saturating_mul(self.base.target.tiles_per_ipu as u64);
-        let fewest = first.variable_bytes.div_ceil(ipu_bytes) as usize;
+        // Sharded state is kept once, and not by every replica.
+        let lasting =
+            first.variable_bytes / if self.can_shard_state() { self.base.replicas as u64 } else { 1 };
+        let fewest = lasting.div_ceil(ipu_bytes) as usize;
         let given = self.base.tensor_parallel;
         let doubled = std::iter::successors(Some(given), |shards| Some(shards * 2));
         let replicas = self.base.replicas;
@@ -101,9 +135,9 @@ impl<'a> Search<'a> {
             if largest / (shards / given) as u64 > ipu_bytes && shards * 2 * replicas <= MAX_IPUS {
                 continue;
             }
-            if self.add_ipus(shards, fewest, &counts) {
+            if self.add_ipus(shards, fewest, counts) {
                 self.limits.retain(|limit| !limit.contains("IPUs"));
-                return Ok(self.without_needless_changes());
+                return self.without_needless_changes();
             }
             let reached = self.best().max_tile_bytes;
             if reached as f64 > WORTHWHILE * closest as f64 {
@@ -115,7 +149,11 @@ impl<'a> Search<'a> {
             }
             closest = reached;
         }
-        Ok(self.best())
+        self.best()
+    }
+
+    fn can_shard_state(&self) -> bool {
+        self.base.training.is_some() && self.base.replicas > 1
     }
 
     fn limit(&mut self, reason: String) {
@@ -197,6 +235,8 @@ impl<'a> Search<'a> {
             return true;
         }
         // The remedies that cost least on their own come first.
+        let sharded = self.can_shard_state().then_some(Setting::ShardOptimizerState(true));
+        let plain = &[plain, sharded.as_slice()].concat()[..];
         let mut fits = self.shrink_products(plain).is_some();
         let most = Setting::Accumulate(counts[counts.len() - 1]);
         let can_recompute = self.base.training.is_some() && !self.base.recompute;

@@ -58,16 +58,16 @@ impl Layout {
         }
         let lifetimes = lifetimes(compiled, merged);
         let never = Lifetime::During(Vec::new());
-        let request = |number: usize| Request {
-            bytes: sizes[number],
-            lifetime: match homes[number] {
+        let request = |number: usize| {
+            let lifetime = match homes[number] {
                 Home::Pool if variables[number].constant.is_some() => &Lifetime::Always,
                 Home::Pool => &lifetimes[number],
                 _ => &never,
-            },
+            };
+            Request::new(sizes[number], lifetime)
         };
-        let buffers = [shared_bytes, weights.packed_bytes]
-            .map(|bytes| Request { bytes: bytes as u64, lifetime: &Lifetime::Always });
+        let buffers =
+            [shared_bytes, weights.packed_bytes].map(|bytes| Request::new(bytes as u64, &Lifetime::Always));
         let requests: Vec<_> = (0..variables.len()).map(request).chain(buffers).collect();
         Self { packing: pack(&requests, size_of::<Line>() as u64), homes }
     }

@@ -78,8 +78,19 @@ impl Exchange {
         }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.receipts.is_empty()
+    /// Both halves.
+    pub(super) fn carry_out(
+        &self,
+        tiles: &mut [Store],
+        sent: &mut Vec<Store>,
+        resolve: impl Fn(Address) -> usize + Sync,
+    ) -> Result<()> {
+        if !self.receipts.is_empty() {
+            self.send(tiles, sent, &resolve)?;
+            let receive = |(number, tile)| self.receive(sent, number as u32, tile, &resolve);
+            tiles.par_iter_mut().enumerate().for_each(receive);
+        }
+        Ok(())
     }
 
     /// Reads every message from its senders' memory into `sent`. `resolve` gives the allocated address.

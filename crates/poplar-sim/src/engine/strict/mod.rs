@@ -19,12 +19,12 @@ use super::launch::{Findings, Launch, Outcome, Site};
 use crate::compile::{Action, Address, Compiled, Direction, Place, Plan, Step};
 use crate::host_memory::zeroed;
 use crate::view::{Piece, VarId};
-use crate::{Data, Error, Result, Tensor, TileMemory};
+use crate::{Data, Error, Result, Tensor};
 
 pub(super) struct Strict {
     compiled: Arc<Compiled>,
-    /// By plan and first tile: the plan for those tiles, and its exchanges before and after the vertices.
-    plans: IndexMap<(usize, u32), (Arc<Plan>, [Exchange; 2])>,
+    /// By plan and first tile: the plan for those tiles, and its exchanges in their order.
+    plans: IndexMap<(usize, u32), (Arc<Plan>, [Exchange; 3])>,
     /// By replica.
     tiles: Vec<Vec<Store>>,
     /// The messages of the current exchange.
@@ -45,15 +45,15 @@ impl Strict {
         let Compiled { target, variables, schedule, liveness, allocation, .. } = &*compiled;
         // Asking for it all at once makes a hopeless size an error now, rather than a killed process later.
         zeroed::<u8>((allocation.memory.total_bytes as usize / 8).saturating_mul(9 * compiled.replicas))?;
-        let new_tile = |need: &TileMemory| {
+        let new_tile = |end: u64| {
             let mut tile = Store::default();
-            tile.grow(need.total as usize).map(|()| tile)
+            tile.grow(end as usize).map(|()| tile)
         };
-        let tiles = (0..compiled.replicas).map(|_| allocation.memory.tiles.iter().map(new_tile).collect());
+        let tiles = (0..compiled.replicas).map(|_| compiled.addresses().ends().map(new_tile).collect());
         let examples: IndexMap<_, _> = schedule.steps.iter().map(|step| (plan_key(step), step)).collect();
         let plans = Vec::from_iter(examples).into_par_iter().map(|(key, step)| {
             let (plan, view) = (step.own_plan(target, variables)?, step.view(target, variables));
-            let exchanges = [Direction::Inbound, Direction::Outbound]
+            let exchanges = [Direction::Collecting, Direction::Inbound, Direction::Outbound]
                 .map(|way| Exchange::new(&plan, view, way, step.action.rings().is_some()));
             Ok((key, (plan, exchanges)))
         });
@@ -167,7 +167,7 @@ impl Executor for Strict {
                 });
             }
         }
-        let (plan, [inbound, outbound]) = &plans[&plan_key(step)];
+        let (plan, [collecting, inbound, outbound]) = &plans[&plan_key(step)];
         let resolve = |address| allocated(compiled, shares, number, address);
         let range_of = |slot: usize| {
             let bytes = plan.operands.distinct[plan.operands.slots[slot].operand as usize].bytes() as usize;
@@ -176,8 +176,9 @@ impl Executor for Strict {
         };
 
         let vertices = vertices_by_tile(step, tiles.len());
+        collecting.carry_out(tiles, sent, resolve)?;
         inbound.send(tiles, sent, resolve)?;
-        *bytes_moved += inbound.bytes;
+        *bytes_moved += collecting.bytes + inbound.bytes;
         let receive_and_compute = |(tile_number, tile): (usize, &mut Store)| {
             inbound.receive(sent, tile_number as u32, tile, resolve);
             let mut outcome = Outcome::default();
@@ -189,18 +190,14 @@ impl Executor for Strict {
         let outcomes = tiles.par_iter_mut().enumerate().map(receive_and_compute);
         let findings = outcomes.reduce(Outcome::default, Outcome::merge).finish(&step.label)?;
 
-        if !outbound.is_empty() {
-            outbound.send(tiles, sent, resolve)?;
-            *bytes_moved += outbound.bytes;
-            let receive = |(number, tile)| outbound.receive(sent, number as u32, tile, resolve);
-            tiles.par_iter_mut().enumerate().for_each(receive);
-        }
+        outbound.carry_out(tiles, sent, resolve)?;
+        *bytes_moved += outbound.bytes;
         Ok(findings)
     }
 
     fn copy_across(&mut self, number: usize, sender: usize, receiver: usize) -> Result<()> {
         let Self { compiled, plans, tiles, sent, shares, bytes_moved, .. } = self;
-        let (_, [exchange, _]) = &plans[&plan_key(&compiled.schedule.steps[number])];
+        let (_, [_, exchange, _]) = &plans[&plan_key(&compiled.schedule.steps[number])];
         let resolve = |address| allocated(compiled, shares, number, address);
         exchange.send(&tiles[sender], sent, resolve)?;
         *bytes_moved += exchange.bytes;
