@@ -88,6 +88,7 @@ def test_a_tile_is_chosen_by_pointer_key_or_number(show, profile):
     def assert_chosen(tile):
         expect(page.locator("#tile")).to_have_value(str(tile))
         expect(page.locator("#tile-total")).to_have_text(f"{profile.tiles['total'][tile]:,} of 638,976 bytes")
+        expect(page.locator("#tile-reach")).to_contain_text(f"spans {profile.tile_spans[tile]:,}")
         listed = [(name, count) for name, count, _ in rows(page, "#tile-contents")]
         assert sorted(listed) == sorted((tensor["name"], f"{tensor['bytes']:,}") for tensor in profile.tensors(tile))
 

@@ -39,9 +39,9 @@ function memorySection(profile, onChoice) {
     chosen = clamp(number, 0, memory.tiles.length - 1);
     const [tile, tensors] = [memory.tiles[chosen], tensorsOn(memory, chosen)];
     const over = tile.total > memory.tile_bytes ? `, ${grouped(tile.total - memory.tile_bytes)} over` : "";
-    const reach = `it uses ${grouped(memory.tile_used[chosen])} and spans ${grouped(memory.tile_spans[chosen])}`;
     byId("tile").value = chosen;
-    byId("tile-total").textContent = `${grouped(tile.total)} of ${grouped(memory.tile_bytes)} bytes${over}; ${reach}`;
+    byId("tile-total").textContent = `${grouped(tile.total)} of ${grouped(memory.tile_bytes)} bytes${over}`;
+    byId("tile-reach").textContent = `It uses ${grouped(memory.tile_used[chosen])} and spans ${grouped(memory.tile_spans[chosen])}.`;
     byId("tile-bar").replaceChildren(...segments(PARTS.map(([part]) => [part, tile[part] / Math.max(tile.total, memory.tile_bytes)])));
     byId("tile-parts").replaceChildren(...PARTS.map(([part, label]) => key(part, `${label} ${size(tile[part])}`)));
     const peak = peakOf(liveBytes(tensors, memory.moments.length));
