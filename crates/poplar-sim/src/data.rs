@@ -7,7 +7,7 @@ use ndarray::{Array, ArrayD, ArrayView, Dimension};
 
 use crate::host_memory::reserved;
 use crate::view::{Piece, element_count};
-use crate::{DType, Element, Error, Result, ensure, with_element};
+use crate::{Codec, DType, Element, Error, Narrowing, Result, ensure, with_element};
 
 /// An immutable row-major array on the host, of any element type. Cloning shares the bytes.
 ///
@@ -34,7 +34,8 @@ impl Data {
         Self { shape: Vec::new(), ..Self::from(vec![value]) }
     }
 
-    /// An array that shares `bytes`, which hold its elements in the host's byte order and need no alignment.
+    /// An array that shares `bytes`, which hold its elements in the host's byte order and need no alignment. A code
+    /// of under 8 bits has a byte of its own.
     pub fn from_bytes(dtype: DType, shape: &[usize], bytes: impl Into<Bytes>) -> Result<Self> {
         let mut stored: Bytes = bytes.into();
         let needed = element_count(shape)? * dtype.size();
@@ -42,6 +43,10 @@ impl Data {
         ensure!(held == needed, format!("{dtype}{shape:?}"), "needs {needed} bytes but has {held}");
         if dtype == DType::Bool && stored.iter().any(|&byte| byte > 1) {
             stored = stored.iter().map(|&byte| byte.min(1)).collect();
+        }
+        let mask = u8::MAX >> (8 - dtype.bits().min(8));
+        if mask < u8::MAX && stored.iter().any(|&byte| byte > mask) {
+            stored = stored.iter().map(|&byte| byte & mask).collect();
         }
         Ok(Self { dtype, shape: shape.to_vec(), stored })
     }
@@ -110,6 +115,46 @@ impl Data {
         ArrayD::from_shape_vec(self.shape(), self.to_vec()?).map_err(|error| Error::invalid("array", error))
     }
 
+    /// The same numbers in their [working](DType::working) type.
+    pub fn widened(&self) -> Self {
+        let Some(codec) = Codec::of(self.dtype) else { return self.clone() };
+        let table = codec.values();
+        let code = |bytes: &[u8]| bytes.iter().rfold(0, |code, &byte| code << 8 | usize::from(byte));
+        let values = self.stored.chunks_exact(self.dtype.size()).map(|bytes| table[code(bytes)]);
+        let stored = if self.dtype.is_real() {
+            Self::from(values.collect::<Vec<_>>()).stored
+        } else {
+            values.map(|value| value as i8 as u8).collect()
+        };
+        Self { dtype: self.dtype.working(), shape: self.shape.clone(), stored }
+    }
+
+    /// The reverse of [`widened`](Self::widened). Floats are rounded, and integers must be in range.
+    pub fn narrowed(&self, dtype: DType) -> Result<Self> {
+        ensure!(dtype.working() == self.dtype, "array", "holds {}, not {}", self.dtype, dtype.working());
+        let Some(codec) = Codec::of(dtype) else { return Ok(self.clone()) };
+        let (least, greatest) = codec.range();
+        let mut stored = Vec::with_capacity(self.stored.len() / self.dtype.size() * dtype.size());
+        for bytes in self.stored.chunks_exact(self.dtype.size()) {
+            let value = match self.dtype {
+                DType::F32 => f32::from_bytes(bytes),
+                DType::I8 => i8::from_bytes(bytes).into(),
+                _ => bytes[0].into(),
+            };
+            let is_held = dtype.is_real() || (least..=greatest).contains(&value);
+            ensure!(is_held, "array", "holds {value}, which is not a value of {dtype}");
+            let code = codec.encode(value.into(), Narrowing::usual(dtype));
+            stored.extend_from_slice(&code.to_le_bytes()[..dtype.size()]);
+        }
+        Ok(Self { dtype, shape: self.shape.clone(), stored: stored.into() })
+    }
+
+    /// The elements, if they are f64.
+    pub fn to_doubles(&self) -> Option<ArrayD<f64>> {
+        let bytes = (self.dtype == DType::F64).then(|| self.to_bytes())?;
+        ArrayD::from_shape_vec(self.shape(), bytemuck::pod_collect_to_vec(&bytes)).ok()
+    }
+
     /// Checks that these are values for a tensor: of its shape, or all its elements in a flat list.
     pub(crate) fn check_fills(&self, dtype: DType, shape: &[usize], place: impl ToString) -> Result<()> {
         let fits =
@@ -152,9 +197,13 @@ impl fmt::Debug for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 16;
         write!(f, "{}{:?} ", self.dtype, self.shape)?;
-        let elements = self.stored.chunks_exact(self.dtype.size()).cycle().take(self.len().min(SHOWN));
+        let Self { dtype, stored, .. } = self.widened();
+        let elements = stored.chunks_exact(dtype.size()).cycle().take(self.len().min(SHOWN));
         let mut list = f.debug_list();
-        with_element!(self.dtype, T => list.entries(elements.map(<T as Element>::from_bytes)));
+        match dtype {
+            DType::F64 => list.entries(elements.map(bytemuck::pod_read_unaligned::<f64>)),
+            _ => with_element!(dtype, T => list.entries(elements.map(<T as Element>::from_bytes))),
+        };
         if self.len() > SHOWN { list.finish_non_exhaustive() } else { list.finish() }
     }
 }
@@ -162,7 +211,11 @@ impl fmt::Debug for Data {
 /// Shows the elements as `ndarray` does.
 impl fmt::Display for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        with_element!(self.dtype, T => fmt::Display::fmt(&self.to_array::<T>().map_err(|_| fmt::Error)?, f))
+        if let Some(doubles) = self.to_doubles() {
+            return fmt::Display::fmt(&doubles, f);
+        }
+        let wide = self.widened();
+        with_element!(wide.dtype, T => fmt::Display::fmt(&wide.to_array::<T>().map_err(|_| fmt::Error)?, f))
     }
 }
 

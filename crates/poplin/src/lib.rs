@@ -29,4 +29,5 @@ mod window;
 pub use conv::{ConvParams, ConvPass, ConvPlan, convolution};
 pub use matmul::{MatMulOptions, MatMulParams, MatMulPlan, block_cycles, matmul, matmul_with};
 pub use poplar_sim;
+pub use product::{FP8_SCALE, result_type};
 pub use window::{Reach, Window};

@@ -20,7 +20,7 @@ pub fn all_reduce(cx: &mut Cx<'_>, replicas: &[Tensor], op: ReduceOp) -> Result<
 pub fn reduce_scatter(cx: &mut Cx<'_>, replicas: &[Tensor], op: ReduceOp) -> Result<Vec<Tensor>> {
     check("reduce_scatter", replicas)?;
     let (count, dtype) = (replicas.len(), replicas[0].dtype());
-    ensure!(op != ReduceOp::Mean || dtype.is_float(), "reduce_scatter", "a mean needs floats, not {dtype}");
+    ensure!(op != ReduceOp::Mean || dtype.is_real(), "reduce_scatter", "a mean needs floats, not {dtype}");
     for step in 1..count {
         let [sent, own] = passed_on(replicas, step + 1)?;
         // Each term of a mean is divided first, so that the sum stays within the type's range.

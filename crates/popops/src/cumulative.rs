@@ -48,6 +48,7 @@ fn scan(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp, exclusive: bool)
     let grid = Grid::new(table.shape(), &[outer_block, len_block, inner_block])?;
     let per_block = Grid::new(&[outer, grid.counts()[1], inner], &[outer_block, 1, inner_block])?;
     let home = |block: &Block| [(first_tile(table.shape(), tiles) + block.number()) % tiles];
+    x.dtype().check_arithmetic("cumulative")?;
     let wide = if x.dtype().is_float() { DType::F32 } else { x.dtype() };
     let step = |cx: &mut Cx<'_>, gives: Gives, carry: Option<&Tensor>| {
         let (out_grid, to) = if gives == Gives::Total { (&per_block, wide) } else { (&grid, x.dtype()) };
@@ -120,16 +121,20 @@ impl Codelet for Scan {
     }
 
     fn compute(&self, sides: [usize; 2], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        if self.from.is_float() { self.run::<f32>(sides, vertex) } else { self.run::<i128>(sides, vertex) }
+        crate::number::with_number!(self.from, N => self.run::<N>(sides, vertex))
     }
 
     /// Each chain is one worker's, at the rate of an addition (inferred).
     fn estimate(&self, [len, inner]: [usize; 2], sizes: &VertexSizes<'_>) -> Cost {
         let (target, elements) = (sizes.target(), sizes.elements(0));
-        let (width, slots) = if self.from.is_float() { (target.vector_width(self.from), 3) } else { (1, 7) };
+        let (width, slots) = match self.from {
+            DType::F32 | DType::F16 => (target.vector_width(self.from), 3),
+            DType::F64 => (1, crate::cycles::DOUBLE_ADD_SLOTS),
+            _ => (1, 7),
+        };
         let chains = elements / (len * inner) * inner.div_ceil(width);
         Cost::cycles(185 + target.worker_cycles(chains, slots * len as u64 + 9))
-            .flops(if self.from.is_float() { elements as u64 } else { 0 })
+            .flops(if self.from.is_real() { elements as u64 } else { 0 })
     }
 
     fn name(&self) -> String {

@@ -12,6 +12,11 @@ pub const SLOTS_PER_PASS: u64 = 20;
 /// The start and end of a vertex (as for a non-linearity).
 pub const VERTEX_CYCLES: u64 = 170;
 
+/// Adding two f64 in software (inferred).
+pub const DOUBLE_ADD_SLOTS: u64 = 60;
+/// Multiplying them (inferred).
+pub const DOUBLE_MULTIPLY_SLOTS: u64 = 100;
+
 /// For each vector of a softmax: a maximum, an exponential, a sum and a scaling.
 pub fn softmax_slots(dtype: DType) -> u64 {
     1 + if dtype == DType::F16 { 4 } else { 6 } + 1 + 2

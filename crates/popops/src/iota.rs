@@ -10,7 +10,7 @@ use crate::{Number, arg, map};
 
 /// The numbers from 0 up to `len`, in a float or integer type that holds them all exactly.
 pub fn iota(cx: &mut Cx<'_>, dtype: DType, len: usize) -> Result<Tensor> {
-    ensure!(dtype != DType::Bool, "iota", "cannot count in bools");
+    ensure!(dtype.is_float() || dtype.is_integer(), "iota", "cannot count in {dtype}s");
     let largest: u64 = match dtype {
         DType::F16 => 1 << 11,
         DType::F32 => 1 << 24,

@@ -10,7 +10,7 @@ use poplar_sim::{DType, HalfUnit};
 
 use crate::ReduceOp;
 
-/// `f32`, which stands for both float types, or `i128`, which stands for the rest.
+/// `f32`, which stands for f16 too, `f64`, or `i128`, which stands for bools and integers.
 pub trait Number: Copy + PartialOrd {
     /// The elements in `bytes`. Unlike in arithmetic, a half infinity stays one.
     fn load(dtype: DType, bytes: &[u8]) -> Vec<Self>;
@@ -26,6 +26,56 @@ pub trait Number: Copy + PartialOrd {
 
     /// A total order, in which NaN is the greatest and the two zeros are equal.
     fn order(self, other: Self) -> Ordering;
+}
+
+/// Evaluates `$body` with `$N` naming the [`Number`] that stands for `$dtype`.
+macro_rules! with_number {
+    ($dtype:expr, $N:ident => $body:expr) => {
+        match $dtype {
+            poplar_sim::DType::F32 | poplar_sim::DType::F16 => {
+                type $N = f32;
+                $body
+            }
+            poplar_sim::DType::F64 => {
+                type $N = f64;
+                $body
+            }
+            _ => {
+                type $N = i128;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use with_number;
+
+macro_rules! float_arithmetic {
+    () => {
+        #[inline]
+        fn identity(op: ReduceOp, _: DType) -> Self {
+            match op {
+                ReduceOp::Sum | ReduceOp::Mean => 0.0,
+                ReduceOp::Product => 1.0,
+                ReduceOp::Max => Self::NEG_INFINITY,
+                ReduceOp::Min => Self::INFINITY,
+            }
+        }
+
+        #[inline(always)]
+        fn combine(self, op: ReduceOp, other: Self) -> Self {
+            match op {
+                ReduceOp::Sum | ReduceOp::Mean => self + other,
+                ReduceOp::Product => self * other,
+                ReduceOp::Max => select_unpredictable((self > other) | self.is_nan(), self, other),
+                ReduceOp::Min => select_unpredictable((self < other) | self.is_nan(), self, other),
+            }
+        }
+
+        #[inline]
+        fn order(self, other: Self) -> Ordering {
+            self.partial_cmp(&other).unwrap_or_else(|| self.is_nan().cmp(&other.is_nan()))
+        }
+    };
 }
 
 impl Number for f32 {
@@ -50,30 +100,19 @@ impl Number for f32 {
         }
     }
 
-    #[inline]
-    fn identity(op: ReduceOp, _: DType) -> Self {
-        match op {
-            ReduceOp::Sum | ReduceOp::Mean => 0.0,
-            ReduceOp::Product => 1.0,
-            ReduceOp::Max => Self::NEG_INFINITY,
-            ReduceOp::Min => Self::INFINITY,
-        }
+    float_arithmetic!();
+}
+
+impl Number for f64 {
+    fn load(_: DType, bytes: &[u8]) -> Vec<Self> {
+        bytemuck::pod_collect_to_vec(bytes)
     }
 
-    #[inline(always)]
-    fn combine(self, op: ReduceOp, other: Self) -> Self {
-        match op {
-            ReduceOp::Sum | ReduceOp::Mean => self + other,
-            ReduceOp::Product => self * other,
-            ReduceOp::Max => select_unpredictable((self > other) | self.is_nan(), self, other),
-            ReduceOp::Min => select_unpredictable((self < other) | self.is_nan(), self, other),
-        }
+    fn store(_: DType, values: &[Self], bytes: &mut [u8], _: &mut HalfUnit) {
+        bytes.copy_from_slice(bytemuck::cast_slice(values));
     }
 
-    #[inline]
-    fn order(self, other: Self) -> Ordering {
-        self.partial_cmp(&other).unwrap_or_else(|| self.is_nan().cmp(&other.is_nan()))
-    }
+    float_arithmetic!();
 }
 
 impl Number for i128 {

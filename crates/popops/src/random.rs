@@ -52,7 +52,9 @@ pub fn random(
         Distribution::Normal { mean, deviation } => {
             dtype.is_float() && mean.is_finite() && (0.0..f32::INFINITY).contains(&deviation)
         }
-        Distribution::Bernoulli(probability) => (0.0..=1.0).contains(&probability),
+        Distribution::Bernoulli(probability) => {
+            dtype == dtype.carrier() && (0.0..=1.0).contains(&probability)
+        }
     };
     ensure!(is_valid, "random", "cannot draw {dtype} from {distribution:?}");
     let out = if like.contains_aliases() || !cx.tile_mapping(like)?.is_complete {

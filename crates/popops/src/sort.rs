@@ -43,6 +43,7 @@ pub fn sort(cx: &mut Cx<'_>, x: &Tensor, axis: usize, order: SortOrder) -> Resul
 /// The first `k` positions of [`sort`].
 #[doc(alias = "topK")]
 pub fn top_k(cx: &mut Cx<'_>, x: &Tensor, axis: usize, k: usize, order: SortOrder) -> Result<Sorted> {
+    x.dtype().check_arithmetic("top_k")?;
     let len = x.shape().get(axis).copied();
     ensure!(
         len.is_some_and(|len| k <= len && len <= u32::MAX as usize),
@@ -185,7 +186,7 @@ impl Codelet for Sort {
 
     fn compute(&self, params: [u32; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let params = params.map(|number| number as usize);
-        if self.dtype.is_float() { self.run::<f32>(params, vertex) } else { self.run::<i128>(params, vertex) }
+        crate::number::with_number!(self.dtype, N => self.run::<N>(params, vertex))
     }
 
     /// A merge sort that the workers share, at two loads, a comparison, a branch and two stores a step (inferred).

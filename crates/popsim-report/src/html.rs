@@ -133,7 +133,7 @@ fn lead(profile: &Profile) -> String {
                 "{} of {} in {}",
                 rate(verdict::flops_per_second(profile)),
                 rate(profile.peak_flops_per_second),
-                if profile.half_flops > profile.flops / 2 { "f16" } else { "f32" }
+                if profile.main_type().is_ipu_fp8() { "fp8".into() } else { profile.main_type().to_string() }
             ),
         ),
     ];

@@ -59,7 +59,7 @@ pub fn table<const N: usize>(
 }
 
 /// The end of a name, on one line, and with nothing that could steer a terminal or turn the text around it.
-pub(crate) fn short_name(name: &str) -> String {
+pub fn short_name(name: &str) -> String {
     let name = harmless(&name.replace('\n', " "));
     let excess = name.chars().count().saturating_sub(NAME_WIDTH);
     if excess == 0 { name } else { format!("…{}", name.chars().skip(excess + 1).collect::<String>()) }

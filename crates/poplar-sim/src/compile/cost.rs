@@ -36,6 +36,7 @@ pub(crate) struct Work {
     pub summed_cycles: u64,
     pub flops: u64,
     pub half_flops: u64,
+    pub fp8_flops: u64,
     pub vertices: usize,
     pub tiles: usize,
     /// The tile of each vertex that needs scratch memory, and how much.
@@ -50,6 +51,9 @@ pub(crate) fn compute_cycles(target: &Target, action: &Action, added: &[(u32, u6
         let table = &group.table;
         let float_input = group.fields.iter().find(|field| field.access.reads() && field.dtype.is_float());
         let is_half = float_input.is_some_and(|field| field.dtype == DType::F16);
+        // Only a product has both of its first fields in fp8.
+        let is_fp8 = group.fields.iter().take(2).filter(|field| field.dtype.is_ipu_fp8()).count() == 2;
+        let is_half = is_half && !is_fp8;
         let lens: Vec<usize> =
             table.rows.slots.iter().map(|&part| table.rows.parts[part as usize].len()).collect();
         for (row, &tile) in table.tiles.iter().enumerate() {
@@ -60,6 +64,7 @@ pub(crate) fn compute_cycles(target: &Target, action: &Action, added: &[(u32, u6
             work.scratch.extend((cost.scratch_bytes > 0).then_some((tile, cost.scratch_bytes)));
             work.flops = work.flops.saturating_add(cost.flops);
             work.half_flops = work.half_flops.saturating_add(if is_half { cost.flops } else { 0 });
+            work.fp8_flops = work.fp8_flops.saturating_add(if is_fp8 { cost.flops } else { 0 });
         }
         work.vertices += table.tiles.len();
     }

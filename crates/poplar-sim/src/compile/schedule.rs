@@ -348,7 +348,7 @@ impl Builder<'_> {
         label: Label,
     ) -> Result<Visit> {
         ensure!(
-            value.len() == 1 && !value.dtype().is_float(),
+            value.len() == 1 && !value.dtype().is_real(),
             label,
             "needs one integer or bool, not {value:?}"
         );

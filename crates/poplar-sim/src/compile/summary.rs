@@ -9,7 +9,7 @@ use super::timeline::timeline;
 use super::{Action, Compiled, Tally};
 use crate::graph::Description;
 use crate::profile::{FORMAT, mean_waiting};
-use crate::{Cycles, DType, IpuProfile, Memory, OpProfile, Profile, StageProfile, StepProfile};
+use crate::{Cycles, IpuProfile, Memory, OpProfile, Profile, StageProfile, StepProfile};
 
 fn balance([busy, available]: [f64; 2]) -> Option<f64> {
     (available > 0.0).then(|| busy / available)
@@ -43,7 +43,8 @@ impl Compiled {
         let mut hidden_host = vec![0_u64; self.all_ipus()];
         let (mut steps, mut ops) = (Vec::new(), IndexMap::<&str, OpProfile>::new());
         let mut stages = BTreeMap::<_, u64>::new();
-        let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops, mut half_flops] = [0; 5];
+        let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops, mut half_flops, mut fp8_flops] =
+            [0; 6];
         // Each step's position among those listed, and for each op its tiles' busy and available cycles.
         let (mut rows, mut op_usage) = (vec![None; self.schedule.steps.len()], Vec::<[f64; 2]>::new());
         for (number, step) in self.schedule.steps.iter().enumerate() {
@@ -100,6 +101,7 @@ impl Compiled {
                 (&mut exchange_bytes, row.exchange_bytes),
                 (&mut flops, row.flops),
                 (&mut half_flops, step.work.half_flops.saturating_mul(runs)),
+                (&mut fp8_flops, step.work.fp8_flops.saturating_mul(runs)),
                 (&mut link_bytes, traffic.link_bytes.saturating_mul(runs)),
                 (&mut host_bytes, traffic.host_bytes.saturating_mul(runs)),
             ] {
@@ -117,7 +119,7 @@ impl Compiled {
         let memory = Memory { moments, ..self.allocation.memory.clone() }.replicated(self.replicas);
         let target = self.target.clone().with_ipus(self.all_ipus());
         let cut_short = "the run is so long that the timeline has only its beginning".to_owned();
-        let main_type = if half_flops > flops / 2 { DType::F16 } else { DType::F32 };
+        let main_type = Profile::type_of_most(flops, half_flops, fp8_flops);
         let waiting = |busy: u64| critical_path.total.saturating_sub(busy);
         let of_ipu = |(ipu, cycles): (usize, Cycles)| {
             let tiles = ipu * self.target.tiles_per_ipu..(ipu + 1) * self.target.tiles_per_ipu;
@@ -159,6 +161,7 @@ impl Compiled {
             host_bytes,
             flops,
             half_flops,
+            fp8_flops,
             peak_flops_per_second: target.peak_flops_per_second(main_type),
             target,
             memory,

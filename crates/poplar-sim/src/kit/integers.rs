@@ -1,4 +1,5 @@
-//! Lets a codelet be written once, in i64, for bools and all integer types. A u64 keeps its bits.
+//! Lets a codelet be written once, in i64, for bools and all integer types. A u64 keeps its bits,
+//! and so do an f64 and the code of a narrow format.
 #![expect(clippy::unnecessary_cast, reason = "the same casts serve every type, i64 among them")]
 
 use super::Scratch;
@@ -10,7 +11,7 @@ macro_rules! with_integer {
         with_integer!(@ $dtype, $T, $body, I8 i8, I16 i16, I32 i32, U16 u16, U32 u32, U8 u8, Bool u8)
     };
     (@ $dtype:expr, $T:ident, $body:expr, $($name:ident $rust:ty),*) => {
-        match $dtype {
+        match $dtype.carrier() {
             $(DType::$name => {
                 type $T = $rust;
                 $body
@@ -24,6 +25,7 @@ macro_rules! with_integer {
 }
 
 /// Widens the elements in `bytes`.
+#[inline(always)]
 pub fn load_integers(dtype: DType, bytes: &[u8], values: &mut [i64]) {
     with_integer!(dtype, T => {
         for (value, bytes) in values.iter_mut().zip(bytes.as_chunks().0) {
@@ -33,6 +35,7 @@ pub fn load_integers(dtype: DType, bytes: &[u8], values: &mut [i64]) {
 }
 
 /// Stores the low bits of each value.
+#[inline(always)]
 pub fn store_integers(dtype: DType, values: &[i64], bytes: &mut [u8]) {
     with_integer!(dtype, T => {
         for (value, bytes) in values.iter().zip(bytes.as_chunks_mut().0) {

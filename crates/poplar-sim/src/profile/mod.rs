@@ -9,7 +9,7 @@ use std::ops::AddAssign;
 pub use memory::{LiveItem, Memory, TensorMemory, TileMemory};
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result, Target, ensure};
+use crate::{DType, Error, Result, Target, ensure};
 
 pub(crate) const FORMAT: u32 = 2;
 
@@ -52,6 +52,9 @@ pub struct Profile {
     pub flops: u64,
     /// Those of them whose operands are f16.
     pub half_flops: u64,
+    /// Those whose operands are fp8.
+    #[serde(default)]
+    pub fp8_flops: u64,
     /// What the whole target could do, in the type in which most of those operations are.
     pub peak_flops_per_second: f64,
     /// The memory of every tile.
@@ -271,6 +274,22 @@ pub struct OpProfile {
 }
 
 impl Profile {
+    /// The type that [`peak_flops_per_second`](Self::peak_flops_per_second) is for.
+    pub fn main_type(&self) -> DType {
+        Self::type_of_most(self.flops, self.half_flops, self.fp8_flops)
+    }
+
+    /// The narrowest type in which, or below which, most operations are.
+    pub(crate) fn type_of_most(flops: u64, half_flops: u64, fp8_flops: u64) -> DType {
+        if fp8_flops > flops / 2 {
+            DType::F8E4M3FNUZ
+        } else if half_flops.saturating_add(fp8_flops) > flops / 2 {
+            DType::F16
+        } else {
+            DType::F32
+        }
+    }
+
     /// The profile as JSON.
     pub fn to_json(&self) -> Result<String> {
         ensure!(

@@ -45,6 +45,8 @@ pub struct Target {
     pub amp_units: u64,
     /// How many of them work when half inputs accumulate into float partials (inferred).
     pub amp_units_mixed: u64,
+    /// How many of them take fp8 inputs (stated). With 0, even a cast of fp8 is done in software.
+    pub amp_units_fp8: u64,
     /// Starting a compute set on a tile (inferred: hardware is this much slower than the vendor's estimates).
     pub launch_cycles: u64,
     /// A sync of all tiles of one IPU (inferred from the fastest measured exchange).
@@ -123,6 +125,7 @@ impl Target {
             vector_bytes: 8,
             amp_units: 16,
             amp_units_mixed: 8,
+            amp_units_fp8: 0,
             launch_cycles: 82,
             sync_cycles: 90,
             exchange_latency_cycles: 174,
@@ -171,6 +174,7 @@ impl Target {
             "bow" => Ok(Self { clock_mhz: 1850.0, ..ipu2 }),
             "ipu21" => Ok(Self {
                 clock_mhz: 1500.0,
+                amp_units_fp8: 16,
                 ipus_per_card: 1,
                 host_gigabytes_per_second: 12.5,
                 remote_capacity_bytes: 0,
@@ -213,6 +217,7 @@ impl Target {
             ("vector_bytes", self.vector_bytes as f64, 1.0, 1024.0),
             ("amp_units", self.amp_units as f64, 1.0, 1024.0),
             ("amp_units_mixed", self.amp_units_mixed as f64, 1.0, 1024.0),
+            ("amp_units_fp8", self.amp_units_fp8 as f64, 0.0, 1024.0),
             ("launch_cycles", self.launch_cycles as f64, 0.0, 1e9),
             ("sync_cycles", self.sync_cycles as f64, 0.0, 1e9),
             ("exchange_latency_cycles", self.exchange_latency_cycles as f64, 0.0, 1e9),
@@ -268,10 +273,14 @@ impl Target {
         (self.vector_bytes as usize / dtype.size()).max(1)
     }
 
-    /// Each AMP unit does one multiply-add of f32 in a cycle, or four of f16 (stated).
+    /// Each AMP unit does one multiply-add of f32 in a cycle, four of f16 or eight of fp8 (stated).
     pub(crate) fn peak_flops_per_second(&self, dtype: DType) -> f64 {
-        let per_unit = if dtype == DType::F16 { 8.0 } else { 2.0 };
-        per_unit * self.amp_units as f64 * self.tiles() as f64 * self.clock_mhz * 1e6
+        let per_tile = match dtype {
+            DType::F16 => 8.0 * self.amp_units as f64,
+            DType::F32 => 2.0 * self.amp_units as f64,
+            _ => 16.0 * self.amp_units_fp8 as f64,
+        };
+        per_tile * self.tiles() as f64 * self.clock_mhz * 1e6
     }
 
     pub(crate) fn ipu_of(&self, tile: u32) -> usize {

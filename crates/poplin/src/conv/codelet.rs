@@ -114,7 +114,7 @@ impl Convolve {
     /// the window of each output is first copied to a row of its own. PopLibs calls that expanding.
     fn expanding_cycles(&self, target: &Target, elements: usize, runs: usize) -> u64 {
         let bytes = (elements * self.unit.dtype.size()) as u64;
-        if self.unit.dtype == DType::F16 {
+        if self.unit.dtype != DType::F32 {
             target.copy_cycles(0, 0).saturating_add(target.ragged_copy_cycles(bytes, runs as u64))
         } else {
             target.copy_cycles(bytes, runs as u64)
@@ -130,10 +130,10 @@ impl Codelet for Convolve {
     }
 
     fn compute(&self, sides: Sides, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (first, second) =
-            (Values::read(vertex, 0, self.unit.dtype)?, Values::read(vertex, 1, self.unit.dtype)?);
+        let mut decoded = [None, None];
+        let operands = Values::read_both(vertex, self.unit.dtype, &mut decoded)?;
         let block = Block { codelet: self, sides: &sides };
-        self.unit.sum(vertex, |summing, out| block.run(summing, [first, second], out))
+        self.unit.sum(vertex, |summing, out| block.run(summing, operands, out))
     }
 
     fn estimate(&self, sides: Sides, sizes: &VertexSizes<'_>) -> Cost {

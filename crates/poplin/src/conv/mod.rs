@@ -133,7 +133,7 @@ impl ConvParams {
     /// The shapes of a pass's two operands and of its result.
     pub fn shapes(&self, pass: ConvPass) -> Result<[Vec<usize>; 3]> {
         let Self { dtype, input, output_channels, windows, groups, .. } = self;
-        ensure!(dtype.is_float(), "convolution", "needs floats, not {dtype}");
+        ensure!(dtype.is_float() || dtype.is_ipu_fp8(), "convolution", "needs floats, not {dtype}");
         ensure!(
             (1..=3).contains(&windows.len()),
             "convolution",

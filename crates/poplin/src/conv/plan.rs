@@ -58,7 +58,7 @@ impl ConvPlan {
         );
         let problem = Problem {
             dtype: params.dtype,
-            result: params.dtype,
+            result: crate::result_type(params.dtype),
             partials,
             sizes,
             axes: pass.roles().map(|role| &role.axes()[..]),

@@ -4,6 +4,9 @@ use poplar_sim::kit::Scratch;
 use poplar_sim::kit::integers::{store_integers, widened};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
 
+use popops::Number;
+use popops::cycles::{DOUBLE_ADD_SLOTS, DOUBLE_MULTIPLY_SLOTS};
+
 use crate::product::summing::{Summing, Values};
 
 /// Each AMP unit holds this many bytes of weights, so that is how many inputs one pass takes (inferred).
@@ -30,6 +33,10 @@ impl Multiply {
     /// Six counts and strides of 16 bits, and a list with a first input, a first output and a count for each of six workers.
     pub(crate) const STATE_BYTES: u64 = 2 * (6 + 3 * 6);
 
+    fn suits_amp(&self) -> bool {
+        self.partials.is_float()
+    }
+
     /// How many terms the AMP unit sums before it rounds half partials.
     pub(crate) fn inputs_per_pass(&self) -> usize {
         AMP_WEIGHT_BYTES / self.dtype.size()
@@ -37,7 +44,11 @@ impl Multiply {
 
     /// The inputs and outputs of the block of weights that the AMP unit holds at once.
     pub(crate) fn weight_block(&self, target: &Target) -> (usize, usize) {
-        let units = if self.dtype == self.partials { target.amp_units } else { target.amp_units_mixed };
+        let units = match self.dtype {
+            dtype if dtype.is_ipu_fp8() => target.amp_units_fp8,
+            dtype if dtype == self.partials => target.amp_units,
+            _ => target.amp_units_mixed,
+        };
         (self.inputs_per_pass(), units as usize)
     }
 
@@ -54,15 +65,23 @@ impl Multiply {
         const WEIGHT_BLOCK_CYCLES: u64 = 25;
         const SLOTS_PER_DOT_PRODUCT: u64 = 8;
         const SLOTS_PER_INTEGER_PRODUCT: u64 = 4;
-        if !self.dtype.is_float() {
-            let slots = SLOTS_PER_INTEGER_PRODUCT * k as u64 + SLOTS_PER_DOT_PRODUCT;
+        if !self.suits_amp() {
+            let per_term = match self.dtype {
+                DType::F64 => DOUBLE_MULTIPLY_SLOTS + DOUBLE_ADD_SLOTS,
+                _ => SLOTS_PER_INTEGER_PRODUCT,
+            };
+            let slots = per_term * k as u64 + SLOTS_PER_DOT_PRODUCT;
             return target.worker_cycles(groups * m * n, slots).saturating_add(Self::VERTEX_CYCLES);
         }
         let vectors = k.div_ceil(target.vector_width(self.dtype)) as u64;
         let dot_products = target.worker_cycles(groups * m * n, vectors + SLOTS_PER_DOT_PRODUCT);
 
         let (inputs, outputs) = self.weight_block(target);
-        let (slots_per_row, fixed_slots) = if self.dtype == DType::F16 { (4, 19) } else { (8, 22) };
+        let (slots_per_row, fixed_slots) = match self.dtype {
+            DType::F32 => (8, 22),
+            DType::F16 => (4, 19),
+            _ => (4, 32),
+        };
         let further_runs = (m.div_ceil(run.max(1)) as u64).div_ceil(target.workers).saturating_sub(1);
         let weight_load = (outputs * AMP_WEIGHT_BYTES) as u64 / target.vector_bytes;
         let per_block = weight_load
@@ -105,13 +124,30 @@ impl Multiply {
     }
 
     fn floats(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (lhs, rhs) = (Values::read(vertex, 0, self.dtype)?, Values::read(vertex, 1, self.dtype)?);
+        let mut decoded = [None, None];
+        let [lhs, rhs] = Values::read_both(vertex, self.dtype, &mut decoded)?;
         self.sum(vertex, |summing, out| {
             for (group, out) in out.chunks_exact_mut(m * n).enumerate() {
                 let operands = [lhs.slice(group * m * k, m * k), rhs.slice(group * k * n, k * n)];
                 summing.matrices(operands, [k, n], self.terms, out);
             }
         })
+    }
+
+    fn doubles(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let out = vertex.output::<u8>(2)?;
+        let [lhs, rhs, mut sums] =
+            [vertex.input::<u8>(0)?, vertex.input(1)?, out].map(|bytes| f64::load(self.dtype, bytes));
+        for (number, (sums, row)) in sums.chunks_exact_mut(n).zip(lhs.chunks_exact(k)).enumerate() {
+            if !self.accumulates {
+                sums.fill(0.0);
+            }
+            for (factor, terms) in row.iter().zip(rhs[number / m * k * n..].chunks_exact(n)) {
+                sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
+            }
+        }
+        f64::store(self.dtype, &sums, out, vertex.half());
+        Ok(())
     }
 
     fn integers(&self, [m, k, n]: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
@@ -140,17 +176,21 @@ impl Codelet for Multiply {
             Field::input("lhs", self.dtype).apart(),
             Field::input("rhs", self.dtype),
             // The AMP unit loads and stores partials in the cycle in which it loads an input.
-            if self.dtype.is_float() { partials.interleaved() } else { partials },
+            if self.suits_amp() { partials.interleaved() } else { partials },
         ]
     }
 
     fn compute(&self, sides: [usize; 3], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        if self.dtype.is_float() { self.floats(sides, vertex) } else { self.integers(sides, vertex) }
+        match self.dtype {
+            DType::F64 => self.doubles(sides, vertex),
+            _ if self.suits_amp() => self.floats(sides, vertex),
+            _ => self.integers(sides, vertex),
+        }
     }
 
     fn estimate(&self, [m, k, n]: [usize; 3], sizes: &VertexSizes<'_>) -> Cost {
         let results = sizes.elements(2);
-        let flops = if self.dtype.is_float() { (results as u64).saturating_mul(2 * k as u64) } else { 0 };
+        let flops = if self.dtype.is_real() { (results as u64).saturating_mul(2 * k as u64) } else { 0 };
         Cost::cycles(self.cycles(sizes.target(), [results / (m * n), m, k, n])).flops(flops)
     }
 

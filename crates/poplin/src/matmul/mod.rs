@@ -29,9 +29,10 @@ pub struct MatMulParams {
 }
 
 impl MatMulParams {
-    /// `[m, k] × [k, n]` in a float or integer type, with both operands to be created by the plan.
+    /// `[m, k] × [k, n]` in a float or integer type, with both operands to be created by the plan. Operands of the
+    /// IPU's fp8 formats count as [`FP8_SCALE`](crate::FP8_SCALE) times their codes.
     pub fn new(dtype: DType, m: usize, k: usize, n: usize) -> Self {
-        Self { dtype, result: dtype, sizes: [1, m, k, n], created: [true; 2] }
+        Self { dtype, result: crate::result_type(dtype), sizes: [1, m, k, n], created: [true; 2] }
     }
 
     /// This many independent products.
@@ -42,7 +43,7 @@ impl MatMulParams {
 
     /// Gives a product of f16 in f32, from f32 partials, so that it can be scaled before it is rounded.
     pub fn unrounded(self) -> Self {
-        Self { result: if self.dtype == DType::F16 { DType::F32 } else { self.dtype }, ..self }
+        Self { result: if self.dtype == DType::F16 { DType::F32 } else { self.result }, ..self }
     }
 
     /// Says which operands the plan will create. It counts on having to fetch the others.

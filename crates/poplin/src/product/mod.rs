@@ -50,13 +50,32 @@ pub(crate) struct Split<const A: usize> {
     pub temporary_bytes: u64,
 }
 
+/// The power of two by which the fp8 unit scales each operand. With it, the sums of 1.4.3 codes stay within f16.
+pub const FP8_SCALE: f32 = 1.0 / 256.0;
+
+/// The type of a product or convolution of operands of `dtype`. The fp8 unit gives f16.
+pub fn result_type(dtype: DType) -> DType {
+    if dtype.is_ipu_fp8() { DType::F16 } else { dtype }
+}
+
 impl MatMulOptions {
     /// The type of the partials, and the bytes that temporaries may take.
     pub(crate) fn resolve(self, graph: &Graph, dtype: DType, place: &str) -> Result<(DType, u64)> {
         let Self { partials, memory_proportion: proportion } = self;
         ensure!(partials.is_float(), place, "partials must be f16 or f32, not {partials}");
+        if dtype.is_ipu_fp8() {
+            let target = graph.target();
+            ensure!(
+                target.amp_units_fp8 > 0,
+                place,
+                "target `{}` has no fp8 unit, as ipu21 has",
+                target.name
+            );
+        } else {
+            dtype.check_arithmetic(place)?;
+        }
         Ok((
-            if dtype == DType::F16 { partials } else { dtype },
+            if dtype == DType::F16 { partials } else { result_type(dtype) },
             poplar_sim::kit::memory_budget(graph.target(), proportion, place)?,
         ))
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use poplar_sim::bytemuck::cast_slice;
 use poplar_sim::half::f16;
 use poplar_sim::kit::Scratch;
-use poplar_sim::{DType, Fault, HalfUnit, InstructionSet, Vertex};
+use poplar_sim::{Codec, DType, Fault, HalfUnit, InstructionSet, Vertex};
 
 use super::kernel::{Matrix, Start, Stretch, prefetch_run};
 
@@ -22,12 +22,34 @@ pub(crate) enum Values<'a> {
 }
 
 impl<'a> Values<'a> {
-    pub(crate) fn read(vertex: &Vertex<'a>, field: usize, dtype: DType) -> Result<Self, Fault> {
-        if dtype == DType::F32 {
-            vertex.input(field).map(Self::Singles)
-        } else {
-            vertex.input(field).map(Self::Halves)
+    /// The first two fields. Those of fp8 are written to `decoded`.
+    pub(crate) fn read_both<'v: 'a>(
+        vertex: &Vertex<'v>,
+        dtype: DType,
+        decoded: &'a mut [Option<Scratch<f32>>; 2],
+    ) -> Result<[Self; 2], Fault> {
+        let [first, second] = decoded;
+        Ok([Self::read(vertex, 0, dtype, first)?, Self::read(vertex, 1, dtype, second)?])
+    }
+
+    fn read<'v: 'a>(
+        vertex: &Vertex<'v>,
+        field: usize,
+        dtype: DType,
+        decoded: &'a mut Option<Scratch<f32>>,
+    ) -> Result<Self, Fault> {
+        let Some(table) = Codec::of(dtype).map(Codec::values) else {
+            return match dtype {
+                DType::F32 => vertex.input(field).map(Self::Singles),
+                _ => vertex.input(field).map(Self::Halves),
+            };
+        };
+        let codes = vertex.input::<u8>(field)?;
+        let values = decoded.insert(Scratch::new(codes.len()));
+        for (value, &code) in values.iter_mut().zip(codes) {
+            *value = table[usize::from(code)] * crate::FP8_SCALE;
         }
+        Ok(Self::Singles(values))
     }
 
     pub(crate) fn slice(self, start: usize, len: usize) -> Self {

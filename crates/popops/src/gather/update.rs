@@ -120,7 +120,12 @@ impl GatherPlan {
             ScatterOp::Reduce(ReduceOp::Sum | ReduceOp::Product) => self.dtype != DType::Bool,
             _ => true,
         };
-        ensure!(is_defined, "scatter", "cannot {op:?} {}", self.dtype);
+        ensure!(
+            is_defined && (op == ScatterOp::Replace || !self.dtype.is_narrow()),
+            "scatter",
+            "cannot {op:?} {}",
+            self.dtype
+        );
         Ok(())
     }
 
@@ -281,8 +286,9 @@ impl Codelet for Update {
             (ScatterOp::Reduce(op), DType::F32) => {
                 self.reduce::<f32>(op, params, vertex.input(1)?, vertex.input(0)?, vertex.output(2)?)
             }
-            (ScatterOp::Reduce(op), DType::F16) => self.reduce_widened::<f32>(op, params, vertex),
-            (ScatterOp::Reduce(op), _) => self.reduce_widened::<i128>(op, params, vertex),
+            (ScatterOp::Reduce(op), dtype) => {
+                crate::number::with_number!(dtype, N => self.reduce_widened::<N>(op, params, vertex))
+            }
             (ScatterOp::Replace, dtype) => {
                 let (rows, table, size) = (vertex.input::<u8>(0)?, vertex.output::<u8>(2)?, dtype.size());
                 self.lookup.for_each_match(vertex.input(1)?, params, table.len() / size, |row, entry| {

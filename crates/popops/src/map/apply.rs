@@ -1,14 +1,17 @@
 //! One operation of an expression, on a block of elements.
 
+use std::cmp::Ordering;
 use std::hint::select_unpredictable;
 
 use bytemuck::cast_slice_mut;
 use poplar_sim::half::f16;
-use poplar_sim::kit::integers::{exact, wrap, wrap_index};
+use poplar_sim::kit::integers::{exact, limits, wrap, wrap_index};
 use poplar_sim::kit::math;
-use poplar_sim::{DType, Fault, HalfUnit};
+use poplar_sim::{Codec, DType, Fault, HalfUnit};
 
+use super::doubles::make_doubles;
 use super::expr::Op;
+use super::functions::Function;
 
 /// An operand. Its type says which of the two lists has its values.
 #[derive(Clone, Copy)]
@@ -48,6 +51,8 @@ pub(super) fn apply(
         _ if dtype != DType::F16 => Results::Exact { are_finite: false },
         Op::Select => Results::Exact { are_finite: b.is_finite && c.is_finite },
         Op::Max | Op::Min => Results::Exact { are_finite: a.is_finite && b.is_finite },
+        // Every small integer is a half.
+        Op::Cast(_) if a.dtype.size() == 1 && !a.dtype.is_real() => Results::Exact { are_finite: true },
         Op::Cast(_) => {
             half.reject_infinities(out);
             Results::Unrounded
@@ -90,8 +95,18 @@ fn make_floats(op: Op, [a, b, c]: [Input<'_>; 3], out: &mut [f32]) {
     match op {
         Op::Select => select(a.integers, b.floats, c.floats, out),
         Op::Cast(_) if a.dtype.is_float() => each!(|a, _| a),
+        Op::Cast(_) if a.dtype.is_narrow() => {
+            let values = Codec::of(a.dtype).map_or(&[][..], Codec::values);
+            each(out, a.integers, a.integers, |code, _| values[code as usize]);
+        }
+        Op::Cast(_) if a.dtype == DType::F64 => each(out, a.integers, a.integers, |a, _| double(a) as f32),
+        // Few hosts convert vectors of 64 bits.
+        Op::Cast(_) if a.dtype.size() < 4 || a.dtype == DType::I32 => {
+            each(out, a.integers, a.integers, |a, _| a as i32 as f32)
+        }
         Op::Cast(_) if a.dtype == DType::U64 => each(out, a.integers, a.integers, |a, _| a as u64 as f32),
         Op::Cast(_) => each(out, a.integers, a.integers, |a, _| a as f32),
+        Op::Function(Function::Round) => each!(|a, _| a.round_ties_even()),
         Op::Function(function) => {
             let function = function.on_host();
             each!(|a, _| function(a));
@@ -121,6 +136,25 @@ fn make_floats(op: Op, [a, b, c]: [Input<'_>; 3], out: &mut [f32]) {
 fn make_integers(op: Op, [a, b, c]: [Input<'_>; 3], dtype: DType, out: &mut [i64]) -> Result<(), Fault> {
     match op {
         Op::Select => select(a.integers, b.integers, c.integers, out),
+        _ if dtype == DType::F64 => make_doubles(op, a, b, out),
+        Op::Narrow(_, narrowing) => {
+            let codec = Codec::of(dtype).expect("it was checked to be narrow");
+            for (at, out) in out.iter_mut().enumerate() {
+                // A large integer would lose its low bits as an f64.
+                *out = if a.dtype.is_integer() && !dtype.is_real() {
+                    a.integers[at] & i64::from(codec.mask())
+                } else {
+                    codec.encode(as_f64(a, at), narrowing).into()
+                };
+            }
+        }
+        Op::Equal | Op::Less | Op::LessEqual if a.dtype == DType::F64 => {
+            each(out, a.integers, b.integers, |a, b| match double(a).partial_cmp(&double(b)) {
+                Some(Ordering::Less) => (op != Op::Equal).into(),
+                Some(Ordering::Equal) => (op != Op::Less).into(),
+                _ => 0,
+            })
+        }
         Op::Equal => compare(a, b, out, |a, b| a == b, |a, b| a == b),
         Op::Less => compare(a, b, out, |a, b| a < b, |a, b| a < b),
         Op::LessEqual => compare(a, b, out, |a, b| a <= b, |a, b| a <= b),
@@ -129,6 +163,10 @@ fn make_integers(op: Op, [a, b, c]: [Input<'_>; 3], dtype: DType, out: &mut [i64
         Op::BitXor => each(out, a.integers, b.integers, |a, b| a ^ b),
         Op::Not if dtype == DType::Bool => each(out, a.integers, b.integers, |a, _| a ^ 1),
         Op::Cast(_) => cast_to_integers(a, dtype, out),
+        Op::Add | Op::Sub => {
+            let (wrap, sign) = (wrapping(dtype), if op == Op::Add { 1 } else { -1 });
+            each(out, a.integers, b.integers, |a, b| wrap(a.wrapping_add(b.wrapping_mul(sign))));
+        }
         _ => {
             for (at, out) in out.iter_mut().enumerate() {
                 *out = wrap(dtype, integer_op(op, a, b, at)?);
@@ -190,13 +228,26 @@ fn spread_nans(operand: &[f32], results: &mut [f32], half: &HalfUnit) {
     }
 }
 
-fn as_f64(Input { dtype, floats, integers, .. }: Input<'_>, at: usize) -> f64 {
-    if dtype.is_float() { floats[at].into() } else { exact(dtype, integers[at]) as f64 }
+#[inline]
+fn double(bits: i64) -> f64 {
+    f64::from_bits(bits as u64)
+}
+
+#[inline]
+pub(super) fn as_f64(Input { dtype, floats, integers, .. }: Input<'_>, at: usize) -> f64 {
+    match dtype {
+        DType::F32 | DType::F16 => floats[at].into(),
+        DType::F64 => double(integers[at]),
+        _ => Codec::of(dtype).map_or_else(
+            || exact(dtype, integers[at]) as f64,
+            |codec| codec.values()[integers[at] as usize].into(),
+        ),
+    }
 }
 
 #[inline]
 fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Fault> {
-    if op == Op::Pow && b.dtype.is_float() {
+    if op == Op::Pow && b.dtype.is_real() {
         return Ok(libm::pow(as_f64(a, at), as_f64(b, at)) as i128 as i64);
     }
     let (a, b) = (exact(a.dtype, a.integers[at]), exact(b.dtype, b.integers[at]));
@@ -204,8 +255,6 @@ fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Faul
     Ok(match op {
         Op::Neg => -a,
         Op::Abs => a.abs(),
-        Op::Add => a + b,
-        Op::Sub => a - b,
         Op::Mul => a.wrapping_mul(b),
         Op::Div => a.checked_div(b).ok_or_else(by_zero)?,
         Op::Rem => a.checked_rem(b).ok_or_else(by_zero)?,
@@ -226,11 +275,32 @@ fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Faul
     } as i64)
 }
 
+/// As [`wrap`], in a form that vectorises.
+#[inline(always)]
+fn wrapping(dtype: DType) -> impl Fn(i64) -> i64 {
+    let mask = (u64::MAX >> (64 - dtype.bits())) as i64;
+    let least = limits(dtype).0 as i64;
+    move |value| (value.wrapping_sub(least) & mask).wrapping_add(least)
+}
+
+#[inline(always)]
 fn cast_to_integers(input: Input<'_>, to: DType, out: &mut [i64]) {
+    /// Added to a whole number of less than a third its size, it leaves that number in the low bits.
+    const SHIFT: f64 = (3_u64 << 51) as f64;
+    let len = out.len();
+    let are_small =
+        |floats: &[f32]| floats.iter().fold(true, |all, value| all & (value.abs() < SHIFT as f32 / 3.0));
+    if input.dtype.is_float() && to != DType::Bool && are_small(&input.floats[..len]) {
+        let wrap = wrapping(to);
+        let whole = |value: f32| (f64::from(value.trunc()) + SHIFT).to_bits() as i64 - SHIFT.to_bits() as i64;
+        return each(out, input.floats, input.floats, |a, _| wrap(whole(a)));
+    }
     for (at, out) in out.iter_mut().enumerate() {
         *out = match to {
             DType::Bool => (as_f64(input, at) != 0.0).into(),
-            _ if input.dtype.is_float() => wrap(to, input.floats[at] as i128 as i64),
+            _ if input.dtype.is_real() || input.dtype.is_narrow() => {
+                wrap(to, as_f64(input, at) as i128 as i64)
+            }
             _ => wrap(to, input.integers[at]),
         };
     }

@@ -8,6 +8,9 @@ use super::typed::{Source, Typed};
 /// Starting and ending a vertex with one array operand, and the extra for each further one (vendor's estimates).
 const FIXED_CYCLES: u64 = 122;
 const CYCLES_PER_OPERAND: u64 = 63;
+/// Without an instruction, a small float is read through a table, and made by shifting, rounding and clamping (inferred).
+const DECODE_SLOTS: u64 = 2;
+const ENCODE_SLOTS: u64 = 12;
 
 /// Issue slots by what they are counted over.
 #[derive(Default)]
@@ -16,6 +19,10 @@ pub(super) struct Work {
     per_float_vector: u64,
     per_half_vector: u64,
     per_element: u64,
+    /// Casts to and from the IPU's own fp8 formats, which only some targets have instructions for.
+    fp8_casts: u64,
+    /// What they take of each element otherwise.
+    fp8_slots: u64,
     pub flops_per_element: u64,
 }
 
@@ -62,7 +69,12 @@ impl Work {
     /// The cycles of a vertex with `len` elements.
     pub(super) fn cycles(&self, target: &Target, len: usize) -> u64 {
         let vectors = |dtype, slots| target.worker_cycles(len.div_ceil(target.vector_width(dtype)), slots);
+        let fp8 = match target.amp_units_fp8 {
+            0 => target.worker_cycles(len, self.fp8_slots),
+            _ => vectors(DType::F16, self.fp8_casts),
+        };
         self.fixed_cycles
+            + fp8
             + vectors(DType::F32, self.per_float_vector)
             + vectors(DType::F16, self.per_half_vector)
             + target.worker_cycles(len, self.per_element)
@@ -70,6 +82,16 @@ impl Work {
 
     /// The vendor's estimates for each operation, less the loads that fusing saves.
     fn add(&mut self, op: Op, operand: DType, result: DType) {
+        if operand == DType::F64 || result == DType::F64 {
+            self.flops_per_element +=
+                u64::from(result == DType::F64 && !matches!(op, Op::Cast(_) | Op::Select));
+            self.per_element += super::doubles::slots(op);
+            return;
+        }
+        if op != Op::Select && (operand.is_narrow() || result.is_narrow()) {
+            self.add_conversion(operand, DECODE_SLOTS);
+            return self.add_conversion(result, ENCODE_SLOTS);
+        }
         let (float, half) = match op {
             Op::Neg | Op::Abs | Op::Add | Op::Sub | Op::Mul | Op::Equal | Op::Less | Op::Select => (1, 1),
             Op::LessEqual | Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not | Op::Shl | Op::Shr => (1, 1),
@@ -86,7 +108,7 @@ impl Work {
             Op::Erf => (81, 51),
             Op::Gelu => (85, 55),
             Op::Pow => (622, 1298),
-            Op::Cast(_) | Op::CastLike => (0, 0),
+            Op::Cast(_) | Op::Narrow(..) | Op::CastLike => (0, 0),
         };
         self.flops_per_element += u64::from(result.is_float() && !matches!(op, Op::Cast(_) | Op::Select));
         match (op, operand) {
@@ -99,11 +121,27 @@ impl Work {
         }
     }
 
+    /// To or from `dtype`, if that is narrow. `slots` is what a small float takes in software.
+    fn add_conversion(&mut self, dtype: DType, slots: u64) {
+        match dtype {
+            _ if !dtype.is_narrow() => {}
+            // It is the upper half of an f32, so a shuffle reads it, and rounding takes some integer operations.
+            DType::BF16 => self.per_float_vector += slots / 2,
+            _ if dtype.is_ipu_fp8() => {
+                self.fp8_casts += 1;
+                self.fp8_slots += slots;
+            }
+            _ if dtype.is_real() => self.per_element += slots,
+            _ => self.per_element += 1,
+        }
+    }
+
     fn add_load(&mut self, dtype: DType) {
         self.fixed_cycles += CYCLES_PER_OPERAND;
         *match dtype {
             DType::F32 => &mut self.per_float_vector,
-            DType::F16 => &mut self.per_half_vector,
+            DType::F16 | DType::BF16 => &mut self.per_half_vector,
+            _ if dtype.is_ipu_fp8() => &mut self.per_half_vector,
             _ => &mut self.per_element,
         } += 1;
     }

@@ -93,9 +93,19 @@ fn partial(op: Op, side: usize, change: Expr, operands: &[Expr], y: Expr) -> Opt
             change * gate.clone() * ((1.0 - gate) * scaled * (square * (3.0 * 0.044_715) + 1) + 1)
         }
         (Op::Function(function), _) => return function.chain(change, a, y),
-        (Op::Cast(dtype), _) if dtype.is_float() => change.cast(dtype),
+        (Op::Cast(dtype) | Op::Narrow(dtype, _), _) if dtype.is_real() => change.cast(dtype),
         (Op::CastLike, 0) => change.cast_like(b),
-        (Op::Cast(_) | Op::CastLike | Op::Equal | Op::Less | Op::LessEqual | Op::Index | Op::Position, _) => {
+        (
+            Op::Cast(_)
+            | Op::Narrow(..)
+            | Op::CastLike
+            | Op::Equal
+            | Op::Less
+            | Op::LessEqual
+            | Op::Index
+            | Op::Position,
+            _,
+        ) => {
             return None;
         }
         (Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not | Op::Shl | Op::Shr | Op::Require(_), _) => {

@@ -1,4 +1,4 @@
-//! Runs an expression's instructions over blocks of elements. Floats are held as f32, and all else as i64.
+//! Runs an expression's instructions over blocks of elements. Floats are held as f32, and all else, f64 too, as i64.
 
 use std::ops::Range;
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use poplar_sim::half::f16;
 use poplar_sim::kit::integers::{exact, load_integers};
-use poplar_sim::{DType, Data, Result, ensure};
+use poplar_sim::{DType, Data, Narrowing, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::functions::Function;
@@ -17,7 +17,7 @@ use super::typed::Typed;
 /// The operands of an operation must have one type, which a plain number takes on. Integers wrap, and divide
 /// towards zero, so `%` has the sign of the dividend. `&`, `|`, `^` and `!` take bools or integers, and a shift by the
 /// type's width or more leaves none of the bits. A half-precision result is rounded after every operation, as on the hardware.
-/// Operations may be nested 512 deep.
+/// A [narrow](DType::is_narrow) format can only be cast and selected. Operations may be nested 512 deep.
 #[derive(Clone)]
 pub struct Expr(pub(super) Arc<Term>);
 
@@ -79,6 +79,13 @@ pub(super) enum Op {
     CastLike,
     Select,
     Cast(DType),
+    /// A cast to a narrow format.
+    Narrow(DType, Narrowing),
+}
+
+/// What leaves every value of `dtype` as it is.
+fn unsaturated(dtype: DType) -> Narrowing {
+    Narrowing { saturates: false, ..Narrowing::usual(dtype) }
 }
 
 /// The argument at this position.
@@ -174,12 +181,21 @@ impl Expr {
         Self::apply(Op::Cast(dtype), [self])
     }
 
+    /// As [`cast`](Self::cast), with a say in how a narrow format is reached.
+    pub fn cast_with(self, dtype: DType, narrowing: Narrowing) -> Self {
+        if dtype.is_narrow() { Self::apply(Op::Narrow(dtype, narrowing), [self]) } else { self.cast(dtype) }
+    }
+
     /// The one element of `value`, with its type.
     pub fn constant(value: &Data) -> Result<Self> {
         ensure!(value.len() == 1, "constant", "needs one element, not {}", value.len());
         let number = match value.dtype() {
             DType::F32 => Number::Float(value.to_vec::<f32>()?[0].into()),
             DType::F16 => Number::Float(value.to_vec::<f16>()?[0].into()),
+            DType::F64 => Number::Float(bytemuck::pod_read_unaligned(&value.to_bytes())),
+            dtype if dtype.is_narrow() => {
+                return Ok(Self::constant(&value.widened())?.cast_with(dtype, unsaturated(dtype)));
+            }
             dtype => {
                 let mut widened = [0];
                 load_integers(dtype, &value.to_bytes(), &mut widened);
@@ -289,7 +305,7 @@ impl Expr {
 impl fmt::Display for Op {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Cast(dtype) => write!(f, "{dtype}"),
+            Self::Cast(dtype) | Self::Narrow(dtype, _) => write!(f, "{dtype}"),
             Self::GeluTanh => f.write_str("gelu_tanh"),
             Self::LessEqual => f.write_str("less_equal"),
             Self::ScoreAdd => f.write_str("score_add"),

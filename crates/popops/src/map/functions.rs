@@ -47,6 +47,29 @@ impl Function {
         }
     }
 
+    pub(super) fn of_double(self, x: f64) -> f64 {
+        match self {
+            Self::Log => libm::log(x),
+            Self::Log1p => libm::log1p(x),
+            Self::Expm1 => libm::expm1(x),
+            Self::Sin => libm::sin(x),
+            Self::Cos => libm::cos(x),
+            Self::Tan => libm::tan(x),
+            Self::Asin => libm::asin(x),
+            Self::Acos => libm::acos(x),
+            Self::Atan => libm::atan(x),
+            Self::Sinh => libm::sinh(x),
+            Self::Cosh => libm::cosh(x),
+            Self::Asinh => libm::asinh(x),
+            Self::Acosh if x < 1.0 => f64::NAN,
+            Self::Acosh => libm::acosh(x),
+            Self::Atanh => libm::atanh(x),
+            Self::Floor => x.floor(),
+            Self::Ceil => x.ceil(),
+            Self::Round => x.round_ties_even(),
+        }
+    }
+
     /// Issue slots for a vector of floats and for one of halves. The logarithm's are the vendor's estimate. The rest
     /// are inferred: a few instructions around one that the hardware has, or else a polynomial as for erf.
     pub(super) fn slots(self) -> (u64, u64) {

@@ -4,6 +4,7 @@ mod apply;
 mod codelet;
 mod cost;
 mod derivative;
+mod doubles;
 mod evaluate;
 mod expr;
 mod functions;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use poplar_sim::half::f16;
 use poplar_sim::kit::integers::limits;
-use poplar_sim::{DType, Error, Result, ensure};
+use poplar_sim::{Codec, DType, Error, Narrowing, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use super::expr::{Expr, MAX_DEPTH, Number, Op, Term};
@@ -12,7 +12,7 @@ use super::expr::{Expr, MAX_DEPTH, Number, Op, Term};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Source {
     Arg(usize),
-    /// The bits of an f32, or a widened integer.
+    /// The bits of an f32 or an f64, a narrow format's code, or a widened integer.
     Constant(i64),
     /// Operands are earlier registers. Unused places repeat the last one.
     Apply(Op, [usize; 3]),
@@ -72,7 +72,7 @@ impl Typed {
     /// Whether some values of the arguments have no result.
     pub(super) fn may_fault(&self) -> bool {
         self.instructions.iter().any(|instruction| match instruction.source {
-            Source::Apply(Op::Div | Op::Rem | Op::Pow, _) => !instruction.dtype.is_float(),
+            Source::Apply(Op::Div | Op::Rem | Op::Pow, _) => !instruction.dtype.is_real(),
             Source::Apply(op, _) => matches!(op, Op::Index | Op::Position | Op::Require(_)),
             _ => false,
         })
@@ -95,7 +95,7 @@ impl Builder {
             Term::Arg(position) => self.typed.args.get(*position).copied(),
             Term::Number(_, dtype) => *dtype,
             Term::TooDeep => None,
-            Term::Apply(Op::Cast(dtype), ..) => Some(*dtype),
+            Term::Apply(Op::Cast(dtype) | Op::Narrow(dtype, _), ..) => Some(*dtype),
             Term::Apply(Op::Equal | Op::Less | Op::LessEqual, ..) => Some(DType::Bool),
             Term::Apply(Op::CastLike, operands, _) => self.own_type(&operands[1]),
             Term::Apply(Op::Index | Op::Position, ..) => Some(DType::I64),
@@ -158,7 +158,7 @@ impl Builder {
             return Ok((1..factors)
                 .fold(base, |product, _| self.push(dtype, Source::Apply(Op::Mul, [product, base, base]))));
         }
-        let beside = if matches!(op, Op::Equal | Op::Less | Op::LessEqual | Op::Cast(_)) {
+        let beside = if matches!(op, Op::Equal | Op::Less | Op::LessEqual | Op::Cast(_) | Op::Narrow(..)) {
             self.common_type(operands)
         } else {
             wanted
@@ -171,16 +171,24 @@ impl Builder {
         }
         let [first, second, third] = registers.map(|register| self.typed.instructions[register].dtype);
         let is_number = first != DType::Bool;
+        if !matches!(op, Op::Cast(_) | Op::Narrow(..) | Op::Select) {
+            [first, second].into_iter().try_for_each(|dtype| dtype.check_arithmetic(&op.to_string()))?;
+        }
         let (is_valid, dtype) = match op {
-            Op::Cast(dtype) if dtype == first => return Ok(registers[0]),
-            Op::Cast(dtype) => (true, dtype),
+            Op::Cast(dtype) | Op::Narrow(dtype, _) if dtype == first => return Ok(registers[0]),
+            Op::Cast(dtype) if dtype.is_narrow() => {
+                return Ok(
+                    self.push(dtype, Source::Apply(Op::Narrow(dtype, Narrowing::usual(dtype)), registers))
+                );
+            }
+            Op::Cast(dtype) | Op::Narrow(dtype, _) => (true, dtype),
             Op::Select => (first == DType::Bool && second == third, second),
             Op::Equal | Op::Less | Op::LessEqual => (first == second, DType::Bool),
-            Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not => (!first.is_float() && first == second, first),
+            Op::BitAnd | Op::BitOr | Op::BitXor | Op::Not => (!first.is_real() && first == second, first),
             Op::Shl | Op::Shr => (first.is_integer() && first == second, first),
             Op::Index | Op::Position => (first.is_integer() && second.is_integer(), DType::I64),
             Op::Require(_) => (first.is_integer() && second == DType::Bool, first),
-            Op::ScoreAdd | Op::ScoreSub => (first.is_float() && first == second, first),
+            Op::ScoreAdd | Op::ScoreSub => (first.is_real() && first == second, first),
             Op::CastLike => unreachable!("it has become a cast"),
             Op::Max | Op::Min => (first == second, first),
             Op::Pow => (is_number && second != DType::Bool, first),
@@ -194,7 +202,7 @@ impl Builder {
             | Op::Tanh
             | Op::Sigmoid
             | Op::Gelu
-            | Op::GeluTanh => (first.is_float(), first),
+            | Op::GeluTanh => (first.is_real(), first),
         };
         if !is_valid {
             let types: Vec<_> =
@@ -221,7 +229,11 @@ fn as_float(number: Number) -> f64 {
 }
 
 fn bits(number: Number, dtype: DType) -> i64 {
+    if let Some(codec) = Codec::of(dtype) {
+        return codec.encode(as_float(number), Narrowing::usual(dtype)).into();
+    }
     match (dtype, number) {
+        (DType::F64, _) => as_float(number).to_bits() as i64,
         (DType::F32, _) => (as_float(number) as f32).to_bits().into(),
         (DType::F16, _) => f16::from_f64(as_float(number)).to_f32().to_bits().into(),
         (_, Number::Float(value)) => value as i128 as i64,
@@ -233,8 +245,10 @@ fn bits(number: Number, dtype: DType) -> i64 {
 fn checked_bits(number: Number, dtype: DType) -> Result<i64> {
     let (value, bits) = (as_float(number), bits(number, dtype));
     let whole = if let Number::Integer(whole) = number { whole } else { value as i128 };
-    let fits = if dtype.is_float() {
-        f32::from_bits(bits as u32).is_finite() == value.is_finite()
+    let fits = if let Some(codec) = Codec::of(dtype) {
+        f64::from(codec.values()[bits as usize]) == value
+    } else if dtype.is_real() {
+        dtype == DType::F64 || f32::from_bits(bits as u32).is_finite() == value.is_finite()
     } else {
         value.fract() == 0.0 && (limits(dtype).0..=limits(dtype).1).contains(&whole)
     };

@@ -99,6 +99,7 @@ impl Reduce {
     pub(super) fn partial(self) -> Self {
         let to = match self.from {
             DType::F32 | DType::F16 => DType::F32,
+            DType::F64 => DType::F64,
             from if self.divisor.is_some() && from != DType::U64 => DType::I64,
             from if from.size() < self.to.size() && !matches!(self.op, ReduceOp::Max | ReduceOp::Min) => {
                 self.to
@@ -114,7 +115,11 @@ impl Reduce {
         const SLOTS_PER_RUN: u64 = 20;
         const SLOTS_PER_STORE: u64 = 9;
         const CAST_CYCLES: u64 = 92;
-        let (width, slots) = if self.from.is_float() { (target.vector_width(self.from), 1) } else { (1, 2) };
+        let (width, slots) = match self.from {
+            DType::F32 | DType::F16 => (target.vector_width(self.from), 1),
+            DType::F64 => (1, crate::cycles::DOUBLE_ADD_SLOTS),
+            _ => (1, 2),
+        };
         let work = if terms == 1 {
             // It is only a cast.
             CAST_CYCLES + target.worker_cycles(results.div_ceil(2 * width), 2 * slots)
@@ -140,10 +145,13 @@ impl Reduce {
     }
 
     pub(super) fn flops(&self, terms: usize, results: usize) -> u64 {
-        if self.from.is_float() { terms.saturating_sub(results) as u64 } else { 0 }
+        if self.from.is_real() { terms.saturating_sub(results) as u64 } else { 0 }
     }
 
     pub(super) fn run(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        if self.from == DType::F64 {
+            return self.doubles(walk, vertex);
+        }
         if !self.from.is_float() {
             return self.integers(walk, vertex);
         }
@@ -192,15 +200,29 @@ impl Reduce {
         }
     }
 
-    fn integers(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (from, to) = (vertex.input::<u8>(0)?, vertex.output::<u8>(1)?);
-        let terms = i128::load(self.from, from);
-        let mut results = vec![i128::identity(self.op, self.from); to.len() / self.to.size()];
-        walk.for_each_run(terms.len(), results.len(), |run, first, step| {
+    /// `count` results, one term at a time.
+    fn one_by_one<N: Number>(&self, walk: Walk<'_>, terms: &[u8], count: usize) -> Vec<N> {
+        let terms = N::load(self.from, terms);
+        let mut results = vec![N::identity(self.op, self.from); count];
+        walk.for_each_run(terms.len(), count, |run, first, step| {
             for (number, &term) in terms[run].iter().enumerate() {
                 results[first + number * step] = results[first + number * step].combine(self.op, term);
             }
         });
+        results
+    }
+
+    fn doubles(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let to = vertex.output::<u8>(1)?;
+        let mut results = self.one_by_one::<f64>(walk, vertex.input(0)?, to.len() / self.to.size());
+        results.iter_mut().for_each(|result| *result /= self.divisor.unwrap_or(1) as f64);
+        f64::store(self.to, &results, to, vertex.half());
+        Ok(())
+    }
+
+    fn integers(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let to = vertex.output::<u8>(1)?;
+        let results = self.one_by_one::<i128>(walk, vertex.input(0)?, to.len() / self.to.size());
         let divided = results
             .iter()
             .map(|whole| whole.checked_div(self.divisor.unwrap_or(1) as i128).map(|result| result as i64));

@@ -39,7 +39,7 @@ impl ReduceOp {
     }
 }
 
-/// Reduces `tensor` over `axes`, which are dropped. Floats accumulate in f32, and integers in 64 bits.
+/// Reduces `tensor` over `axes`, which are dropped. f32 and f16 accumulate in f32, and the rest in 64 bits.
 pub fn reduce(cx: &mut Cx<'_>, tensor: &Tensor, axes: &[usize], op: ReduceOp) -> Result<Tensor> {
     reduce_as(cx, tensor, axes, op, tensor.dtype())
 }
@@ -55,7 +55,9 @@ pub fn reduce_as(
     let (shape, from) = (tensor.shape(), tensor.dtype());
     let (reduced, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
     ensure!(reduced.len() == axes.len(), "reduce", "{axes:?} are not distinct axes of {tensor:?}");
+    [from, dtype].into_iter().try_for_each(|dtype| dtype.check_arithmetic("reduce"))?;
     let is_defined = from.is_float() == dtype.is_float()
+        && from.is_real() == dtype.is_real()
         && (dtype != DType::Bool || (from == dtype && matches!(op, ReduceOp::Max | ReduceOp::Min)));
     ensure!(is_defined, "reduce", "cannot take the {op:?} of {from} as {dtype}");
     // Terms are taken the way that memory runs, so that they travel in long messages.

@@ -5,6 +5,8 @@ use poplar_sim::kit::Scratch;
 use poplar_sim::kit::integers::{store_integers, widened};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, HalfUnit, ReplicaGroups, Vertex, VertexSizes};
 
+use crate::Number;
+use crate::cycles::DOUBLE_ADD_SLOTS;
 use crate::fill::fill_cycles;
 
 /// A tile's cursor holds its replica's position in the group, and the number of passes so far.
@@ -126,10 +128,11 @@ impl Codelet for Pass {
         let streaming = match self.adds {
             false => target.worker_cycles(vectors, 3),
             true if self.dtype.is_float() => target.worker_cycles(vectors, 4),
+            true if self.dtype == DType::F64 => target.worker_cycles(len, DOUBLE_ADD_SLOTS),
             true => target.worker_cycles(len, 5),
         };
         let searching = CYCLES_PER_SLICE * sizes.slices(Self::SHARE) as u64;
-        let flops = if self.adds && self.dtype.is_float() { len as u64 } else { 0 };
+        let flops = if self.adds && self.dtype.is_real() { len as u64 } else { 0 };
         Cost::cycles(PASS_CYCLES + searching + streaming).flops(flops)
     }
 }
@@ -148,6 +151,10 @@ fn add(dtype: DType, sums: &mut [u8], terms: &[u8], half: &mut HalfUnit) {
             let mut wide = widen(sums);
             add_floats(&mut wide, &widen(terms));
             half.narrow(&wide, bytemuck::cast_slice_mut(sums));
+        }
+        DType::F64 => {
+            let doubles = f64::load(dtype, sums).into_iter().zip(f64::load(dtype, terms));
+            f64::store(dtype, &doubles.map(|(sum, term)| sum + term).collect::<Vec<_>>(), sums, half);
         }
         _ => {
             let mut wide = widened(dtype, sums);

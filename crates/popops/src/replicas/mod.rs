@@ -42,6 +42,7 @@ pub fn all_reduce(cx: &mut Cx<'_>, tensors: &[Tensor], groups: ReplicaGroups) ->
     groups.check(cx.replicas(), PLACE)?;
     let Some(dtype) = tensors.first().map(Tensor::dtype) else { return Ok(Vec::new()) };
     ensure!(dtype != DType::Bool, PLACE, "cannot add bools");
+    dtype.check_arithmetic(PLACE)?;
     for tensor in tensors {
         ensure!(
             tensor.dtype() == dtype,
@@ -106,6 +107,7 @@ pub fn all_gather(cx: &mut Cx<'_>, tensor: &Tensor, groups: ReplicaGroups) -> Re
 pub fn reduce_scatter(cx: &mut Cx<'_>, tensor: &Tensor, groups: ReplicaGroups) -> Result<Tensor> {
     const PLACE: &str = "reduce_scatter";
     ensure!(tensor.dtype() != DType::Bool, PLACE, "cannot add bools");
+    tensor.dtype().check_arithmetic(PLACE)?;
     slice_of(&mut cx.scope(PLACE), PLACE, tensor, groups, true)
 }
 
