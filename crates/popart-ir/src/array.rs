@@ -1,4 +1,4 @@
-//! Arrays as files and users have them, which unlike those on the device may be float64.
+//! Arrays as files and users have them.
 
 use std::fmt;
 
@@ -14,32 +14,32 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ElementType {
-    /// A type that the device has.
+    /// Any type but float64.
     Device(DType),
-    /// float64, which runs as f32.
+    /// float64.
     F64,
 }
 
 impl ElementType {
     /// The type that stands for this one on the device.
     pub fn on_device(self) -> DType {
-        if let Self::Device(dtype) = self { dtype } else { DType::F32 }
+        if let Self::Device(dtype) = self { dtype } else { DType::F64 }
     }
 
     pub(crate) fn size(self) -> usize {
-        if self == Self::F64 { 8 } else { self.on_device().size() }
+        self.on_device().size()
     }
 }
 
 impl From<DType> for ElementType {
     fn from(dtype: DType) -> Self {
-        Self::Device(dtype)
+        if dtype == DType::F64 { Self::F64 } else { Self::Device(dtype) }
     }
 }
 
 impl fmt::Display for ElementType {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Self::Device(dtype) = self { dtype.fmt(f) } else { f.pad("f64") }
+        self.on_device().fmt(f)
     }
 }
 
@@ -47,7 +47,7 @@ impl fmt::Display for ElementType {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Array {
-    /// Elements of a type that the device has.
+    /// Elements of any type but float64.
     Device(Data),
     /// float64 elements.
     F64(ArrayD<f64>),
@@ -78,7 +78,7 @@ impl Array {
     /// The elements, of whatever type, as the nearest float64.
     pub fn to_f64(&self) -> ArrayD<f64> {
         let data = match self {
-            Self::Device(data) => data,
+            Self::Device(data) => &data.widened(),
             Self::F64(array) => return array.clone(),
         };
         let values = integers(data).map_or_else(
@@ -103,8 +103,9 @@ impl Array {
         let data = match self {
             _ if from == to => return Ok(self.clone()),
             _ if to == ElementType::F64 => return Ok(Self::F64(self.to_f64())),
+            _ if dtype.is_narrow() => return Ok(self.to_device(dtype.working())?.narrowed(dtype)?.into()),
             Self::F64(array) => Data::from(array.mapv(|value| within(dtype, value) as f32)),
-            Self::Device(data) => data.clone(),
+            Self::Device(data) => data.widened(),
         };
         if let (Self::F64(wide), DType::F32) = (self, dtype) {
             let too_large = wide.iter().find(|&&value| value.is_finite() && (value as f32).is_infinite());
@@ -167,7 +168,7 @@ impl Array {
     }
 
     pub(crate) fn is_float(&self) -> bool {
-        self.element_type().on_device().is_float()
+        self.element_type().on_device().is_real()
     }
 
     /// The first element that `is_wanted`. A fill may claim any size, so it is looked at once.
@@ -177,7 +178,7 @@ impl Array {
             Self::F64(array) => return array.iter().copied().find(|&value| is_wanted(value)),
         };
         if data.dtype() != DType::F32 {
-            return Self::Device(data).to_f64().into_iter().find(|&value| is_wanted(value));
+            return Self::from(data).to_f64().into_iter().find(|&value| is_wanted(value));
         }
         let bytes = data.to_bytes();
         bytes
@@ -199,12 +200,12 @@ impl Array {
         }
     }
 
-    /// As [`convert`](Self::convert), to a type of the device.
+    /// As [`convert`](Self::convert), in the form that the device takes.
     #[doc(hidden)]
     pub fn to_device(&self, dtype: DType) -> Result<Data> {
         match self.convert(dtype.into())? {
             Self::Device(data) => Ok(data),
-            Self::F64(_) => unreachable!("it was converted to a device type"),
+            doubles => Ok(Data::from_bytes(dtype, doubles.shape(), doubles.to_bytes())?),
         }
     }
 }
@@ -249,7 +250,7 @@ fn halves(floats: &[f32]) -> Vec<f16> {
     halves
 }
 
-/// The elements, unless they are floats.
+/// The elements, unless they are floats or of a narrow format.
 pub(crate) fn integers(data: &Data) -> Option<Vec<i128>> {
     fn widened<T: Element + Into<i128>>(data: &Data) -> Option<Vec<i128>> {
         (data.dtype() == T::DTYPE)
@@ -294,7 +295,7 @@ pub(crate) fn from_integers(values: &[i128], dtype: DType) -> Result<Data> {
 
 impl From<Data> for Array {
     fn from(data: Data) -> Self {
-        Self::Device(data)
+        data.to_doubles().map_or(Self::Device(data), Self::F64)
     }
 }
 

@@ -183,9 +183,7 @@ fn declared_outputs(model: &Model) -> Option<Vec<ValueInfo>> {
         let size = |dim: &Dim| if let Dim::Fixed(size) = dim { *size } else { open };
         let shapes: Vec<Vec<_>> =
             model.inputs().iter().map(|input| input.dims.iter().flatten().map(size).collect()).collect();
-        let (ir, names) = import(model, &shapes, &[], None, VirtualGraphMode::Off, 1)
-            .ok()
-            .filter(|(ir, _)| !ir.uses_f64)?;
+        let (ir, names) = import(model, &shapes, &[], None, VirtualGraphMode::Off, 1).ok()?;
         model
             .outputs()
             .iter()

@@ -66,11 +66,13 @@ pub use model::Model;
 pub use onnx::ValueInfo;
 #[doc(hidden)]
 pub use ops::operator_table;
-pub use options::{DataFlow, Pass, SessionOptions, VirtualGraphMode};
+pub use options::{DataFlow, Pass, SessionOptions, VirtualGraphMode, WeightFormat};
 pub use patterns::{PatternLevel, Patterns};
 pub use poplar_sim::{
     self, DType, Data, EngineOptions, ExecutorKind, HalfOverflow, Profile, Rounding, Target, half, ndarray,
 };
 pub use poplin::MatMulOptions;
-pub use session::{Attempt, Fit, Session, Setting, SettingCost, TrainingSession};
+pub use session::{
+    Attempt, Comparison, Deviation, ErrorGrowth, Fit, Session, Setting, SettingCost, TrainingSession,
+};
 pub use training::{Loss, Optimizer, Training};

@@ -64,3 +64,15 @@ pub fn load_target(name: &str) -> Result<Target> {
         .map_err(|error| invalid(format!("cannot read the target file {name}"), error))?;
     Target::from_toml(&text).map_err(|error| invalid(name, error))
 }
+
+/// The errors against f32, as `--json` and Python give them.
+pub fn comparison_json(comparison: &popart_ir::Comparison) -> serde_json::Value {
+    use serde_json::json;
+    let outputs = comparison.outputs.iter().map(|output| {
+        json!({ "name": output.name, "relative": output.relative, "largest": output.largest, "cosine": output.cosine })
+    });
+    let nodes = comparison.nodes.iter().map(
+        |node| json!({ "node": node.node, "kind": node.kind, "before": node.before, "after": node.after }),
+    );
+    json!({ "outputs": outputs.collect::<Vec<_>>(), "nodes": nodes.collect::<Vec<_>>() })
+}

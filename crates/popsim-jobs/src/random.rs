@@ -16,7 +16,7 @@ pub fn generator(seed: u64, stream: u64) -> ChaCha8Rng {
 /// Floats in -1..1, or integers and bools that are 0 or 1.
 pub fn array(seed: u64, stream: u64, element_type: ElementType, shape: &[usize]) -> Result<Array> {
     let mut rng = generator(seed, stream);
-    let values = if element_type.on_device().is_float() {
+    let values = if element_type.on_device().is_real() {
         filled(shape, || rng.random_range(-1.0_f32..1.0))
     } else {
         filled(shape, || rng.random::<bool>())

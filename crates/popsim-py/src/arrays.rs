@@ -1,9 +1,8 @@
 //! Arrays as they cross: a name, NumPy's name for the type, the shape, and the bytes in row-major order.
 
 use bytes::Bytes;
-use popart_ir::ndarray::ArrayD;
 use popart_ir::{Array, ElementType, Result};
-use poplar_sim::{DType, Data, element_count};
+use poplar_sim::{DType, Data};
 use popsim_jobs::invalid;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
@@ -14,7 +13,9 @@ use crate::worker::raise;
 pub(crate) type Given = (String, String, Vec<usize>, PyBackedBytes);
 pub(crate) type Returned<'py> = (String, &'static str, Vec<usize>, Bound<'py, PyByteArray>);
 
-const TYPES: [(&str, DType); 11] = [
+/// The narrow formats have the names that the `ml_dtypes` package gives them.
+const TYPES: [(&str, DType); 23] = [
+    ("float64", DType::F64),
     ("float32", DType::F32),
     ("float16", DType::F16),
     ("bool", DType::Bool),
@@ -26,10 +27,21 @@ const TYPES: [(&str, DType); 11] = [
     ("uint16", DType::U16),
     ("uint32", DType::U32),
     ("uint64", DType::U64),
+    ("bfloat16", DType::BF16),
+    ("float8_e4m3fn", DType::F8E4M3FN),
+    ("float8_e4m3fnuz", DType::F8E4M3FNUZ),
+    ("float8_e5m2", DType::F8E5M2),
+    ("float8_e5m2fnuz", DType::F8E5M2FNUZ),
+    ("float8_e8m0fnu", DType::F8E8M0),
+    ("float4_e2m1fn", DType::F4E2M1),
+    ("int4", DType::I4),
+    ("uint4", DType::U4),
+    ("int2", DType::I2),
+    ("uint2", DType::U2),
 ];
 
 pub(crate) fn numpy_name(element_type: ElementType) -> &'static str {
-    TYPES.iter().find(|(_, dtype)| element_type == (*dtype).into()).map_or("float64", |(name, _)| name)
+    TYPES.iter().find(|(_, dtype)| element_type == (*dtype).into()).map_or("undefined", |(name, _)| name)
 }
 
 /// Arrays by name.
@@ -49,11 +61,6 @@ fn array((name, type_name, shape, bytes): Given) -> Result<(String, Array)> {
     let place = format!("array `{name}`");
     let array = match TYPES.iter().find(|(known, _)| *known == type_name) {
         Some(&(_, dtype)) => Data::from_bytes(dtype, &shape, Bytes::from_owner(bytes))?.into(),
-        None if type_name == "float64" => {
-            element_count(&shape)?;
-            let values = bytes.as_chunks().0.iter().copied().map(f64::from_ne_bytes).collect();
-            ArrayD::from_shape_vec(shape, values).map_err(|error| invalid(place, error))?.into()
-        }
         None => return Err(invalid(place, format!("holds {type_name}, which is not supported"))),
     };
     Ok((name, array))

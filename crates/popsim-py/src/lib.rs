@@ -23,7 +23,7 @@ mod _native {
         write_text,
     };
     #[pymodule_export]
-    use super::session::{Session, fit, profile};
+    use super::session::{Session, compare_f32, fit, profile};
     #[pymodule_export]
     use super::sparse::plan_sparse;
     #[pymodule_export]

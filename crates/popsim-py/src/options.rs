@@ -84,6 +84,7 @@ impl Options {
             )
             .patterns(self.patterns()?)
             .half(self.or("half", false)?)
+            .fp8(self.or("fp8", false)?)
             .allow_out_of_memory(self.or("allow_out_of_memory", false)?)
             .replicas(replicas)
             .tensor_parallel(shards)
@@ -93,6 +94,9 @@ impl Options {
             .stream_weights(self.or("stream_weights", false)?)
             .stream_optimizer_state(self.or("stream_optimizer_state", false)?)
             .shard_optimizer_state(self.or("shard_optimizer_state", false)?);
+        if let Some(format) = self.get::<String>("weights")? {
+            options = options.weights(format.parse()?);
+        }
         options = self.get("batch_size")?.into_iter().fold(options, SessionOptions::batch_size);
         for (name, size) in self.or("dims", BTreeMap::<String, usize>::new())? {
             options = options.dim(&name, size);

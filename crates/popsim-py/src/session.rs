@@ -82,6 +82,22 @@ pub(crate) fn fit(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &s
     })
 }
 
+/// The errors of a run against one in f32, as JSON.
+#[pyfunction]
+pub(crate) fn compare_f32(
+    py: Python<'_>,
+    model: &Model,
+    inputs: Vec<Given>,
+    options: &str,
+) -> PyResult<String> {
+    let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
+    let model = model.model.clone();
+    Workers::new(options.threads()?)?.run(py, move || {
+        let comparison = options.for_model(&model)?.compare_f32(&model, &inputs.borrowed())?;
+        Ok(popsim_jobs::comparison_json(&comparison).to_string())
+    })
+}
+
 fn as_option(setting: Setting) -> (String, Value) {
     let (name, value) = match setting {
         Setting::Ipus(count) => ("ipus", count.into()),

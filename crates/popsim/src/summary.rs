@@ -1,8 +1,8 @@
 //! What the command says beside a profile's own summary.
 
-use popart_ir::{Ir, Patterns};
+use popart_ir::{Comparison, Ir, Patterns};
 use poplar_sim::Profile;
-use popsim_report::text::{duration, grouped};
+use popsim_report::text::{duration, grouped, harmless, short_name, table};
 
 use crate::report::Wall;
 
@@ -26,6 +26,28 @@ pub(crate) fn text(profile: &Profile, wall: &Wall, lines: &[String]) -> String {
     }
     sections.push(host + ". Cycles are estimates.");
     sections.join("\n\n")
+}
+
+/// The errors against f32, as two tables.
+pub(crate) fn comparison(Comparison { outputs, nodes, .. }: &Comparison) -> String {
+    let error = |error: f64| format!("{error:.2e}");
+    let outputs = outputs.iter().map(|output| {
+        let name = format!("  {}", short_name(&output.name));
+        [name, error(output.relative), error(output.largest), format!("{:.6}", output.cosine)]
+    });
+    let mut text = format!("\n{}", table(["Against f32", "relative error", "largest", "cosine"], 1, outputs));
+    if !nodes.is_empty() {
+        let rows = nodes.iter().map(|node| {
+            [
+                format!("  {}", short_name(&node.node)),
+                node.kind.clone(),
+                error(node.before),
+                error(node.after),
+            ]
+        });
+        text += &format!("\n\n{}", table(["Where the error grows most", "", "inputs", "results"], 2, rows));
+    }
+    harmless(&text)
 }
 
 /// One line that says which patterns fired, and how often.

@@ -13,6 +13,7 @@ mod provenance;
 mod verify;
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -64,6 +65,11 @@ impl Type {
 
     pub(crate) fn len(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// Whether it is an array in a format that weights are quantized to.
+    pub(crate) fn is_compact(&self) -> bool {
+        self.len() > 1 && (self.dtype.is_narrow() || matches!(self.dtype, DType::I8 | DType::U8))
     }
 }
 
@@ -151,7 +157,8 @@ pub struct Ir {
     /// The inputs whose values decided some shape. The IR holds only for these values.
     pub(crate) bound_inputs: Vec<(String, Data)>,
     pub(crate) events: Vec<PatternEvent>,
-    pub(crate) uses_f64: bool,
+    /// The operators that have taken float64, and computed in f32.
+    pub(crate) rounding_f64: BTreeSet<String>,
     /// Whether the file itself has float16 tensors, which must then behave as ONNX says.
     pub(crate) has_own_halves: bool,
     /// The inputs that have become f16, and are only added to the scores of a softmax.
@@ -415,6 +422,16 @@ impl Ir {
         let first_user =
             || self.consumers(value).iter().copied().filter(|&node| !self[node].op.is_transfer()).min();
         self.producer(value).or_else(first_user).map_or(0, |node| self[node].provenance.ipu)
+    }
+
+    /// Whether a node makes more bytes of an input that is stored small, such as quantized weights. Its result is never kept.
+    pub(crate) fn inflates(&self, id: NodeId) -> bool {
+        let node = &self[id];
+        let bytes = |ty: &Type| ty.len() * ty.dtype.size();
+        let made: usize = self.output_types(id).into_iter().map(bytes).sum();
+        let is_inflated = |input: &&Type| input.is_compact() && made > bytes(input);
+        let inputs = self.input_types(id);
+        inputs.iter().any(is_inflated) && !node.op.is_view(&inputs)
     }
 
     /// The values that depend on the inputs.

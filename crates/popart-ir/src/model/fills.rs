@@ -61,7 +61,7 @@ impl Model {
                     value
                         .splat(&sizes)
                         .ok()
-                        .filter(|fill| fill.dtype().is_float())
+                        .filter(|fill| fill.dtype().is_real())
                         .map(|fill| (name.clone(), Array::from(fill))),
                 );
             }

@@ -42,7 +42,7 @@ pub(crate) const TYPE_NAMES: [&str; 27] = [
     "INT2",
 ];
 
-const SUPPORTED: [(i32, ElementType); 12] = [
+const SUPPORTED: [(i32, ElementType); 23] = [
     (1, ElementType::Device(DType::F32)),
     (2, ElementType::Device(DType::U8)),
     (3, ElementType::Device(DType::I8)),
@@ -55,6 +55,17 @@ const SUPPORTED: [(i32, ElementType); 12] = [
     (11, ElementType::F64),
     (12, ElementType::Device(DType::U32)),
     (13, ElementType::Device(DType::U64)),
+    (16, ElementType::Device(DType::BF16)),
+    (17, ElementType::Device(DType::F8E4M3FN)),
+    (18, ElementType::Device(DType::F8E4M3FNUZ)),
+    (19, ElementType::Device(DType::F8E5M2)),
+    (20, ElementType::Device(DType::F8E5M2FNUZ)),
+    (21, ElementType::Device(DType::U4)),
+    (22, ElementType::Device(DType::I4)),
+    (23, ElementType::Device(DType::F4E2M1)),
+    (24, ElementType::Device(DType::F8E8M0)),
+    (25, ElementType::Device(DType::U2)),
+    (26, ElementType::Device(DType::I2)),
 ];
 
 impl ElementType {
@@ -90,7 +101,33 @@ impl Array {
 
 /// The size of the elements that a tensor claims to have.
 pub(crate) fn byte_len(proto: &TensorProto) -> Result<usize> {
-    Ok(checked_len(&sizes("shape", &proto.dims)?)? * ElementType::from_onnx(proto.data_type.into())?.size())
+    let dtype = ElementType::from_onnx(proto.data_type.into())?.on_device();
+    Ok(stored_bytes(dtype, checked_len(&sizes("shape", &proto.dims)?)?))
+}
+
+/// Codes of under a byte share bytes.
+fn stored_bytes(dtype: DType, len: usize) -> usize {
+    if dtype.bits() < 8 { len.div_ceil(8 / dtype.bits()) } else { len * dtype.size() }
+}
+
+/// A byte for each code.
+fn unpacked(dtype: DType, shape: &[usize], packed: &[u8]) -> Result<Bytes> {
+    let (len, held) = (checked_len(shape)?, packed.len());
+    let needed = stored_bytes(dtype, len);
+    ensure!(needed == held, format!("{dtype}{shape:?}"), "needs {needed} bytes but has {held}");
+    let mask = u8::MAX >> (8 - dtype.bits());
+    let codes = |&byte: &u8| (0..8).step_by(dtype.bits()).map(move |shift| byte >> shift & mask);
+    Ok(packed.iter().flat_map(codes).take(len).collect())
+}
+
+fn packed(array: &Array) -> Bytes {
+    match array {
+        Array::Device(codes) if codes.dtype().bits() < 8 => {
+            let row = codes.reshape(&[codes.len()]).and_then(|row| popops::pack(&row));
+            row.expect("the codes have under a byte").to_bytes()
+        }
+        _ => array.to_bytes(),
+    }
 }
 
 pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
@@ -114,7 +151,8 @@ pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
             .collect(),
         _ => proto.int32_data.iter().flat_map(low_bytes).collect(),
     };
-    from_bytes(element_type, &shape, bytes)
+    let dtype = element_type.on_device();
+    from_bytes(element_type, &shape, if dtype.bits() < 8 { unpacked(dtype, &shape, &bytes)? } else { bytes })
 }
 
 /// The dense array that a sparse tensor stands for.
@@ -153,7 +191,7 @@ pub(crate) fn encode(name: &str, array: &Array) -> TensorProto {
         name: name.into(),
         dims: array.shape().iter().map(|&size| size as i64).collect(),
         data_type: array.element_type().to_onnx(),
-        raw_data: Some(array.to_bytes()),
+        raw_data: Some(packed(array)),
         ..TensorProto::default()
     }
 }

@@ -40,7 +40,21 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("Clip", 1, Numbers, clip),
     graphcore("Gelu", Floats, |node| unary(node, "GeluTanh", Expr::gelu_tanh)),
     graphcore("GeluErf", Floats, |node| unary(node, "Gelu", Expr::gelu)),
+    microsoft("Gelu", Floats, |node| unary(node, "Gelu", Expr::gelu)),
+    microsoft("BiasGelu", Floats, |node| after_bias(node, "Gelu", Expr::gelu)),
+    microsoft("FastGelu", Floats, |node| after_bias(node, "GeluTanh", Expr::gelu_tanh)),
+    microsoft("QuickGelu", Floats, |node| {
+        let alpha = f64::from(node.float("alpha")?.unwrap_or(1.702));
+        unary(node, "Swish", |x| x.clone() * (x * alpha).sigmoid())
+    }),
 ];
+
+/// A function of the first input plus any second.
+fn after_bias(node: &mut Import<'_>, kind: &'static str, function: fn(Expr) -> Expr) -> Values {
+    let x = node.input(0)?;
+    let x = node.optional_input(1).map_or(Ok(x), |bias| node.add(Elementwise::Add, &[x, bias]))?;
+    Ok(vec![node.add(Fused::named(kind, function(arg(0))), &[x])?])
+}
 
 /// The function that ONNX calls `name`, and that name as ONNX spells it. `setting` looks its attributes up.
 pub(super) fn named(

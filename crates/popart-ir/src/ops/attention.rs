@@ -1,46 +1,57 @@
-//! Attention and RotaryEmbedding, spelt out in simpler operations.
+//! Attention, spelt out in simpler operations, and the steps that other forms of it share.
 
-use super::gather::Gather;
 use super::matmul::MatMul;
 use super::prelude::*;
 use super::{Elementwise, Softmax, broadcasts_to};
 
-pub(super) const OPERATORS: &[Operator] = &[
-    operator("Attention", 23, Floats, attention).with_settings(&[3]),
-    operator("RotaryEmbedding", 23, Floats, rotary).with_settings(&[1, 2]),
-];
+pub(super) const OPERATORS: &[Operator] = &[operator("Attention", 23, Floats, attention).with_settings(&[3])];
 
-/// The input at `position` as `[batch, heads, sequence, size]`. One of three dimensions has its heads side by side.
-fn by_head(node: &mut Import<'_>, position: usize, attribute: &str) -> crate::Result<(ValueId, [usize; 4])> {
+/// The input at `position` as [`split_heads`] gives it. The node's `attribute` has the number of heads.
+pub(super) fn by_head(
+    node: &mut Import<'_>,
+    position: usize,
+    attribute: &str,
+) -> crate::Result<(ValueId, [usize; 4])> {
     let (x, stated) = (node.input(position)?, node.count(attribute)?.filter(|&heads| heads > 0));
-    match (&node.shape(x)[..], stated) {
-        (&[batch, heads, steps, size], _) if stated.is_none_or(|stated| stated == heads) => {
-            Ok((x, [batch, heads, steps, size]))
+    split_heads(node, x, stated).map_err(|error| error.within(format!("input {position} and `{attribute}`")))
+}
+
+/// `x` as `[batch, heads, sequence, size]`. One of three dimensions has its heads side by side.
+pub(super) fn split_heads(
+    node: &mut Import<'_>,
+    x: ValueId,
+    heads: Option<usize>,
+) -> crate::Result<(ValueId, [usize; 4])> {
+    match (&node.shape(x)[..], heads) {
+        (&[batch, own, steps, size], _) if heads.is_none_or(|heads| heads == own) => {
+            Ok((x, [batch, own, steps, size]))
         }
-        (&[batch, steps, width], Some(heads)) if width % heads == 0 => {
+        (&[batch, steps, width], Some(heads)) if heads > 0 && width % heads == 0 => {
             let apart = node.reshaped(x, &[batch, steps, heads, width / heads])?;
             Ok((node.moved(apart, 2, 1)?, [batch, heads, steps, width / heads]))
         }
-        (shape, _) => Err(Error::invalid(
-            format!("input {position}"),
-            format!("of {shape:?} does not go with `{attribute}` of {stated:?}"),
-        )),
+        (shape, _) => {
+            Err(Error::invalid(format!("{shape:?}"), format!("does not go with heads of {heads:?}")))
+        }
     }
 }
 
-/// `y`, which is by head, with the rank of the node's first input.
-fn as_given(node: &mut Import<'_>, y: ValueId) -> crate::Result<ValueId> {
-    let (first, shape) = (node.input(0)?, node.shape(y));
-    if node.rank(first) == 4 {
-        return Ok(y);
-    }
+/// The reverse of [`split_heads`].
+pub(super) fn join_heads(node: &mut Import<'_>, y: ValueId) -> crate::Result<ValueId> {
+    let shape = node.shape(y);
     let by_step = node.moved(y, 1, 2)?;
     node.reshaped(by_step, &[shape[0], shape[2], shape[1] * shape[3]])
 }
 
+/// `y`, which is by head, with the rank of the node's first input.
+pub(super) fn as_given(node: &mut Import<'_>, y: ValueId) -> crate::Result<ValueId> {
+    let first = node.input(0)?;
+    if node.rank(first) == 4 { Ok(y) } else { join_heads(node, y) }
+}
+
 fn attention(node: &mut Import<'_>) -> Values {
-    let ((q, [batch, heads, queries, size]), (mut k, [_, shared, new_keys, _])) =
-        (by_head(node, 0, "q_num_heads")?, by_head(node, 1, "kv_num_heads")?);
+    let q = by_head(node, 0, "q_num_heads")?.0;
+    let (mut k, [_, _, new_keys, _]) = by_head(node, 1, "kv_num_heads")?;
     let mut v = by_head(node, 2, "kv_num_heads")?.0;
     match (node.optional_input(4), node.optional_input(5)) {
         (Some(past_k), Some(past_v)) => {
@@ -49,7 +60,32 @@ fn attention(node: &mut Import<'_>) -> Values {
         (None, None) => {}
         _ => return Err(Error::invalid("past_key and past_value", "must be given together")),
     }
-    let (keys, width) = (node.shape(k)[2], node.shape(v)[3]);
+    let scale = node.float("scale")?;
+    let raw = scores(node, [q, k, v], scale)?;
+    let capped = soft_cap(node, raw)?;
+    // The softmax sums in f32, whatever is asked for.
+    node.element_type("softmax_precision")?;
+    let past = node.shape(k)[2] - new_keys;
+    let [biased, weights] = masked_softmax(node, capped, |node, shape| bias(node, shape, past))?;
+    let y = weighted(node, weights, v)?;
+    let stage =
+        [raw, capped, biased, weights].get(node.count("qk_matmul_output_mode")?.unwrap_or(0)).copied();
+    Ok(vec![
+        as_given(node, y)?,
+        k,
+        v,
+        stage.ok_or_else(|| Error::invalid("attribute `qk_matmul_output_mode`", "must be 0 to 3"))?,
+    ])
+}
+
+/// `[batch, heads, queries, keys]`, from operands that are by head. The values are only checked.
+pub(super) fn scores(
+    node: &mut Import<'_>,
+    [q, k, v]: [ValueId; 3],
+    scale: Option<f32>,
+) -> crate::Result<ValueId> {
+    let [batch, heads, queries, size] = [0, 1, 2, 3].map(|axis| node.shape(q)[axis]);
+    let (shared, keys, width) = (node.shape(k)[1], node.shape(k)[2], node.shape(v)[3]);
     let agree = node.shape(k) == [batch, shared, keys, size]
         && node.shape(v) == [batch, shared, keys, width]
         && shared > 0
@@ -64,40 +100,46 @@ fn attention(node: &mut Import<'_>) -> Values {
     );
 
     // Heads that share their keys are more rows of one product. Scaling both operands keeps f16 from overflowing.
-    let (scale, rows) =
-        (node.float("scale")?.unwrap_or(1.0 / (size as f32).sqrt()), heads / shared * queries);
+    let (scale, rows) = (scale.unwrap_or(1.0 / (size as f32).sqrt()), heads / shared * queries);
     let scaled = [
         node.add(Elementwise::Scale(scale.abs().sqrt().copysign(scale)), &[q])?,
         node.add(Elementwise::Scale(scale.abs().sqrt()), &[k])?,
     ];
     let operands = [node.reshaped(scaled[0], &[batch, shared, rows, size])?, node.moved(scaled[1], 3, 2)?];
-    let (product, shape) = (node.add(MatMul::PLAIN, &operands)?, [batch, heads, queries, keys]);
-    let raw = node.reshaped(product, &shape)?;
-    let cap = f64::from(node.float("softcap")?.unwrap_or(0.0));
-    let capped = if cap == 0.0 { raw } else { node.map((arg(0) / cap).tanh() * cap, &[raw])? };
-    let [biased, weights] = masked_softmax(node, capped, keys - new_keys)?;
-
-    let grouped = node.reshaped(weights, &[batch, shared, rows, keys])?;
-    let y = node.add(MatMul::PLAIN, &[grouped, v])?;
-    let y = node.reshaped(y, &[batch, heads, queries, width])?;
-    let stage =
-        [raw, capped, biased, weights].get(node.count("qk_matmul_output_mode")?.unwrap_or(0)).copied();
-    Ok(vec![
-        as_given(node, y)?,
-        k,
-        v,
-        stage.ok_or_else(|| Error::invalid("attribute `qk_matmul_output_mode`", "must be 0 to 3"))?,
-    ])
+    let product = node.add(MatMul::PLAIN, &operands)?;
+    node.reshaped(product, &[batch, heads, queries, keys])
 }
 
-/// The scores with their bias, and their softmax, in which a row that is wholly masked is zeros.
-fn masked_softmax(node: &mut Import<'_>, scores: ValueId, past: usize) -> crate::Result<[ValueId; 2]> {
-    // The softmax sums in f32, whatever is asked for.
-    node.element_type("softmax_precision")?;
+pub(super) fn soft_cap(node: &mut Import<'_>, scores: ValueId) -> crate::Result<ValueId> {
+    let cap = f64::from(node.float("softcap")?.unwrap_or(0.0));
+    if cap == 0.0 { Ok(scores) } else { node.map((arg(0) / cap).tanh() * cap, &[scores]) }
+}
+
+/// The values, by head, summed with the `weights` that the scores have become.
+pub(super) fn weighted(node: &mut Import<'_>, weights: ValueId, v: ValueId) -> crate::Result<ValueId> {
+    let [batch, heads, queries, keys] = [0, 1, 2, 3].map(|axis| node.shape(weights)[axis]);
+    let (shared, width) = (node.shape(v)[1], node.shape(v)[3]);
+    let grouped = node.reshaped(weights, &[batch, shared, heads / shared * queries, keys])?;
+    let y = node.add(MatMul::PLAIN, &[grouped, v])?;
+    node.reshaped(y, &[batch, heads, queries, width])
+}
+
+/// A bias that bars the keys for which `is_allowed` is false.
+pub(super) fn barring(is_allowed: Expr) -> Expr {
+    is_allowed.select(0.0, f64::NEG_INFINITY).cast(DType::F32)
+}
+
+/// The scores with their bias, and their softmax, in which a row that is wholly masked is zeros. `bias` is given the
+/// scores' shape, and makes f32.
+pub(super) fn masked_softmax(
+    node: &mut Import<'_>,
+    scores: ValueId,
+    bias: impl FnOnce(&mut Import<'_>, &[usize]) -> crate::Result<Option<ValueId>>,
+) -> crate::Result<[ValueId; 2]> {
     let (softmax, dtype) = (Softmax { axis: 3, log: false }, node.dtype(scores));
     // Half arithmetic has no infinities.
     let wide = node.widened(scores, |node, wide| {
-        let Some(bias) = bias(node, &node.shape(scores), past)? else { return Ok(None) };
+        let Some(bias) = bias(node, &node.shape(scores))? else { return Ok(None) };
         let best = node
             .add(super::Detach, &[bias])
             .and_then(|bias| node.reduced(bias, ReduceOp::Max, &[node.rank(bias) - 1]))?;
@@ -117,7 +159,6 @@ fn masked_softmax(node: &mut Import<'_>, scores: ValueId, past: usize) -> crate:
 /// What the mask, the lengths, causality and the window add to scores of `shape`, as f32.
 fn bias(node: &mut Import<'_>, shape: &[usize], past: usize) -> crate::Result<Option<ValueId>> {
     let (queries, keys, mut terms) = (shape[2], shape[3], Vec::new());
-    let barring = |is_allowed: Expr| is_allowed.select(0.0, f64::NEG_INFINITY).cast(DType::F32);
     if let Some(mask) = node.optional_input(3) {
         let mut term = node.map(
             if node.dtype(mask) == DType::Bool { barring(arg(0)) } else { arg(0).cast(DType::F32) },
@@ -164,45 +205,4 @@ fn bias(node: &mut Import<'_>, shape: &[usize], past: usize) -> crate::Result<Op
         terms.push(node.map(barring(is_allowed), &args)?);
     }
     Ok(if terms.len() == 2 { Some(node.add(Elementwise::Add, &terms)?) } else { terms.pop() })
-}
-
-fn rotary(node: &mut Import<'_>) -> Values {
-    let (x, [batch, heads, steps, size]) = by_head(node, 0, "num_heads")?;
-    let rotated = node.count("rotary_embedding_dim")?.filter(|&rotated| rotated > 0).unwrap_or(size);
-    ensure!(
-        rotated <= size && rotated % 2 == 0,
-        "the rotated size",
-        "is {rotated}, but must be even and at most {size}"
-    );
-    let mut angles = Vec::new();
-    for position in 1..3 {
-        let mut cache = node.input(position)?;
-        if let Some(ids) = node.optional_input(3) {
-            ensure!(
-                node.rank(cache) == 2,
-                "cos_cache and sin_cache",
-                "must have two dimensions when there are position ids"
-            );
-            cache = node.add(Gather::rows(0), &[cache, ids])?;
-        }
-        let shape = node.shape(cache);
-        let fits = shape.len() == 3 && broadcasts_to(&shape[..2], &[batch, steps]) && shape[2] >= rotated / 2;
-        ensure!(fits, "cos_cache and sin_cache", "give {shape:?}, not [{batch}, {steps}, {}]", rotated / 2);
-        let used = node.sliced(cache, 2, 0..rotated / 2)?;
-        angles.push(node.reshaped(used, &[shape[0], 1, shape[1], rotated / 2])?);
-    }
-    // The two members of a pair are neighbours, or half the rotated size apart.
-    let (pair_axis, apart) =
-        if node.flag("interleaved", false)? { (4, [rotated / 2, 2]) } else { (3, [2, rotated / 2]) };
-    let front = node.sliced(x, 3, 0..rotated)?;
-    let pairs = node.reshaped(front, &[batch, heads, steps, apart[0], apart[1]])?;
-    let args = [node.picked(pairs, pair_axis, 0)?, node.picked(pairs, pair_axis, 1)?, angles[0], angles[1]];
-    let turned = [
-        node.map(arg(2) * arg(0) - arg(3) * arg(1), &args)?,
-        node.map(arg(3) * arg(0) + arg(2) * arg(1), &args)?,
-    ];
-    let turned = node.stacked(&turned, pair_axis)?;
-    let parts = [node.reshaped(turned, &[batch, heads, steps, rotated])?, node.sliced(x, 3, rotated..size)?];
-    let y = node.joined(&parts[..1 + usize::from(rotated < size)], 3)?;
-    Ok(vec![as_given(node, y)?])
 }

@@ -1,5 +1,8 @@
 //! Cast and CastLike.
 
+use poplar_sim::{Narrowing, PowerRounding};
+
+use super::Fused;
 use super::prelude::*;
 use crate::ElementType;
 use crate::onnx::tensor::TYPE_NAMES;
@@ -25,10 +28,16 @@ fn import(node: &mut Import<'_>) -> Values {
 }
 
 fn convert(node: &mut Import<'_>, to: DType) -> Values {
-    // These two matter only for 8-bit floats, which are refused.
-    node.int("saturate")?;
-    node.string("round_mode")?;
+    use PowerRounding::{Down, Nearest, Up};
+    let usual = Narrowing::usual(to);
+    let narrowing = Narrowing {
+        saturates: node.flag("saturate", true)? && usual.saturates,
+        power: node.choice("round_mode", &[("up", Up), ("down", Down), ("nearest", Nearest)])?,
+    };
     let x = node.input(0)?;
+    if to.is_narrow() && narrowing != usual {
+        return Ok(vec![node.add(Fused::named("Cast", arg(0).cast_with(to, narrowing)), &[x])?]);
+    }
     Ok(vec![node.add(Cast { to }, &[x])?])
 }
 

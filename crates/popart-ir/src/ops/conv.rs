@@ -14,6 +14,17 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn import(node: &mut Import<'_>, pass: ConvPass) -> Values {
     let (x, weights, bias) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let y = convolve(node, pass, x, weights)?;
+    Ok(vec![bias.map_or(Ok(y), |bias| add_bias(node, y, bias))?])
+}
+
+/// The convolution that the node's attributes describe.
+pub(super) fn convolve(
+    node: &mut Import<'_>,
+    pass: ConvPass,
+    x: ValueId,
+    weights: ValueId,
+) -> crate::Result<ValueId> {
     let (shape, kernel, groups) = (node.shape(x), node.shape(weights), node.count("group")?.unwrap_or(1));
     ensure!(
         shape.len() > 2 && shape.len() == kernel.len(),
@@ -33,8 +44,10 @@ fn import(node: &mut Import<'_>, pass: ConvPass) -> Values {
         let (field, windows) = transposed_field(node, &slides, &shape[2..])?;
         ([vec![shape[0], kernel[1].saturating_mul(groups)], field].concat(), windows)
     };
-    let y = node.add(Conv { pass, input, output_channels: kernel[0], windows, groups }, &[x, weights])?;
-    let Some(bias) = bias else { return Ok(vec![y]) };
+    node.add(Conv { pass, input, output_channels: kernel[0], windows, groups }, &[x, weights])
+}
+
+pub(super) fn add_bias(node: &mut Import<'_>, y: ValueId, bias: ValueId) -> crate::Result<ValueId> {
     let channels = node.shape(y)[1];
     ensure!(
         node.shape(bias) == [channels],
@@ -42,8 +55,8 @@ fn import(node: &mut Import<'_>, pass: ConvPass) -> Values {
         "must have the shape [{channels}], not {:?}",
         node.shape(bias)
     );
-    let bias = node.reshaped(bias, &[vec![channels], vec![1; slides.len()]].concat())?;
-    Ok(vec![node.add(Elementwise::Add, &[y, bias])?])
+    let bias = node.reshaped(bias, &[vec![channels], vec![1; node.rank(y) - 2]].concat())?;
+    node.add(Elementwise::Add, &[y, bias])
 }
 
 /// The field that a transposed convolution gives, and the windows that take that back to `field`.
@@ -105,6 +118,11 @@ impl Conv {
         )
     }
 
+    /// Whether the first axis of its weights is that of the result's channels.
+    pub(crate) fn is_forward(&self) -> bool {
+        self.pass == ConvPass::Forward
+    }
+
     /// The weights that would make each channel of the result larger by its factor.
     pub(crate) fn scale_channels(
         &self,
@@ -144,7 +162,7 @@ impl Op for Conv {
             inputs[1],
             self.groups
         );
-        Ok(vec![result])
+        Ok(vec![Type { dtype: poplin::result_type(dtype), ..result }])
     }
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {

@@ -142,7 +142,7 @@ impl Op for Elementwise {
     }
 
     fn linearity(&self, inputs: &[&Type]) -> Linearity {
-        let is_float = inputs[0].dtype.is_float();
+        let is_float = inputs[0].dtype.is_real();
         match self {
             Self::Add | Self::Sub => Linearity::InAll,
             Self::Mul => Linearity::InEach(&[0, 1]),

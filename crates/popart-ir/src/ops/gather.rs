@@ -78,6 +78,7 @@ impl Op for Gather {
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
         let (table, indices) = (inputs[0], inputs[1]);
         ensure!(indices.dtype.is_integer(), "indices", "must be integers, not {}", indices.dtype);
+        ensure!(self.axis < table.shape.len(), "the table", "has no axis {}: it is {table}", self.axis);
         let rows = [&table.shape[..self.axis], &indices.shape, &table.shape[self.axis + 1..]].concat();
         Ok(vec![Type::new(table.dtype, if self.per_element { &indices.shape } else { &rows })])
     }

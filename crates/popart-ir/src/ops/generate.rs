@@ -18,11 +18,14 @@ fn range(node: &mut Import<'_>) -> Values {
         "must each be one {dtype}"
     );
     node.element_type("stash_type")?;
-    let (len, wide) = if dtype.is_float() {
+    let (len, wide) = if dtype.is_real() {
         let mut number =
             |name, position| node.known_number(name, position).map(|number| number.unwrap_or_default());
         let (start, limit, delta) = (number("start", 0)?, number("limit", 1)?, number("delta", 2)?);
-        ((f64::from((limit - start) as f32) / delta).ceil(), DType::F32)
+        match dtype {
+            DType::F64 => (((limit - start) / delta).ceil(), dtype),
+            _ => ((f64::from((limit - start) as f32) / delta).ceil(), DType::F32),
+        }
     } else {
         let mut number =
             |position: usize| node.known_ints(inputs[position]).map(|numbers| i128::from(numbers[0]));

@@ -1,4 +1,4 @@
-//! MatMul, with NumPy's broadcasting of the leading dimensions, and Gemm.
+//! MatMul, with NumPy's broadcasting of the leading dimensions, Gemm and FusedMatMul.
 
 use poplar_sim::Graph;
 use poplin::{MatMulParams, MatMulPlan};
@@ -7,16 +7,23 @@ use popops::broadcast_shape;
 use super::prelude::*;
 use super::{Elementwise, Transpose, broadcasts_to, inverse};
 
-pub(super) const OPERATORS: &[Operator] =
-    &[operator("MatMul", 1, Numbers, import), operator("Gemm", 1, Numbers, gemm)];
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("MatMul", 1, Numbers, import),
+    operator("Gemm", 1, Numbers, gemm),
+    microsoft("FusedMatMul", Floats, fused),
+];
 
-/// A vector is taken as a row on the left and a column on the right, and that dimension is dropped from the result.
 fn import(node: &mut Import<'_>) -> Values {
     let (a, b) = (node.input(0)?, node.input(1)?);
+    Ok(vec![multiply(node, MatMul::PLAIN, a, b)?])
+}
+
+/// A vector is taken as a row on the left and a column on the right, and that dimension is dropped from the result.
+pub(super) fn multiply(node: &mut Import<'_>, op: MatMul, a: ValueId, b: ValueId) -> crate::Result<ValueId> {
     let (left, right) = (node.shape(a), node.shape(b));
     let a = if let [k] = left[..] { node.reshaped(a, &[1, k])? } else { a };
     let b = if let [k] = right[..] { node.reshaped(b, &[k, 1])? } else { b };
-    let product = node.add(MatMul::PLAIN, &[a, b])?;
+    let product = node.add(op, &[a, b])?;
     let mut shape = node.shape(product);
     if left.len() == 1 {
         shape.remove(shape.len() - 2);
@@ -24,7 +31,23 @@ fn import(node: &mut Import<'_>) -> Values {
     if right.len() == 1 {
         shape.pop();
     }
-    Ok(vec![node.reshaped(product, &shape)?])
+    node.reshaped(product, &shape)
+}
+
+fn fused(node: &mut Import<'_>) -> Values {
+    let mut operands = [node.input(0)?, node.input(1)?];
+    for (operand, side) in operands.iter_mut().zip(["A", "B"]) {
+        let rank = node.rank(*operand);
+        if node.flag(&format!("transBatch{side}"), false)? {
+            ensure!(rank > 2, format!("`transBatch{side}`"), "needs three dimensions, not {rank}");
+            *operand = node.moved(*operand, 0, rank - 2)?;
+        }
+        if node.flag(&format!("trans{side}"), false)? && rank > 1 {
+            *operand = node.moved(*operand, rank - 1, rank - 2)?;
+        }
+    }
+    let scale = node.float("alpha")?.unwrap_or(1.0);
+    Ok(vec![multiply(node, MatMul { scale, ..MatMul::PLAIN }, operands[0], operands[1])?])
 }
 
 fn gemm(node: &mut Import<'_>) -> Values {
@@ -34,7 +57,7 @@ fn gemm(node: &mut Import<'_>) -> Values {
         *operand = if node.flag(flag, false)? { node.transposed(*operand, &[1, 0])? } else { *operand };
     }
     let [alpha, beta] = [node.float("alpha")?, node.float("beta")?].map(|factor| factor.unwrap_or(1.0));
-    let product = node.add(MatMul { scale: alpha }, &operands)?;
+    let product = node.add(MatMul { scale: alpha, ..MatMul::PLAIN }, &operands)?;
     let broadcasts = node.opset() >= 7 || node.flag("broadcast", false)?;
     let Some(bias) = node.optional_input(2) else { return Ok(vec![product]) };
     let (own, full) = (node.shape(bias), node.shape(product));
@@ -61,11 +84,14 @@ fn scaled(factor: f32, dtype: DType) -> Expr {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct MatMul {
     /// It is applied before the product is rounded to f16, since that alone might overflow.
-    scale: f32,
+    pub scale: f32,
+    /// Whether a product of f16 is given in f32.
+    is_unrounded: bool,
 }
 
 impl MatMul {
-    pub(super) const PLAIN: Self = Self { scale: 1.0 };
+    pub(crate) const PLAIN: Self = Self { scale: 1.0, is_unrounded: false };
+    pub(super) const UNROUNDED: Self = Self { scale: 1.0, is_unrounded: true };
 
     fn plan(self, graph: &Graph, site: &Site<'_>) -> Result<MatMulPlan> {
         let [[groups, m, k], [.., n], _] = Grouped::all(&site.inputs).each_ref().map(Grouped::sizes);
@@ -80,6 +106,8 @@ impl std::fmt::Debug for MatMul {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         if *self == Self::PLAIN {
             f.write_str("MatMul")
+        } else if self.is_unrounded {
+            f.write_str("MatMul { unrounded }")
         } else {
             write!(f, "MatMul {{ scale: {} }}", self.scale)
         }
@@ -145,7 +173,8 @@ impl Op for MatMul {
             "operands",
             "cannot multiply {a} by {b}"
         );
-        Ok(vec![Type::new(a.dtype, &[&broadcast_shape([left, right])?, &[*m, *n][..]].concat())])
+        let dtype = if self.is_unrounded { DType::F32 } else { poplin::result_type(a.dtype) };
+        Ok(vec![Type::new(dtype, &[&broadcast_shape([left, right])?, &[*m, *n][..]].concat())])
     }
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
@@ -179,7 +208,7 @@ impl Op for MatMul {
     }
 
     fn linearity(&self, inputs: &[&Type]) -> Linearity {
-        if *self == Self::PLAIN || inputs[0].dtype.is_float() {
+        if *self == Self::PLAIN || inputs[0].dtype.is_real() {
             Linearity::InEach(&[0, 1])
         } else {
             Linearity::None
@@ -190,7 +219,7 @@ impl Op for MatMul {
         let [lhs, rhs, out] = Grouped::all(&site.inputs);
         let mut product =
             self.plan(cx, site)?.build(cx, &lhs.gather(&inputs[0])?, &rhs.gather(&inputs[1])?)?;
-        if *self != Self::PLAIN {
+        if self.scale != 1.0 {
             let scaled = arg(0) * f64::from(self.scale);
             product = popops::map(cx, &scaled.cast(inputs[0].dtype()), &[&product])?;
         }

@@ -3,6 +3,7 @@
 mod activation;
 mod attention;
 mod batch_norm;
+mod cached_attention;
 mod cast;
 mod collective;
 mod concat;
@@ -12,6 +13,7 @@ mod conv;
 mod cumulative;
 mod einsum;
 mod elementwise;
+mod embedding;
 mod emit;
 mod expand;
 mod fused;
@@ -20,14 +22,18 @@ mod generate;
 mod identity;
 pub(crate) mod import;
 mod indexing;
+mod integer_product;
 mod logic;
 mod loss;
 mod lrn;
 mod matmul;
+mod multi_head;
 mod norm;
+mod packed;
 mod pad;
 mod pool;
 mod prelude;
+mod quantize;
 mod random;
 mod ranking;
 mod rearrange;
@@ -37,7 +43,9 @@ mod registry;
 mod remote;
 mod reshape;
 mod resize;
+mod rotary;
 mod sequence;
+mod skip_norm;
 mod slice;
 mod softmax;
 mod state;
@@ -62,8 +70,10 @@ pub(crate) use indexing::Offset;
 pub(crate) use loss::NllOp;
 pub(crate) use matmul::MatMul;
 pub(crate) use norm::Normalize;
+pub(crate) use packed::Unpack;
 pub(crate) use pool::Pooling;
 use poplar_sim::{Graph, Result, Target, Tensor};
+pub(crate) use quantize::{Granularity, dequantize};
 pub(crate) use random::Random;
 pub(crate) use reduce::Reduce;
 use registry::Operator;
@@ -83,6 +93,7 @@ const REGISTRY: &[&[Operator]] = &[
     activation::OPERATORS,
     attention::OPERATORS,
     batch_norm::OPERATORS,
+    cached_attention::OPERATORS,
     cast::OPERATORS,
     concat::OPERATORS,
     constant::OPERATORS,
@@ -91,18 +102,23 @@ const REGISTRY: &[&[Operator]] = &[
     cumulative::OPERATORS,
     einsum::OPERATORS,
     elementwise::OPERATORS,
+    embedding::OPERATORS,
     expand::OPERATORS,
     gather::OPERATORS,
     generate::OPERATORS,
     identity::OPERATORS,
     indexing::OPERATORS,
+    integer_product::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,
     lrn::OPERATORS,
     matmul::OPERATORS,
+    multi_head::OPERATORS,
     norm::OPERATORS,
+    packed::OPERATORS,
     pad::OPERATORS,
     pool::OPERATORS,
+    quantize::OPERATORS,
     random::OPERATORS,
     ranking::OPERATORS,
     rearrange::OPERATORS,
@@ -110,7 +126,9 @@ const REGISTRY: &[&[Operator]] = &[
     reduce::OPERATORS,
     reshape::OPERATORS,
     resize::OPERATORS,
+    rotary::OPERATORS,
     sequence::OPERATORS,
+    skip_norm::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
     sum::OPERATORS,

@@ -6,7 +6,14 @@ use super::prelude::*;
 use super::{Elementwise, broadcasts_to};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("LayerNormalization", 17, Floats, |node| {
+    // onnxruntime's optimizer writes these two at any opset.
+    operator("SimplifiedLayerNormalization", 1, Floats, |node| {
+        read_stash_type(node)?;
+        let scale = node.input(1)?;
+        let results = trailing(node, "RmsNorm", Norm::rms, &[scale])?;
+        Ok(vec![results[0], results[2]])
+    }),
+    operator("LayerNormalization", 1, Floats, |node| {
         ensure!(
             node.int("stash_type")?.unwrap_or(1) == 1,
             "attribute `stash_type`",
@@ -41,7 +48,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 /// Statistics are f32 whichever float type is asked for.
 fn read_stash_type(node: &mut Import<'_>) -> crate::Result<()> {
     let asked = node.element_type("stash_type")?.unwrap_or(DType::F32);
-    ensure!(asked.is_float(), "attribute `stash_type`", "must be a float type, not {asked}");
+    ensure!(asked.is_real(), "attribute `stash_type`", "must be a float type, not {asked}");
     Ok(())
 }
 

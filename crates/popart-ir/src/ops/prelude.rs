@@ -7,7 +7,7 @@ pub(super) use popops::{Expr, ReduceOp, arg};
 
 pub(super) use super::import::{Import, axes, axis, required};
 pub(super) use super::registry::Takes::{Any, Bools, Floats, Integers, Numbers};
-pub(super) use super::registry::{Operator, graphcore, operator};
+pub(super) use super::registry::{Operator, graphcore, microsoft, operator};
 pub(super) use super::{Emit, Values};
 pub(super) use crate::Error;
 pub(super) use crate::ir::{

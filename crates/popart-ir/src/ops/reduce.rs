@@ -36,7 +36,7 @@ fn plain(node: &mut Import<'_>, op: ReduceOp, since: i64) -> Values {
 /// Integers stay exact unless the sum goes into a function of floats.
 fn around_sum(node: &mut Import<'_>, before: Expr, after: Option<Expr>) -> Values {
     let (x, sum) = read(node, 18)?;
-    let needs_floats = node.dtype(x).is_float() || after.is_some();
+    let needs_floats = node.dtype(x).is_real() || after.is_some();
     let build = |node: &mut Import<'_>, x| {
         let terms = node.map(before, &[x])?;
         let total = node.add(sum, &[terms])?;
@@ -49,7 +49,7 @@ fn length(node: &mut Import<'_>) -> Values {
     /// Below this, f32's estimate is so near that the error of its square fits 64 bits.
     const LIMIT: f64 = (1_u64 << 40) as f64;
     let x = node.input(0)?;
-    if node.dtype(x).is_float() {
+    if node.dtype(x).is_real() {
         return around_sum(node, arg(0).pow(2), Some(root(arg(0))));
     }
     let (x, sum) = read(node, 18)?;
@@ -203,7 +203,7 @@ impl Op for Reduce {
     }
 
     fn linearity(&self, inputs: &[&Type]) -> Linearity {
-        let adds = self.op == ReduceOp::Sum || (self.op == ReduceOp::Mean && inputs[0].dtype.is_float());
+        let adds = self.op == ReduceOp::Sum || (self.op == ReduceOp::Mean && inputs[0].dtype.is_real());
         if adds { Linearity::InAll } else { Linearity::None }
     }
 

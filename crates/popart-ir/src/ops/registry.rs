@@ -12,6 +12,9 @@ use crate::ops::import::Import;
 /// The domain of PopART's own operators.
 pub(crate) const GRAPHCORE: &str = "ai.graphcore";
 
+/// That of the operators which onnxruntime's tools write.
+const MICROSOFT: &str = "com.microsoft";
+
 /// Reads one ONNX node, adds IR for it, and returns the value of each of its outputs.
 type Importer = fn(&mut Import<'_>) -> Values;
 
@@ -30,7 +33,7 @@ impl Takes {
         match self {
             Self::Any => true,
             Self::Numbers => dtype != DType::Bool,
-            Self::Floats => dtype.is_float(),
+            Self::Floats => dtype.is_real(),
             Self::Integers => dtype.is_integer(),
             Self::Bools => dtype == DType::Bool,
         }
@@ -64,6 +67,10 @@ pub(super) const fn operator(name: &'static str, since: i64, takes: Takes, impor
 
 pub(super) const fn graphcore(name: &'static str, takes: Takes, import: Importer) -> Operator {
     Operator { domain: GRAPHCORE, ..operator(name, 1, takes, import) }
+}
+
+pub(super) const fn microsoft(name: &'static str, takes: Takes, import: Importer) -> Operator {
+    Operator { domain: MICROSOFT, ..operator(name, 1, takes, import) }
 }
 
 impl Operator {

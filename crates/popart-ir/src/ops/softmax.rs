@@ -8,7 +8,19 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn import(node: &mut Import<'_>, log: bool) -> Values {
-    by_rows(node, |node, rows, axis| node.add(Softmax { axis, log }, &[rows]))
+    by_rows(node, |node, rows, axis| match node.dtype(rows) {
+        DType::F64 => spelt_out(node, rows, Softmax { axis, log }),
+        _ => node.add(Softmax { axis, log }, &[rows]),
+    })
+}
+
+/// For f64, which the codelet does not take.
+fn spelt_out(node: &mut Import<'_>, x: ValueId, softmax: Softmax) -> crate::Result<ValueId> {
+    let maximum = super::reduce::detached_maximum(node, x, &[softmax.axis])?;
+    let shifted = node.map(arg(0) - arg(1), &[x, maximum])?;
+    let powers = node.map(arg(0).exp(), &[shifted])?;
+    let total = node.reduced(powers, ReduceOp::Sum, &[softmax.axis])?;
+    node.map(if softmax.log { arg(0) - arg(2).log() } else { arg(1) / arg(2) }, &[shifted, powers, total])
 }
 
 /// Has `apply` work along the node's axis. Before opset 13, everything from that axis onwards is one row.

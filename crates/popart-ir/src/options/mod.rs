@@ -3,6 +3,7 @@
 mod data_flow;
 mod pass;
 mod shapes;
+mod weight_format;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,6 +13,7 @@ pub use pass::Pass;
 use poplar_sim::{EngineOptions, ReplicaGroups, Rounding, Target, ensure};
 use poplin::MatMulOptions;
 pub(crate) use shapes::batched_inputs;
+pub use weight_format::WeightFormat;
 
 use crate::training::KEPT_ROWS;
 use crate::{Patterns, Result, Training};
@@ -38,6 +40,8 @@ pub struct SessionOptions {
     pub(crate) matmul: MatMulOptions,
     pub(crate) patterns: Patterns,
     pub(crate) half: bool,
+    pub(crate) weight_format: Option<WeightFormat>,
+    pub(crate) fp8: bool,
     pub(crate) allow_out_of_memory: bool,
     pub(crate) data_flow: DataFlow,
     pub(crate) training: Option<Training>,
@@ -66,6 +70,8 @@ impl Default for SessionOptions {
             matmul: MatMulOptions::default(),
             patterns: Patterns::default(),
             half: false,
+            weight_format: None,
+            fp8: false,
             allow_out_of_memory: false,
             data_flow: DataFlow::default(),
             training: None,
@@ -112,6 +118,16 @@ impl SessionOptions {
     /// model's own types.
     pub fn half(self, half: bool) -> Self {
         Self { half, ..self }
+    }
+
+    /// Stores the weights of products, convolutions and embeddings in this format, unless they are trained.
+    pub fn weights(self, format: WeightFormat) -> Self {
+        Self { weight_format: Some(format), ..self }
+    }
+
+    /// Runs products and convolutions on the fp8 unit, which the target must have.
+    pub fn fp8(self, fp8: bool) -> Self {
+        Self { fp8, ..self }
     }
 
     /// Lets a model that does not fit run all the same.
@@ -223,6 +239,9 @@ impl SessionOptions {
             ensure!((1..1 << 31).contains(&count), name, "must be at least 1 and below 2^31, not {count}");
         }
         self.target.validate()?;
+        let target = format!("target `{}`", self.target.name);
+        ensure!(!self.fp8 || self.target.amp_units_fp8 > 0, target, "has no fp8 unit; ipu21 has one");
+        ensure!(!self.fp8 || self.training.is_none(), "fp8", "is for inference, and has no gradients");
         self.data_flow.validate()
     }
 
@@ -263,7 +282,7 @@ impl SessionOptions {
         Ok(())
     }
 
-    /// Writes the IR after `pass` to a file such as `7-autodiff.dot` in `folder`.
+    /// Writes the IR after `pass` to a file such as `8-autodiff.dot` in `folder`.
     #[doc(alias = "dotChecks")]
     pub fn dump_dot(mut self, pass: Pass, folder: impl Into<PathBuf>) -> Self {
         self.dot_dumps.push((pass, folder.into()));

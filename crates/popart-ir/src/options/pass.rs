@@ -20,6 +20,8 @@ pub enum Pass {
     Recognize,
     /// Turns f32 into f16, if that is asked for, and lets masks in f16 saturate.
     Half,
+    /// Stores weights and runs products in smaller formats, if that is asked for, and unpacks weights where they are used.
+    Quantize,
     /// Leaves what one member of a tensor-parallel group computes, and adds the collectives.
     Parallel,
     /// Places the nodes on IPUs, unless the model does, and in the stages of a pipeline.
@@ -48,6 +50,7 @@ impl Pass {
         Self::Fold,
         Self::Recognize,
         Self::Half,
+        Self::Quantize,
         Self::Parallel,
         Self::Shard,
         Self::Autodiff,

@@ -18,7 +18,7 @@ pub(crate) fn differentiate(ir: &mut Ir, loss_scaling: f32) -> Result<()> {
         return Ok(());
     };
     let (name, ty) = (ir[loss].name.clone(), ir[loss].ty.clone());
-    ensure!(ty.dtype.is_float() && ty.len() == 1, format!("loss `{name}`"), "must be one float, but is {ty}");
+    ensure!(ty.dtype.is_real() && ty.len() == 1, format!("loss `{name}`"), "must be one float, but is {ty}");
     let scale = Array::from(Data::scalar(loss_scaling)).to_device(ty.dtype)?.reshape(&ty.shape)?;
     let is_exact = Array::from(scale.clone())
         .to_f64()
@@ -32,7 +32,16 @@ pub(crate) fn differentiate(ir: &mut Ir, loss_scaling: f32) -> Result<()> {
         ir.outputs().iter().filter(|output| output.wants_gradient).map(|output| output.value).collect();
     for node in forward.iter().map(|&node| &ir[node]) {
         if node.inputs().iter().any(|input| wanted.contains(input)) && node.op.passes_gradient() {
-            wanted.extend(node.outputs().iter().filter(|&&output| ir[output].ty.dtype.is_float()));
+            let operands = node.inputs().iter().filter(|input| wanted.contains(input)).chain(node.outputs());
+            if let Some(dtype) =
+                operands.map(|&value| ir[value].ty.dtype).find(|dtype| dtype.is_narrow() && dtype.is_real())
+            {
+                let problem = format!(
+                    "no gradient passes through {dtype}; freeze the weights before it, or export in float32"
+                );
+                return Err(crate::Error::invalid(node.place(), problem));
+            }
+            wanted.extend(node.outputs().iter().filter(|&&output| ir[output].ty.dtype.is_real()));
         }
     }
     let seed = ir.add_constant(&format!("{GRADIENT_PREFIX}{name}"), scale);

@@ -23,6 +23,7 @@ pub(super) fn fold_constants(ir: &mut Ir) -> Result<()> {
         if is_constant
             && !costly.contains(&id)
             && node.op.is_foldable()
+            && !ir.inflates(id)
             && (is_small || is_view || len(node.outputs()) <= len(node.inputs()))
         {
             derived.extend(node.outputs().iter().copied());

@@ -17,7 +17,7 @@ pub(super) fn is_setup(ir: &Ir, node: NodeId, may_store: bool, stay: impl Fn(Val
     // A broadcast is cheaper to repeat than to keep. Twice the size is what a wider type takes.
     let is_compact = || size(ir[node].outputs()) <= SMALL_BYTES.max(2.0 * size(ir[node].inputs()));
     ir[node].inputs().iter().all(stays)
-        && (ir[node].op.is_view(&ir.input_types(node)) || (may_store && is_compact()))
+        && (ir[node].op.is_view(&ir.input_types(node)) || (may_store && is_compact() && !ir.inflates(node)))
 }
 
 pub(super) fn out_of_loops(ir: &mut Ir) {

@@ -8,6 +8,7 @@ mod hoist;
 mod import;
 mod partition;
 mod place;
+mod quantize;
 mod recompute;
 mod roots;
 mod shard;
@@ -113,8 +114,9 @@ impl<'a> Job<'a> {
             shape.iter_mut().take(1).for_each(|rows| *rows *= parts_of(&ir[labels].name));
             ir.added_labels = Some(shape);
         }
-        if ir.uses_f64 {
-            tracing::warn!("the model uses float64, which runs as float32 on the IPU");
+        if !ir.rounding_f64.is_empty() {
+            let operators = Vec::from_iter(ir.rounding_f64.iter().cloned()).join(", ");
+            tracing::warn!("these operators have no float64 form, and compute in float32: {operators}");
         }
         Ok(ir)
     }
@@ -122,7 +124,7 @@ impl<'a> Job<'a> {
     fn run(&self, pass: Pass, ir: &mut Ir) -> Result<()> {
         let Self { model, options, .. } = *self;
         let patterns = &options.patterns;
-        if matches!(pass, Pass::Fold | Pass::Recognize | Pass::Simplify | Pass::Fuse) {
+        if matches!(pass, Pass::Fold | Pass::Recognize | Pass::Quantize | Pass::Simplify | Pass::Fuse) {
             ir.edit_bodies(|body| self.run(pass, body).and_then(|()| body.verify(&pass.to_string())))?;
         }
         match (pass, &options.training) {
@@ -141,6 +143,7 @@ impl<'a> Job<'a> {
                 fold::fold_constants(ir)
             }
             (Pass::Half, _) => half::run(ir, options.half),
+            (Pass::Quantize, _) => quantize::run(ir, options),
             (Pass::Parallel, training) if options.tensor_parallel > 1 => {
                 partition::tensor::split(ir, options.shard_groups(), training.is_some())
             }

@@ -54,7 +54,7 @@ pub(super) fn add(
             "is a gradient, but nothing is being trained"
         );
         ensure!(
-            differentiated.is_none() || dtype.is_float(),
+            differentiated.is_none() || dtype.is_real(),
             place,
             "is the gradient of {dtype}, which has none"
         );
@@ -67,7 +67,7 @@ pub(super) fn add(
         let declared = declared.get(tensor).copied().flatten();
         let element_type = declared
             .or(model.0.initializers.get(tensor).map(Array::element_type))
-            .unwrap_or(ElementType::Device(dtype));
+            .unwrap_or(ElementType::from(dtype));
         ensure!(
             element_type.on_device() == dtype,
             format!("output `{tensor}`"),

@@ -17,7 +17,7 @@ pub(super) fn choose_weights(ir: &mut Ir) {
     for source in ir.value_ids() {
         let (ty, is_stored) =
             (&ir[source].ty, matches!(ir[source].origin, Origin::Constant(_) | Origin::Weight(_)));
-        let is_worth_it = ty.len() >= if ty.dtype.is_float() { 2 } else { MIN_INTEGERS };
+        let is_worth_it = ty.len() >= if ty.dtype.is_real() || ty.is_compact() { 2 } else { MIN_INTEGERS };
         ir[source].is_remote = is_stored && is_worth_it && !ir.is_assigned(source);
     }
 }

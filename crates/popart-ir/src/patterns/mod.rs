@@ -196,6 +196,12 @@ impl Patterns {
             {
                 // From the last node to the first, so that the longest match is found first.
                 for node in ir.schedule().into_iter().rev() {
+                    // What is recognized has no f64 form, or has constants that match only to f32's digits.
+                    let is_double =
+                        || ir.output_types(node).iter().any(|ty| ty.dtype == poplar_sim::DType::F64);
+                    if stage == Stage::Recognize && ir.contains(node) && is_double() {
+                        continue;
+                    }
                     declined.extend(pattern.apply(ir, node)?);
                 }
             }

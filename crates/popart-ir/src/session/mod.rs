@@ -2,6 +2,7 @@
 
 mod anchors;
 mod checkpoint;
+mod compare;
 mod compile;
 mod fit;
 mod inputs;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use anchors::Anchors;
+pub use compare::{Comparison, Deviation, ErrorGrowth};
 use compile::Compiled;
 pub use fit::{Attempt, Fit, Setting, SettingCost};
 use indexmap::IndexMap;

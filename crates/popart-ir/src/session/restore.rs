@@ -101,7 +101,7 @@ fn check(checkpoint: &Checkpoint, weights: &Weights) -> Result<()> {
         let weight = as_moment(name).map_or(&**name, |(_, weight)| weight);
         let of_weight = weights.names.contains(weight).then(|| weights.initializers()[weight].shape());
         check_shape(name, values.shape(), if is_scalar_state(name) { Some(&[]) } else { of_weight })?;
-        ensure!(values.dtype().is_float(), PLACE, "has `{name}` as {}, not as floats", values.dtype());
+        ensure!(values.dtype().is_real(), PLACE, "has `{name}` as {}, not as floats", values.dtype());
     }
     Ok(())
 }

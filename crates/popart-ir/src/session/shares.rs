@@ -63,10 +63,14 @@ fn join(items: &[Data], split: Split) -> Result<Data> {
 
 fn sum(items: &[Data]) -> Result<Data> {
     let first = &items[0];
-    if first.dtype().is_float() {
+    if first.dtype().is_real() {
         let values = |item: &Data| Array::from(item.clone()).to_f64();
         let total = items[1..].iter().fold(values(first), |sum, item| sum + values(item));
-        return Array::from(total).to_device(DType::F32);
+        return Array::from(total).to_device(if first.dtype() == DType::F64 {
+            DType::F64
+        } else {
+            DType::F32
+        });
     }
     let add = |sums: Vec<i128>, terms: Vec<i128>| {
         sums.into_iter().zip(terms).map(|(sum, term)| sum + term).collect()

@@ -10,7 +10,7 @@ use crate::ops::{Cast, Conv, Elementwise, Emit, MatMul, Reduce, Reshape, Softmax
 fn keeps_elements(ir: &Ir, id: NodeId) -> bool {
     let node = &ir[id];
     let is_view = node.inputs().len() == 1 && node.op.is_view(&ir.input_types(id));
-    let is_conversion = node.downcast::<Cast>().is_some() && ir[node.inputs()[0]].ty.dtype.is_float();
+    let is_conversion = node.downcast::<Cast>().is_some() && ir[node.inputs()[0]].ty.dtype.is_real();
     (is_view && node.op.passes_gradient()) || is_conversion || node.op.looks_up_along().is_some()
 }
 

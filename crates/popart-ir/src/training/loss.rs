@@ -82,7 +82,7 @@ impl Loss {
         let ty = ir[output].ty.clone();
         let is_squared = self.kind == Kind::MeanSquaredError;
         ensure!(
-            ty.dtype.is_float() && (is_squared || !ty.shape.is_empty()),
+            ty.dtype.is_real() && (is_squared || !ty.shape.is_empty()),
             "loss",
             "cannot be added to an output of {ty}"
         );
@@ -167,6 +167,7 @@ fn cross_entropy(
         let kept = by_label(emit, kept, labels)?;
         labels = emit.map(arg(0).select(arg(1).cast(DType::I64), IGNORED_LABEL), &[kept, labels])?;
     }
+    let output = if emit.dtype(output).is_float() { output } else { emit.cast(output, DType::F32)? };
     let labels = emit.add(ops::Reshape { shape: without(&emit.shape(output), axis) }, &[labels])?;
     let rank = emit.rank(output);
     let to_last = ops::Transpose::to_last(axis, rank);

@@ -5,6 +5,7 @@ mod cuts;
 mod expansions;
 mod faults;
 mod files;
+mod formats;
 mod gradients;
 mod half;
 mod hosts;

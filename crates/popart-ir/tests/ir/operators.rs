@@ -42,8 +42,8 @@ fn what_an_operator_does_not_take_is_refused_by_name() {
             .contains("at most 1 are taken at opset 13")
     );
     assert!(
-        error_of(eval(13, &x, |b| b.op("Cast", ["a"]).attribute("to", 16).add()))
-            .contains("BFLOAT16: is not supported")
+        error_of(eval(13, &x, |b| b.op("Cast", ["a"]).attribute("to", 14).add()))
+            .contains("COMPLEX64: is not supported")
     );
     assert!(error_of(eval(13, &x, |b| b.op("Softmax", ["a"]).add())).contains("must hold floats"));
     let both = model_of(8, &x, |b| {

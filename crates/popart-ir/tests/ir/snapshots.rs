@@ -2,7 +2,9 @@
 
 use expect_test::expect_file;
 use popart_ir::ndarray::arr0;
-use popart_ir::{Builder, DType, Ir, Loss, Model, Optimizer, Pass, SessionOptions, Target, Training};
+use popart_ir::{
+    Builder, DType, Ir, Loss, Model, Optimizer, Pass, SessionOptions, Target, Training, WeightFormat,
+};
 use test_device::random;
 
 /// Each pass has something to do to it.
@@ -36,10 +38,18 @@ fn each_pass_leaves_the_ir_that_was_reviewed() {
         .recompute(true)
         .stream_optimizer_state(true);
     let mut before = String::new();
-    for &pass in Pass::ALL {
+    for &pass in Pass::ALL.iter().filter(|&&pass| pass != Pass::Quantize) {
         let text = Ir::prepare_until(&model(), &options, &[], pass).unwrap().to_string();
         assert_ne!(text, before, "`{pass}` has nothing to do");
         expect_file![format!("snapshots/{pass}.txt")].assert_eq(&text);
         before = text;
     }
+}
+
+/// It leaves trained weights alone, so it has a run of its own.
+#[test]
+fn quantizing_leaves_the_ir_that_was_reviewed() {
+    let options = SessionOptions::default().batch_size(2).weights(WeightFormat::Int4);
+    let text = Ir::prepare_until(&model(), &options, &[], Pass::Quantize).unwrap().to_string();
+    expect_file!["snapshots/quantize.txt"].assert_eq(&text);
 }

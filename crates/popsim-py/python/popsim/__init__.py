@@ -1,6 +1,7 @@
 """Runs ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go."""
 
 from . import _native
+from ._compare import Comparison, compare_f32
 from ._errors import DeviceFault, DoesNotFitError, InvalidError, PopsimError, PopsimWarning
 from ._fit import Fit, fit
 from ._model import NodeArg
@@ -12,6 +13,7 @@ from ._target import Target
 
 __version__: str = _native.VERSION
 __all__ = [
+    "Comparison",
     "DeviceFault",
     "DoesNotFitError",
     "Fit",
@@ -24,6 +26,7 @@ __all__ = [
     "SparsePlan",
     "Target",
     "TrainingSession",
+    "compare_f32",
     "fit",
     "plan_sparse",
     "profile",

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
+import ml_dtypes  # noqa: F401 (it teaches NumPy the names of the narrow formats)
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -51,6 +52,8 @@ def load(model: ModelLike) -> _native.Model:
 def signature(model: _native.Model) -> tuple[list[NodeArg], list[NodeArg]]:
     """The inputs and the outputs."""
     onnx_names = {"float32": "float", "float64": "double", None: "undefined"}
+    onnx_names |= {f"float8_{kind}": f"float8{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
+    onnx_names |= {"float8_e8m0fnu": "float8e8m0", "float4_e2m1fn": "float4e2m1"}
     inputs, outputs = (
         [NodeArg(name, f"tensor({onnx_names.get(dtype, dtype)})", shape) for name, dtype, shape in side]
         for side in json.loads(model.signature())

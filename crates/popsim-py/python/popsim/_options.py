@@ -25,6 +25,8 @@ class DeviceOptions(TypedDict, total=False):
 class Options(DeviceOptions, total=False):
     """How a model is compiled and run."""
 
+    weights: Literal["fp8", "int8", "int4"]
+    fp8: bool
     ipus: int
     dims: Mapping[str, int]
     shapes: Mapping[str, Sequence[int]]

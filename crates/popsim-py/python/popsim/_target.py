@@ -31,6 +31,7 @@ class Target:
     vector_bytes: int
     amp_units: int
     amp_units_mixed: int
+    amp_units_fp8: int
     launch_cycles: int
     sync_cycles: int
     exchange_latency_cycles: int

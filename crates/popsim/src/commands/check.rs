@@ -255,7 +255,7 @@ fn compare_all(
 fn compare(actual: &Array, expected: &Array, tolerance: &Tolerance) -> Result<()> {
     let describe = |array: &Array| format!("{}{:?}", array.element_type(), array.shape());
     ensure!(describe(actual) == describe(expected), "it is {}, not {}", describe(actual), describe(expected));
-    let is_float = expected.element_type().on_device().is_float();
+    let is_float = expected.element_type().on_device().is_real();
     let is_close = |a: f64, e: f64| {
         a == e
             || (a.is_nan() && e.is_nan())

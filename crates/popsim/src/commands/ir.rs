@@ -13,7 +13,7 @@ use crate::{console, files, summary};
 pub(crate) struct Args {
     /// An ONNX file, or hf:OWNER/REPO/PATH on Hugging Face
     model: PathBuf,
-    /// Stop after import, cut, fold, recognize, half, parallel, shard, autodiff, simplify, recompute, fuse, update or place
+    /// Stop after import, cut, fold, recognize, half, quantize, parallel, shard, autodiff, simplify, recompute, fuse, update, place or stream
     #[arg(long, value_name = "PASS", default_value = "place")]
     after: Pass,
     /// Print a Graphviz graph instead of text

@@ -55,6 +55,9 @@ pub(crate) struct RunArgs {
     /// Write each output under its name
     #[arg(long, value_name = "FILE.npz")]
     out: Option<PathBuf>,
+    /// Give each output's error against a run in f32, and the nodes where the error grows most
+    #[arg(long)]
+    compare_f32: bool,
     /// Run this many times, and time each
     #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
@@ -116,7 +119,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
 
     add_random_inputs(&mut inputs, EARLY_RANDOM_ELEMENTS)?;
     let fitted = args.common.fit.apply(&model, options.clone(), &as_inputs(&inputs), &mut report)?;
-    let mut session = Session::new(model.clone(), fitted)?;
+    let mut session = Session::new(model.clone(), fitted.clone())?;
     report.compile(|| session.load(&as_inputs(&inputs)))?;
     add_random_inputs(&mut inputs, usize::MAX)?;
     let given = names(&inputs);
@@ -141,6 +144,11 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         console::note("warning: an output holds NaN, and --trap names the node where it first appears");
     }
     report.lines.extend(outputs.iter().map(|(name, array)| describe(name, array)));
+    if args.compare_f32 {
+        let comparison = fitted.compare_f32(&model, &inputs)?;
+        report.lines.push(crate::summary::comparison(&comparison));
+        report.extra.insert("compare_f32".into(), popsim_jobs::comparison_json(&comparison));
+    }
     report.finish(&session)
 }
 
@@ -160,7 +168,7 @@ fn values(array: &Array) -> Box<dyn Iterator<Item = f64> + '_> {
 fn describe(name: &str, array: &Array) -> String {
     const SHOWN: usize = 4;
     let (len, is_float) =
-        (array.shape().iter().product::<usize>(), array.element_type().on_device().is_float());
+        (array.shape().iter().product::<usize>(), array.element_type().on_device().is_real());
     let shown = values(array)
         .take(SHOWN)
         .map(|value| if is_float { format!("{value:.4}") } else { value.to_string() });

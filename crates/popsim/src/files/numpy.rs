@@ -113,8 +113,10 @@ pub(crate) fn write_npz(file: impl Write, arrays: &[(String, Array)]) -> Result<
         archive.start_file(format!("{name}.npy"), options)?;
         let (file, shape) = (BufWriter::new(&mut archive), array.shape());
         match array {
-            Array::Device(data) => poplar_sim::with_element!(data.dtype(), T => {
-                write_npy(file, shape, data.to_bytes().chunks_exact(size_of::<T>()).map(<T as Element>::from_bytes))?
+            // NumPy's files have no narrow formats.
+            Array::Device(data) => poplar_sim::with_element!(data.dtype().working(), T => {
+                let bytes = data.widened().to_bytes();
+                write_npy(file, shape, bytes.chunks_exact(size_of::<T>()).map(<T as Element>::from_bytes))?
             }),
             _ => write_npy(file, shape, array.to_f64())?,
         }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, ValueEnum};
-use popart_ir::{Model, SessionOptions};
+use popart_ir::{Model, SessionOptions, WeightFormat};
 use poplar_sim::{
     CompileOptions, DType, EngineOptions, ExecutorKind, HalfOverflow, InstructionSet, MAX_THREADS, Rounding,
     Target,
@@ -48,6 +48,12 @@ pub(crate) struct DeviceFlags {
     /// Run f32 tensors as f16
     #[arg(long)]
     half: bool,
+    /// Store the weights of products, convolutions and embeddings as fp8, int8 or int4
+    #[arg(long, value_name = "FORMAT")]
+    weights: Option<WeightFormat>,
+    /// Run products and convolutions on the fp8 unit, which ipu21 has
+    #[arg(long)]
+    fp8: bool,
     /// The type in which f16 matrix products accumulate
     #[arg(long, value_enum, default_value = "f32")]
     partials: Partials,
@@ -120,6 +126,15 @@ impl DeviceFlags {
         self.target.clone().into()
     }
 
+    /// For a command that has no model.
+    pub(crate) fn refuse_formats(&self) -> Result<()> {
+        anyhow::ensure!(
+            self.weights.is_none() && !self.fp8,
+            "--weights and --fp8 are for models, not for a sparse layer"
+        );
+        Ok(())
+    }
+
     /// Also sets the number of threads, for the compiler as for the engine.
     pub(crate) fn open(&self) -> Result<Device> {
         rayon::ThreadPoolBuilder::new()
@@ -158,9 +173,10 @@ impl DeviceFlags {
             .engine(engine)
             .matmul(matmul)
             .half(self.half)
+            .fp8(self.fp8)
             .allow_out_of_memory(self.allow_out_of_memory);
         Ok(Device {
-            options,
+            options: self.weights.into_iter().fold(options, SessionOptions::weights),
             target,
             engine,
             compile: CompileOptions::default().allow_out_of_memory(self.allow_out_of_memory),

@@ -54,10 +54,6 @@ impl Run {
         self.count("micro_batch") * self.count("accumulate") * self.count("replicas")
     }
 
-    pub(super) fn needs_fp8(&self) -> bool {
-        self.text("precision") == "fp8" || self.text("weights") == "fp8"
-    }
-
     /// Whether it compiles in seconds.
     pub(super) fn is_quick(&self) -> bool {
         self.text("task") != "training"
@@ -102,7 +98,7 @@ impl Run {
         let target = Target::built_in(chip)?
             .with_ipus(self.count("ipus"))
             .with_io_tiles(self.get("io_tiles").unwrap_or(0));
-        let is_half = self.text("precision") == "half";
+        let is_half = self.text("precision") != "float";
         let matmul = MatMulOptions::default().partials(if is_half { DType::F16 } else { DType::F32 });
         let matmul = self
             .get("available_memory_proportion")
@@ -110,6 +106,8 @@ impl Run {
             .fold(matmul, MatMulOptions::memory_proportion);
         let options =
             SessionOptions::default().target(target).half(is_half).matmul(matmul).allow_out_of_memory(true);
+        let options = options.fp8(self.text("precision") == "fp8");
+        let options = self.get("weights").into_iter().fold(options, SessionOptions::weights);
         Ok(match self.text("task") {
             "training" => self.training(options)?,
             "decode" => {

@@ -43,7 +43,7 @@ impl Import<'_> {
 
     pub(crate) fn known_ints(&mut self, value: ValueId) -> Result<Vec<i64>> {
         let ty = &self.ir[value].ty;
-        ensure!(!ty.dtype.is_float(), ty, "is not a short list of integers");
+        ensure!(!ty.dtype.is_real(), ty, "is not a short list of integers");
         let values = integers(&self.known(value)?).unwrap_or_default();
         Ok(values.into_iter().map(|value| value.min(i64::MAX.into()) as i64).collect())
     }

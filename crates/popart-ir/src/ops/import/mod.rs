@@ -1,5 +1,6 @@
 //! Turns a model's nodes into IR, for given input shapes. Each operator's own file reads its nodes through [`Import`].
 
+mod formats;
 mod known;
 mod node;
 
@@ -89,7 +90,6 @@ pub(crate) fn import_nodes(
 }
 
 pub(crate) fn on_device(ir: &mut Ir, element_type: ElementType) -> DType {
-    ir.uses_f64 |= element_type == ElementType::F64;
     ir.has_own_halves |= element_type == DType::F16.into();
     element_type.on_device()
 }

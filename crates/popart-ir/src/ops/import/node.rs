@@ -18,7 +18,7 @@ pub(crate) struct Import<'a> {
     pub ir: &'a mut Ir,
     pub(super) scope: &'a Scope<'a>,
     proto: &'a NodeProto,
-    inputs: Vec<Option<ValueId>>,
+    pub(super) inputs: Vec<Option<ValueId>>,
     inputs_read: usize,
     unread: Vec<&'a AttributeProto>,
     pub(super) provenance: Provenance,
@@ -51,6 +51,7 @@ impl<'a> Import<'a> {
     pub(super) fn read(&mut self) -> Result<Vec<ValueId>> {
         let operator = ops::find(self.proto).expect("the model's operators were checked");
         self.read_annotations()?;
+        let format = self.widen_inputs()?;
         if let Some(dtype) = self.inputs.first().copied().flatten().map(|first| self.dtype(first)) {
             ensure!(
                 operator.takes.allows(dtype),
@@ -70,6 +71,9 @@ impl<'a> Import<'a> {
         let mut results = (operator.import)(self)?;
         self.finish(results.len() + usize::from(self.sequence.is_some()))?;
         results.truncate(self.outputs());
+        if let Some(format) = format {
+            self.restore_format(&mut results, format)?;
+        }
         for position in 0..results.len() {
             if results[position] < first_new || results[..position].contains(&results[position]) {
                 results[position] = self.add(Identity, &[results[position]])?;
@@ -102,14 +106,20 @@ impl<'a> Import<'a> {
         self.scope.seed
     }
 
-    /// Has `build` work on `x` as f32, even when the model runs in half precision.
+    /// Has `build` work on `x` as f32, even when the model runs in half precision. An f64 stays one.
     pub(crate) fn widened<T>(
         &mut self,
         x: ValueId,
         build: impl FnOnce(&mut Self, ValueId) -> Result<T>,
     ) -> Result<T> {
+        let wide = if self.dtype(x) == DType::F64 { DType::F64 } else { DType::F32 };
+        self.precisely(|node| node.cast(x, wide).and_then(|x| build(node, x)))
+    }
+
+    /// Has `build` add nodes that keep their types when the model runs in half precision.
+    pub(crate) fn precisely<T>(&mut self, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outer = std::mem::replace(&mut self.provenance.keeps_precision, true);
-        let result = self.cast(x, DType::F32).and_then(|x| build(self, x));
+        let result = build(self);
         self.provenance.keeps_precision = outer;
         result
     }

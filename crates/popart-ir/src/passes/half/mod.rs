@@ -71,6 +71,7 @@ impl Wide {
 
         nodes.extend(extremes.nodes);
         nodes.extend(range::tiny_factors(ir, schedule));
+        nodes.extend(range::rescalings(ir, schedule));
         nodes.extend(poles::approaches(ir, schedule));
         nodes.extend(digits::counting(ir, schedule));
         nodes.extend(statistics::statistics(ir, schedule));

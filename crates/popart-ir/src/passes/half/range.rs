@@ -50,6 +50,33 @@ pub(super) fn tiny_factors(ir: &Ir, schedule: &[NodeId]) -> Vec<NodeId> {
     schedule.iter().copied().filter(takes_tiny).collect()
 }
 
+/// The nodes that bring the sums of a product of integers back to real numbers. The sums are too large for f16, and their
+/// factors too small.
+pub(super) fn rescalings(ir: &Ir, schedule: &[NodeId]) -> Vec<NodeId> {
+    let mut sums = FxHashSet::<ValueId>::default();
+    let mut nodes = Vec::new();
+    let is_product = |&id: &NodeId| matches!(ir[id].downcast(), Some(Elementwise::Mul | Elementwise::Div));
+    for &id in schedule {
+        let (node, result) = (&ir[id], ir[id].outputs()[0]);
+        let takes_sums = node.inputs().iter().any(|input| sums.contains(input));
+        if node.provenance.keeps_precision && ir[result].ty.dtype == DType::I32 {
+            sums.insert(result);
+        } else if takes_sums && (node.op.expr(node.inputs().len()).is_some() || node.op.can_unwind()) {
+            // After the factors, the numbers are ordinary again.
+            let follows_factors = node
+                .inputs()
+                .iter()
+                .any(|&input| sums.contains(&input) && ir.producer(input).is_some_and(|id| is_product(&id)));
+            if is_product(&id) || !follows_factors {
+                sums.insert(result);
+                nodes.push(id);
+                nodes.extend(node.inputs().iter().filter_map(|&input| ir.producer(input)).filter(is_product));
+            }
+        }
+    }
+    nodes
+}
+
 /// A mask goes no further than the node that applies it to `scores`. `plain` values come from no large product.
 pub(super) fn extremes(
     ir: &Ir,

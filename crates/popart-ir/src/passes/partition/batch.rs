@@ -169,7 +169,7 @@ impl<'a> Batch<'a> {
     /// One part's term of a value that is the same in all.
     fn term(&mut self, value: ValueId, user: &Provenance) -> Result<ValueId> {
         let (provenance, count) = (Provenance { keeps_precision: true, ..user.clone() }, self.part.count());
-        if self.part.ir[value].ty.dtype.is_float() {
+        if self.part.ir[value].ty.dtype.is_real() {
             return (&mut *self.part.ir, provenance).add(Elementwise::Scale(1.0 / count as f32), &[value]);
         }
         let number = self.part.number(user)?;
@@ -245,7 +245,7 @@ impl<'a> Batch<'a> {
             (Sink::Anchor(..), Spread::Partial) if output.wants_gradient => output.over_parts = Spread::Whole,
             (Sink::Anchor(..), _) => output.over_parts = spread,
             // A loss that is not a float is refused later, by its own name.
-            (Sink::Loss, Spread::Whole) if self.part.ir[output.value].ty.dtype.is_float() => {
+            (Sink::Loss, Spread::Whole) if self.part.ir[output.value].ty.dtype.is_real() => {
                 output.value = self.term(output.value, &self.part.whole.beside(output.value, &user))?;
                 self.part.ir[output.value].name.clone_from(&output.name);
             }

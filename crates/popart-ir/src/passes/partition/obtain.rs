@@ -117,7 +117,7 @@ impl Partition<'_> {
     pub(super) fn shared(&mut self, value: ValueId, user: &Provenance) -> Result<ValueId> {
         let Members::Shards { groups, trains: true } = self.members else { return Ok(value) };
         let is_plain_constant = self.ir.constant(value).is_some() && !self.ir.wants_gradient(value);
-        if is_plain_constant || !self.ir[value].ty.dtype.is_float() {
+        if is_plain_constant || !self.ir[value].ty.dtype.is_real() {
             return Ok(value);
         }
         if !self.shared.contains_key(&value) {

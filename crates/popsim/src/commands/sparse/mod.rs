@@ -50,6 +50,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
+    args.device.refuse_formats()?;
     let (device, mut report) =
         (args.device.open()?, Report::new(&args.output, &args.device, "Sparse layer".into())?);
     files::check_not_read(
