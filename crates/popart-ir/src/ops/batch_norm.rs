@@ -106,7 +106,7 @@ fn by_batch(
             of_batch.push(node.cast(own, dtype)?);
             node.map((arg(0) * momentum + arg(1) * (factor * (1.0 - momentum))).cast(dtype), &[old, own])
         })?;
-        node.update(running, new);
+        node.update(running, new)?;
         results.push(new);
     }
     Ok([results, of_batch].concat())

@@ -41,7 +41,9 @@ fn draw(
     };
     let (distribution, dtype) = (read(node)?, node.element_type("dtype")?.unwrap_or(node.dtype(like)));
     let seed = node.float("seed")?.map(|seed| seed.to_bits().into());
-    Ok(vec![random(node, distribution, dtype, seed, like)?])
+    let drawn_as = if dtype.is_real() && !dtype.is_float() { DType::F32 } else { dtype };
+    let drawn = random(node, distribution, drawn_as, seed, like)?;
+    Ok(vec![node.cast(drawn, dtype)?])
 }
 
 /// A node without a seed of its own differs from the others by its name and those of its outputs.

@@ -8,19 +8,7 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn import(node: &mut Import<'_>, log: bool) -> Values {
-    by_rows(node, |node, rows, axis| match node.dtype(rows) {
-        DType::F64 => spelt_out(node, rows, Softmax { axis, log }),
-        _ => node.add(Softmax { axis, log }, &[rows]),
-    })
-}
-
-/// For f64, which the codelet does not take.
-fn spelt_out(node: &mut Import<'_>, x: ValueId, softmax: Softmax) -> crate::Result<ValueId> {
-    let maximum = super::reduce::detached_maximum(node, x, &[softmax.axis])?;
-    let shifted = node.map(arg(0) - arg(1), &[x, maximum])?;
-    let powers = node.map(arg(0).exp(), &[shifted])?;
-    let total = node.reduced(powers, ReduceOp::Sum, &[softmax.axis])?;
-    node.map(if softmax.log { arg(0) - arg(2).log() } else { arg(1) / arg(2) }, &[shifted, powers, total])
+    by_rows(node, |node, rows, axis| node.add(Softmax { axis, log }, &[rows]))
 }
 
 /// Has `apply` work along the node's axis. Before opset 13, everything from that axis onwards is one row.
@@ -51,7 +39,7 @@ impl Op for Softmax {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        ensure!(inputs[0].dtype.is_float(), "input", "must hold floats, not {}", inputs[0].dtype);
+        ensure!(inputs[0].dtype.is_real(), "input", "must hold floats, not {}", inputs[0].dtype);
         Ok(vec![inputs[0].clone()])
     }
 
@@ -66,6 +54,9 @@ impl Op for Softmax {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        if inputs[0].dtype() == DType::F64 {
+            return Ok(vec![self.of_doubles(cx, &inputs[0])?]);
+        }
         Ok(vec![if self.log { popnn::log_softmax } else { popnn::softmax }(cx, &inputs[0], self.axis)?])
     }
 }
@@ -87,8 +78,44 @@ impl Op for SoftmaxGrad {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        if inputs[0].dtype() == DType::F64 {
+            return Ok(vec![self.of_doubles(cx, &inputs[0], &inputs[1])?]);
+        }
         Ok(vec![if self.log { popnn::log_softmax_gradient } else { popnn::softmax_gradient }(
             cx, &inputs[0], &inputs[1], self.axis,
         )?])
+    }
+}
+
+// popnn's codelets take no f64, so those go through expressions and reductions.
+
+/// A reduction that keeps its axis.
+fn along(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp) -> Result<Tensor> {
+    let mut shape = x.shape().to_vec();
+    shape[axis] = 1;
+    popops::reduce(cx, x, &[axis], op)?.reshape(&shape)
+}
+
+impl Softmax {
+    fn of_doubles(self, cx: &mut Cx<'_>, x: &Tensor) -> Result<Tensor> {
+        let maximum = along(cx, x, self.axis, ReduceOp::Max)?;
+        let powers = popops::map(cx, &(arg(0) - arg(1)).exp(), &[x, &maximum])?;
+        let total = along(cx, &powers, self.axis, ReduceOp::Sum)?;
+        if self.log {
+            let logarithm = popops::map(cx, &arg(0).log(), &[&total])?;
+            popops::map(cx, &(arg(0) - arg(1) - arg(2)), &[x, &maximum, &logarithm])
+        } else {
+            popops::map(cx, &(arg(0) / arg(1)), &[&powers, &total])
+        }
+    }
+}
+
+impl SoftmaxGrad {
+    fn of_doubles(&self, cx: &mut Cx<'_>, y: &Tensor, gradient: &Tensor) -> Result<Tensor> {
+        let terms =
+            if self.log { gradient.clone() } else { popops::map(cx, &(arg(0) * arg(1)), &[y, gradient])? };
+        let total = along(cx, &terms, self.axis, ReduceOp::Sum)?;
+        let slope = if self.log { arg(1) - arg(0).exp() * arg(2) } else { arg(0) * (arg(1) - arg(2)) };
+        popops::map(cx, &slope, &[y, gradient, &total])
     }
 }

@@ -172,3 +172,54 @@ fn codes_of_under_a_byte_share_bytes_in_a_file() {
     assert_eq!(Array::from_onnx(file).unwrap().1, codes);
     assert!(error_of(Array::from(vec![8_i8]).convert(DType::I4.into())).contains("not a value of i4"));
 }
+
+#[test]
+fn a_batch_norm_of_float64_keeps_its_running_statistics() {
+    let mut b = Builder::new(15);
+    let x = b.input("x", DType::F64, &[2.into(), 1.into()]);
+    let given = ["scale", "bias", "mean", "variance"].map(|name| b.initializer(name, vec![1.0_f64]));
+    let norm = b.op("BatchNormalization", [&x].into_iter().chain(&given)).attribute("training_mode", 1).add();
+    b.output(&norm);
+    let training = Training::new(Loss::mean_squared_error("target"), Optimizer::sgd(0.1));
+    let mut session = TrainingSession::new(b.model().unwrap(), training, options(2)).unwrap();
+    let x = Array::from(popart_ir::ndarray::array![[10.0_f64], [12.0]]);
+    session.step(&[("x", x.clone()), ("target", x)]).unwrap();
+    let mean =
+        session.read_weights().unwrap().iter().find(|(name, _)| name == "mean").unwrap().1.to_f64().sum();
+    assert!((mean - (0.9 + 0.1 * 11.0)).abs() < 1e-6, "{mean}");
+}
+
+#[test]
+fn random_numbers_can_be_float64() {
+    let drawn = crate::eval(21, &[], |b| {
+        b.op("RandomUniform", [""; 0]).attribute("shape", [500]).attribute("dtype", 11).add()
+    });
+    let drawn = drawn.unwrap();
+    assert_eq!(drawn.element_type(), DType::F64.into());
+    assert!((drawn.to_f64().sum() - 250.0).abs() < 25.0);
+}
+
+#[test]
+fn a_classifier_of_float64_trains_as_one_of_float32() {
+    let losses = |dtype: DType, loss: Loss, labels: Array| {
+        let array = |seed, shape: &[usize]| Array::from(random(seed, shape)).convert(dtype.into()).unwrap();
+        let mut b = Builder::new(17);
+        let x = b.input("x", dtype, &[4.into(), 6.into()]);
+        let weights = b.initializer("w", array(1, &[6, 3]));
+        let logits = b.op("MatMul", [x, weights]).add();
+        let probabilities = b.op("Softmax", [logits]).add();
+        b.output(&probabilities);
+        let training = Training::new(loss, Optimizer::sgd(0.5));
+        let mut session = TrainingSession::new(b.model().unwrap(), training, options(3)).unwrap();
+        let batch = [("x", array(2, &[4, 6])), ("labels", labels)];
+        Array::from(Vec::from_iter((0..3).map(|_| session.step(&batch).unwrap()[0].1.to_f64().sum())))
+    };
+    for (loss, labels) in [
+        (Loss::cross_entropy("labels"), Array::from(vec![0_i64, 2, 1, 1])),
+        (Loss::mean_squared_error("labels"), Array::from(random(3, &[4, 3]))),
+    ] {
+        let [double, single] =
+            [DType::F64, DType::F32].map(|dtype| losses(dtype, loss.clone(), labels.clone()));
+        assert!(relative_error(&double, &single) < 1e-5, "{double:?} {single:?}");
+    }
+}

@@ -134,11 +134,17 @@ impl<'a> Import<'a> {
         self.cast(result, self.dtype(x))
     }
 
-    /// Has each training step replace `statistic`, if that is an initializer which the session keeps.
-    pub(crate) fn update(&mut self, statistic: ValueId, new: ValueId) {
+    /// Has each training step replace `input`, if that is an initializer which the session keeps.
+    pub(crate) fn update(&mut self, input: ValueId, new: ValueId) -> Result<()> {
+        // The input may have been widened from the format that the statistic is kept in.
+        let position = self.inputs.iter().position(|&own| own == Some(input));
+        let statistic =
+            position.and_then(|position| self.scope.find(&self.proto.input[position])).unwrap_or(input);
         if let Origin::Weight(_) = self.ir[statistic].origin {
+            let new = self.cast(new, self.dtype(statistic))?;
             self.ir.add_output(Output::new(&self.ir[statistic].name, new, Sink::Assign(statistic)));
         }
+        Ok(())
     }
 
     /// Takes in those of PopART's annotations that have an effect here.
