@@ -81,11 +81,11 @@ impl<'a> Lowering<'a> {
                 .op
                 .lower(cx, &self.site(id), &inputs)
                 .map_err(|error| Error::from(error).within(node.place()))?;
-            let is_view = node.op.is_view(&self.ir.input_types(id));
+            let types = self.ir.input_types(id);
+            let is_view = node.op.is_view(&types);
             // One ONNX node may have become several. A product, or else the first that is not element-wise, says best what it is.
             let is_heavy = node.op.expr(inputs.len()).is_none();
-            let is_product =
-                node.op.multiply_adds(&self.ir.input_types(id), self.ir.output_types(id)[0]) > 0.0;
+            let is_product = node.op.multiply_adds(&types, self.ir.output_types(id)[0]) > 0.0;
             let weight =
                 if is_view { 0 } else { 1 + u8::from(is_heavy) + u8::from(is_product || node.op.assigns()) };
             let heaviest = self.heaviest.entry(&node.provenance.name).or_default();

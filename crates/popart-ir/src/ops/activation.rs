@@ -23,10 +23,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("Softplus", 1, Floats, by_name),
     operator("Softsign", 1, Floats, by_name),
     operator("Mish", 18, Floats, by_name),
-    operator("Swish", 24, Floats, |node| {
-        let alpha = f64::from(node.float("alpha")?.unwrap_or(1.0));
-        unary(node, "Swish", |x| x.clone() * (x * alpha).sigmoid())
-    }),
+    operator("Swish", 24, Floats, |node| swish(node, 1.0)),
     operator("Gelu", 20, Floats, |node| {
         let is_approximate = node.choice("approximate", &[("none", false), ("tanh", true)])?;
         if is_approximate {
@@ -43,16 +40,18 @@ pub(super) const OPERATORS: &[Operator] = &[
     microsoft("Gelu", Floats, |node| unary(node, "Gelu", Expr::gelu)),
     microsoft("BiasGelu", Floats, |node| after_bias(node, "Gelu", Expr::gelu)),
     microsoft("FastGelu", Floats, |node| after_bias(node, "GeluTanh", Expr::gelu_tanh)),
-    microsoft("QuickGelu", Floats, |node| {
-        let alpha = f64::from(node.float("alpha")?.unwrap_or(1.702));
-        unary(node, "Swish", |x| x.clone() * (x * alpha).sigmoid())
-    }),
+    microsoft("QuickGelu", Floats, |node| swish(node, 1.702)),
 ];
+
+fn swish(node: &mut Import<'_>, default_alpha: f32) -> Values {
+    let alpha = f64::from(node.float("alpha")?.unwrap_or(default_alpha));
+    unary(node, "Swish", |x| x.clone() * (x * alpha).sigmoid())
+}
 
 /// A function of the first input plus any second.
 fn after_bias(node: &mut Import<'_>, kind: &'static str, function: fn(Expr) -> Expr) -> Values {
-    let x = node.input(0)?;
-    let x = node.optional_input(1).map_or(Ok(x), |bias| node.add(Elementwise::Add, &[x, bias]))?;
+    let (x, bias) = (node.input(0)?, node.optional_input(1));
+    let x = node.plus(x, bias)?;
     Ok(vec![node.add(Fused::named(kind, function(arg(0))), &[x])?])
 }
 

@@ -204,5 +204,10 @@ fn bias(node: &mut Import<'_>, shape: &[usize], past: usize) -> crate::Result<Op
     if let Some(is_allowed) = rules.into_iter().reduce(|all, rule| all & rule) {
         terms.push(node.map(barring(is_allowed), &args)?);
     }
-    Ok(if terms.len() == 2 { Some(node.add(Elementwise::Add, &terms)?) } else { terms.pop() })
+    total(node, &terms)
+}
+
+/// The sum of a bias's terms, if it has any.
+pub(super) fn total(node: &mut Import<'_>, terms: &[ValueId]) -> crate::Result<Option<ValueId>> {
+    terms.split_first().map(|(&first, rest)| node.plus(first, rest.iter().copied())).transpose()
 }

@@ -2,9 +2,9 @@
 
 use popops::ScatterOp;
 
-use super::attention::{barring, join_heads, masked_softmax, scores, soft_cap, split_heads, weighted};
+use super::attention::{barring, join_heads, masked_softmax, scores, soft_cap, split_heads, total, weighted};
 use super::gather::Scatter;
-use super::multi_head::{added_bias, in_three, total};
+use super::multi_head::{added_bias, in_three};
 use super::prelude::*;
 use super::rotary::{Rotation, rotate, size_of_cache};
 

@@ -4,7 +4,7 @@ use popnn::Norm;
 
 use super::prelude::*;
 use super::skip_norm::over_last_axis;
-use super::{Elementwise, Gather, Reduce};
+use super::{Gather, Reduce};
 
 pub(super) const OPERATORS: &[Operator] = &[microsoft("EmbedLayerNormalization", Any, import)];
 
@@ -22,7 +22,7 @@ fn import(node: &mut Import<'_>) -> Values {
         let table = node.input(4)?;
         terms.push(node.add(Gather::rows(0), &[table, segments])?);
     }
-    let sum = terms[1..].iter().try_fold(terms[0], |sum, &term| node.add(Elementwise::Add, &[sum, term]))?;
+    let sum = node.plus(terms.remove(0), terms)?;
     let affine = [node.input(5)?, node.input(6)?];
     let y = over_last_axis(node, "LayerNorm", Norm::layer, sum, &affine)?[0];
 

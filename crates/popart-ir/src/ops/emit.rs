@@ -6,7 +6,7 @@ use std::sync::Arc;
 use poplar_sim::{DType, Data};
 use popops::{Expr, ReduceOp};
 
-use super::{Cast, Concat, Cut, Expand, Fused, Iota, Reduce, Reshape, Slice, Transpose};
+use super::{Cast, Concat, Cut, Elementwise, Expand, Fused, Iota, Reduce, Reshape, Slice, Transpose};
 use crate::ir::{Backward, Gradients, Ir, Op, Provenance, Type, ValueId};
 use crate::{Array, Error, Result};
 
@@ -71,6 +71,11 @@ pub(crate) trait Emit {
             return Ok(args[*only]);
         }
         self.add(Fused::new(expr), &used.into_iter().map(|arg| args[arg]).collect::<Vec<_>>())
+    }
+
+    /// `value` with each of `terms` added in turn, such as a bias that may be absent.
+    fn plus(&mut self, value: ValueId, terms: impl IntoIterator<Item = ValueId>) -> Result<ValueId> {
+        terms.into_iter().try_fold(value, |sum, term| self.add(Elementwise::Add, &[sum, term]))
     }
 
     fn cast(&mut self, value: ValueId, to: DType) -> Result<ValueId> {

@@ -26,7 +26,7 @@ fn import(node: &mut Import<'_>) -> Values {
 }
 
 /// Takes a table and indices.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Gather {
     pub axis: usize,
     /// Whether each element has its own index, rather than each slice along the axis.

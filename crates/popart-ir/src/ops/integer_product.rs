@@ -200,7 +200,8 @@ fn float_product(
     let args = with_scales(node, sums, scales)?;
     let [sums, a, b] = [0, 1, 2].map(|position| arg(position).cast(DType::F32));
     let y = node.precisely(|node| node.map((sums * (a * b)).cast_like(arg(2)), &args))?;
-    Ok(vec![node.optional_input(bias_at).map_or(Ok(y), |bias| node.add(Elementwise::Add, &[y, bias]))?])
+    let bias = node.optional_input(bias_at);
+    Ok(vec![node.plus(y, bias)?])
 }
 
 /// `args` are sums and the scales of their two operands. The result's scale and zero point are inputs 6 and 7.

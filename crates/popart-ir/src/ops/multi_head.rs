@@ -1,6 +1,6 @@
 //! onnxruntime's Attention and MultiHeadAttention.
 
-use super::attention::{barring, join_heads, masked_softmax, scores, split_heads, weighted};
+use super::attention::{barring, join_heads, masked_softmax, scores, split_heads, total, weighted};
 use super::prelude::*;
 use super::{Elementwise, MatMul, broadcasts_to};
 
@@ -36,9 +36,8 @@ fn with_projection(node: &mut Import<'_>) -> Values {
     node.int("rotary_embedding_dim")?;
     let operands = [node.input(0)?, node.input(1)?];
     let projected = node.add(MatMul::PLAIN, &operands)?;
-    let projected = node
-        .optional_input(2)
-        .map_or(Ok(projected), |bias| node.add(Elementwise::Add, &[projected, bias]))?;
+    let bias = node.optional_input(2);
+    let projected = node.plus(projected, bias)?;
     let widths = match node.ints("qkv_hidden_sizes")? {
         Some(given) => sizes("qkv_hidden_sizes", &given)?
             .try_into()
@@ -138,11 +137,6 @@ pub(super) fn added_bias(
     let fits = node.rank(bias) == 4 && broadcasts_to(&node.shape(bias), shape);
     ensure!(fits, "attention_bias", "{} does not broadcast to {shape:?}", node.ty(bias));
     node.cast(bias, DType::F32).map(Some)
-}
-
-pub(super) fn total(node: &mut Import<'_>, terms: &[ValueId]) -> crate::Result<Option<ValueId>> {
-    let Some((&first, rest)) = terms.split_first() else { return Ok(None) };
-    rest.iter().try_fold(first, |sum, &term| node.add(Elementwise::Add, &[sum, term])).map(Some)
 }
 
 /// Bools that broadcast to scores of `shape`. A mask has a 0 or 1 for each key, or the ends and perhaps the starts of the

@@ -2,7 +2,7 @@
 
 use super::matmul::multiply;
 use super::prelude::*;
-use super::{Elementwise, Gather, Granularity, MatMul, dequantize};
+use super::{Gather, Granularity, MatMul, dequantize};
 
 pub(super) const OPERATORS: &[Operator] = &[
     microsoft("MatMulNBits", Floats, n_bits).with_settings(&[2, 3]),
@@ -76,7 +76,8 @@ fn n_bits(node: &mut Import<'_>) -> Values {
     let rows = node.sliced(padded, 1, 0..k)?;
     let weights = node.transposed(rows, &[1, 0])?;
     let y = multiply(node, MatMul::PLAIN, x, weights)?;
-    Ok(vec![node.optional_input(5).map_or(Ok(y), |bias| node.add(Elementwise::Add, &[y, bias]))?])
+    let bias = node.optional_input(5);
+    Ok(vec![node.plus(y, bias)?])
 }
 
 fn bits_and_bytes(node: &mut Import<'_>) -> Values {

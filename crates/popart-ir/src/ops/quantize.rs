@@ -1,7 +1,7 @@
 //! QuantizeLinear, DequantizeLinear and DynamicQuantizeLinear, each of which is an element-wise expression.
 
+use poplar_sim::Narrowing;
 use poplar_sim::kit::integers::limits;
-use poplar_sim::{Codec, Narrowing};
 
 use super::Fused;
 use super::prelude::*;
@@ -31,7 +31,7 @@ impl Granularity {
         Ok(Self { axis: node.int("axis")?.unwrap_or(1), block: node.count("block_size")?.unwrap_or(0) })
     }
 
-    /// `expr` of `x` and of the `parameters` that belong to each of its elements.
+    /// `op` of `x` and of the `parameters` that belong to each of its elements.
     fn apply(
         self,
         emit: &mut impl Emit,
@@ -96,8 +96,7 @@ pub(super) fn needed_zero_point(emit: &impl Emit, zero_point: Option<ValueId>) -
 /// The least and the greatest value of an integer format of any size.
 pub(super) fn range_of(dtype: DType) -> (f64, f64) {
     let (least, greatest) = limits(dtype);
-    let narrow = Codec::of(dtype).map(Codec::range);
-    narrow.map_or((least as f64, greatest as f64), |(least, greatest)| (least.into(), greatest.into()))
+    (least as f64, greatest as f64)
 }
 
 /// The code of `dtype` for `steps` from the zero point. Both are f32.

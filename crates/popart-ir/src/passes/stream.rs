@@ -86,7 +86,6 @@ fn behind_views(ir: &Ir, mut value: ValueId) -> (ValueId, Vec<NodeId>) {
 
 /// Whether a node looks up fewer rows than its table has.
 fn needs_few_rows(ir: &Ir, node: NodeId) -> bool {
-    let is_of_rows =
-        ir[node].downcast::<Gather>().is_some_and(|gather| gather.axis == 0 && !gather.per_element);
+    let is_of_rows = ir[node].downcast() == Some(&Gather::rows(0));
     is_of_rows && matches!(ir.input_types(node)[..], [table, indices] if indices.len() < table.shape[0])
 }

@@ -9,8 +9,9 @@ use super::launch::{Findings, Launch};
 use super::remote::rows_of;
 use super::{Engine, in_replica};
 use crate::compile::{Action, Compiled, Flow, Step, StepRun, Visit, compute_cycles, stretches};
+use crate::kit::integers::{exact, widened};
 use crate::rounding::scramble;
-use crate::{DType, Data, Element, Error, ReplicaGroups, Result};
+use crate::{Data, Error, ReplicaGroups, Result};
 
 impl Engine {
     /// Runs `flow` on these replicas, which are in order.
@@ -167,15 +168,5 @@ fn check_rings_are_whole(
 /// The values of integers or bools.
 pub(super) fn integers(values: &Data) -> Vec<i128> {
     let dtype = values.dtype();
-    let integer = |bytes: &[u8]| match dtype {
-        DType::I8 => i8::from_bytes(bytes).into(),
-        DType::I16 => i16::from_bytes(bytes).into(),
-        DType::I32 => i32::from_bytes(bytes).into(),
-        DType::I64 => i64::from_bytes(bytes).into(),
-        DType::U16 => u16::from_bytes(bytes).into(),
-        DType::U32 => u32::from_bytes(bytes).into(),
-        DType::U64 => u64::from_bytes(bytes).into(),
-        _ => bytes[0].into(),
-    };
-    values.to_bytes().chunks_exact(dtype.size()).map(integer).collect()
+    widened(dtype, &values.to_bytes()).iter().map(|&value| exact(dtype, value)).collect()
 }

@@ -3,7 +3,7 @@
 #![expect(clippy::unnecessary_cast, reason = "the same casts serve every type, i64 among them")]
 
 use super::Scratch;
-use crate::{DType, Fault};
+use crate::{Codec, DType, Fault};
 
 /// Evaluates `$body` with `$T` naming the integer type that stores `$dtype`.
 macro_rules! with_integer {
@@ -58,6 +58,9 @@ pub fn exact(dtype: DType, value: i64) -> i128 {
 
 /// The least and the greatest value of a type.
 pub fn limits(dtype: DType) -> (i128, i128) {
+    if let Some((least, greatest)) = Codec::of(dtype).map(Codec::range) {
+        return (least as i128, greatest as i128);
+    }
     match dtype {
         DType::Bool => (0, 1),
         DType::U64 => (0, u64::MAX.into()),

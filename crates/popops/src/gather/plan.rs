@@ -48,14 +48,14 @@ impl GatherPlan {
         proportion: f64,
     ) -> Result<Self> {
         let budget = memory_budget(graph.target(), proportion, "gather")?;
-        Self::unplanned(graph, dtype, shape, axis, lookups, false).map(|plan| plan.planned(graph, budget))
+        Self::with_indices(graph, dtype, shape, axis, lookups, false, budget)
     }
 
     pub(super) fn for_elements(graph: &Graph, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Self> {
         let agree = |other: usize| other == axis || table.shape()[other] == indices.shape()[other];
         let fits = axis < table.rank() && table.rank() == indices.rank() && (0..table.rank()).all(agree);
         ensure!(fits, "gather", "{indices:?} cannot index axis {axis} of {table:?} element by element");
-        Self::with_indices(graph, table.dtype(), table.shape(), axis, indices.shape()[axis], true)
+        Self::with_indices(graph, table.dtype(), table.shape(), axis, indices.shape()[axis], true, u64::MAX)
     }
 
     pub(super) fn with_indices(
@@ -65,23 +65,12 @@ impl GatherPlan {
         axis: usize,
         lookups: usize,
         per_element: bool,
-    ) -> Result<Self> {
-        Self::unplanned(graph, dtype, shape, axis, lookups, per_element)
-            .map(|plan| plan.planned(graph, u64::MAX))
-    }
-
-    fn unplanned(
-        graph: &Graph,
-        dtype: DType,
-        shape: &[usize],
-        axis: usize,
-        lookups: usize,
-        per_element: bool,
+        budget: u64,
     ) -> Result<Self> {
         ensure!(axis < shape.len(), "gather", "{dtype}{shape:?} has no axis {axis}");
         element_count(shape)?;
         element_count(&[&shape[..axis], &[lookups], &shape[axis + 1..]].concat())?;
-        Ok(Self {
+        let unplanned = Self {
             dtype,
             shape: shape.to_vec(),
             axis,
@@ -90,7 +79,8 @@ impl GatherPlan {
             lookups_per_pass: 1,
             split: Split::default(),
             tiles: graph.tiles(),
-        })
+        };
+        Ok(unplanned.planned(graph, budget))
     }
 
     fn planned(self, graph: &Graph, budget: u64) -> Self {

@@ -153,7 +153,7 @@ impl GatherPlan {
         let ([outer, entries, inner], by_index) = (self.table_shape(), self.index_shape());
         let (by_entry, by_slice) = ([by_index[0], entries, by_index[2]], [outer, self.lookups, inner]);
         let plan = |cx: &Cx<'_>, dtype, shape: &[usize], lookups| {
-            Self::with_indices(cx, dtype, shape, 1, lookups, self.per_element)
+            Self::with_indices(cx, dtype, shape, 1, lookups, self.per_element, u64::MAX)
         };
         let as_indices = |tensor: &Tensor, shape| {
             if self.per_element { tensor.reshape(shape) } else { Ok(tensor.flatten()) }

@@ -33,9 +33,7 @@ pub(super) fn unpack_at_each_use(ir: &mut Ir) -> Result<()> {
             copies: FxHashMap::default(),
             user: &node.provenance,
         };
-        if matches!(node.downcast(), Some(Gather { axis: 0, per_element: false }))
-            && unpacked.contains(&node.inputs()[0])
-        {
+        if node.downcast() == Some(&Gather::rows(0)) && unpacked.contains(&node.inputs()[0]) {
             let indices = chain.copy(node.inputs()[1])?;
             let list = chain.reshaped(indices, &[chain.ty(indices).len()])?;
             let rows = chain.rows(node.inputs()[0], list)?;
@@ -116,12 +114,11 @@ impl Chain<'_> {
             let pick = |chain: &mut Self, whole| chain.add(Gather::rows(0), &[whole, indices]);
             let shape = chain.shape(table);
             let Some(node) = chain.ir.producer(table).map(|producer| chain.ir[producer].clone()) else {
-                let codes = if shape.len() == 1 {
-                    chain.copy(table)?
-                } else {
-                    return chain.through_bytes(table, pick);
+                // The rows of a list share bytes, so it is unpacked first.
+                return match shape.len() {
+                    1 => chain.copy(table).and_then(|codes| pick(chain, codes)),
+                    _ => chain.through_bytes(table, pick),
                 };
-                return pick(chain, codes);
             };
             let has_rows =
                 |chain: &Self, input| chain.rank(input) == shape.len() && chain.shape(input)[0] == shape[0];
