@@ -50,13 +50,14 @@ pub struct Comparison {
 }
 
 impl Deviation {
-    fn new(name: &str, actual: &Array, reference: &Array) -> Self {
+    /// With `may_be_mask`, two elements that are both at or below the least half count as equal.
+    fn new(name: &str, actual: &Array, reference: &Array, may_be_mask: bool) -> Self {
         let [mut error, mut own, mut other, mut product, mut largest] = [0.0_f64; 5];
         for (&actual, &reference) in actual.to_f64().iter().zip(&reference.to_f64()) {
             // A mask that ends at the least half bars a key just as well.
-            let is_mask = actual.max(reference) <= f16::MIN.to_f64();
-            let is_alike = !reference.is_finite()
-                && (actual == reference || actual.is_nan() == reference.is_nan() && actual.is_nan());
+            let is_mask = may_be_mask && [actual, reference].iter().all(|&value| value <= f16::MIN.to_f64());
+            let is_alike =
+                (actual.is_infinite() && actual == reference) || (actual.is_nan() && reference.is_nan());
             if is_mask || is_alike {
                 continue;
             }
@@ -104,7 +105,10 @@ impl SessionOptions {
         let actual = Session::new(model.clone(), self.clone())?.run(inputs)?;
         let reference = Session::new(model.clone(), plain)?.run(inputs)?;
         let pairs = actual.iter().zip(&reference);
-        Ok(pairs.map(|((name, actual), (_, reference))| Deviation::new(name, actual, reference)).collect())
+        let is_inner = |name: &str| model.outputs().iter().all(|output| output.name != name);
+        Ok(pairs
+            .map(|((name, actual), (_, reference))| Deviation::new(name, actual, reference, is_inner(name)))
+            .collect())
     }
 
     /// The names of the results of the model's nodes that hold numbers and depend on its inputs.

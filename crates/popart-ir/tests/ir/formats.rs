@@ -223,3 +223,11 @@ fn a_classifier_of_float64_trains_as_one_of_float32() {
         assert!(relative_error(&double, &single) < 1e-5, "{double:?} {single:?}");
     }
 }
+
+#[test]
+fn the_comparison_counts_an_output_that_saturates_below() {
+    let inputs = [Array::from(vec![-400.0_f32; 3]), Array::from(vec![400.0_f32; 3])];
+    let model = crate::model_of(21, &inputs, |b| b.op("Mul", ["a", "b"]).add());
+    let comparison = options(4).half(true).compare_f32(&model.unwrap(), &crate::named(&inputs)).unwrap();
+    assert_eq!(comparison.outputs[0].largest, 160_000.0 - 65_504.0);
+}
