@@ -11,7 +11,7 @@ use crate::view::Repeats;
 use crate::{DType, Error, Fault, HalfUnit, Result, Vertex};
 
 /// What the vertices of a step have to report, if none has a fault.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Findings {
     /// Cycles beyond their estimates, by tile.
     pub added_cycles: Vec<(u32, u64)>,

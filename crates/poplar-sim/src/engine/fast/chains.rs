@@ -77,9 +77,14 @@ pub(super) fn elements_of(group: &Group) -> Option<&Elements> {
     if let Independence::Elements(elements) = &group.independence { Some(elements) } else { None }
 }
 
-/// A chain for every step whose vertices may be merged.
-pub(super) fn find(compiled: &Compiled) -> Vec<Chain> {
-    let finder = Finder::new(compiled);
+pub(super) fn exist(compiled: &Compiled) -> bool {
+    let schedule = &compiled.schedule;
+    schedule.timeline.iter().flatten().any(|&step| mergeable(&schedule.steps[step]).is_some())
+}
+
+/// A chain for every step whose vertices may be merged. Either all its steps are settled, or none.
+pub(super) fn find(compiled: &Compiled, is_settled: &[bool]) -> Vec<Chain> {
+    let finder = Finder::new(compiled, is_settled);
     let mut heads = FxHashMap::default();
     finder.sequences.iter().for_each(|sequence| heads.extend(finder.accumulations(sequence)));
     let mut taken = FxHashSet::default();
@@ -106,6 +111,8 @@ pub(super) fn find(compiled: &Compiled) -> Vec<Chain> {
 
 struct Finder<'a> {
     compiled: &'a Compiled,
+    /// By step.
+    is_settled: &'a [bool],
     /// Each stretch of flows that run one after another.
     sequences: Vec<Vec<&'a Flow>>,
     /// By step, its places on the timeline.
@@ -117,7 +124,7 @@ struct Finder<'a> {
 }
 
 impl<'a> Finder<'a> {
-    fn new(compiled: &'a Compiled) -> Self {
+    fn new(compiled: &'a Compiled, is_settled: &'a [bool]) -> Self {
         let schedule = &compiled.schedule;
         let mut visits = vec![0; schedule.steps.len()];
         schedule.timeline.iter().flatten().for_each(|&step| visits[step] += 1);
@@ -138,7 +145,7 @@ impl<'a> Finder<'a> {
                 *count += usize::from(*next == second.step);
             }
         }
-        Self { compiled, sequences, visits, successors, users }
+        Self { compiled, is_settled, sequences, visits, successors, users }
     }
 
     fn step(&self, number: usize) -> &'a Step {
@@ -148,7 +155,8 @@ impl<'a> Finder<'a> {
     /// The step that always comes straight after this one, and after no other.
     fn successor(&self, step: usize) -> Option<usize> {
         let &(next, count) = self.successors.get(&step)?;
-        (self.visits[step] == count && self.visits[next] == count).then_some(next)
+        let runs_as_often = self.is_settled[step] == self.is_settled[next];
+        (runs_as_often && self.visits[step] == count && self.visits[next] == count).then_some(next)
     }
 
     /// Whether a temporary variable is used by just so many steps.

@@ -60,7 +60,9 @@ impl Layout {
         let never = Lifetime::During(Vec::new());
         let request = |number: usize| {
             let lifetime = match homes[number] {
-                Home::Pool if variables[number].constant.is_some() => &Lifetime::Always,
+                Home::Pool if variables[number].constant.is_some() || weights.is_settled[number] => {
+                    &Lifetime::Always
+                }
                 Home::Pool => &lifetimes[number],
                 _ => &never,
             };

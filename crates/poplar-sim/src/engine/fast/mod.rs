@@ -2,7 +2,7 @@
 //!
 //! It follows a *host schedule*. `chains` finds the steps whose vertices can be merged, and those that can follow them
 //! block by block. `cuts` chooses the blocks, `draft` makes `jobs` of them, and `merged` has a `team` run those, with
-//! `weights` gathered once. The vertices of any other step run `singly`.
+//! `weights` gathered once. The vertices of any other step run `singly`. A step that is `settled` runs only once.
 //!
 //! Threads get slices of the same variables. That is sound because a written operand has been checked to overlap no
 //! other, and variables that are live together get separate memory.
@@ -16,6 +16,7 @@ mod jobs;
 mod memory;
 mod merged;
 mod raw;
+mod settled;
 mod singly;
 mod team;
 mod weights;
@@ -30,6 +31,7 @@ use merged::Merged;
 use raw::{Base, copy_all};
 use rayon::prelude::*;
 use rustc_hash::FxHashMap;
+use settled::Settled;
 use singly::Script;
 use weights::Weights;
 
@@ -59,6 +61,8 @@ struct Replica {
     reports: VecDeque<Result<Findings>>,
     /// By chain, how many passes have saved their inputs.
     passes: FxHashMap<usize, usize>,
+    /// What each settled step reported when it ran.
+    remembered: FxHashMap<usize, Findings>,
 }
 
 pub(super) struct Fast {
@@ -69,6 +73,7 @@ pub(super) struct Fast {
     scripts: Vec<Script>,
     merged: Vec<Merged>,
     weights: Weights,
+    settled: Settled,
     replicas: Vec<Replica>,
 }
 
@@ -76,9 +81,11 @@ impl Fast {
     pub(super) fn new(compiled: Arc<Compiled>, options: EngineOptions) -> Result<Self> {
         // Stochastic rounding and the trap tell one vertex from the next, so then none are merged.
         let may_merge = options.rounding == Rounding::NearestEven && !options.trap;
-        let chains = if may_merge { chains::find(&compiled) } else { Vec::new() };
-        let order = if chains.is_empty() { Order::Blocked } else { Order::Unblocked };
+        let order = if may_merge && chains::exist(&compiled) { Order::Unblocked } else { Order::Blocked };
         let mut weights = Weights::new(&compiled, order);
+        let settled = if may_merge { Settled::find(&compiled, &weights) } else { Settled::none(&compiled) };
+        weights.expect(&settled.variables);
+        let chains = if may_merge { chains::find(&compiled, &settled.steps) } else { Vec::new() };
         let merged = merge(&compiled, chains, &mut weights);
         let (roles, scripts) = cast_roles(&compiled, &merged, order);
 
@@ -100,10 +107,53 @@ impl Fast {
         let replica = |_| {
             let memory = Memory::new(&compiled, &layout, order)?;
             weights.fill(&memory);
-            Ok(Replica { memory, reports: VecDeque::new(), passes: FxHashMap::default() })
+            Ok(Replica {
+                memory,
+                reports: VecDeque::new(),
+                passes: FxHashMap::default(),
+                remembered: FxHashMap::default(),
+            })
         };
         let replicas = (0..compiled.replicas).map(replica).collect::<Result<_>>()?;
-        Ok(Self { compiled, order, roles, scripts, merged, weights, replicas })
+        Ok(Self { compiled, order, roles, scripts, merged, weights, settled, replicas })
+    }
+
+    fn carry_out(&mut self, replica: usize, number: usize, launch: Launch) -> Result<Findings> {
+        let step = &self.compiled.schedule.steps[number];
+        match self.roles[number] {
+            Role::Single(script) => {
+                self.copy(step, replica, replica);
+                return self.scripts[script]
+                    .run(&self.replicas[replica].memory, step, launch)
+                    .finish(&step.label);
+            }
+            Role::Leads(chain) => {
+                let own = &mut self.replicas[replica];
+                own.reports = self.merged[chain].run(&self.compiled, &own.memory, launch);
+                if matches!(own.reports.front(), Some(Err(_))) {
+                    faults::run_again(
+                        &self.compiled,
+                        &self.merged[chain].chain,
+                        &own.memory,
+                        &self.weights,
+                        launch,
+                    )?;
+                }
+            }
+            Role::Follows => {}
+            Role::Clears(chain) => {
+                self.replicas[replica].passes.insert(chain, 0);
+                return Ok(Findings::default());
+            }
+            Role::Saves(chain) => {
+                let own = &mut self.replicas[replica];
+                let passes = own.passes.entry(chain).or_default();
+                self.merged[chain].save(&own.memory, *passes);
+                *passes += 1;
+                return Ok(Findings::default());
+            }
+        }
+        self.replicas[replica].reports.pop_front().expect("a chain's steps come one straight after another")
     }
 
     /// Carries out a step, if it is a copy.
@@ -159,41 +209,20 @@ fn cast_roles(compiled: &Compiled, merged: &[Merged], order: Order) -> (Vec<Role
 
 impl Executor for Fast {
     fn step(&mut self, replica: usize, number: usize, launch: Launch) -> Result<Findings> {
-        let step = &self.compiled.schedule.steps[number];
-        match self.roles[number] {
-            Role::Single(script) => {
-                self.copy(step, replica, replica);
-                return self.scripts[script]
-                    .run(&self.replicas[replica].memory, step, launch)
-                    .finish(&step.label);
-            }
-            Role::Leads(chain) => {
-                let own = &mut self.replicas[replica];
-                own.reports = self.merged[chain].run(&self.compiled, &own.memory, launch);
-                if matches!(own.reports.front(), Some(Err(_))) {
-                    faults::run_again(
-                        &self.compiled,
-                        &self.merged[chain].chain,
-                        &own.memory,
-                        &self.weights,
-                        launch,
-                    )?;
-                }
-            }
-            Role::Follows => {}
-            Role::Clears(chain) => {
-                self.replicas[replica].passes.insert(chain, 0);
-                return Ok(Findings::default());
-            }
-            Role::Saves(chain) => {
-                let own = &mut self.replicas[replica];
-                let passes = own.passes.entry(chain).or_default();
-                self.merged[chain].save(&own.memory, *passes);
-                *passes += 1;
-                return Ok(Findings::default());
-            }
+        if !self.settled.steps[number] {
+            return self.carry_out(replica, number, launch);
         }
-        self.replicas[replica].reports.pop_front().expect("a chain's steps come one straight after another")
+        if let Some(findings) = self.replicas[replica].remembered.get(&number) {
+            return Ok(findings.clone());
+        }
+        let outcome = self.carry_out(replica, number, launch);
+        let own = &mut self.replicas[replica];
+        // A chain can only run again from its first step.
+        let findings = outcome.inspect_err(|_| own.remembered.clear())?;
+        let written = self.compiled.schedule.steps[number].action.written_variables();
+        self.weights.refresh(&own.memory, written.into_iter());
+        own.remembered.insert(number, findings.clone());
+        Ok(findings)
     }
 
     fn copy_across(&mut self, step: usize, sender: usize, receiver: usize) -> Result<()> {

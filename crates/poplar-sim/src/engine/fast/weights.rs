@@ -23,6 +23,8 @@ pub(super) struct Weights {
     /// By variable.
     is_steady: Vec<bool>,
     pub origins: Vec<Option<Origin>>,
+    /// Whether it is steady only once a settled step has written it.
+    pub is_settled: Vec<bool>,
     /// Each operand that is kept, and its offset.
     packed: IndexMap<Operand, usize, FxBuildHasher>,
     pub packed_bytes: usize,
@@ -58,7 +60,17 @@ impl Weights {
             }
         }
         let readers = vec![Vec::new(); variables.len()];
-        Self { is_steady, origins, packed: IndexMap::default(), packed_bytes: 0, readers }
+        let is_settled = vec![false; variables.len()];
+        Self { is_steady, origins, is_settled, packed: IndexMap::default(), packed_bytes: 0, readers }
+    }
+
+    /// Counts in the variables that will be written once. Each must be [refreshed](Self::refresh) then.
+    pub(super) fn expect(&mut self, is_settled: &[bool]) {
+        self.is_settled = is_settled.to_vec();
+        self.is_steady
+            .iter_mut()
+            .zip(is_settled)
+            .for_each(|(is_steady, is_settled)| *is_steady |= is_settled);
     }
 
     /// One that repeats elements is not kept, since it could be far larger than its variables.
@@ -83,12 +95,17 @@ impl Weights {
         offset
     }
 
-    /// Gathers every operand that is kept.
+    /// Gathers every operand that is kept, and has its values already.
     pub(super) fn fill(&self, memory: &Memory) {
-        (0..self.packed.len()).into_par_iter().for_each(|position| self.repack(memory, position));
+        let is_ready = |&position: &usize| {
+            let (operand, _) = self.packed.get_index(position).expect("it has been packed");
+            !operand.pieces.iter().any(|(id, _)| self.is_settled[id.index as usize])
+        };
+        let ready = (0..self.packed.len()).into_par_iter().filter(is_ready);
+        ready.for_each(|position| self.repack(memory, position));
     }
 
-    /// Gathers again what is packed from variables that the host has written.
+    /// Gathers again what is packed from variables that have been written.
     pub(super) fn refresh(&self, memory: &Memory, written: impl Iterator<Item = VarId>) {
         let mut stale: Vec<usize> =
             written.flat_map(|id| &self.readers[id.index as usize]).copied().collect();
