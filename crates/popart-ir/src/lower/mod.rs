@@ -155,7 +155,14 @@ impl<'a> Lowering<'a> {
         } else if let Some(Claim { node, position, views }) = self.claims.get(&source) {
             let created = ir[*node].op.create_input(graph, &self.site(*node), *position, &value.name);
             let created = created.map_err(|error| Error::from(error).within(ir[*node].place()))?;
-            let unwind = |tensor, &view: &NodeId| ir[view].op.unwind(&ir[ir[view].inputs()[0]].ty, &tensor);
+            let unwind = |tensor: Tensor, &view: &NodeId| {
+                let (op, input) = (&ir[view].op, &ir[ir[view].inputs()[0]].ty);
+                if op.can_unwind() {
+                    op.unwind(input, &tensor)
+                } else {
+                    graph.add_variable_like(&tensor, input.dtype, &value.name)
+                }
+            };
             views.iter().rev().try_fold(created, unwind)?
         } else if let Some(values) = ir.constant(source).filter(|_| !value.is_remote) {
             return Ok(self.piles.map(graph, graph.add_constant(values.clone(), &value.name))?);
@@ -179,14 +186,15 @@ impl<'a> Lowering<'a> {
     }
 }
 
-/// The first of `users` with the highest layout priority, looking through views that can be unwound.
+/// The first of `users` with the highest layout priority, looking through views that can be unwound, and through the
+/// widening of quantized weights.
 pub(crate) fn keenest_consumer(ir: &Ir, source: ValueId, users: &[NodeId]) -> Option<Claim> {
     const MAX_VIEWS: usize = 16;
     let (mut best, mut pending) = (None, vec![(source, Vec::new())]);
     while let Some((value, views)) = pending.pop() {
         for &node in if value == source { users } else { ir.consumers(value) } {
             let op = &ir[node].op;
-            if op.can_unwind() && views.len() < MAX_VIEWS {
+            if (op.can_unwind() || widens_codes(ir, node, value)) && views.len() < MAX_VIEWS {
                 pending.push((ir[node].outputs()[0], [&views[..], &[node]].concat()));
             }
             let caring =
@@ -200,4 +208,14 @@ pub(crate) fn keenest_consumer(ir: &Ir, source: ValueId, users: &[NodeId]) -> Op
         }
     }
     best.map(|(_, claim)| claim)
+}
+
+/// Whether a node makes one float of each code in `value`, on the tile that has the code.
+fn widens_codes(ir: &Ir, id: NodeId, value: ValueId) -> bool {
+    let node = &ir[id];
+    let is_by_element = node.op.expr(node.inputs().len()).is_some() && node.inputs()[0] == value;
+    is_by_element
+        && ir[value].ty.is_compact()
+        && ir[node.outputs()[0]].ty.shape == ir[value].ty.shape
+        && ir.inflates(id)
 }

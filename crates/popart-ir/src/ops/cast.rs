@@ -35,6 +35,7 @@ fn convert(node: &mut Import<'_>, to: DType) -> Values {
         power: node.choice("round_mode", &[("up", Up), ("down", Down), ("nearest", Nearest)])?,
     };
     let x = node.input(0)?;
+    let x = super::integer_product::exact_sums(node, x).filter(|_| to.is_real()).unwrap_or(x);
     if to.is_narrow() && narrowing != usual {
         return Ok(vec![node.add(Fused::named("Cast", arg(0).cast_with(to, narrowing)), &[x])?]);
     }

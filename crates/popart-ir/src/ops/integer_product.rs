@@ -5,12 +5,15 @@
 
 use std::ops::Range;
 
+use poplar_sim::kit::integers::widened;
 use poplin::ConvPass;
 
 use super::conv::{add_bias, convolve};
 use super::matmul::multiply;
 use super::prelude::*;
-use super::quantize::{code_of, needed_zero_point, quantize_dynamically, range_of};
+use super::quantize::{
+    code_of, dynamic_operands, dynamic_steps, needed_zero_point, quantize_dynamically, range_of,
+};
 use super::{Elementwise, Fused, MatMul, broadcasts_to};
 
 pub(super) const OPERATORS: &[Operator] = &[
@@ -45,6 +48,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// The kind of the node that subtracts a zero point.
 const CENTRE: &str = "Centre";
+/// The kind of the node that turns exact sums into i32.
+const WHOLE: &str = "Whole";
 /// f32 has every whole number up to this.
 const EXACT: usize = 1 << 24;
 
@@ -78,20 +83,48 @@ impl Quantized {
         Ok(zeros.into_iter().map(|zero| (zero - least).max(greatest - zero) as usize).max().unwrap_or(1))
     }
 
+    /// For a constant matrix, the greatest sum over a column of the codes' distances from their zero point.
+    fn heaviest_column(self, node: &Import<'_>) -> Option<usize> {
+        let codes = node
+            .ir
+            .constant(self.codes)
+            .filter(|codes| codes.shape().len() == 2 && codes.as_splat().is_none())?;
+        let columns = codes.shape()[1];
+        let zeros = match self.zero_point {
+            Some(zero_point) => node
+                .ir
+                .constant(zero_point)
+                .map(|zeros| widened(zeros.dtype(), &zeros.to_bytes()).to_vec())?,
+            None => vec![0],
+        };
+        let mut sums = vec![0; columns];
+        for row in codes.to_bytes().chunks(columns.max(1)) {
+            let distances = widened(codes.dtype(), row);
+            for ((sum, code), zero) in sums.iter_mut().zip(&*distances).zip(zeros.iter().cycle()) {
+                *sum += code.abs_diff(*zero) as usize;
+            }
+        }
+        sums.into_iter().max()
+    }
+
     /// The codes less their zero point, in `dtype`. A list of zero points has `trailing` axes after its own.
     fn centred(self, node: &mut Import<'_>, trailing: usize, dtype: DType) -> crate::Result<ValueId> {
         let Some(zero_point) = self.zero_point else { return node.cast(self.codes, dtype) };
         let zero_point = aligned(node, zero_point, trailing, self.codes)?;
+        // Codes that have just been made need not pass through their own type.
+        let (inputs, codes) = match dynamic_operands(node, self.codes) {
+            Some([x, scale, own]) if Some(own) == self.zero_point => (vec![x, scale, own], dynamic_steps()),
+            _ => (vec![self.codes, zero_point], arg(0).cast(dtype) - arg(1).cast(dtype)),
+        };
         // Several products may take the same codes, as those for queries, keys and values do.
-        let inputs = [self.codes, zero_point];
-        let mut users = node.ir.consumers(self.codes).iter().map(|&user| &node.ir[user]);
+        let mut users = node.ir.consumers(inputs[0]).iter().map(|&user| &node.ir[user]);
         let known = users.find(|user| {
             let is_centring = user.downcast::<Fused>().is_some_and(|op| op.kind == CENTRE);
             is_centring && user.inputs() == inputs && node.dtype(user.outputs()[0]) == dtype
         });
         match known {
             Some(known) => Ok(known.outputs()[0]),
-            None => node.add(Fused::named(CENTRE, arg(0).cast(dtype) - arg(1).cast(dtype)), &inputs),
+            None => node.add(Fused::named(CENTRE, codes.cast(dtype)), &inputs),
         }
     }
 }
@@ -114,6 +147,12 @@ fn aligned(
     node.reshaped(parameter, &shape)
 }
 
+/// The f32 from which `value` was made, if it has a product's sums and they are exact there.
+pub(super) fn exact_sums(emit: &impl Emit, value: ValueId) -> Option<ValueId> {
+    let maker = &emit.ir()[emit.ir().producer(value)?];
+    maker.downcast::<Fused>().filter(|op| op.kind == WHOLE).map(|_| maker.inputs()[0])
+}
+
 /// The sum, as i32, of `piece` over ranges of at most `longest` of `len` positions.
 fn in_pieces(
     node: &mut Import<'_>,
@@ -123,7 +162,8 @@ fn in_pieces(
 ) -> crate::Result<ValueId> {
     let step = len.div_ceil(len.div_ceil(longest).max(1)).next_multiple_of(16).min(longest);
     let mut exact = |node: &mut Import<'_>, start: usize| {
-        piece(node, start..len.min(start + step)).and_then(|sums| node.cast(sums, DType::I32))
+        piece(node, start..len.min(start + step))
+            .and_then(|sums| node.add(Fused::named(WHOLE, arg(0).cast(DType::I32)), &[sums]))
     };
     let first = exact(node, 0)?;
     (step..len).step_by(step.max(1)).try_fold(first, |sum, start| {
@@ -133,12 +173,17 @@ fn in_pieces(
 }
 
 fn product(node: &mut Import<'_>, [a, b]: [Quantized; 2]) -> crate::Result<ValueId> {
-    let longest = EXACT / (a.reach(node)? * b.reach(node)?);
+    let reach = a.reach(node)?;
+    let mut longest = EXACT / (reach * b.reach(node)?);
     let (left, right) = (node.shape(a.codes), node.shape(b.codes));
     let summed = [left.len().saturating_sub(1), right.len().saturating_sub(2)];
     let len = left.last().filter(|&len| Some(len) == right.get(summed[1]));
     let &len =
         len.ok_or_else(|| Error::invalid("operands", format!("cannot multiply {left:?} by {right:?}")))?;
+    // Real weights are far below their format's limit, which usually proves that one piece is enough.
+    if len > longest && b.heaviest_column(node).is_some_and(|weight| weight <= EXACT / reach) {
+        longest = len;
+    }
     node.precisely(|node| {
         let operands = [a.centred(node, 1, DType::F16)?, b.centred(node, 0, DType::F16)?];
         in_pieces(node, len, longest, |node, range| {
@@ -187,7 +232,11 @@ fn convolution(node: &mut Import<'_>, [x, weights]: [Quantized; 2]) -> crate::Re
 
 /// The `sums` of a product, and the scales of its rows and columns in shapes that broadcast to them.
 fn with_scales(node: &mut Import<'_>, sums: ValueId, scales: [ValueId; 2]) -> crate::Result<Vec<ValueId>> {
-    Ok(vec![sums, aligned(node, scales[0], 1, sums)?, aligned(node, scales[1], 0, sums)?])
+    Ok(vec![
+        exact_sums(node, sums).unwrap_or(sums),
+        aligned(node, scales[0], 1, sums)?,
+        aligned(node, scales[1], 0, sums)?,
+    ])
 }
 
 fn float_product(

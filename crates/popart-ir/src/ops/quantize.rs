@@ -177,12 +177,30 @@ pub(crate) fn dequantize(
     granularity.apply(emit, op, codes, &parameters)
 }
 
+const DYNAMIC: &str = "DynamicQuantizeLinear";
+
+/// The numbers, scale and zero point that `codes` come from, if [`quantize_dynamically`] made them.
+pub(super) fn dynamic_operands(emit: &impl Emit, codes: ValueId) -> Option<[ValueId; 3]> {
+    let maker = &emit.ir()[emit.ir().producer(codes)?];
+    maker.downcast::<Fused>().filter(|op| op.kind == DYNAMIC)?;
+    maker.inputs().try_into().ok()
+}
+
+/// From those three, the codes less their zero point, as f32.
+pub(super) fn dynamic_steps() -> Expr {
+    let zero_point = || arg(2).cast(DType::F32);
+    ((arg(0).cast(DType::F32) / arg(1)).round() + zero_point()).max(0).min(255) - zero_point()
+}
+
 /// The u8 codes of `x`, with the scale and zero point that just cover its range and 0.
 pub(super) fn quantize_dynamically(node: &mut Import<'_>, x: ValueId) -> crate::Result<[ValueId; 3]> {
-    let all: Vec<_> = (0..node.rank(x)).collect();
-    let mut extreme = |op| node.reduced(x, op, &all).and_then(|extreme| node.reshaped(extreme, &[]));
-    let ends = [extreme(ReduceOp::Min)?, extreme(ReduceOp::Max)?];
+    let pair = if node.ty(x).len() == 0 {
+        node.zeros(DType::F32, &[2])
+    } else {
+        node.precisely(|node| node.add(Extremes, &[x]))
+    }?;
     let [scale, zero_point] = node.precisely(|node| {
+        let ends = [node.picked(pair, 0, 0)?, node.picked(pair, 0, 1)?];
         let least = || arg(0).cast(DType::F32).min(0);
         let span = arg(1).cast(DType::F32).max(0) - least();
         let scale = node.map(span.clone().equal(0).select(1, span / 255), &ends)?;
@@ -190,6 +208,24 @@ pub(super) fn quantize_dynamically(node: &mut Import<'_>, x: ValueId) -> crate::
         Ok([scale, zero_point])
     })?;
     let code = code_of(arg(0).cast(DType::F32) / arg(1), Some(arg(2)), DType::U8, true);
-    let op = Fused::named("DynamicQuantizeLinear", code);
+    let op = Fused::named(DYNAMIC, code);
     Ok([node.precisely(|node| node.add(op, &[x, scale, zero_point]))?, scale, zero_point])
+}
+
+/// The least and the greatest element, as two of f32.
+#[derive(Debug)]
+struct Extremes;
+
+impl Op for Extremes {
+    fn kind(&self) -> &'static str {
+        "Extremes"
+    }
+
+    fn infer(&self, _: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![Type::new(DType::F32, &[2])])
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![popops::extremes(cx, &inputs[0])?])
+    }
 }

@@ -107,3 +107,23 @@ fn a_maximum_is_found_before_it_is_converted() {
         assert_eq!(device.eval(&max).to_vec::<u64>().unwrap(), [5]);
     }
 }
+
+#[test]
+fn extremes_match_a_host_loop_and_keep_a_nan() {
+    for (tiles, len, poison) in
+        [(1, 1, None), (7, 500, None), (200, 9000, None), (200, 9000, Some(-f32::NAN))]
+    {
+        let mut values = random(len as u64, &[len]);
+        values[len / 2] = poison.unwrap_or(values[len / 2]);
+        let mut device = Device::new(tiles);
+        let x = device.scattered_input(values.clone());
+        let out = popops::extremes(&mut device.cx(), &x).unwrap();
+        let found = device.eval(&out).to_vec::<f32>().unwrap();
+        match poison {
+            None => {
+                assert_eq!(found, [f32::min, f32::max].map(|of| values.iter().copied().reduce(of).unwrap()))
+            }
+            Some(_) => assert!(found.iter().all(|end| end.is_nan())),
+        }
+    }
+}
