@@ -13,7 +13,6 @@ mod provenance;
 mod verify;
 
 use std::any::Any;
-use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
@@ -157,8 +156,6 @@ pub struct Ir {
     /// The inputs whose values decided some shape. The IR holds only for these values.
     pub(crate) bound_inputs: Vec<(String, Data)>,
     pub(crate) events: Vec<PatternEvent>,
-    /// The operators that have taken float64, and computed in f32.
-    pub(crate) rounding_f64: BTreeSet<String>,
     /// Whether the file itself has float16 tensors, which must then behave as ONNX says.
     pub(crate) has_own_halves: bool,
     /// The inputs that have become f16, and are only added to the scores of a softmax.

@@ -109,8 +109,9 @@ fn shrink(node: &mut Import<'_>) -> Values {
     if node.dtype(x).is_integer() {
         return unary(node, "Shrink", |x| shrink_integers(x, bias, lambda));
     }
+    let working = if node.dtype(x) == DType::F64 { DType::F64 } else { DType::F32 };
     unary(node, "Shrink", |x| {
-        let wide = x.clone().cast(DType::F32);
+        let wide = x.clone().cast(working);
         let above = Expr::from(lambda).less(wide.clone()).select(wide.clone() - bias, 0);
         wide.clone().less(-lambda).select(wide + bias, above).cast_like(x)
     })

@@ -100,11 +100,16 @@ pub(super) fn scores(
     );
 
     // Heads that share their keys are more rows of one product. Scaling both operands keeps f16 from overflowing.
-    let (scale, rows) = (scale.unwrap_or(1.0 / (size as f32).sqrt()), heads / shared * queries);
-    let scaled = [
-        node.add(Elementwise::Scale(scale.abs().sqrt().copysign(scale)), &[q])?,
-        node.add(Elementwise::Scale(scale.abs().sqrt()), &[k])?,
-    ];
+    let (scale, rows) = (scale.map_or(1.0 / (size as f64).sqrt(), f64::from), heads / shared * queries);
+    let root = scale.abs().sqrt() as f32;
+    let scaled = if node.dtype(q) == DType::F64 {
+        [node.map(arg(0) * scale, &[q])?, k]
+    } else {
+        [
+            node.add(Elementwise::Scale(root.copysign(scale as f32)), &[q])?,
+            node.add(Elementwise::Scale(root), &[k])?,
+        ]
+    };
     let operands = [node.reshaped(scaled[0], &[batch, shared, rows, size])?, node.moved(scaled[1], 3, 2)?];
     let product = node.add(MatMul::PLAIN, &operands)?;
     node.reshaped(product, &[batch, heads, queries, keys])
@@ -140,6 +145,7 @@ pub(super) fn masked_softmax(
     // Half arithmetic has no infinities.
     let wide = node.widened(scores, |node, wide| {
         let Some(bias) = bias(node, &node.shape(scores))? else { return Ok(None) };
+        let bias = node.cast(bias, node.dtype(wide))?;
         let best = node
             .add(super::Detach, &[bias])
             .and_then(|bias| node.reduced(bias, ReduceOp::Max, &[node.rank(bias) - 1]))?;
@@ -156,20 +162,22 @@ pub(super) fn masked_softmax(
     }
 }
 
-/// What the mask, the lengths, causality and the window add to scores of `shape`, as f32.
+/// What the mask, the lengths, causality and the window add to scores of `shape`, in f32 at least.
 fn bias(node: &mut Import<'_>, shape: &[usize], past: usize) -> crate::Result<Option<ValueId>> {
     let (queries, keys, mut terms) = (shape[2], shape[3], Vec::new());
     if let Some(mask) = node.optional_input(3) {
-        let mut term = node.map(
-            if node.dtype(mask) == DType::Bool { barring(arg(0)) } else { arg(0).cast(DType::F32) },
-            &[mask],
-        )?;
+        let mut term = match node.dtype(mask) {
+            DType::Bool => node.map(barring(arg(0)), &[mask])?,
+            DType::F64 => mask,
+            _ => node.map(arg(0).cast(DType::F32), &[mask])?,
+        };
         let mut own = node.shape(term);
         // A short mask bars the remaining keys.
         if let Some(last) = own.last_mut().filter(|last| **last < keys && (**last > 1 || node.opset() >= 24))
         {
             *last = keys - *last;
             let barred = node.constant(Data::scalar(f32::NEG_INFINITY).splat(&own)?);
+            let barred = node.cast(barred, node.dtype(term))?;
             term = node.joined(&[term, barred], own.len() - 1)?;
         }
         ensure!(
@@ -202,7 +210,8 @@ fn bias(node: &mut Import<'_>, shape: &[usize], past: usize) -> crate::Result<Op
         rules.extend((size >= 0).then(|| distance.less_equal(size)));
     }
     if let Some(is_allowed) = rules.into_iter().reduce(|all, rule| all & rule) {
-        terms.push(node.map(barring(is_allowed), &args)?);
+        let term = node.map(barring(is_allowed), &args)?;
+        terms.push(node.cast(term, terms.first().map_or(DType::F32, |&mask| node.dtype(mask)))?);
     }
     total(node, &terms)
 }

@@ -48,7 +48,7 @@ fn import(node: &mut Import<'_>) -> Values {
         node.reshaped(x, &[shape[0], shape[1..].iter().product()])?
     };
     let channels = node.shape(framed)[1];
-    let fit = given.iter().all(|&value| node.ty(value).len() == channels && node.dtype(value).is_float());
+    let fit = given.iter().all(|&value| node.ty(value).len() == channels && node.dtype(value).is_real());
     ensure!(fit, "scale, bias, mean and variance", "must each have a float for each of {channels} channels");
 
     let mut results = if is_training(node.proto(), opset) {
@@ -68,7 +68,7 @@ fn by_running(
 ) -> crate::Result<ValueId> {
     let (Type { dtype, shape }, epsilon) = (node.ty(x), f64::from(epsilon(node)?));
     let factor = node.widened(variance, |node, variance| {
-        node.map(arg(0).cast(DType::F32) / (arg(1) + epsilon).sqrt(), &[scale, variance])
+        node.map(arg(0).cast_like(arg(1)) / (arg(1) + epsilon).sqrt(), &[scale, variance])
     })?;
     let mut inputs = vec![x];
     for operand in [mean, factor, bias] {
@@ -104,7 +104,10 @@ fn by_batch(
             let statistic = node.reshaped(statistic, &shape)?;
             let own = node.map(expr, &[statistic])?;
             of_batch.push(node.cast(own, dtype)?);
-            node.map((arg(0) * momentum + arg(1) * (factor * (1.0 - momentum))).cast(dtype), &[old, own])
+            node.map(
+                (arg(0) * momentum + arg(1).cast_like(arg(0)) * (factor * (1.0 - momentum))).cast(dtype),
+                &[old, own],
+            )
         })?;
         node.update(running, new)?;
         results.push(new);

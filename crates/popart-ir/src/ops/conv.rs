@@ -3,9 +3,9 @@
 use poplar_sim::Graph;
 use poplin::{ConvParams, ConvPass, ConvPlan, Window};
 
-use super::Elementwise;
 use super::prelude::*;
 use super::window::{LIMIT, Padding, Slide, list};
+use super::{Elementwise, doubles};
 
 pub(super) const OPERATORS: &[Operator] = &[
     operator("Conv", 1, Floats, |node| import(node, ConvPass::Forward)),
@@ -44,7 +44,20 @@ pub(super) fn convolve(
         let (field, windows) = transposed_field(node, &slides, &shape[2..])?;
         ([vec![shape[0], kernel[1].saturating_mul(groups)], field].concat(), windows)
     };
-    node.add(Conv { pass, input, output_channels: kernel[0], windows, groups }, &[x, weights])
+    let conv = Conv { pass, input, output_channels: kernel[0], windows, groups };
+    if [x, weights].iter().all(|&operand| node.dtype(operand) == DType::F64) {
+        let result =
+            conv.infer(&[&Type::new(DType::F32, &shape), &Type::new(DType::F32, &kernel)])?.remove(0);
+        return doubles::convolve(
+            node,
+            [x, weights],
+            &conv.windows,
+            groups,
+            !conv.is_forward(),
+            &result.shape,
+        );
+    }
+    node.add(conv, &[x, weights])
 }
 
 pub(super) fn add_bias(node: &mut Import<'_>, y: ValueId, bias: ValueId) -> crate::Result<ValueId> {

@@ -13,7 +13,7 @@ pub(super) const OPERATORS: &[Operator] = &[
             .ignore_index(node.int("ignoreIndex")?)
             .log_probabilities(node.flag("inputIsLogProbability", false)?);
         let inputs = [node.input(0)?, node.input(1)?];
-        Ok(vec![node.add(NllOp::Nll(nll), &inputs)?])
+        Ok(vec![likelihood_loss(node, nll, inputs)?])
     }),
     graphcore("L1", Floats, |node| {
         let (x, lambda, reduction) =
@@ -63,9 +63,9 @@ fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
         logarithms = node.add(Softmax { axis: rank - 1, log: true }, &[logarithms])?;
         results.extend(node.has_output(1).then(|| node.add(back, &[logarithms])).transpose()?);
     }
-    let nll = |reduction| NllOp::Nll(Nll::new(reduction).ignore_index(ignored).log_probabilities(true));
+    let nll = |reduction| Nll::new(reduction).ignore_index(ignored).log_probabilities(true);
     let Some(weights) = weights else {
-        return Ok([vec![node.add(nll(reduction), &[logarithms, labels])?], results].concat());
+        return Ok([vec![likelihood_loss(node, nll(reduction), [logarithms, labels])?], results].concat());
     };
 
     let classes = node.shape(x)[1];
@@ -77,12 +77,12 @@ fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
     );
     // The same operation picks each row's weight, negated, or 0 if the row is ignored.
     let by_row = node.add(Expand { shape: node.shape(logarithms) }, &[weights])?;
-    let picked = node.add(nll(Reduction::None), &[by_row, labels])?;
+    let picked = likelihood_loss(node, nll(Reduction::None), [by_row, labels])?;
     let (row_weights, unweighted) =
-        (node.map(-arg(0), &[picked])?, node.add(nll(Reduction::None), &[logarithms, labels])?);
+        (node.map(-arg(0), &[picked])?, likelihood_loss(node, nll(Reduction::None), [logarithms, labels])?);
     // The sums of many rows may be far beyond half precision when their ratio is not.
     let loss = node.in_f32(unweighted, |node, unweighted| {
-        let row_weights = node.cast(row_weights, DType::F32)?;
+        let row_weights = node.cast(row_weights, node.dtype(unweighted))?;
         let weighted = node.add(Elementwise::Mul, &[unweighted, row_weights])?;
         if reduction != Reduction::Mean {
             return reduced(node, weighted, reduction);
@@ -91,6 +91,18 @@ fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
         node.add(Elementwise::Div, &totals)
     })?;
     Ok([vec![loss], results].concat())
+}
+
+pub(crate) fn likelihood_loss(
+    emit: &mut impl Emit,
+    nll: Nll,
+    [x, labels]: [ValueId; 2],
+) -> crate::Result<ValueId> {
+    if emit.dtype(x) != DType::F64 {
+        return emit.add(NllOp::Nll(nll), &[x, labels]);
+    }
+    NllOp::Nll(nll).infer(&[&Type::new(DType::F32, &emit.shape(x)), &emit.ty(labels)])?;
+    super::doubles::nll(emit, nll, x, labels)
 }
 
 /// Each takes probabilities and labels. All but the first also take the gradient of the loss.

@@ -13,8 +13,13 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn local_response(node: &mut Import<'_>) -> Values {
     let (x, size) = (node.input(0)?, required("size", node.count("size")?)?);
     let mut or = |name, default| node.float(name).map(|given| given.unwrap_or(default));
-    let norm =
-        LocalResponseNorm::new(size).alpha(or("alpha", 1e-4)?).beta(or("beta", 0.75)?).bias(or("bias", 1.0)?);
+    let [alpha, beta, bias] = [or("alpha", 1e-4)?, or("beta", 0.75)?, or("bias", 1.0)?];
+    if node.dtype(x) == DType::F64 {
+        let squares = super::doubles::local_squares(node, x, size)?;
+        let base = arg(1) * (f64::from(alpha) / size as f64) + f64::from(bias);
+        return Ok(vec![node.map(arg(0) / base.pow(f64::from(beta)), &[x, squares])?]);
+    }
+    let norm = LocalResponseNorm::new(size).alpha(alpha).beta(beta).bias(bias);
     Ok(vec![node.add(Lrn { norm, is_gradient: false }, &[x])?])
 }
 

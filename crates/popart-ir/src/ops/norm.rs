@@ -3,7 +3,7 @@
 use popnn::{Norm, Statistics};
 
 use super::prelude::*;
-use super::{Elementwise, broadcasts_to};
+use super::{Elementwise, broadcasts_to, doubles};
 
 pub(super) const OPERATORS: &[Operator] = &[
     // onnxruntime's optimizer writes these two at any opset.
@@ -65,14 +65,20 @@ fn trailing(
 ) -> Values {
     let x = node.input(0)?;
     let (Type { dtype, shape }, axis) = (node.ty(x), node.axis(-1, x)?);
-    let inside = affine
-        .iter()
-        .take_while(|&&value| node.dtype(value) == dtype && broadcasts_to(&node.shape(value), &shape[axis..]))
-        .count();
-    let norm = norm(axis).epsilon(epsilon(node)?);
-    let mut results = node.add_with_outputs(Normalize { kind, norm }, &[&[x], &affine[..inside]].concat())?;
+    let is_inside = |&&value: &&ValueId| {
+        dtype != DType::F64 && node.dtype(value) == dtype && broadcasts_to(&node.shape(value), &shape[axis..])
+    };
+    let (inside, epsilon) = (affine.iter().take_while(is_inside).count(), epsilon(node)?);
+    let mut results = if dtype == DType::F64 {
+        let found =
+            doubles::normalize(node, x, &Vec::from_iter(axis..shape.len()), kind == "LayerNorm", epsilon)?;
+        vec![found[0], node.cast(found[1], DType::F32)?, node.cast(found[2], DType::F32)?]
+    } else {
+        let norm = norm(axis).epsilon(epsilon);
+        node.add_with_outputs(Normalize { kind, norm }, &[&[x], &affine[..inside]].concat())?
+    };
     for (&operand, op) in affine.iter().zip([Elementwise::Mul, Elementwise::Add]).skip(inside) {
-        let fits = broadcasts_to(&node.shape(operand), &shape) && node.dtype(operand).is_float();
+        let fits = broadcasts_to(&node.shape(operand), &shape) && node.dtype(operand).is_real();
         ensure!(fits, "scale and bias", "must be floats that broadcast to {shape:?}");
         let converted = node.cast(results[0], node.dtype(operand))?;
         results[0] = node.add(op, &[converted, operand])?;
@@ -90,7 +96,23 @@ pub(super) fn by_channel(
     let (shape, norm) = (node.shape(inputs[0]), norm.epsilon(epsilon(node)?));
     let fit = shape.len() >= 2 && inputs[1..].iter().all(|&operand| node.shape(operand) == shape[1..2]);
     ensure!(fit, "scale and bias", "must have a value for each channel of {shape:?}");
-    node.add_with_outputs(Normalize { kind, norm }, &inputs)
+    if node.dtype(inputs[0]) != DType::F64 {
+        return node.add_with_outputs(Normalize { kind, norm }, &inputs);
+    }
+    let statistics = norm.statistics_shape(&shape)?;
+    let (sets, axes) = if kind == "BatchNorm" { (shape[1], &[0, 2][..]) } else { (statistics[1], &[2][..]) };
+    let framed =
+        node.reshaped(inputs[0], &[shape[0], sets, shape[1..].iter().product::<usize>() / sets.max(1)])?;
+    let epsilon = epsilon(node)?;
+    let found = doubles::normalize(node, framed, axes, true, epsilon)?;
+    let column = [&shape[1..2], &vec![1; shape.len() - 2]].concat();
+    let args = [
+        node.reshaped(found[0], &shape)?,
+        node.reshaped(inputs[1], &column)?,
+        node.reshaped(inputs[2], &column)?,
+    ];
+    let result = node.map(arg(0) * arg(1) + arg(2), &args)?;
+    Ok(vec![result, node.reshaped(found[1], &statistics)?, node.reshaped(found[2], &statistics)?])
 }
 
 fn group(node: &mut Import<'_>, is_affine_per_group: bool) -> Values {

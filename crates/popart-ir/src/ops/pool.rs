@@ -42,10 +42,13 @@ fn add_pool(node: &mut Import<'_>, kind: PoolKind, locates: bool) -> Values {
     let windows: Vec<_> = slides.iter().zip(&shape[2..]).map(|(slide, &size)| slide.over(size)).collect();
     let ceil_mode =
         node.flag("ceil_mode", false)? && slides.iter().all(|slide| slide.padding == Padding::Given);
-    node.add_with_outputs(
-        Pooling { pool: Pool::new(kind, &windows).ceil_mode(ceil_mode), kind, locates },
-        &[x],
-    )
+    let pool = Pool::new(kind, &windows).ceil_mode(ceil_mode);
+    if node.dtype(x) == DType::F64 {
+        let mut results = super::doubles::pool(node, x, kind, &windows, &pool.shape(DType::F32, &shape)?)?;
+        results.truncate(1 + usize::from(locates));
+        return Ok(results);
+    }
+    node.add_with_outputs(Pooling { pool, kind, locates }, &[x])
 }
 
 /// The second output counts through the whole input, and through each field backwards if `storage_order` is set.

@@ -221,7 +221,7 @@ impl Op for Recurrence {
         if self.is_gradient {
             return Ok(inputs[2 * self.states..]
                 .iter()
-                .filter(|input| input.dtype.is_float())
+                .filter(|input| input.dtype.is_real())
                 .map(|&input| input.clone())
                 .collect());
         }

@@ -163,10 +163,11 @@ impl Op for Reduce {
                 let ones = g.map(condition.cast(DType::F32), args)?;
                 g.reduced(ones, ReduceOp::Sum, &self.axes)
             };
+            let wide = |x: Expr| x.cast(if dtype == DType::F64 { dtype } else { DType::F32 });
             let share = match self.op {
                 ReduceOp::Mean => {
                     let terms: usize = self.axes.iter().map(|&axis| shape[axis]).product();
-                    g.map((arg(0).cast(DType::F32) / terms as f64).cast(dtype), &[gradient])?
+                    g.map((wide(arg(0)) / terms as f64).cast(dtype), &[gradient])?
                 }
                 ReduceOp::Product => {
                     let (zeros, factors) =
@@ -179,7 +180,7 @@ impl Op for Reduce {
                     let best = g.reshaped(g.output(0), &kept)?;
                     let winners = count(g, arg(0).equal(arg(1)), &[x, best])?;
                     g.map(
-                        arg(0).equal(arg(1)).select((arg(2).cast(DType::F32) / arg(3)).cast(dtype), 0),
+                        arg(0).equal(arg(1)).select((wide(arg(2)) / wide(arg(3))).cast(dtype), 0),
                         &[x, best, gradient, winners],
                     )?
                 }

@@ -12,6 +12,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     operator("Mean", 1, Floats, |node| {
         let inputs = node.all_inputs()?;
+        if inputs.iter().any(|&input| node.dtype(input) == DType::F64) {
+            let sum = node.add(Sum, &inputs)?;
+            return Ok(vec![node.map(arg(0) / inputs.len() as f64, &[sum])?]);
+        }
         // Dividing first keeps the sum within half precision.
         let shares =
             inputs.iter().map(|&input| node.add(Elementwise::Scale(1.0 / inputs.len() as f32), &[input]));

@@ -114,10 +114,6 @@ impl<'a> Job<'a> {
             shape.iter_mut().take(1).for_each(|rows| *rows *= parts_of(&ir[labels].name));
             ir.added_labels = Some(shape);
         }
-        if !ir.rounding_f64.is_empty() {
-            let operators = Vec::from_iter(ir.rounding_f64.iter().cloned()).join(", ");
-            tracing::warn!("these operators have no float64 form, and compute in float32: {operators}");
-        }
         Ok(ir)
     }
 

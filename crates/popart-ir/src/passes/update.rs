@@ -77,10 +77,11 @@ fn at<'a>(ir: &'a mut Ir, name: &str, ipu: usize, phase: Phase) -> (&'a mut Ir, 
     (ir, Provenance { name: name.into(), ipu, phase, ..Provenance::default() })
 }
 
-/// Adds each term of a gradient to a sum on its own IPU at once, so that it need not stay. Micro-batches are summed in f32.
+/// Adds each term of a gradient to a sum on its own IPU at once, so that it need not stay. Micro-batches are summed in f32 at least.
 fn accumulate(ir: &mut Ir, weight: ValueId, terms: &[ValueId], options: &SessionOptions) -> Result<ValueId> {
     let (name, home) = (format!("accumulate {}", ir[weight].name), ir.home(weight));
-    let dtype = if options.accumulation > 1 { DType::F32 } else { ir[terms[0]].ty.dtype };
+    let own = ir[terms[0]].ty.dtype;
+    let dtype = if options.accumulation > 1 && own != DType::F64 { DType::F32 } else { own };
     let ty = Type::new(dtype, &ir[weight].ty.shape);
     let mut by_ipu = IndexMap::<_, Vec<_>>::new();
     for &term in terms {

@@ -167,7 +167,7 @@ fn cross_entropy(
         let kept = by_label(emit, kept, labels)?;
         labels = emit.map(arg(0).select(arg(1).cast(DType::I64), IGNORED_LABEL), &[kept, labels])?;
     }
-    let output = if emit.dtype(output).is_float() { output } else { emit.cast(output, DType::F32)? };
+    let output = if emit.dtype(output).is_narrow() { emit.cast(output, DType::F32)? } else { output };
     let labels = emit.add(ops::Reshape { shape: without(&emit.shape(output), axis) }, &[labels])?;
     let rank = emit.rank(output);
     let to_last = ops::Transpose::to_last(axis, rank);
@@ -178,7 +178,7 @@ fn cross_entropy(
         emit.add(ops::Softmax { axis: rank - 1, log: true }, &[logits])?
     };
     let nll = Nll::new(Reduction::Mean).log_probabilities(true).ignore_index(Some(IGNORED_LABEL));
-    emit.add(ops::NllOp::Nll(nll), &[logarithms, labels])
+    ops::likelihood_loss(emit, nll, [logarithms, labels])
 }
 
 fn mean_squared_error(

@@ -13,7 +13,7 @@ pub(crate) enum Method {
     Lamb,
 }
 
-/// How gradients change weights. It runs on the device, and keeps its state there in f32.
+/// How gradients change weights. It runs on the device, and keeps its state there in f32, or f64 for weights of f64.
 ///
 /// The defaults are PopART's: no momentum or weight decay, betas of 0.9 and 0.999, and an epsilon of 1e-6.
 #[derive(Clone, Debug, PartialEq)]

@@ -55,16 +55,15 @@ struct Factors {
     corrections: Vec<Factor>,
 }
 
-/// Builds an expression and the list of its arguments together. Everything is read as f32.
-#[derive(Default)]
-struct Args(Vec<ValueId>);
+/// Builds an expression and the list of its arguments together. Everything is read as one type.
+struct Args(Vec<ValueId>, DType);
 
 impl Args {
     fn value(&mut self, value: ValueId) -> Expr {
         if !self.0.contains(&value) {
             self.0.push(value);
         }
-        arg(self.0.iter().take_while(|&&other| other != value).count()).cast(DType::F32)
+        arg(self.0.iter().take_while(|&&other| other != value).count()).cast(self.1)
     }
 
     fn factor(&mut self, factor: Factor) -> Expr {
@@ -89,7 +88,9 @@ pub(crate) fn add(
         phase: Phase::Update,
         ..Provenance::default()
     };
-    let mut step = Step { ir, optimizer, placing, provenance };
+    let has_doubles = updates.iter().any(|update| ir[update.weight].ty.dtype == DType::F64);
+    let working = if has_doubles { DType::F64 } else { DType::F32 };
+    let mut step = Step { ir, optimizer, placing, provenance, working };
     let factors = step.factors(updates)?;
     updates.iter().map(|update| Ok((update.weight, step.update(update, &factors)?))).collect()
 }
@@ -99,6 +100,8 @@ struct Step<'a> {
     optimizer: &'a Optimizer,
     placing: Placing,
     provenance: Provenance,
+    /// The type of the arithmetic and of the moments.
+    working: DType,
 }
 
 impl Emit for Step<'_> {
@@ -113,13 +116,13 @@ impl Emit for Step<'_> {
 
 impl Step<'_> {
     fn compute(&mut self, expr: impl FnOnce(&mut Args) -> Expr) -> Result<ValueId> {
-        let mut args = Args::default();
+        let mut args = Args(Vec::new(), self.working);
         self.map(expr(&mut args), &args.0)
     }
 
     /// Overwrites `variable` with an expression of its old value.
     fn assign(&mut self, variable: ValueId, expr: impl FnOnce(Expr, &mut Args) -> Expr) -> Result<ValueId> {
-        let mut args = Args::default();
+        let mut args = Args(Vec::new(), self.working);
         let expr = expr(args.value(variable), &mut args).cast(self.dtype(variable));
         self.add(Assign { kind: "WeightUpdate", expr }, &args.0)
     }
@@ -146,17 +149,17 @@ impl Step<'_> {
         divided.try_fold(sums.to_vec(), |sums, (groups, _)| self.add_with_outputs(AllReduce(groups), &sums))
     }
 
-    fn scalar_state(&mut self, name: &str, first: f32) -> ValueId {
-        self.ir.add_value(name, Type::new(DType::F32, &[]), Origin::Weight(Data::scalar(first)))
+    fn scalar_state(&mut self, name: &str, first: Data) -> ValueId {
+        self.ir.add_value(name, Type::new(first.dtype(), &[]), Origin::Weight(first))
     }
 
-    /// State in f32 that lies beside a weight, or beside the slice of its gradient. Without `first` values it begins at zero.
+    /// State that lies beside a weight, or beside the slice of its gradient. Without `first` values it begins at zero.
     fn state_of(&mut self, update: &Update, prefix: &str, first: Option<Data>) -> Result<ValueId> {
         let own = self.ir[update.weight].clone();
         let Origin::Weight(all_shards) = &own.origin else { unreachable!("only a weight is updated") };
-        let first = first.map_or_else(|| Data::zeros(DType::F32, all_shards.shape()), Ok)?;
+        let first = first.map_or_else(|| Data::zeros(self.working, all_shards.shape()), Ok)?;
         let like = if update.is_sliced { update.gradient } else { update.weight };
-        let ty = Type::new(DType::F32, &self.shape(like));
+        let ty = Type::new(first.dtype(), &self.shape(like));
         let state = self.ir.add_value(&format!("{prefix}{}", own.name), ty, Origin::Weight(first));
         self.ir[state].shard = own.shard;
         self.ir[state].laid_out_like = Some(like);
@@ -177,14 +180,14 @@ impl Step<'_> {
         }
         let learning_rate = match optimizer.method {
             Method::ConstSgd => Factor::Constant(optimizer.learning_rate.into()),
-            _ => Factor::OnDevice(self.scalar_state(LEARNING_RATE, optimizer.learning_rate)),
+            _ => Factor::OnDevice(self.scalar_state(LEARNING_RATE, Data::scalar(optimizer.learning_rate))),
         };
         let mut corrections = Vec::new();
         for (name, beta) in
             BIASES.into_iter().zip(optimizer.betas.map(f64::from)).filter(|_| !optimizer.is_sgd())
         {
             // The moment of a gradient that is always 1. A power would cost thousands of cycles.
-            let old = self.scalar_state(name, 0.0);
+            let old = self.scalar_state(name, Data::zeros(self.working, &[])?);
             let bias = self.assign(old, |old, _| old * beta + (1.0 - beta))?;
             corrections.push(Factor::OnDevice(self.compute(|args| 1.0 / args.value(bias))?));
         }

@@ -47,7 +47,7 @@ fn profile(model: &Model, options: SessionOptions, inputs: &[(&str, Array)]) -> 
     Session::new(model.clone(), options).unwrap().compile(inputs).unwrap().clone()
 }
 
-fn relative_error(actual: &Array, exact: &Array) -> f64 {
+pub(crate) fn relative_error(actual: &Array, exact: &Array) -> f64 {
     let length = |values: ArrayD<f64>| values.mapv(|value| value * value).sum().sqrt();
     length(actual.to_f64() - exact.to_f64()) / length(exact.to_f64())
 }
@@ -173,61 +173,34 @@ fn codes_of_under_a_byte_share_bytes_in_a_file() {
     assert!(error_of(Array::from(vec![8_i8]).convert(DType::I4.into())).contains("not a value of i4"));
 }
 
+/// Sums near 2^24 with the largest codes need several pieces, and those with small codes only one.
 #[test]
-fn a_batch_norm_of_float64_keeps_its_running_statistics() {
-    let mut b = Builder::new(15);
-    let x = b.input("x", DType::F64, &[2.into(), 1.into()]);
-    let given = ["scale", "bias", "mean", "variance"].map(|name| b.initializer(name, vec![1.0_f64]));
-    let norm = b.op("BatchNormalization", [&x].into_iter().chain(&given)).attribute("training_mode", 1).add();
-    b.output(&norm);
-    let training = Training::new(Loss::mean_squared_error("target"), Optimizer::sgd(0.1));
-    let mut session = TrainingSession::new(b.model().unwrap(), training, options(2)).unwrap();
-    let x = Array::from(popart_ir::ndarray::array![[10.0_f64], [12.0]]);
-    session.step(&[("x", x.clone()), ("target", x)]).unwrap();
-    let mean =
-        session.read_weights().unwrap().iter().find(|(name, _)| name == "mean").unwrap().1.to_f64().sum();
-    assert!((mean - (0.9 + 0.1 * 11.0)).abs() < 1e-6, "{mean}");
-}
-
-#[test]
-fn random_numbers_can_be_float64() {
-    let drawn = crate::eval(21, &[], |b| {
-        b.op("RandomUniform", [""; 0]).attribute("shape", [500]).attribute("dtype", 11).add()
-    });
-    let drawn = drawn.unwrap();
-    assert_eq!(drawn.element_type(), DType::F64.into());
-    assert!((drawn.to_f64().sum() - 250.0).abs() < 25.0);
-}
-
-#[test]
-fn a_classifier_of_float64_trains_as_one_of_float32() {
-    let losses = |dtype: DType, loss: Loss, labels: Array| {
-        let array = |seed, shape: &[usize]| Array::from(random(seed, shape)).convert(dtype.into()).unwrap();
-        let mut b = Builder::new(17);
-        let x = b.input("x", dtype, &[4.into(), 6.into()]);
-        let weights = b.initializer("w", array(1, &[6, 3]));
-        let logits = b.op("MatMul", [x, weights]).add();
-        let probabilities = b.op("Softmax", [logits]).add();
-        b.output(&probabilities);
-        let training = Training::new(loss, Optimizer::sgd(0.5));
-        let mut session = TrainingSession::new(b.model().unwrap(), training, options(3)).unwrap();
-        let batch = [("x", array(2, &[4, 6])), ("labels", labels)];
-        Array::from(Vec::from_iter((0..3).map(|_| session.step(&batch).unwrap()[0].1.to_f64().sum())))
-    };
-    for (loss, labels) in [
-        (Loss::cross_entropy("labels"), Array::from(vec![0_i64, 2, 1, 1])),
-        (Loss::mean_squared_error("labels"), Array::from(random(3, &[4, 3]))),
-    ] {
-        let [double, single] =
-            [DType::F64, DType::F32].map(|dtype| losses(dtype, loss.clone(), labels.clone()));
-        assert!(relative_error(&double, &single) < 1e-5, "{double:?} {single:?}");
+fn long_sums_of_integers_are_exact_whatever_the_weights() {
+    const TERMS: usize = 1500;
+    for largest in [3.0, 127.0] {
+        let a = random(1, &[2, TERMS]).mapv(|value| (250.0 + 5.0 * value) as u8);
+        let weights = random(2, &[TERMS, 3]).mapv(|value| (largest - value.abs() * 2.0) as i8);
+        let sums = crate::eval(21, &[a.clone().into()], |b| {
+            let weights = b.initializer("w", weights.clone());
+            b.op("MatMulInteger", ["a", &weights]).add()
+        });
+        let sum = |row: usize, column: usize| {
+            (0..TERMS).map(|term| f64::from(a[[row, term]]) * f64::from(weights[[term, column]])).sum::<f64>()
+        };
+        assert_eq!(sums.unwrap().to_f64(), ArrayD::from_shape_fn(vec![2, 3], |at| sum(at[0], at[1])));
     }
 }
 
+/// The fast executor unpacks weights only in its first run.
 #[test]
-fn the_comparison_counts_an_output_that_saturates_below() {
-    let inputs = [Array::from(vec![-400.0_f32; 3]), Array::from(vec![400.0_f32; 3])];
-    let model = crate::model_of(21, &inputs, |b| b.op("Mul", ["a", "b"]).add());
-    let comparison = options(4).half(true).compare_f32(&model.unwrap(), &crate::named(&inputs)).unwrap();
-    assert_eq!(comparison.outputs[0].largest, 160_000.0 - 65_504.0);
+fn later_runs_with_quantized_weights_match_a_first_run() {
+    let options = options(4).weights(WeightFormat::Int4);
+    let mut session = Session::new(model(false), options.clone()).unwrap();
+    for first in [3_i64, 77, 3] {
+        let inputs = [("ids", Array::from(vec![first, 5]))];
+        assert_eq!(
+            session.run(&inputs).unwrap()[0].1,
+            run_with(&model(false), options.clone(), &inputs).unwrap()[0]
+        );
+    }
 }

@@ -2,6 +2,7 @@
 
 mod control;
 mod cuts;
+mod doubles;
 mod expansions;
 mod faults;
 mod files;

@@ -40,10 +40,11 @@ impl Recurrent {
             .iter()
             .map(|_| zeros(cx, dtype, &[batch, hidden], "gradient"))
             .collect::<Result<Vec<_>>>()?;
+        let wide = if dtype == DType::F64 { dtype } else { DType::F32 };
         let of_vectors = inputs
             .vectors
             .as_ref()
-            .map(|vectors| zeros(cx, DType::F32, &[vectors.shape()[0], batch, hidden], "gradient"))
+            .map(|vectors| zeros(cx, wide, &[vectors.shape()[0], batch, hidden], "gradient"))
             .transpose()?;
         let of_projected = Sequence::zeros(cx, dtype, inputs.projected.shape())?;
 
@@ -96,7 +97,7 @@ impl Recurrent {
                     let terms = sums
                         .joined(cx, gates + states..gates + states + total.shape()[0], 0)?
                         .reshape(total.shape())?;
-                    map_in_place(cx, &(arg(0) + arg(1).cast(DType::F32)), &[total, &terms])?;
+                    map_in_place(cx, &(arg(0) + arg(1).cast(wide)), &[total, &terms])?;
                 }
                 let of_states = sums.joined(cx, gates..gates + states, 0)?;
                 cx.push(Program::copy(&of_states, &Tensor::concat(&carried, 0)?));

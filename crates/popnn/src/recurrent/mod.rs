@@ -90,7 +90,7 @@ impl Recurrent {
         let RecurrentInputs { projected, recurrence, initial, vectors, mask } = inputs;
         let ([gates, states, vector_count], dtype) = (self.cell.counts(), projected.dtype());
         ensure!(
-            projected.rank() == 3 && dtype.is_float(),
+            projected.rank() == 3 && dtype.is_real(),
             "recurrent layer",
             "needs floats of rank 3, not {projected:?}"
         );

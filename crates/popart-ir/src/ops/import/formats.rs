@@ -13,31 +13,20 @@ const TAKE_ANY_FORMAT: &str = "\
     GatherElements GatherND Identity If Loop QLinearMatMul QuantizeLinear Reshape Scan SequenceAt Shape Size Slice \
     Split SplitToSequence Squeeze Tile Transpose Unsqueeze Where";
 
-/// Those that also compute in f64.
-const TAKE_DOUBLES: &str = "\
-    Abs Acos Acosh Add ArgMax ArgMin Asin Asinh Atan Atanh Ceil Celu Clip Cos Cosh CumProd CumSum DepthToSpace Detach \
-    Div DynamicAdd DynamicSlice DynamicUpdate Einsum Elu Equal Erf Exp Floor Gelu Gemm Greater GreaterOrEqual \
-    HardSigmoid HardSwish Hardmax IsInf IsNaN LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max Mean Min Mish Mod \
-    Mul Neg OneHot PRelu Pad Pow Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean \
-    ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu ReverseSequence Round Scatter ScatterElements ScatterND Selu \
-    Sigmoid Sign Sin Sinh Softmax Softplus Softsign SpaceToDepth Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu TopK Trilu";
-
 impl Import<'_> {
     /// Casts the inputs that the operator cannot compute with. Gives the float format that its results must return to.
     pub(super) fn widen_inputs(&mut self) -> Result<Option<DType>> {
         let name = &self.proto().op_type;
-        let is_in = |list: &str| list.split_whitespace().any(|listed| listed == name);
+        if TAKE_ANY_FORMAT.split_whitespace().any(|listed| listed == name) {
+            return Ok(None);
+        }
         let mut format = None;
         for position in 0..self.inputs.len() {
-            let Some(input) = self.inputs[position] else { continue };
-            let given = self.dtype(input);
-            let is_rounded = given == DType::F64 && !is_in(TAKE_DOUBLES);
-            if !(is_rounded || given.is_narrow()) || is_in(TAKE_ANY_FORMAT) {
+            let Some(input) = self.inputs[position].filter(|&input| self.dtype(input).is_narrow()) else {
                 continue;
-            }
-            self.ir.rounding_f64.extend(is_rounded.then(|| name.clone()));
-            self.inputs[position] =
-                Some(self.cast(input, if is_rounded { DType::F32 } else { given.working() })?);
+            };
+            let given = self.dtype(input);
+            self.inputs[position] = Some(self.cast(input, given.working())?);
             // The first float input says what the results are.
             let mut earlier = self.inputs[..position].iter().flatten();
             if given.is_real() && !earlier.any(|&input| self.dtype(input).is_real()) {

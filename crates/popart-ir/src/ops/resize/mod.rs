@@ -151,7 +151,7 @@ fn resample(
     // Shrinking first keeps what is in between small.
     axes.sort_by(|a, b| a.1.scale.total_cmp(&b.1.scale));
     let (dtype, rank) = (node.dtype(x), node.rank(x));
-    let is_rounded = !dtype.is_float() && !matches!(sampler.filter, Filter::Nearest(_));
+    let is_rounded = !dtype.is_real() && !matches!(sampler.filter, Filter::Nearest(_));
     let (mut y, mut masks) = (if is_rounded { node.cast(x, DType::F32)? } else { x }, Vec::new());
     for (axis, scaling) in axes {
         let (taps, trailing) = (sampler.taps(&scaling)?, vec![1; rank - axis - 1]);
@@ -169,8 +169,15 @@ fn resample(
                 let indices = node.constant(Data::from(taps.indices).reshape(&table)?);
                 let mut terms = node.add(Gather::rows(axis), &[y, indices])?;
                 if taps.width > 1 {
-                    let weights =
-                        node.constant(Data::from(taps.weights).reshape(&[&table[..], &trailing].concat())?);
+                    let weights = match dtype {
+                        DType::F64 => Data::from_bytes(
+                            dtype,
+                            &table,
+                            Vec::from_iter(taps.weights.iter().flat_map(|weight| weight.to_le_bytes())),
+                        )?,
+                        _ => Data::from(Vec::from_iter(taps.weights.iter().map(|&weight| weight as f32))),
+                    };
+                    let weights = node.constant(weights.reshape(&[&table[..], &trailing].concat())?);
                     let products = node.map(arg(0) * arg(1).cast_like(arg(0)), &[terms, weights])?;
                     terms = node.reduced(products, ReduceOp::Sum, &[axis + 1])?;
                 }

@@ -72,7 +72,7 @@ pub(super) struct Sampler {
 pub(super) struct Taps {
     pub width: usize,
     pub indices: Vec<i32>,
-    pub weights: Vec<f32>,
+    pub weights: Vec<f64>,
     /// For each output, whether a crop takes it from beyond the input.
     pub is_outside: Vec<bool>,
 }
@@ -158,9 +158,8 @@ impl Sampler {
                 if is_excluded { 0.0 } else { self.filter.weight((at - position).abs() * stretch) }
             };
             let total: f64 = neighbours.clone().map(weight).sum();
-            taps.weights.extend(
-                neighbours.clone().map(|at| if total == 0.0 { 0.0 } else { (weight(at) / total) as f32 }),
-            );
+            taps.weights
+                .extend(neighbours.clone().map(|at| if total == 0.0 { 0.0 } else { weight(at) / total }));
             taps.indices.extend(neighbours.map(index));
         }
         Ok(taps)
