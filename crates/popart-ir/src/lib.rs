@@ -47,6 +47,8 @@ mod model;
 
 mod training;
 
+mod generation;
+
 mod options;
 
 mod passes;
@@ -61,6 +63,7 @@ pub use dim::Dim;
 pub use error::{Error, Result};
 #[doc(hidden)]
 pub use files::{check_writable, folder_of, write_whole};
+pub use generation::{Generation, LanguageModel, Prompts};
 pub use ir::{AnchorKind, GRADIENT_PREFIX, Ir, PatternEvent};
 pub use model::Model;
 pub use onnx::ValueInfo;
@@ -73,6 +76,7 @@ pub use poplar_sim::{
 };
 pub use poplin::MatMulOptions;
 pub use session::{
-    Attempt, Comparison, Deviation, ErrorGrowth, Fit, Session, Setting, SettingCost, TrainingSession,
+    Attempt, Comparison, Deviation, ErrorGrowth, Fit, GenerationProfile, Generator, Largest, Session,
+    Setting, SettingCost, TrainingSession,
 };
 pub use training::{Loss, Optimizer, Training};

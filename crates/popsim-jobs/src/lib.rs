@@ -11,6 +11,7 @@ mod hub;
 pub mod options;
 pub mod random;
 pub mod sparse;
+pub mod text;
 
 use std::path::{Path, PathBuf};
 

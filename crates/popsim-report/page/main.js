@@ -4,7 +4,7 @@ const profiles = JSON.parse(byId("profiles").textContent);
 let drawers = [];
 
 function drawAll() {
-  if (profiles.length > 1) drawBothTiles(profiles);
+  if (byId("both-tiles")) drawBothTiles(profiles);
   drawers.forEach((draw) => draw());
 }
 
@@ -24,8 +24,14 @@ byId("theme").onclick = () => {
   dataset.theme = (dataset.theme ? dataset.theme === "dark" : prefersDark.matches) ? "light" : "dark";
   drawAll();
 };
-byId("sides")?.addEventListener("change", ({ target }) => showProfile(profiles[target.value]));
-showProfile(profiles[document.querySelector("#sides :checked")?.value ?? 0]);
+// Each phase of generating has a verdict of its own.
+const verdicts = [byId("verdict"), byId("other-verdict")?.content.firstElementChild];
+function showSide(side) {
+  byId("verdict").replaceWith(verdicts[side] ?? verdicts[0]);
+  showProfile(profiles[side]);
+}
+byId("sides")?.addEventListener("change", ({ target }) => showSide(target.value));
+showSide(document.querySelector("#sides :checked")?.value ?? 0);
 
 let drawnWidth = document.body.clientWidth;
 addEventListener("resize", () => {

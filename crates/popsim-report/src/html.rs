@@ -30,11 +30,44 @@ fn title(profile: &Profile) -> String {
 /// One HTML file that needs nothing else: the verdict, memory by tile and over time, the timeline, the nodes and any
 /// losses. With `against`, it sets the two side by side as well.
 pub fn html(profile: &Profile, against: Option<&Profile>) -> String {
+    let comparison = against.map(|against| side_by_side([profile, against])).unwrap_or_default();
     let profiles: Vec<_> = [profile].into_iter().chain(against).collect();
+    page(&profiles, &format!("{}\n{comparison}", lead(profile)))
+}
+
+/// The page for generating text, which opens with the named `answers` and can show either phase.
+pub fn generation_html(answers: &[(&str, String)], prefill: &Profile, decode: &Profile) -> String {
+    let card = |(name, value): &(&str, String)| {
+        format!(
+            r#"<div class="card"><h2>{}</h2><p class="figure">{}</p></div>"#,
+            escaped(name),
+            escaped(value)
+        )
+    };
+    let cards: String = answers.iter().map(card).collect();
+    let row = |[name, decode, prefill, _]: Row| {
+        let cells = [prefill, decode].map(|cell| format!(r#"<td class="number">{}</td>"#, escaped(&cell)));
+        format!("<tr><td>{}</td>{}</tr>", escaped(&name), cells.concat())
+    };
+    let rows: String = comparison::figures([decode, prefill]).into_iter().map(row).collect();
+    let top = format!(
+        r#"<section id="generation"><h2>Generating</h2><div class="cards">{cards}</div>
+<table><thead><tr><th>Figure</th><th class="number">Prefill</th><th class="number">Decode, one step</th></tr></thead><tbody>{rows}</tbody></table>
+<fieldset id="sides"><legend>Show below</legend>
+<label><input type="radio" name="side" value="1"> Prefill</label>
+<label><input type="radio" name="side" value="0" checked> Decode</label></fieldset></section>
+{}<template id="other-verdict">{}</template>"#,
+        lead(decode),
+        lead(prefill),
+    );
+    page(&[decode, prefill], &top)
+}
+
+/// `top` comes before the sections that are drawn for one of the `profiles`.
+fn page(profiles: &[&Profile], top: &str) -> String {
     // In JSON `<` occurs only within strings, where this escape keeps a name from ending the script.
     let data = serde_json::to_string(&profiles).expect("a profile is plain data").replace('<', "\\u003c");
-    let (title, verdict) = (title(profile), lead(profile));
-    let comparison = against.map(|against| side_by_side([profile, against])).unwrap_or_default();
+    let title = title(profiles[0]);
     let (version, body) = (env!("CARGO_PKG_VERSION"), page!("body.html"));
     format!(
         r#"<!doctype html>
@@ -50,8 +83,7 @@ pub fn html(profile: &Profile, against: Option<&Profile>) -> String {
 <body>
 <header><p><b>popsim</b> <span id="title">{title}</span></p><button id="theme" type="button" hidden>Light or dark</button></header>
 <main>
-{verdict}
-{comparison}
+{top}
 {body}
 </main>
 <footer>Made by popsim {version}. Cycles are estimates.</footer>

@@ -25,7 +25,7 @@ mod trace;
 mod verdict;
 
 pub use comparison::comparison;
-pub use html::html;
+pub use html::{generation_html, html};
 pub use poplar_sim::{self, Profile};
 pub use summary::summary;
 pub use trace::trace;

@@ -16,7 +16,13 @@ use tracing_subscriber::util::SubscriberInitExt;
 
 /// Prints a result. A reader that has gone away, as `head` does, is no error.
 pub(crate) fn print(text: impl Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{}", harmless(&text.to_string())) {
+    print_part(format_args!("{text}\n"))
+}
+
+/// As [`print`], at once and without ending the line.
+pub(crate) fn print_part(text: impl Display) -> Result<()> {
+    let mut out = std::io::stdout();
+    match write!(out, "{}", harmless(&text.to_string())).and_then(|()| out.flush()) {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
         result => result.context("cannot write to standard output"),
     }

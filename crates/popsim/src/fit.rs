@@ -25,12 +25,21 @@ impl FitFlag {
         inputs: &[(&str, Array)],
         report: &mut Report<'_>,
     ) -> Result<SessionOptions> {
+        let found = self.search(report, |progress| options.fit(model, inputs, progress))?;
+        Ok(found.unwrap_or(options))
+    }
+
+    /// Runs `search` if the flag is given, and shows what it finds.
+    pub(crate) fn search(
+        &self,
+        report: &mut Report<'_>,
+        search: impl FnOnce(&dyn Fn(&Attempt)) -> popart_ir::Result<Fit>,
+    ) -> Result<Option<SessionOptions>> {
         if !self.fit {
-            return Ok(options);
+            return Ok(None);
         }
         let mut seconds = 0.0;
-        let fit =
-            timed(&mut seconds, || options.fit(model, inputs, |attempt| console::note(progress(attempt))))?;
+        let fit = timed(&mut seconds, || search(&|attempt| console::note(progress(attempt))))?;
         let (flags, command) = (
             flags(&fit.best.changes),
             command_line(
@@ -51,7 +60,7 @@ impl FitFlag {
         let streamed = fit.streamed.as_ref().map(|attempt| json!({ "flags": self::flags(&attempt.changes), "cycles": attempt.cycles, "max_tile_bytes": attempt.max_tile_bytes }));
         let object = json!({ "found": fit.best.fits, "flags": flags, "command": command, "costs": costs.collect::<Vec<_>>(), "streamed": streamed, "limits": fit.limits, "search_s": seconds });
         report.extra.insert("fit".into(), object);
-        Ok(fit.options)
+        Ok(Some(fit.options))
     }
 }
 

@@ -14,7 +14,7 @@ mod trainer;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{check, demo, ir, run, sparse, targets, train};
+use commands::{check, demo, generate, ir, run, sparse, targets, train};
 
 /// Runs and trains ONNX models on a simulated Graphcore IPU: what they compute, whether they fit, and where the cycles go.
 #[derive(Parser)]
@@ -37,6 +37,8 @@ enum Command {
     Profile(run::ProfileArgs),
     /// Train a model's weights on the simulated device
     Train(train::Args),
+    /// Generate text with a language model, whose key-value cache stays on the device
+    Generate(generate::Args),
     /// Plan and profile a sparse fully-connected layer beside the dense one
     Sparse(sparse::Args),
     /// Show a saved profile, or the difference of two
@@ -78,6 +80,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(&args),
         Command::Profile(args) => run::profile(&args),
         Command::Train(args) => train::run(&args),
+        Command::Generate(args) => generate::run(&args),
         Command::Sparse(args) => sparse::run(&args),
         Command::Report(args) => commands::report::run(&args),
         Command::Ir(args) => ir::run(&args),

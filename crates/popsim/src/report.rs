@@ -75,12 +75,7 @@ impl<'a> Report<'a> {
     }
 
     pub(crate) fn finish_with(&self, profile: Profile) -> Result<()> {
-        if !profile.fits {
-            console::note(format_args!(
-                "warning: {}",
-                poplar_sim::Error::OutOfMemory(Box::new(profile.clone()))
-            ));
-        }
+        warn_if_too_large(&profile);
         self.show(profile)
     }
 
@@ -98,6 +93,12 @@ impl<'a> Report<'a> {
             object["losses"] = json!(profile.losses);
         }
         console::print(format_args!("{object:#}"))
+    }
+}
+
+pub(crate) fn warn_if_too_large(profile: &Profile) {
+    if !profile.fits {
+        console::note(format_args!("warning: {}", poplar_sim::Error::OutOfMemory(Box::new(profile.clone()))));
     }
 }
 

@@ -103,4 +103,9 @@ impl Ir {
         let mut used = nodes.iter().flat_map(|&node| self[node].inputs()).chain([&value]);
         used.all(|&value| self.constant(value).is_some() || self.producer(value).is_some())
     }
+
+    /// Whether `value` follows from an operation that [is provisional](super::Op::is_provisional).
+    pub(crate) fn is_provisional(&self, value: ValueId) -> bool {
+        self.schedule_for([value]).into_iter().any(|node| self[node].op.is_provisional())
+    }
 }

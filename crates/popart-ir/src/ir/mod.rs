@@ -85,6 +85,8 @@ pub(crate) enum Origin {
     Constant(Data),
     /// Starts with these values, and is updated by the optimizer.
     Weight(Data),
+    /// Starts at zero, and is kept on the device from one run to the next, as a key-value cache is.
+    State,
     /// A sum over the whole batch, which is found before its parts are worked on.
     Total,
     Node(NodeId),
@@ -165,6 +167,8 @@ pub struct Ir {
     /// Whether some constant has a second copy, in the layout of another of its users.
     pub(crate) has_spare_copies: bool,
     pub(crate) last_forward_stage: usize,
+    /// When generating, the state that the host sets before a prompt.
+    pub(crate) counters: Option<ValueId>,
 }
 
 impl Index<ValueId> for Ir {
@@ -395,6 +399,10 @@ impl Ir {
         matches!(self[value].origin, Origin::Weight(_))
     }
 
+    pub(crate) fn is_state(&self, value: ValueId) -> bool {
+        matches!(self[value].origin, Origin::State)
+    }
+
     pub(crate) fn is_input(&self, value: ValueId) -> bool {
         matches!(self[value].origin, Origin::Input)
     }
@@ -431,10 +439,14 @@ impl Ir {
         inputs.iter().any(is_inflated) && !node.op.is_view(&inputs)
     }
 
-    /// The values that depend on the inputs.
+    /// The values that depend on the inputs or the state.
     pub(crate) fn varying(&self) -> FxHashSet<ValueId> {
-        let mut varying: FxHashSet<_> =
-            self.value_ids().filter(|&value| matches!(self[value].origin, Origin::Input)).collect();
+        self.descendants(self.value_ids().filter(|&value| self.is_input(value) || self.is_state(value)))
+    }
+
+    /// These values, and those that depend on them.
+    pub(crate) fn descendants(&self, values: impl IntoIterator<Item = ValueId>) -> FxHashSet<ValueId> {
+        let mut varying = FxHashSet::from_iter(values);
         for node in self.schedule().into_iter().map(|node| &self[node]) {
             if node.inputs.iter().any(|input| varying.contains(input)) {
                 varying.extend(&node.outputs);

@@ -102,6 +102,11 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         self.bodies().is_empty()
     }
 
+    /// Whether its result only stands in for one that is known when running. What follows from it is never made a constant.
+    fn is_provisional(&self) -> bool {
+        false
+    }
+
     /// Those of a loop or branch.
     fn bodies(&self) -> &[Ir] {
         &[]

@@ -10,6 +10,19 @@ impl Ir {
         self.schedule_for(self.outputs.iter().map(|output| output.value))
     }
 
+    /// How many programs the IR has.
+    pub(crate) fn entries(&self) -> usize {
+        self.outputs.iter().map(|output| output.entry + 1).max().unwrap_or(1)
+    }
+
+    /// The part of the [schedule](Self::schedule) that one of them runs.
+    pub(crate) fn schedule_of(&self, entry: usize) -> Vec<NodeId> {
+        let own = self.outputs.iter().filter(|output| output.entry == entry);
+        let needed =
+            FxHashSet::from_iter(self.depth_first(own.filter_map(|output| self.producer(output.value))));
+        self.schedule().into_iter().filter(|node| needed.contains(node)).collect()
+    }
+
     /// The nodes that `values` depend on, each after its producers, and otherwise in the order they were added.
     pub(crate) fn schedule_for(&self, values: impl IntoIterator<Item = ValueId>) -> Vec<NodeId> {
         let mut needed = self.depth_first(values.into_iter().filter_map(|value| self.producer(value)));

@@ -39,6 +39,8 @@ pub(crate) struct Output {
     pub name: String,
     pub value: ValueId,
     pub sink: Sink,
+    /// Which of the IR's programs produces it. They share sources, and nothing else.
+    pub entry: usize,
     /// Until autodiff has run, `value` may be the tensor whose gradient is meant.
     pub wants_gradient: bool,
     /// How the host makes one result of those of a batch's parts.
@@ -53,6 +55,7 @@ impl Output {
             name: name.into(),
             value,
             sink,
+            entry: 0,
             wants_gradient: false,
             over_parts: Spread::Whole,
             over_shards: None,

@@ -21,6 +21,7 @@ impl Ir {
                 format!("constant {}", values.as_splat().ok_or(fmt::Error)?)
             }
             Origin::Constant(_) if is_new => "constant".into(),
+            Origin::State if is_new => "state".into(),
             Origin::Total if is_new => "total".into(),
             Origin::Weight(_) if is_new => "weight".into(),
             _ => return Ok(number),

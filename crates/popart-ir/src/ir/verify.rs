@@ -20,7 +20,7 @@ impl Ir {
             .chain(self.outputs.iter().map(|output| &output.value));
         for &value in used {
             let is_defined = match &self[value].origin {
-                Origin::Input | Origin::Total => true,
+                Origin::Input | Origin::State | Origin::Total => true,
                 Origin::Constant(values) | Origin::Weight(values) => {
                     self[value].is_shared_out() || Type::new(values.dtype(), values.shape()) == self[value].ty
                 }

@@ -101,6 +101,8 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
     {
         return Err(Error::invalid(format!("weight `{name}`"), "decides a shape, so it must be frozen"));
     }
+    let is_state = lowering.sources().any(|source| ir.is_state(source));
+    ensure!(!is_state, "the mask or the positions", "decide a shape, but change with every token");
     let tensors = values.iter().map(|&value| lowering.tensor(value)).collect::<Result<Vec<_>>>()?;
 
     let views =
@@ -119,8 +121,9 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
         (0..tensors.len()).map(|number| engine.read(&number.to_string())).collect::<Result<_, _>>()?
     };
     ir.bound_inputs = bound;
+    let has_stand_ins = nodes.iter().any(|&node| ir[node].op.is_provisional());
     for (&value, result) in values.iter().zip(&results) {
-        if ir.producer(value).is_some() {
+        if ir.producer(value).is_some() && !(has_stand_ins && ir.is_provisional(value)) {
             ir[value].origin = Origin::Constant(result.clone());
         }
     }

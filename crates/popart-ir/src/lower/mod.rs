@@ -111,6 +111,11 @@ impl<'a> Lowering<'a> {
         Ok(())
     }
 
+    /// Keeps only the sources, for the next program.
+    pub(crate) fn forget_results(&mut self) {
+        self.tensors.retain(|&value, _| self.ir.producer(value).is_none());
+    }
+
     /// Each source that has been given a tensor.
     pub(crate) fn sources(&self) -> impl Iterator<Item = ValueId> {
         self.ir
@@ -169,6 +174,9 @@ impl<'a> Lowering<'a> {
         } else {
             self.piles.map(graph, graph.add_variable(value.ty.dtype, &value.ty.shape, &value.name)?)?
         };
+        if ir.is_state(source) {
+            graph.set_initial_value(&tensor, Data::zeros(value.ty.dtype, &value.ty.shape)?)?;
+        }
         if let Origin::Constant(values) | Origin::Weight(values) = &value.origin {
             // Each copy of the program has its own values, which the session writes when it loads the device.
             let first = if value.is_shared_out() {

@@ -42,5 +42,10 @@ fn shape(node: &mut Import<'_>) -> Values {
     let rank = shape.len() as i64;
     let clamp = |bound: i64| (if bound < 0 { bound + rank } else { bound }).clamp(0, rank) as usize;
     let (start, end) = (clamp(node.int("start")?.unwrap_or(0)), clamp(node.int("end")?.unwrap_or(rank)));
-    Ok(vec![node.constant(shape[start..end.max(start)].iter().map(|&size| size as i64).collect::<Vec<_>>())])
+    let shown = start..end.max(start);
+    let sizes = node.constant(shape[shown.clone()].iter().map(|&size| size as i64).collect::<Vec<_>>());
+    let Some((past, axis)) = node.past().zip(node.growing_axis(x)) else { return Ok(vec![sizes]) };
+    // The size of a past may be used as a position, and then it must follow the tokens.
+    let grows = node.constant(Vec::from_iter(shown.map(|own| i64::from(own == axis))));
+    Ok(vec![node.map(arg(0) + arg(1) * (arg(2) - past.room as i64), &[sizes, grows, past.length])?])
 }

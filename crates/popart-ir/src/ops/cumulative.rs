@@ -16,11 +16,11 @@ fn import(node: &mut Import<'_>, op: ReduceOp) -> Values {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Cumulative {
-    op: ReduceOp,
-    axis: usize,
-    exclusive: bool,
-    reverse: bool,
+pub(crate) struct Cumulative {
+    pub op: ReduceOp,
+    pub axis: usize,
+    pub exclusive: bool,
+    pub reverse: bool,
 }
 
 impl Op for Cumulative {

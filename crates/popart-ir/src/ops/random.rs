@@ -93,9 +93,9 @@ fn dropout(node: &mut Import<'_>) -> Values {
 /// Takes the seed, and a tensor whose shape and layout the result has.
 #[derive(Debug)]
 pub(crate) struct Random {
-    distribution: Distribution,
-    dtype: DType,
-    stream: u64,
+    pub distribution: Distribution,
+    pub dtype: DType,
+    pub stream: u64,
 }
 
 impl Op for Random {

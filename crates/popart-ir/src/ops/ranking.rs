@@ -53,9 +53,9 @@ fn top_k(node: &mut Import<'_>) -> Values {
 
 /// That of the first greatest or least element along an axis, which is dropped.
 #[derive(Debug)]
-struct Position {
-    axis: usize,
-    is_max: bool,
+pub(crate) struct Position {
+    pub axis: usize,
+    pub is_max: bool,
 }
 
 impl Op for Position {
@@ -87,10 +87,10 @@ impl Op for Position {
 }
 
 #[derive(Debug)]
-struct TopK {
-    axis: usize,
-    k: usize,
-    order: SortOrder,
+pub(crate) struct TopK {
+    pub axis: usize,
+    pub k: usize,
+    pub order: SortOrder,
 }
 
 impl Op for TopK {

@@ -34,7 +34,31 @@ fn import(node: &mut Import<'_>) -> Values {
         let (low, high) = (low.clamp(0, size) as usize, high.clamp(0, size) as usize);
         Cut { axis, range: low..high.max(low), step }
     };
-    Ok(vec![node.add(Slice { cuts: axes.iter().enumerate().map(cut).collect() }, &[x])?])
+    let cuts = axes.iter().enumerate().map(cut).collect();
+    let given = node.optional_input(1).filter(|_| node.past().is_some());
+    match given.filter(|&starts| node.ir.is_provisional(starts) && node.ir.is_fixed(x)) {
+        Some(starts) => Ok(vec![moving_slice(node, x, starts, cuts)?]),
+        None => Ok(vec![node.add(Slice { cuts }, &[x])?]),
+    }
+}
+
+/// A slice of a table whose `starts` follow the length of the past, as that of a decoder's position embeddings does.
+fn moving_slice(
+    node: &mut Import<'_>,
+    table: ValueId,
+    starts: ValueId,
+    cuts: Vec<Cut>,
+) -> crate::Result<ValueId> {
+    cuts.into_iter().enumerate().try_fold(table, |table, (position, Cut { axis, range, step })| {
+        ensure!(step == 1, "steps", "must be 1 where the start follows the length of the past");
+        let size = node.shape(table)[axis] as i64;
+        let args = [node.picked(starts, 0, position)?, node.iota(range.len(), 0)?];
+        // A chunk's padding comes before the first token, so there a start below 0 does not count from the end.
+        let from_end = node.known_ints(args[0])?[0] < 0;
+        let rows = arg(0).cast(DType::I64) + arg(1) + if from_end { size } else { 0 };
+        let rows = node.map(rows.max(0).min(size - 1), &args)?;
+        node.add(super::Gather::rows(axis), &[table, rows])
+    })
 }
 
 /// Every `step`th position of `range`, from its end if the step is negative.

@@ -15,6 +15,7 @@ use poplin::MatMulOptions;
 pub(crate) use shapes::batched_inputs;
 pub use weight_format::WeightFormat;
 
+use crate::generation::Plan;
 use crate::training::KEPT_ROWS;
 use crate::{Patterns, Result, Training};
 
@@ -45,6 +46,8 @@ pub struct SessionOptions {
     pub(crate) allow_out_of_memory: bool,
     pub(crate) data_flow: DataFlow,
     pub(crate) training: Option<Training>,
+    /// Set by a [`Generator`](crate::Generator), whose programs are compiled in place of the model's own.
+    pub(crate) generation: Option<Plan>,
     pub(crate) virtual_graph_mode: VirtualGraphMode,
     pub(crate) dot_dumps: Vec<(Pass, PathBuf)>,
     pub(crate) replicas: usize,
@@ -75,6 +78,7 @@ impl Default for SessionOptions {
             allow_out_of_memory: false,
             data_flow: DataFlow::default(),
             training: None,
+            generation: None,
             virtual_graph_mode: VirtualGraphMode::default(),
             dot_dumps: Vec::new(),
             replicas: 1,

@@ -12,6 +12,9 @@ use crate::{Array, Dim, Error, Model, Result, SessionOptions, ValueInfo};
 impl SessionOptions {
     /// The shape of each of the model's inputs, from these options and from whichever arrays are `given`.
     pub fn input_shapes(&self, model: &Model, given: &[(&str, Array)]) -> Result<Vec<Vec<usize>>> {
+        if self.generation.is_some() {
+            return Ok(Vec::new());
+        }
         let inputs = &self.for_whole_batch(model, given);
         let positions: FxHashMap<_, _> = inputs.iter().map(|input| &*input.name).zip(0..).collect();
         let dim_names = || {

@@ -23,21 +23,29 @@ pub(crate) fn import(
             Type::new(input.element_type.map_or(DType::F32, |declared| on_device(&mut ir, declared)), shape);
         names.insert(&input.name, ir.add_value(&input.name, ty, Origin::Input));
     }
-    for (name, array) in &model.0.initializers {
-        let values = array.to_device(on_device(&mut ir, array.element_type()))?;
-        let (ty, origin) = (
-            Type::new(values.dtype(), values.shape()),
-            if weights.is_some_and(|weights| weights.contains(name)) {
-                Origin::Weight
-            } else {
-                Origin::Constant
-            },
-        );
-        names.insert(name, ir.add_value(name, ty, origin(values)));
-    }
     let placement = (mode != VirtualGraphMode::Off).then_some(model.0.placement);
-    let settings = Settings { opset: model.0.opset, placement, is_training: weights.is_some(), parts, given };
-    let names = import_nodes(&mut ir, names, &model.0.nodes, settings)?;
+    let is_training = weights.is_some();
+    let settings = Settings { opset: model.0.opset, placement, is_training, parts, given, past: None };
+    let names = add_model(&mut ir, model, names, weights, settings)?;
+    Ok((ir, names))
+}
+
+/// Adds a model's initializers and nodes. `names` has its inputs, and comes back with all its tensors.
+pub(super) fn add_model(
+    ir: &mut Ir,
+    model: &Model,
+    mut names: Names,
+    weights: Option<&IndexSet<String>>,
+    settings: Settings<'_>,
+) -> Result<Names> {
+    for (name, array) in &model.0.initializers {
+        let values = array.to_device(on_device(ir, array.element_type()))?;
+        let ty = Type::new(values.dtype(), values.shape());
+        let is_weight = weights.is_some_and(|weights| weights.contains(name));
+        let origin = if is_weight { Origin::Weight(values) } else { Origin::Constant(values) };
+        names.insert(name, ir.add_value(name, ty, origin));
+    }
+    let names = import_nodes(ir, names, &model.0.nodes, settings)?;
     for output in model.outputs() {
         ensure!(
             names.contains(&output.name),
@@ -45,5 +53,5 @@ pub(crate) fn import(
             "is a sequence, which cannot be returned"
         );
     }
-    Ok((ir, names))
+    Ok(names)
 }

@@ -2,7 +2,9 @@
 
 mod autodiff;
 mod cuts;
+mod entries;
 mod fold;
+mod generation;
 mod half;
 mod hoist;
 mod import;
@@ -19,6 +21,7 @@ mod update;
 
 use std::io::Write;
 
+pub(crate) use generation::{Counters, DECODE, PREFILL, SOURCE, TOKENS};
 pub(crate) use import::import;
 use poplar_sim::ensure;
 use rustc_hash::FxHashSet;
@@ -81,6 +84,9 @@ impl<'a> Job<'a> {
 
     fn import(&self) -> Result<Ir> {
         let Self { model, options, .. } = *self;
+        if let Some(plan) = &options.generation {
+            return generation::import(plan, options);
+        }
         let parts_of = |name: &str| {
             if self.is_for_one_part && self.batched.contains(name) { options.parts() } else { 1 }
         };
@@ -136,10 +142,10 @@ impl<'a> Job<'a> {
                 [Stage::Simplify, Stage::Recognize]
                     .into_iter()
                     .try_for_each(|stage| patterns.apply(ir, stage))?;
-                fold::fold_constants(ir)
+                fold::fold_constants(ir).map(|()| entries::share_constants(ir))
             }
             (Pass::Half, _) => half::run(ir, options.half),
-            (Pass::Quantize, _) => quantize::run(ir, options),
+            (Pass::Quantize, _) => quantize::run(ir, options).map(|()| entries::share_constants(ir)),
             (Pass::Parallel, training) if options.tensor_parallel > 1 => {
                 partition::tensor::split(ir, options.shard_groups(), training.is_some())
             }
@@ -148,6 +154,7 @@ impl<'a> Job<'a> {
                     options.virtual_graph_mode == VirtualGraphMode::Auto && model.annotated_ipus() == 0;
                 if is_automatic && options.ipus_per_copy() > 1 {
                     shard::shard(ir, options);
+                    entries::follow_last(ir);
                 }
                 if options.pipeline { stage::infer_forward(ir, options) } else { Ok(()) }
             }
@@ -183,6 +190,7 @@ impl<'a> Job<'a> {
             }
             (Pass::Place, _) => {
                 place::insert_copies(ir, options.pipeline)?;
+                entries::check_state(ir)?;
                 if options.allows_spare_copies && !options.streams_weights {
                     place::separate_layouts(ir)?;
                 }

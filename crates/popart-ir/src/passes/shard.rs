@@ -17,8 +17,9 @@ const COMFORTABLE_MEMORY: f64 = 0.6;
 /// A load counts to this power, so that the greatest one decides.
 const STEEPNESS: i32 = 8;
 
+/// Of several programs, it places the last.
 pub(super) fn shard(ir: &mut Ir, options: &SessionOptions) {
-    let (schedule, varying) = (ir.schedule(), ir.varying());
+    let (schedule, varying) = (ir.schedule_of(ir.entries() - 1), ir.varying());
     let is_varying = |ir: &Ir, node: NodeId| ir[node].outputs().iter().any(|output| varying.contains(output));
     let mut row: Vec<_> = schedule.iter().copied().filter(|&node| is_varying(ir, node)).collect();
     if row.is_empty() {
@@ -30,8 +31,13 @@ pub(super) fn shard(ir: &mut Ir, options: &SessionOptions) {
     }
     // What is made from weights alone goes with its first use.
     let placed: FxHashSet<_> = row.into_iter().collect();
+    let own: FxHashSet<_> = schedule.iter().copied().collect();
     for &node in schedule.iter().rev().filter(|node| !placed.contains(node)) {
-        let users = ir[node].outputs().iter().flat_map(|&output| ir.consumers(output));
+        let users = ir[node]
+            .outputs()
+            .iter()
+            .flat_map(|&output| ir.consumers(output))
+            .filter(|user| own.contains(user));
         ir[node].provenance.ipu = users.map(|&user| ir[user].provenance.ipu).min().unwrap_or(0);
     }
 }

@@ -30,7 +30,7 @@ fn owns_memory(ir: &Ir, mut value: ValueId, mut user: NodeId) -> bool {
             return false;
         }
         if !ir[producer].op.can_unwind() {
-            return !ir[producer].op.is_view(&ir.input_types(producer));
+            return !ir[producer].op.is_view(&ir.input_types(producer)) && !ir[producer].op.assigns();
         }
         (value, user) = (ir[producer].inputs()[0], producer);
     }

@@ -1,12 +1,13 @@
 //! Compiles the one program that every replica and shard runs.
 
 use indexmap::IndexMap;
-use poplar_sim::{CompileOptions, Data, Executable, Graph, Program, ensure};
+use poplar_sim::{CompileOptions, Data, Engine, Executable, Graph, HalfOverflow, Program, ensure};
 use rustc_hash::FxHashSet;
 
 use super::inputs;
 use super::program::{Feed, Phases};
 use crate::ir::{IoTiles, Sink, ValueId};
+use crate::passes::PREFILL;
 use crate::training::Weights;
 use crate::training::update::MASTER;
 use crate::{Array, Ir, Model, Result, SessionOptions};
@@ -69,8 +70,9 @@ impl Compiled {
         let io = (0..ipus).filter(|_| compute < tiles).map(io_tiles).collect::<Result<Vec<_>>>()?;
         let ipus = (0..ipus).map(|ipu| graph.virtual_graph(ipu * tiles..ipu * tiles + compute));
         let ipus = ipus.collect::<Result<Vec<_>, _>>()?;
-        let mut phases = Phases::lower(&ir, options, &ipus, &io)?;
-        let step = phases.step(options);
+        let mut phases = Phases::new(&ir, options, &ipus, &io);
+        let steps =
+            (0..ir.entries()).map(|entry| phases.lower(entry, options)).collect::<Result<Vec<_>>>()?;
         let Phases { mut lowering, anchors, feeds, .. } = phases;
 
         let mut state = IndexMap::<_, Vec<_>>::new();
@@ -81,7 +83,9 @@ impl Compiled {
                 let name = value.name.strip_prefix(MASTER).unwrap_or(&value.name);
                 state.entry(name.to_owned()).or_default().insert(0, source);
             }
-            if !value.is_remote && (ir.is_weight(source) || value.is_shared_out()) {
+            if !value.is_remote
+                && (ir.is_weight(source) || value.is_shared_out() || ir.counters == Some(source))
+            {
                 graph.create_host_read(&source.handle(), &tensor)?;
                 graph.create_host_write(&source.handle(), &tensor)?;
             }
@@ -92,10 +96,13 @@ impl Compiled {
             tracing::warn!("no gradient reaches any weight, so training changes nothing");
         }
 
-        let batches = Program::repeat(options.data_flow.batches_per_step as u64, step);
-        let program = Program::sequence([anchors.before, batches, anchors.after]);
+        let program = |(entry, step): (usize, Program)| {
+            let chunks = options.generation.as_ref().filter(|_| entry == PREFILL).map(|plan| plan.chunks);
+            let batches = Program::repeat(chunks.unwrap_or(options.data_flow.batches_per_step) as u64, step);
+            Program::sequence([anchors.before.clone(), batches, anchors.after.clone()])
+        };
         let executable = graph.compile_with(
-            &[program],
+            &Vec::from_iter(steps.into_iter().enumerate().map(program)),
             CompileOptions::default().allow_out_of_memory(options.allow_out_of_memory),
         )?;
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
@@ -103,6 +110,18 @@ impl Compiled {
         shapes.extend(ir.added_labels.clone());
         let (copies, shards) = (options.copies(), options.tensor_parallel);
         Ok(Self { ir, executable, feeds, state, shared_out, weights, shapes, copies, shards })
+    }
+
+    /// An engine on which the sources have their first values.
+    pub(super) fn load(&self, options: &SessionOptions) -> Result<Engine> {
+        // The hardware's own modes have no infinities, which masks and ONNX's float16 need.
+        let natural =
+            if self.ir.has_own_halves { HalfOverflow::Infinity } else { HalfOverflow::SaturateFinite };
+        let overflow = options.engine.chosen_half_overflow().unwrap_or(natural);
+        let mut engine =
+            Engine::with_options(self.executable.clone(), options.engine.half_overflow(overflow))?;
+        self.load_shares(&mut engine)?;
+        Ok(engine)
     }
 
     /// Whether this program is right for a batch, whose model inputs have these `shapes`.

@@ -47,9 +47,10 @@ pub(super) fn in_declared_types<'a>(
     absent.map_or_else(|| Ok(converted.into_iter().collect()), |name| Err(missing(name)))
 }
 
-/// What the streams need for one batch, in order: the copy of the program, the stream, and the values.
+/// What the streams of one program need for one batch, in order: the copy of the program, the stream, and the values.
 pub(super) fn stream_items<'a>(
     compiled: &'a Compiled,
+    entry: usize,
     options: &SessionOptions,
     batch: &[(&str, Array)],
     seed: u64,
@@ -57,7 +58,7 @@ pub(super) fn stream_items<'a>(
     let arrays: FxHashMap<_, _> = batch.iter().map(|(name, array)| (*name, array)).collect();
     let (parts, shards) = (options.parts(), options.tensor_parallel);
     let mut items = Vec::new();
-    for feed in &compiled.feeds {
+    for feed in compiled.feeds.iter().filter(|feed| feed.entry == entry) {
         let input = &compiled.ir[feed.input];
         let name = &*input.name;
         let convert = |array: &&Array| {

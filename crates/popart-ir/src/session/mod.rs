@@ -5,7 +5,9 @@ mod checkpoint;
 mod compare;
 mod compile;
 mod fit;
+mod generator;
 mod inputs;
+mod largest;
 mod program;
 mod restore;
 mod shares;
@@ -20,9 +22,11 @@ use anchors::Anchors;
 pub use compare::{Comparison, Deviation, ErrorGrowth};
 use compile::Compiled;
 pub use fit::{Attempt, Fit, Setting, SettingCost};
+pub use generator::{GenerationProfile, Generator};
 use indexmap::IndexMap;
+pub use largest::Largest;
 use poplar_sim::kit::scramble;
-use poplar_sim::{Data, Engine, HalfOverflow, Profile, ensure};
+use poplar_sim::{Data, Engine, Profile, ensure};
 pub use training::TrainingSession;
 
 use crate::ir::Sink;
@@ -129,7 +133,7 @@ impl Session {
             }
             let seed = scramble(options.engine.current_seed())
                 ^ runs.wrapping_mul(count as u64).wrapping_add(number as u64);
-            items.extend(inputs::stream_items(compiled, options, batch, seed)?);
+            items.extend(inputs::stream_items(compiled, 0, options, batch, seed)?);
         }
         items.into_iter().try_for_each(|(copy, stream, values)| engine.feed_replica(copy, stream, values))?;
         engine.reseed(runs);
@@ -182,16 +186,7 @@ impl Session {
                 let updated = compiled.updated();
                 weights.require_certain(|name| updated.contains(name))?;
             }
-            // The hardware's own modes have no infinities, which masks and ONNX's float16 need.
-            let natural = if compiled.ir.has_own_halves {
-                HalfOverflow::Infinity
-            } else {
-                HalfOverflow::SaturateFinite
-            };
-            let overflow = self.options.engine.chosen_half_overflow().unwrap_or(natural);
-            let options = self.options.engine.half_overflow(overflow);
-            let mut engine = Engine::with_options(compiled.executable.clone(), options)?;
-            compiled.load_shares(&mut engine)?;
+            let mut engine = compiled.load(&self.options)?;
             for (name, values) in self.parked.iter().filter(|(name, _)| compiled.state.contains_key(*name)) {
                 compiled.write(&mut engine, name, values)?;
             }

@@ -1,6 +1,6 @@
 //! Lowers the IR into one program for each phase, and puts those together into the step for one batch.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use poplar_sim::{Cx, Graph, Program, Stage};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -14,6 +14,8 @@ use crate::{Ir, Result, SessionOptions};
 pub(super) struct Feed {
     pub stream: String,
     pub input: ValueId,
+    /// The program that reads it.
+    pub entry: usize,
 }
 
 pub(super) struct Phases<'a> {
@@ -23,41 +25,44 @@ pub(super) struct Phases<'a> {
     pub lowering: Lowering<'a>,
     pub anchors: Anchors,
     pub feeds: Vec<Feed>,
+    /// Those of the inputs that have been given a stream.
+    names: FxHashSet<&'a str>,
     programs: BTreeMap<Phase, Program>,
     /// The positions of the outputs that each value is, until they have been seen to.
     sinks: FxHashMap<ValueId, Vec<usize>>,
 }
 
 impl<'a> Phases<'a> {
-    pub(super) fn lower(
-        ir: &'a Ir,
-        options: &SessionOptions,
-        ipus: &'a [Graph],
-        io: &'a [IoTiles],
-    ) -> Result<Self> {
+    pub(super) fn new(ir: &'a Ir, options: &SessionOptions, ipus: &'a [Graph], io: &'a [IoTiles]) -> Self {
         let lowering = Lowering::new(ir, ipus, options.matmul).with_io_tiles(io).with_planned(|_| true);
-        let (feeds, programs, sinks) = Default::default();
-        let mut phases =
-            Self { ir, ipus, io, lowering, anchors: Anchors::new(options), feeds, programs, sinks };
-        for (number, output) in ir.outputs().iter().enumerate() {
-            phases.sinks.entry(output.value).or_default().push(number);
-        }
-        let mut names = FxHashSet::default();
-        for source in ir.value_ids().filter(|&value| ir.producer(value).is_none() && ir.is_used(value)) {
-            if ir.is_input(source) {
-                phases.feed(source, names.insert(&ir[source].name))?;
-            }
-            phases.sink(source)?;
-        }
-        for node in ir.schedule() {
-            phases.lowering.lower(&[node], phases.programs.entry(ir[node].provenance.phase).or_default())?;
-            ir[node].outputs().iter().try_for_each(|&output| phases.sink(output))?;
-        }
-        Ok(phases)
+        let (feeds, names, programs, sinks) = Default::default();
+        Self { ir, ipus, io, lowering, anchors: Anchors::new(options), feeds, names, programs, sinks }
     }
 
-    fn feed(&mut self, input: ValueId, is_first_of_its_name: bool) -> Result<()> {
+    /// The step for one batch of one of the IR's programs.
+    pub(super) fn lower(&mut self, entry: usize, options: &SessionOptions) -> Result<Program> {
+        let (ir, schedule) = (self.ir, self.ir.schedule_of(entry));
+        for (number, output) in ir.outputs().iter().enumerate().filter(|(_, output)| output.entry == entry) {
+            self.sinks.entry(output.value).or_default().push(number);
+        }
+        let used = schedule.iter().flat_map(|&node| ir[node].inputs()).chain(self.sinks.keys());
+        for source in BTreeSet::from_iter(used.copied().filter(|&value| ir.producer(value).is_none())) {
+            if ir.is_input(source) {
+                self.feed(source, entry)?;
+            }
+            self.sink(source)?;
+        }
+        self.lowering.forget_results();
+        for node in schedule {
+            self.lowering.lower(&[node], self.programs.entry(ir[node].provenance.phase).or_default())?;
+            ir[node].outputs().iter().try_for_each(|&output| self.sink(output))?;
+        }
+        Ok(self.step(options))
+    }
+
+    fn feed(&mut self, input: ValueId, entry: usize) -> Result<()> {
         let (name, tensor) = (&self.ir[input].name, self.lowering.tensor(input)?);
+        let is_first_of_its_name = self.names.insert(name);
         let stream =
             if is_first_of_its_name { name.clone() } else { format!("{name} (stream {})", self.feeds.len()) };
         let handle = self.ipus[0].add_input_stream(&stream, tensor.dtype(), tensor.shape())?;
@@ -66,7 +71,7 @@ impl<'a> Phases<'a> {
         IoTiles::bring_in(self.io.get(self.ir.home(input)), cx, Outside::Host, &tensor, |to| {
             Program::copy_from_host(handle, to)
         })?;
-        self.feeds.push(Feed { stream, input });
+        self.feeds.push(Feed { stream, input, entry });
         Ok(())
     }
 
@@ -92,8 +97,8 @@ impl<'a> Phases<'a> {
         Ok(())
     }
 
-    /// The program for one batch.
-    pub(super) fn step(&mut self, options: &SessionOptions) -> Program {
+    /// Takes the phases that have been lowered, and puts them together.
+    fn step(&mut self, options: &SessionOptions) -> Program {
         let rounds = options.accumulation as u64;
         let repeated = |body| if rounds == 1 { body } else { Program::repeat(rounds, body) };
         let [start, totals, setup, update] = [Phase::Start, Phase::Totals, Phase::Setup, Phase::Update]

@@ -51,6 +51,39 @@ impl GatherPlan {
         Self::with_indices(graph, dtype, shape, axis, lookups, false, budget)
     }
 
+    /// A plan for [writing](Self::update) so many whole slices into a table that stays, such as a key-value cache.
+    ///
+    /// The table is spread evenly, in a layout that does not depend on the number of slices.
+    pub fn for_updates(
+        graph: &Graph,
+        dtype: DType,
+        shape: &[usize],
+        axis: usize,
+        slices: usize,
+    ) -> Result<Self> {
+        /// The most of a tile that the slices of one pass take.
+        const PASS_PROPORTION: f64 = 0.05;
+        let plan = Self::new(graph, dtype, shape, axis, 1)?;
+        let [outer, entries, inner] = plan.table_shape().map(|size| size.max(1));
+        let with_entries =
+            |outer_block: usize| [outer_block, entries.div_ceil(plan.tiles / outer.div_ceil(outer_block))];
+        let blocks = block_sizes(outer, 1, plan.tiles).into_iter().map(with_entries);
+        // A tile receives the slices of all its outer positions, so a slightly uneven table is worth fewer of those.
+        let cost = |&[outer, entries]: &[usize; 2]| outer * (entries + 1);
+        let [outer_block, entry_block] = blocks.min_by_key(cost).expect("one tile can always hold it all");
+        let budget = memory_budget(graph.target(), PASS_PROPORTION, "update")? as usize;
+        let lookups_per_pass = (budget / (outer_block * inner * dtype.size())).clamp(1, slices.max(1));
+        let split = price(
+            graph.target(),
+            dtype,
+            [outer_block, entry_block, lookups_per_pass, inner],
+            1,
+            false,
+            false,
+        );
+        Ok(Self { lookups: slices, lookups_per_pass, split, ..plan })
+    }
+
     pub(super) fn for_elements(graph: &Graph, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Self> {
         let agree = |other: usize| other == axis || table.shape()[other] == indices.shape()[other];
         let fits = axis < table.rank() && table.rank() == indices.rank() && (0..table.rank()).all(agree);

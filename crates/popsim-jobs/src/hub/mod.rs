@@ -79,6 +79,29 @@ pub(crate) fn fetch_model(address: &str, progress: Listener<'_>) -> Result<PathB
     Ok(path)
 }
 
+/// As [`fetch_model`], for a file that goes with a model which has just been fetched, and may not exist.
+pub(crate) fn fetch_if_present(address: &str, progress: Listener<'_>) -> Result<Option<PathBuf>> {
+    let Some(parsed) = Address::parse(address) else { return Ok(None) };
+    let cached = cached_model(&Cache::new(parsed.owner, parsed.name)?, &parsed);
+    if settings::offline_because().is_some() {
+        return Ok(cached);
+    }
+    match Server::new(parsed.owner, parsed.name)?.describe(&parsed.revision, parsed.file) {
+        Ok(_) => fetch_model(address, progress).map(Some),
+        Err(Failure::Final(_)) => Ok(None),
+        Err(_) if cached.is_some() => Ok(cached),
+        Err(failure) => {
+            tracing::warn!("{failure}; going on without {}", parsed.file);
+            Ok(None)
+        }
+    }
+}
+
+/// Where the path within the repository begins in an address.
+pub(crate) fn path_start(address: &str) -> Option<usize> {
+    Address::parse(address).map(|parsed| address.len() - parsed.file.len())
+}
+
 /// The model as its revision last stood, if the cache has it with all its data.
 fn cached_model(cache: &Cache, address: &Address<'_>) -> Option<PathBuf> {
     let commit = cache.commit_of(&address.revision)?;

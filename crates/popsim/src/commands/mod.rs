@@ -2,6 +2,7 @@
 
 pub(crate) mod check;
 pub(crate) mod demo;
+pub(crate) mod generate;
 pub(crate) mod ir;
 pub(crate) mod report;
 pub(crate) mod run;

@@ -48,9 +48,16 @@ pub(crate) fn write(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result
 
 /// The file of a model, which is downloaded first if it is on Hugging Face.
 pub(crate) fn model_file(name: &Path) -> Result<PathBuf> {
+    with_downloads(|progress| popsim_jobs::model_file(name, progress))
+}
+
+/// Shows the progress of whatever `work` downloads.
+pub(crate) fn with_downloads<T>(
+    work: impl FnOnce(&mut dyn FnMut(Progress<'_>) -> bool) -> popart_ir::Result<T>,
+) -> Result<T> {
     let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left")?;
     let (mut current, mut current_file) = (None::<ProgressBar>, String::new());
-    Ok(popsim_jobs::model_file(name, &mut |Progress { file, done, total }| {
+    Ok(work(&mut |Progress { file, done, total }| {
         if current_file != file {
             (current, current_file) = (None, file.into());
             console::note(format_args!("Downloading {file} ({})", size(total)));

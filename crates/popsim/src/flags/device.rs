@@ -83,7 +83,7 @@ pub(crate) struct DeviceFlags {
     pub seed: u64,
     /// Go on even if the model does not fit
     #[arg(long)]
-    allow_out_of_memory: bool,
+    pub allow_out_of_memory: bool,
 }
 
 /// What the device flags ask for, before a model is known.

@@ -3,11 +3,13 @@
 mod formats;
 mod known;
 mod node;
+mod past;
 
 use std::cell::Cell;
 
 use indexmap::IndexMap;
 pub(crate) use node::{Import, axes, axis, required};
+pub(crate) use past::Past;
 use poplar_sim::{DType, ensure};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -48,6 +50,8 @@ pub(crate) struct Settings<'a> {
     pub parts: usize,
     /// These are consulted if an input's value decides a shape.
     pub given: &'a [(&'a str, Array)],
+    /// Only for a decoder whose cache is kept on the device.
+    pub past: Option<&'a Past>,
 }
 
 /// One graph while it is imported: the model's own, or that of a loop or branch.

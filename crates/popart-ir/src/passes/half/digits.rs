@@ -18,7 +18,9 @@ fn is_layer(ir: &Ir, id: NodeId) -> bool {
 
 /// The values that no layer's result goes into. They are cheap to keep exact.
 pub(super) fn plain_values(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<ValueId> {
-    let mut plain: FxHashSet<_> = ir.value_ids().filter(|&value| ir.producer(value).is_none()).collect();
+    let is_cache = |value: ValueId| ir.is_state(value) && ir[value].ty.dtype.is_real();
+    let mut plain: FxHashSet<_> =
+        ir.value_ids().filter(|&value| ir.producer(value).is_none() && !is_cache(value)).collect();
     for &id in schedule {
         if !is_layer(ir, id) && ir[id].inputs().iter().all(|input| plain.contains(input)) {
             plain.extend(ir[id].outputs());

@@ -8,7 +8,12 @@ use popops::{ReduceOp, arg};
 use rustc_hash::FxHashSet;
 
 use crate::ir::{Ir, NodeId, ValueId};
-use crate::ops::{Cast, Elementwise, Fused, Reduce, Softmax};
+use crate::ops::{Cast, Elementwise, Fused, Gather, Reduce, Softmax};
+
+fn only_moves(ir: &Ir, id: NodeId) -> bool {
+    ir[id].op.is_view(&ir.input_types(id))
+        || ir[id].downcast::<Gather>().is_some_and(|gather| gather.axis > 0)
+}
 
 /// The values that lead nowhere but into a softmax, and are at most added to or chosen from on the way.
 pub(super) fn scores(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<ValueId> {
@@ -20,7 +25,7 @@ pub(super) fn scores(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<ValueId> {
     };
     for &id in schedule.iter().rev() {
         let node = &ir[id];
-        let passes_on = node.op.is_view(&ir.input_types(id))
+        let passes_on = only_moves(ir, id)
             || node.downcast::<Cast>().is_some()
             || node.downcast() == Some(&Elementwise::Add)
             || node.downcast::<Fused>().is_some_and(|fused| ["Where", "Max"].contains(&fused.kind));
@@ -82,7 +87,7 @@ fn kept_huge(ir: &Ir, id: NodeId) -> &[ValueId] {
     let (node, inputs) = (&ir[id], ir[id].inputs());
     let is_factor = |value: ValueId| ir.number(value).is_some_and(|factor| factor >= LEAST_FACTOR);
     let is_divisor = |value: ValueId| ir.number(value).is_some_and(|divisor| divisor.recip() >= LEAST_FACTOR);
-    let keeps_all = node.op.is_view(&ir.input_types(id))
+    let keeps_all = only_moves(ir, id)
         || node.downcast::<Cast>().is_some()
         || node.downcast::<Fused>().is_some_and(|fused| ["Where", "Max"].contains(&fused.kind))
         || is_maximum(ir, id)
@@ -139,9 +144,7 @@ pub(super) fn let_saturate(ir: &mut Ir, addition: NodeId) {
 
 /// The nodes from an infinite constant to the softmax that it masks. The hardware's half arithmetic would make NaN of it.
 pub(super) fn infinite_masks(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<NodeId> {
-    let passes_on = |id: NodeId| {
-        ir[id].op.expr(ir[id].inputs().len()).is_some() || ir[id].op.is_view(&ir.input_types(id))
-    };
+    let passes_on = |id: NodeId| ir[id].op.expr(ir[id].inputs().len()).is_some() || only_moves(ir, id);
     // Going back from each softmax first spares a look at the weights.
     let (mut leading, mut scores) = (Vec::new(), FxHashSet::default());
     for &id in schedule.iter().rev() {

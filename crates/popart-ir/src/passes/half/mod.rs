@@ -101,8 +101,13 @@ impl Narrowing<'_> {
             }
         }
         for &node in schedule {
-            let dtype = if self.wide.nodes.contains(&node) { DType::F32 } else { DType::F16 };
             let mut inputs = self.ir[node].inputs().to_vec();
+            // State must be written where it lies, and not in a copy of another type.
+            let is_wide = match self.ir[node].op.assigns() {
+                true => self.ir[inputs[0]].ty.dtype == DType::F32,
+                false => self.wide.nodes.contains(&node),
+            };
+            let dtype = if is_wide { DType::F32 } else { DType::F16 };
             for input in inputs.iter_mut().filter(|input| singles.contains(input)) {
                 *input = self.in_precision(*input, dtype, node)?;
             }

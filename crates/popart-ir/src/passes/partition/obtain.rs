@@ -49,9 +49,11 @@ impl Partition<'_> {
         Ok(self.ir.add_copy(&original, op, &inputs)?[position])
     }
 
-    /// The host splits a source where it can. One that has a gradient can be split in only one way.
+    /// The host splits a source where it can. One that has a gradient or is written can be split in only one way.
     fn source(&mut self, source: ValueId, split: Option<Split>, user: &Provenance) -> Result<ValueId> {
-        let is_single = self.whole.wants_gradient(source) || self.whole.is_assigned(source);
+        let is_single = self.whole.wants_gradient(source)
+            || self.whole.is_assigned(source)
+            || self.whole.is_state(source);
         let Some(split) = split else {
             self.spreads.extend(is_single.then_some((source, Spread::Whole)));
             return Ok(source);

@@ -22,7 +22,10 @@ pub(in crate::passes) fn split(ir: &mut Ir, groups: ReplicaGroups, trains: bool)
     let part = Partition::new(ir, Members::Shards { groups, trains }, groups.size());
     let mut shards = Shards { part, varying, looked_up: FxHashSet::default() };
     for node in shards.part.whole.schedule() {
-        match shards.continued(node).or_else(|| shards.started(node)) {
+        match shards
+            .as_its_state(node)
+            .unwrap_or_else(|| shards.continued(node).or_else(|| shards.started(node)))
+        {
             Some(division) => shards.part.apply(node, &division)?,
             None => shards.part.leave_whole(node)?,
         }
@@ -31,7 +34,8 @@ pub(in crate::passes) fn split(ir: &mut Ir, groups: ReplicaGroups, trains: bool)
     for mut output in part.ir.take_outputs(0) {
         let split = part.spread(output.value).split();
         let is_joined_by_host = matches!(output.sink, Sink::Anchor(..)) && split.is_some();
-        if output.wants_gradient || is_joined_by_host {
+        let is_written = part.whole.producer(output.value).is_some_and(|node| part.whole[node].op.assigns());
+        if output.wants_gradient || is_joined_by_host || (is_written && split.is_some()) {
             output.over_shards = split;
         } else {
             let user = Provenance { name: output.name.clone(), ..Provenance::default() };
@@ -60,6 +64,13 @@ impl Shards<'_> {
     fn is_product(&self, node: NodeId) -> bool {
         let whole = &self.part.whole;
         whole[node].op.multiply_adds(&whole.input_types(node), whole.output_types(node)[0]) > 0.0
+    }
+
+    /// If a node writes state whose split has been decided, the division that follows, if any.
+    fn as_its_state(&self, node: NodeId) -> Option<Option<Division>> {
+        let node_of = &self.part.whole[node];
+        let spread = self.part.spreads.get(node_of.inputs().first()?).filter(|_| node_of.op.assigns())?;
+        Some(spread.split().and_then(|split| self.part.divide(node, Operand::Input(0), split)))
     }
 
     fn continued(&self, node: NodeId) -> Option<Division> {
