@@ -63,7 +63,7 @@ pub(crate) fn patterns(ir: &Ir) -> String {
 }
 
 /// What might make a model fit, judging by what fills its fullest tile.
-pub(crate) fn remedies(profile: &Profile) -> String {
+pub(crate) fn remedies(profile: &Profile, is_generating: bool) -> String {
     let memory = &profile.memory;
     let fullest = memory.tiles[memory.fullest_tile];
     let tiles_needed = memory.total_bytes.div_ceil(memory.tile_bytes);
@@ -74,7 +74,9 @@ pub(crate) fn remedies(profile: &Profile) -> String {
     }) {
         remedies.push("a lower --memory-proportion, to shrink a matrix product's temporaries".to_owned());
     }
-    if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes
+    if is_generating {
+        remedies.push("a smaller batch or --context, or --weights int8".to_owned());
+    } else if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes
         || fullest.temporaries > fullest.always_live
     {
         remedies.push("--accumulate N or a smaller batch, or when training, --recompute".to_owned());

@@ -15,7 +15,7 @@ use crate::{Array, Result};
 pub struct Generation {
     pub(crate) max_new_tokens: usize,
     pub(crate) context: Option<usize>,
-    pub(crate) prefill_chunk: usize,
+    pub(crate) prefill_chunk: Option<usize>,
     pub(crate) start_tokens: Vec<u32>,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) choice: Choice,
@@ -41,20 +41,10 @@ impl Choice {
 }
 
 impl Generation {
-    /// The most tokens of a prompt that go through the model at once, unless [set](Self::prefill_chunk).
-    pub const PREFILL_CHUNK: usize = 128;
-
     /// At most so many tokens for each prompt.
     pub fn new(max_new_tokens: usize) -> Self {
         let (start_tokens, end_tokens, choice) = Default::default();
-        Self {
-            max_new_tokens,
-            context: None,
-            prefill_chunk: Self::PREFILL_CHUNK,
-            start_tokens,
-            end_tokens,
-            choice,
-        }
+        Self { max_new_tokens, context: None, prefill_chunk: None, start_tokens, end_tokens, choice }
     }
 
     /// The tokens that the cache has room for. The default is the longest prompt and the new tokens.
@@ -62,9 +52,10 @@ impl Generation {
         Self { context: Some(tokens), ..self }
     }
 
-    /// Cuts a longer prompt into equal chunks of at most so many tokens, which need less memory.
+    /// Cuts a longer prompt into equal chunks of at most so many tokens, which need less memory. The default is
+    /// 128, or else 32 or 8 if only that fits.
     pub fn prefill_chunk(self, tokens: usize) -> Self {
-        Self { prefill_chunk: tokens, ..self }
+        Self { prefill_chunk: Some(tokens), ..self }
     }
 
     /// What the decoder begins with, if the prompt goes to an encoder.
@@ -118,7 +109,7 @@ impl Generation {
         let counts = [
             ("the number of new tokens", Some(self.max_new_tokens)),
             ("the context", self.context),
-            ("the prefill chunk", Some(self.prefill_chunk)),
+            ("the prefill chunk", self.prefill_chunk),
             ("top-k", top_k),
         ];
         for (name, count) in counts.into_iter().filter_map(|(name, count)| Some((name, count?))) {

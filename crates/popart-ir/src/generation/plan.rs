@@ -5,14 +5,18 @@ use poplar_sim::ensure;
 use super::{Choice, Generation, LanguageModel, Prompts, Role};
 use crate::{Dim, Error, Result};
 
+/// The limits on a chunk that are tried in turn, unless one is given.
+const CHUNKS: [usize; 3] = [128, 32, 8];
+
 #[derive(Clone, Debug)]
 pub(crate) struct Plan {
     pub model: LanguageModel,
     pub choice: Choice,
     pub batch: usize,
-    /// The decoder's prompt goes through in so many `chunks` of `chunk` tokens, padded at its start.
-    pub chunk: usize,
-    pub chunks: usize,
+    /// That of the decoder's longest prompt. It goes through in equal chunks, padded at its start.
+    pub prompt_len: usize,
+    /// The most tokens in a chunk, and then the limits to try if that does not fit.
+    pub chunk_limits: Vec<usize>,
     /// The tokens that the cache holds.
     pub capacity: usize,
     /// That of the encoder's input, without the batch.
@@ -35,20 +39,43 @@ impl Plan {
             "the prompts",
             "differ in length, but the decoder has no `attention_mask` to hide their padding"
         );
-        let most = match model.prefill().has_past {
-            false => longest,
-            true if model.takes_single_tokens() => 1,
-            true => generation.prefill_chunk,
+        let chunk_limits = match (model.prefill().has_past, generation.prefill_chunk) {
+            (false, _) => vec![longest],
+            _ if model.takes_single_tokens() => vec![1],
+            (_, Some(given)) => vec![given],
+            (_, None) => CHUNKS.into(),
         };
-        let chunks = longest.div_ceil(most);
         let source = match (&prompts.features, model.source()) {
             (Some(features), _) => features.shape()[1..].to_vec(),
             (None, Some(_)) => Vec::from_iter(prompts.ids.iter().map(Vec::len).max()),
             (None, None) => Vec::new(),
         };
-        let (model, choice, chunk) = (model.clone(), generation.choice.clone(), longest.div_ceil(chunks));
+        let (model, choice) = (model.clone(), generation.choice.clone());
         // An axis of size 1 could not be told from one that is broadcast.
-        Ok(Self { model, choice, batch, chunk, chunks, capacity: context.max(2), source, is_ragged })
+        Ok(Self {
+            model,
+            choice,
+            batch,
+            prompt_len: longest,
+            chunk_limits,
+            capacity: context.max(2),
+            source,
+            is_ragged,
+        })
+    }
+
+    pub(crate) fn chunks(&self) -> usize {
+        self.prompt_len.div_ceil(self.chunk_limits[0])
+    }
+
+    /// The tokens in each.
+    pub(crate) fn chunk(&self) -> usize {
+        self.prompt_len.div_ceil(self.chunks())
+    }
+
+    pub(crate) fn with_smaller_chunks(&self) -> Option<Self> {
+        let next = self.chunk_limits.iter().position(|&limit| limit < self.chunk())?;
+        Some(Self { chunk_limits: self.chunk_limits[next..].into(), ..self.clone() })
     }
 
     /// Whether short prompts are padded at their end. A decoder without a past may count positions from its first token.
@@ -58,7 +85,7 @@ impl Plan {
 
     /// Whether the programs for `other`, which is of the same model, would be the same.
     pub(crate) fn serves(&self, other: &Self) -> bool {
-        let sizes = |plan: &Self| [plan.batch, plan.chunk, plan.chunks, plan.capacity];
+        let sizes = |plan: &Self| ([plan.batch, plan.prompt_len, plan.capacity], plan.chunk_limits.clone());
         sizes(self) == sizes(other)
             && (&self.choice, &self.source, self.is_ragged) == (&other.choice, &other.source, other.is_ragged)
     }

@@ -15,6 +15,9 @@ pub(crate) struct Site<'a> {
     pub inputs: Vec<&'a Type>,
     /// For each input, whether this node lays it out.
     pub created: Vec<bool>,
+    /// If nodes of its kind see one source in the same way as their second input: the one that lays it out, and the
+    /// first other. This node is one of the two, or has the sizes of the second.
+    pub sharing: Option<Box<[Site<'a>; 2]>>,
     pub matmul: MatMulOptions,
     /// A graph for each IPU.
     pub ipus: &'a [Graph],

@@ -26,6 +26,8 @@ pub(crate) struct Lowering<'a> {
     tensors: FxHashMap<ValueId, Tensor>,
     claims: FxHashMap<ValueId, Claim>,
     claimed: FxHashSet<(NodeId, usize)>,
+    /// As [`Site::sharing`].
+    sharing: FxHashMap<NodeId, [NodeId; 2]>,
     /// By ONNX node, the weight of the operation whose kind the profile shows.
     heaviest: FxHashMap<&'a str, u8>,
     /// Those of each IPU, unless there are none.
@@ -37,8 +39,8 @@ pub(crate) struct Lowering<'a> {
 impl<'a> Lowering<'a> {
     /// A lowering in which every source is mapped linearly. With one graph in `ipus`, it serves for every IPU.
     pub(crate) fn new(ir: &'a Ir, ipus: &'a [Graph], matmul: MatMulOptions) -> Self {
-        let (tensors, claims, claimed, heaviest, remote, piles) = Default::default();
-        Self { ir, ipus, matmul, tensors, claims, claimed, heaviest, io: &[], remote, piles }
+        let (tensors, claims, claimed, sharing, heaviest, remote, piles) = Default::default();
+        Self { ir, ipus, matmul, tensors, claims, claimed, sharing, heaviest, io: &[], remote, piles }
     }
 
     pub(crate) fn with_io_tiles(self, io: &'a [IoTiles]) -> Self {
@@ -55,7 +57,27 @@ impl<'a> Lowering<'a> {
             })
             .collect();
         self.claimed = self.claims.values().map(|claim| (claim.node, claim.position)).collect();
+        self.find_sharing();
         self
+    }
+
+    fn find_sharing(&mut self) {
+        let ir = self.ir;
+        let problem = |node: NodeId| (ir.input_types(node), ir[node].provenance.partials);
+        // Equal operations print alike.
+        let way = |claim: &Claim| {
+            Vec::from_iter(claim.views.iter().chain([&claim.node]).map(|&node| format!("{:?}", ir[node].op)))
+        };
+        for (&source, owner) in self.claims.iter().filter(|(_, owner)| owner.position == 1) {
+            let others =
+                ir.consumers(source).iter().filter_map(|&user| keenest_consumer(ir, source, &[user]));
+            let alike = others
+                .filter(|other| other.node != owner.node && other.position == 1 && way(other) == way(owner));
+            let alike = Vec::from_iter(alike.map(|other| other.node));
+            let Some(&first) = alike.iter().min() else { continue };
+            let like_first = alike.into_iter().filter(|&node| problem(node) == problem(first));
+            self.sharing.extend(like_first.chain([owner.node]).map(|node| (node, [owner.node, first])));
+        }
     }
 
     /// Uses `tensor` for `value`, which then need not be a constant or be computed.
@@ -133,6 +155,11 @@ impl<'a> Lowering<'a> {
     }
 
     fn site(&self, node: NodeId) -> Site<'a> {
+        let sharing = self.sharing.get(&node).map(|nodes| Box::new(nodes.map(|node| self.site_alone(node))));
+        Site { sharing, ..self.site_alone(node) }
+    }
+
+    fn site_alone(&self, node: NodeId) -> Site<'a> {
         let (ir, inputs) = (self.ir, self.ir[node].inputs());
         let created = (0..inputs.len()).map(|position| self.claimed.contains(&(node, position))).collect();
         let (provenance, mut matmul) = (&ir[node].provenance, self.matmul);
@@ -143,6 +170,7 @@ impl<'a> Lowering<'a> {
         Site {
             inputs: ir.input_types(node),
             created,
+            sharing: None,
             matmul,
             ipus: self.ipus,
             home: self.graph(provenance.ipu),

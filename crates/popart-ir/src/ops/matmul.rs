@@ -94,11 +94,19 @@ impl MatMul {
     pub(super) const UNROUNDED: Self = Self { scale: 1.0, is_unrounded: true };
 
     fn plan(self, graph: &Graph, site: &Site<'_>) -> Result<MatMulPlan> {
+        let Some([owner, other]) = site.sharing.as_deref() else { return self.plan_alone(graph, site) };
+        let [of_owner, of_other] =
+            self.plan_alone(graph, owner)?.sharing_rhs(graph, self.plan_alone(graph, other)?);
+        Ok(if site.created[1] { of_owner } else { of_other })
+    }
+
+    fn plan_alone(self, graph: &Graph, site: &Site<'_>) -> Result<MatMulPlan> {
         let [[groups, m, k], [.., n], _] = Grouped::all(&site.inputs).each_ref().map(Grouped::sizes);
         let params = MatMulParams::new(site.inputs[0].dtype, m, k, n)
             .groups(groups)
             .created_operands(site.created[0], site.created[1]);
-        MatMulPlan::new(graph, if self == Self::PLAIN { params } else { params.unrounded() }, site.matmul)
+        let params = if self == Self::PLAIN { params } else { params.unrounded() };
+        MatMulPlan::new(graph, params, site.matmul)
     }
 }
 

@@ -1,11 +1,14 @@
 //! Compiles the one program that every replica and shard runs.
 
 use indexmap::IndexMap;
-use poplar_sim::{CompileOptions, Data, Engine, Executable, Graph, HalfOverflow, Program, ensure};
+use poplar_sim::{
+    CompileOptions, Data, Engine, Executable, Graph, HalfOverflow, Program, TileMemory, ensure,
+};
 use rustc_hash::FxHashSet;
 
 use super::inputs;
 use super::program::{Feed, Phases};
+use crate::generation::Plan;
 use crate::ir::{IoTiles, Sink, ValueId};
 use crate::passes::PREFILL;
 use crate::training::Weights;
@@ -21,6 +24,8 @@ pub(super) struct Compiled {
     /// The sources of which the copies of the program start with different parts.
     pub shared_out: Vec<ValueId>,
     pub weights: Option<Weights>,
+    /// When generating, the plan with the chunks that were chosen.
+    pub generation: Option<Plan>,
     /// Those of the model's inputs and then of any other labels, for a whole batch.
     pub shapes: Vec<Vec<usize>>,
     pub copies: usize,
@@ -30,6 +35,25 @@ pub(super) struct Compiled {
 impl Compiled {
     pub(super) fn new(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
         options.check_ipus()?;
+        let Some(smaller) = options.generation.as_ref().and_then(Plan::with_smaller_chunks) else {
+            return Self::with_best_layouts(model, options, batch);
+        };
+        let first = Self::with_best_layouts(model, &options.clone().allow_out_of_memory(true), batch)?;
+        let profile = first.executable.profile();
+        let only_lacks_room_to_work =
+            |tile: &TileMemory| tile.total.saturating_sub(tile.temporaries) < profile.memory.tile_bytes;
+        if !profile.fits && profile.memory.tiles.iter().all(only_lacks_room_to_work) {
+            drop(first);
+            return Self::new(model, &SessionOptions { generation: Some(smaller), ..options.clone() }, batch);
+        }
+        if profile.fits || options.allow_out_of_memory {
+            return Ok(first);
+        }
+        Err(poplar_sim::Error::OutOfMemory(Box::new(profile.clone())).into())
+    }
+
+    /// Keeps spare copies of constants if there is room for them.
+    fn with_best_layouts(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
         let ir = Ir::prepare(model, options, batch)?;
         if !ir.has_spare_copies {
             return Self::from_ir(ir, model, options, batch);
@@ -97,7 +121,7 @@ impl Compiled {
         }
 
         let program = |(entry, step): (usize, Program)| {
-            let chunks = options.generation.as_ref().filter(|_| entry == PREFILL).map(|plan| plan.chunks);
+            let chunks = options.generation.as_ref().filter(|_| entry == PREFILL).map(|plan| plan.chunks());
             let batches = Program::repeat(chunks.unwrap_or(options.data_flow.batches_per_step) as u64, step);
             Program::sequence([anchors.before.clone(), batches, anchors.after.clone()])
         };
@@ -109,7 +133,8 @@ impl Compiled {
         let mut shapes = options.input_shapes(model, batch)?;
         shapes.extend(ir.added_labels.clone());
         let (copies, shards) = (options.copies(), options.tensor_parallel);
-        Ok(Self { ir, executable, feeds, state, shared_out, weights, shapes, copies, shards })
+        let generation = options.generation.clone();
+        Ok(Self { ir, executable, feeds, state, shared_out, weights, generation, shapes, copies, shards })
     }
 
     /// An engine on which the sources have their first values.

@@ -23,6 +23,7 @@ use crate::{Array, Generation, Ir, LanguageModel, Prompts, Result, SessionOption
 pub struct Generator {
     pub(super) model: LanguageModel,
     pub(super) options: SessionOptions,
+    /// With the plan that was asked for.
     compiled: Option<(Plan, Compiled)>,
     engine: Option<Engine>,
     stop: Arc<AtomicBool>,
@@ -40,6 +41,8 @@ pub struct GenerationProfile {
     pub batch: usize,
     /// The tokens that the cache holds for each.
     pub context: usize,
+    /// The tokens of a prompt that go through the model at once.
+    pub prefill_chunk: usize,
     /// What the cache takes on all IPUs together.
     pub cache_bytes: u64,
     /// Roughly what would fit, from the room that is left. [`Generator::largest`] finds out by compiling.
@@ -130,6 +133,7 @@ impl Generator {
             decode: compiled.executable.profile().clone(),
             batch: plan.batch,
             context: plan.capacity,
+            prefill_chunk: compiled.generation.as_ref().unwrap_or(plan).chunk(),
             cache_bytes: (bytes * compiled.copies) as u64,
             largest: Largest::estimate(plan, compiled),
         })
@@ -174,20 +178,21 @@ impl Generator {
     ) -> Result<Vec<Vec<u32>>> {
         self.load(prompts, generation)?;
         // After a failure the cache may hold NaN, so the engine is only put back at the end.
-        let (Some((plan, compiled)), Some(mut engine)) = (&self.compiled, self.engine.take()) else {
+        let (Some((_, compiled @ Compiled { generation: Some(plan), .. })), Some(mut engine)) =
+            (&self.compiled, self.engine.take())
+        else {
             unreachable!("it has just loaded")
         };
         engine.stop_when(self.stop.clone());
         let had_overflowed = engine.first_overflow().is_some();
         let own = prompts.of_decoder(&self.model, generation);
-        let longest = own.iter().map(|ids| ids.len()).max().unwrap_or(0);
         // The last token is not fed back, and so needs no slot.
         let count = generation
             .max_new_tokens
-            .min(generation.context.map_or(usize::MAX, |context| context - longest + 1));
+            .min(generation.context.map_or(usize::MAX, |context| context - plan.prompt_len + 1));
 
         let mut device = Device { plan, compiled, options: &self.options, engine: &mut engine };
-        let mut latest = device.prefill(prompts, &own, longest)?;
+        let mut latest = device.prefill(prompts, &own)?;
         let mut made = vec![Vec::new(); plan.batch];
         let has_ended = |ids: &Vec<u32>| ids.last().is_some_and(|last| generation.end_tokens.contains(last));
         for step in 1..=count {
@@ -219,8 +224,9 @@ struct Device<'a> {
 
 impl Device<'_> {
     /// Gives the first new tokens. `own` has the decoder's prompts.
-    fn prefill(&mut self, prompts: &Prompts, own: &[&[u32]], longest: usize) -> Result<Data> {
-        let Plan { batch, chunk, chunks, ref source, .. } = *self.plan;
+    fn prefill(&mut self, prompts: &Prompts, own: &[&[u32]]) -> Result<Data> {
+        let Plan { batch, prompt_len: longest, ref source, .. } = *self.plan;
+        let (chunk, chunks) = (self.plan.chunk(), self.plan.chunks());
         let reads_tokens = prompts.features.is_none();
         let counters = Counters {
             time: longest as i64 - (chunks * chunk) as i64,

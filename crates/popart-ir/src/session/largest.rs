@@ -85,7 +85,7 @@ impl Generator {
         };
         Ok(Largest {
             batch: search(1, guess.batch, |batch| fits(Plan { batch, ..plan.clone() })),
-            context: search(plan.chunk.max(2), guess.context, |capacity| {
+            context: search(plan.prompt_len.max(2), guess.context, |capacity| {
                 fits(Plan { capacity, ..plan.clone() })
             }),
         })

@@ -68,6 +68,7 @@ impl ConvPlan {
                 GROUP, OUT, IN, KERNEL[0], KERNEL[1], KERNEL[2], BATCH, FIELD[0], FIELD[1], FIELD[2],
             ],
             tiles: graph.tiles(),
+            first_tile: poplar_sim::kit::first_tile(&sizes, graph.tiles()),
             budget,
         };
         let mut geometry = Geometry { pass, windows: three(&params.windows, Window::new(1)), skips: [1; 3] };

@@ -3,6 +3,7 @@
 mod build;
 mod codelet;
 mod plan;
+mod shared;
 
 pub(crate) use codelet::Multiply;
 pub use plan::MatMulPlan;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use poplar_sim::kit::block_sizes;
+use poplar_sim::kit::{block_sizes, first_tile};
 use poplar_sim::{DType, Graph, Result, element_count, ensure};
 
 use super::{G, K, LHS_AXES, M, MatMulOptions, MatMulParams, Multiply, N, OUT_AXES, RHS_AXES};
@@ -36,6 +36,7 @@ impl MatMulPlan {
             // Neighbours share a block of the right operand.
             tile_order: [G, N, K, M],
             tiles: graph.tiles(),
+            first_tile: first_tile(&sizes, graph.tiles()),
             budget,
         };
         let split = graph.cached_plan(&problem, || {

@@ -10,7 +10,6 @@ pub(crate) mod summing;
 use std::fmt;
 
 pub(crate) use build::Build;
-use poplar_sim::kit::first_tile;
 use poplar_sim::{Axis, DType, Graph, Result, ensure};
 pub(crate) use price::Search;
 
@@ -37,6 +36,8 @@ pub(crate) struct Problem<const A: usize> {
     /// The axes in the order in which their blocks are dealt to tiles, outermost first.
     pub tile_order: [usize; A],
     pub tiles: usize,
+    /// The tile of the first block.
+    pub first_tile: usize,
     pub budget: u64,
 }
 
@@ -145,7 +146,7 @@ impl<const A: usize> Problem<A> {
 
     fn tile(&self, counts: &[usize; A], position: &[usize; A]) -> usize {
         let number = self.tile_order.iter().fold(0, |number, &axis| number * counts[axis] + position[axis]);
-        (first_tile(&self.sizes, self.tiles) + number) % self.tiles
+        (self.first_tile + number) % self.tiles
     }
 
     /// The tile of the `user`th vertex that works on the block of a tensor at `position`.

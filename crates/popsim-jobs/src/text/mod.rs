@@ -266,6 +266,7 @@ impl TextModel {
             "tokens_per_second": profile.tokens_per_second(),
             "batch_size": profile.batch,
             "context": profile.context,
+            "prefill_chunk": profile.prefill_chunk,
             "cache_bytes": profile.cache_bytes,
             "largest_batch": largest.batch,
             "largest_context": largest.context,

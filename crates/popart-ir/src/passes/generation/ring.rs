@@ -212,7 +212,7 @@ impl Ring<'_> {
                 emit.add(Fused::named("Where", arg(0).select(arg(1), arg(2))), &[aligned, scores, lowest])?;
         }
         // A row of padding may see no key at all, and its NaN would reach the others through the cache.
-        if self.step.entry != DECODE && (plan.is_ragged || plan.chunks > 1) {
+        if self.step.entry != DECODE && (plan.is_ragged || plan.chunks() > 1) {
             scores = emit.add(Fused::named("Max", arg(0).max(arg(1))), &[scores, lowest])?;
         }
         Ok(scores)

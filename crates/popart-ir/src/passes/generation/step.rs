@@ -48,7 +48,7 @@ pub(super) struct Step<'a> {
 impl<'a> Step<'a> {
     /// Moves the time on. Everything reads the result, so nothing can come before that.
     pub(super) fn begin(ir: &mut Ir, plan: &'a Plan, entry: usize) -> Result<Self> {
-        let new = if entry == DECODE { 1 } else { plan.chunk };
+        let new = if entry == DECODE { 1 } else { plan.chunk() };
         let state = ir.counters.expect("the counters are made first");
         let mut increments = vec![0; Counters::len(plan.batch)];
         increments[0] = new as i64;

@@ -28,7 +28,7 @@ pub(super) struct GenerationFlags {
     /// The tokens that the cache holds for each prompt [default: the longest prompt and the new tokens]
     #[arg(long, value_name = "N", value_parser = at_least_one())]
     context: Option<usize>,
-    /// The most tokens of a prompt that go through the model at once [default: 128]
+    /// The most tokens of a prompt that go through the model at once [default: 128, or 32 or 8 if only that fits]
     #[arg(long, value_name = "N", value_parser = at_least_one())]
     prefill_chunk: Option<usize>,
     /// Draw tokens at random, from the logits over this [default: take the likeliest]

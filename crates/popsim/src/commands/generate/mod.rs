@@ -95,7 +95,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         console::print(as_text(&text, &profile, largest, &made, &report))?;
     }
     if !may_run {
-        return Err(popart_ir::Error::from(poplar_sim::Error::OutOfMemory(Box::new(profile.decode))).into());
+        let error = popart_ir::Error::from(poplar_sim::Error::OutOfMemory(Box::new(profile.decode)));
+        return Err(anyhow::Error::from(error).context(console::Generating));
     }
     warn_if_too_large(&profile.decode);
     Ok(())
