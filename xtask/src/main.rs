@@ -106,10 +106,14 @@ fn main() -> Result<()> {
             run(cargo().args(["bench", "--package", "popsparse", "--bench", "planning"]))?;
             run(python().arg("xtask/bench_sparse.py").arg(&paths[0]))?;
             run(python().arg("xtask/bench_growth.py").args(&paths))?;
+            // optimum wants its own version of transformers.
+            let exporter = python::with_pytorch("export", &["optimum-onnx", "onnxruntime"])?;
+            let counts = [threads, rounds].map(|number| number.to_string());
+            run(exporter().arg("xtask/bench_generate.py").args(&paths).args(&counts))?;
             run(python()
                 .arg("xtask/bench.py")
                 .args(paths)
-                .args([threads, rounds].map(|number| number.to_string()))
+                .args(counts)
                 .args(cases.iter().map(std::path::absolute).collect::<Result<Vec<_>, _>>()?))
         }
     }

@@ -233,6 +233,13 @@ impl NodeBuilder<'_> {
         output
     }
 
+    /// As [`add`](Self::add), for an output that must have just this name, such as a language model's `logits`.
+    pub fn add_as(mut self, output: &str) -> String {
+        self.node.output = vec![output.into()];
+        self.builder.graph.node.push(self.node);
+        output.into()
+    }
+
     /// Adds the node, and returns its first `N` outputs.
     pub fn add_with_outputs<const N: usize>(mut self) -> [String; N] {
         let outputs = std::array::from_fn(|position| format!("{}:{position}", self.node.name));

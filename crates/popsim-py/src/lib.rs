@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod arrays;
+mod generator;
 mod model;
 mod options;
 mod profiles;
@@ -16,11 +17,13 @@ use pyo3::prelude::*;
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use super::generator::{Generator, TextModel};
+    #[pymodule_export]
     use super::model::Model;
     #[pymodule_export]
     use super::profiles::{
-        comparison, html, load_target, read_profile, summary, target_from_toml, target_to_toml, trace,
-        write_text,
+        comparison, generation_html, html, load_target, read_profile, summary, target_from_toml,
+        target_to_toml, trace, write_text,
     };
     #[pymodule_export]
     use super::session::{Session, compare_f32, fit, profile};

@@ -1,7 +1,8 @@
 //! A model that has been read.
 
 use std::path::PathBuf;
-use std::sync::atomic::Ordering;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use popart_ir::{Dim, ValueInfo};
@@ -12,6 +13,19 @@ use serde_json::{Value, json};
 
 use crate::arrays::numpy_name;
 use crate::worker::detached;
+
+/// Tells Python of each per cent of a download, until it is to `stop`.
+pub(crate) fn showing(show_progress: Py<PyAny>, stop: Arc<AtomicBool>) -> impl FnMut(Progress<'_>) -> bool {
+    let mut shown = None;
+    move |Progress { file, done, total }| {
+        let percent = done.saturating_mul(100).checked_div(total).unwrap_or(100);
+        let (state, goes_on) = (Some((file.to_owned(), percent)), !stop.load(Ordering::Relaxed));
+        if goes_on && std::mem::replace(&mut shown, state) != shown {
+            Python::try_attach(|py| drop(show_progress.call1(py, (file, percent, total))));
+        }
+        goes_on
+    }
+}
 
 #[pyclass(frozen)]
 pub(crate) struct Model {
@@ -26,18 +40,7 @@ impl Model {
     #[staticmethod]
     fn load(py: Python<'_>, name: PathBuf, show_progress: Py<PyAny>) -> PyResult<Self> {
         detached(py, move |stop| {
-            let mut shown = None;
-            let file = popsim_jobs::model_file(&name, &mut |Progress { file, done, total }| {
-                let (percent, goes_on) = (
-                    done.saturating_mul(100).checked_div(total).unwrap_or(100),
-                    !stop.load(Ordering::Relaxed),
-                );
-                let state = Some((file.to_owned(), percent));
-                if goes_on && std::mem::replace(&mut shown, state) != shown {
-                    Python::try_attach(|py| drop(show_progress.call1(py, (file, percent, total))));
-                }
-                goes_on
-            })?;
+            let file = popsim_jobs::model_file(&name, &mut showing(show_progress, stop))?;
             Ok(Self { model: popart_ir::Model::load(file)?, title: popsim_jobs::title(&name) })
         })
     }

@@ -35,6 +35,19 @@ pub(crate) fn summary(py: Python<'_>, json: &str) -> PyResult<String> {
 }
 
 #[pyfunction]
+pub(crate) fn generation_html(
+    py: Python<'_>,
+    answers: Vec<(String, String)>,
+    prefill: &str,
+    decode: &str,
+) -> PyResult<String> {
+    let answers = Vec::from_iter(answers.iter().map(|(name, value)| (name.as_str(), value.clone())));
+    shown(py, decode, |decode| {
+        Ok(popsim_report::generation_html(&answers, &Profile::from_json(prefill)?, &decode))
+    })
+}
+
+#[pyfunction]
 pub(crate) fn comparison(py: Python<'_>, json: &str, against: &str) -> PyResult<String> {
     shown(py, json, |profile| Ok(popsim_report::comparison(&profile, &Profile::from_json(against)?)))
 }

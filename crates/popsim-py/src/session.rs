@@ -98,7 +98,7 @@ pub(crate) fn compare_f32(
     })
 }
 
-fn as_option(setting: Setting) -> (String, Value) {
+pub(crate) fn as_option(setting: Setting) -> (String, Value) {
     let (name, value) = match setting {
         Setting::Ipus(count) => ("ipus", count.into()),
         Setting::TensorParallel(count) => ("tensor_parallel", count.into()),

@@ -2,6 +2,7 @@
 
 import shutil
 
+import decoders
 import numpy as np
 import popsim
 import pytest
@@ -200,3 +201,13 @@ def test_a_program_that_does_nothing_has_a_page_too(show):
     page.locator("#lanes").click()
     page.keyboard.press("ArrowRight")
     expect(page.locator("#verdict")).to_contain_text("No step takes any cycles")
+
+
+def test_the_page_of_a_generation_shows_either_phase(show, tmp_path):
+    result = popsim.Generator(decoders.decoder().model(), tiles=16).profile(prompt_length=20)
+    result.save_report(tmp_path / "both.html")
+    page = show((tmp_path / "both.html").read_text(encoding="utf-8"))
+    expect(page.locator("#generation")).to_contain_text(f"{round(result.tokens_per_second):,}")
+    for phase, profile in (("Prefill", result.prefill), ("Decode", result.decode)):
+        page.get_by_label(phase).check()
+        expect(page.locator("#latency")).to_contain_text(f"{profile.cycles['total']:,} cycles")

@@ -86,7 +86,8 @@ impl LanguageModel {
         Self { decoder, first_step: None, encoder: None }
     }
 
-    /// The same decoder without a past, for an export that has the two in separate files.
+    /// The same decoder without a past, for an export that has the two in separate files. Give it if there is one, since the
+    /// other may be right for only one token at a time.
     pub fn first_step(self, decoder: Model) -> Self {
         Self { first_step: Some(decoder), ..self }
     }

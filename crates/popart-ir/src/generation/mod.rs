@@ -18,6 +18,7 @@ pub struct Generation {
     pub(crate) prefill_chunk: Option<usize>,
     pub(crate) start_tokens: Vec<u32>,
     pub(crate) end_tokens: Vec<u32>,
+    pub(crate) seed: Option<u64>,
     pub(crate) choice: Choice,
 }
 
@@ -44,7 +45,15 @@ impl Generation {
     /// At most so many tokens for each prompt.
     pub fn new(max_new_tokens: usize) -> Self {
         let (start_tokens, end_tokens, choice) = Default::default();
-        Self { max_new_tokens, context: None, prefill_chunk: None, start_tokens, end_tokens, choice }
+        Self {
+            max_new_tokens,
+            context: None,
+            prefill_chunk: None,
+            start_tokens,
+            end_tokens,
+            seed: None,
+            choice,
+        }
     }
 
     /// The tokens that the cache has room for. The default is the longest prompt and the new tokens.
@@ -84,6 +93,11 @@ impl Generation {
     pub fn top_p(mut self, probability: f32) -> Self {
         self.choice.top_p = Some(probability);
         self
+    }
+
+    /// The seed of the draws, in place of the engine's. Changing it needs no new compilation.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
     }
 
     /// Never chooses these tokens.

@@ -23,6 +23,7 @@ pub(crate) struct Plan {
     pub source: Vec<usize>,
     /// Whether the decoder's prompts differ in length.
     pub is_ragged: bool,
+    pub greatest_token: u32,
 }
 
 impl Plan {
@@ -50,9 +51,11 @@ impl Plan {
             (None, Some(_)) => Vec::from_iter(prompts.ids.iter().map(Vec::len).max()),
             (None, None) => Vec::new(),
         };
+        let greatest_token =
+            prompts.ids.iter().flatten().chain(&generation.start_tokens).copied().max().unwrap_or(0);
         let (model, choice) = (model.clone(), generation.choice.clone());
         // An axis of size 1 could not be told from one that is broadcast.
-        Ok(Self {
+        let plan = Self {
             model,
             choice,
             batch,
@@ -61,7 +64,17 @@ impl Plan {
             capacity: context.max(2),
             source,
             is_ragged,
-        })
+            greatest_token,
+        };
+        plan.check_vocabulary(plan.model.vocabulary().unwrap_or(i32::MAX as usize))?;
+        Ok(plan)
+    }
+
+    /// A model that does not state its vocabulary shows it when it is imported.
+    pub(crate) fn check_vocabulary(&self, size: usize) -> Result<()> {
+        let id = self.greatest_token;
+        ensure!((id as usize) < size, format!("token {id}"), "is outside the vocabulary of {size}");
+        Ok(())
     }
 
     pub(crate) fn chunks(&self) -> usize {
@@ -138,13 +151,5 @@ fn check_prompts(model: &LanguageModel, generation: &Generation, prompts: &Promp
         "the decoder",
         "has no token to start with; `decoder_start_token_id` in `config.json` names it"
     );
-    let vocabulary = model.vocabulary().unwrap_or(i32::MAX as usize);
-    let mut given = prompts.ids.iter().flatten().chain(&generation.start_tokens);
-    if let Some(id) = given.find(|&&id| id as usize >= vocabulary) {
-        return Err(Error::invalid(
-            format!("token {id}"),
-            format!("is outside the vocabulary of {vocabulary}"),
-        ));
-    }
     Ok(())
 }

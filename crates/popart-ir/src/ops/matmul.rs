@@ -91,7 +91,7 @@ pub(crate) struct MatMul {
 
 impl MatMul {
     pub(crate) const PLAIN: Self = Self { scale: 1.0, is_unrounded: false };
-    pub(super) const UNROUNDED: Self = Self { scale: 1.0, is_unrounded: true };
+    pub(crate) const UNROUNDED: Self = Self { scale: 1.0, is_unrounded: true };
 
     fn plan(self, graph: &Graph, site: &Site<'_>) -> Result<MatMulPlan> {
         let Some([owner, other]) = site.sharing.as_deref() else { return self.plan_alone(graph, site) };

@@ -191,8 +191,16 @@ impl Generator {
             .max_new_tokens
             .min(generation.context.map_or(usize::MAX, |context| context - plan.prompt_len + 1));
 
+        if count < generation.max_new_tokens {
+            tracing::warn!(
+                "the context leaves room for only {count} of {} new tokens",
+                generation.max_new_tokens
+            );
+        }
+
         let mut device = Device { plan, compiled, options: &self.options, engine: &mut engine };
-        let mut latest = device.prefill(prompts, &own)?;
+        let mut latest =
+            device.prefill(prompts, &own, generation.seed.unwrap_or(self.options.engine.current_seed()))?;
         let mut made = vec![Vec::new(); plan.batch];
         let has_ended = |ids: &Vec<u32>| ids.last().is_some_and(|last| generation.end_tokens.contains(last));
         for step in 1..=count {
@@ -203,8 +211,6 @@ impl Generator {
             } else if step < count {
                 device.feed(DECODE, &[(TOKENS, latest.reshape(&[plan.batch, 1])?.into())])?;
                 latest = device.run(DECODE)?;
-            } else if count < generation.max_new_tokens {
-                tracing::warn!("the context is full after {count} new tokens");
             }
         }
         if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed && self.options.half) {
@@ -224,13 +230,13 @@ struct Device<'a> {
 
 impl Device<'_> {
     /// Gives the first new tokens. `own` has the decoder's prompts.
-    fn prefill(&mut self, prompts: &Prompts, own: &[&[u32]]) -> Result<Data> {
+    fn prefill(&mut self, prompts: &Prompts, own: &[&[u32]], seed: u64) -> Result<Data> {
         let Plan { batch, prompt_len: longest, ref source, .. } = *self.plan;
         let (chunk, chunks) = (self.plan.chunk(), self.plan.chunks());
         let reads_tokens = prompts.features.is_none();
         let counters = Counters {
             time: longest as i64 - (chunks * chunk) as i64,
-            seed: scramble(self.options.engine.current_seed()),
+            seed: scramble(seed),
             starts: own.iter().map(|ids| (longest - ids.len()) as i64).collect(),
             source_lengths: prompts
                 .ids

@@ -51,8 +51,8 @@ impl Largest {
             let operands =
                 ir[node].inputs().iter().chain(ir[node].outputs()).filter(|value| varying.contains(value));
             let types = Vec::from_iter(operands.map(|&value| &ir[value].ty));
-            // Partials are f32, and are there twice while they are added up.
-            let size = |ty: &&crate::ir::Type| (2 * size_of::<f32>() * ty.len()) as f64;
+            // An operand reaches several tiles, and partials are f32 and there twice while they are added up.
+            let size = |ty: &&crate::ir::Type| (4 * size_of::<f32>() * ty.len()) as f64;
             let by_key = types.iter().filter(|ty| ty.shape.contains(&plan.capacity));
             let own = &mut bytes[ir[node].provenance.ipu];
             own[2] = own[2].max(types.iter().map(size).sum());
@@ -71,7 +71,7 @@ impl Largest {
 }
 
 impl Generator {
-    /// Finds the largest batch and context by compiling, about five times for each. Both have been seen to fit, and
+    /// Finds the largest batch and context by compiling, five to ten times for each. Both have been seen to fit, and
     /// something up to 5% larger has been seen not to.
     pub fn largest(&mut self, prompts: &Prompts, generation: &Generation) -> Result<Largest> {
         let (plan, compiled) = self.compiled(prompts, generation)?;

@@ -7,6 +7,7 @@ mod expansions;
 mod faults;
 mod files;
 mod formats;
+mod generation;
 mod gradients;
 mod half;
 mod hosts;

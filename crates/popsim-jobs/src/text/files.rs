@@ -64,8 +64,12 @@ impl<'a> Files<'a> {
         }
     }
 
-    /// A file that the user has named.
-    pub(super) fn named(&mut self, name: &Path) -> Result<PathBuf> {
+    /// The tokenizer that the user has named, or the one in that folder.
+    pub(super) fn tokenizer(&mut self, name: &Path) -> Result<PathBuf> {
+        self.named(&if name.is_dir() { name.join("tokenizer.json") } else { name.into() })
+    }
+
+    fn named(&mut self, name: &Path) -> Result<PathBuf> {
         let path = model_file(name, self.progress)?;
         self.read.push(path.clone());
         Ok(path)

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use config::Config;
 use files::{Files, read_text};
 use popart_ir::{
-    Array, Data, Dim, Generation, GenerationProfile, Generator, LanguageModel, Largest, Prompts, Result,
-    SessionOptions,
+    Array, Data, Dim, Generation, GenerationProfile, Generator, LanguageModel, Largest, Model, Prompts,
+    Result, SessionOptions,
 };
 use poplar_sim::ensure;
 use popsim_report::text::{duration, grouped, size};
@@ -59,6 +59,7 @@ pub struct Request {
     pub top_k: Option<usize>,
     pub top_p: Option<f32>,
     pub end_tokens: Option<Vec<u32>>,
+    pub seed: Option<u64>,
     pub profile_only: bool,
 }
 
@@ -74,6 +75,10 @@ pub struct Job {
     profile_only: bool,
 }
 
+fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    tokenizers::from_str(&read_text(path)?).map_err(|error| invalid(path.display(), error))
+}
+
 impl TextModel {
     /// Takes a decoder's file, its folder, or `hf:OWNER/REPO/PATH`, and finds the other files from there.
     pub fn load(
@@ -85,20 +90,23 @@ impl TextModel {
         let (model, takes_single_tokens) = files.model()?;
         let config = Config::read(&mut files)?;
         let path = match tokenizer {
-            Some(folder) if folder.is_dir() => Some(files.named(&folder.join("tokenizer.json"))?),
-            Some(name) => Some(files.named(name)?),
+            Some(name) => Some(files.tokenizer(name)?),
             None => files.shared("tokenizer.json")?,
         };
-        let read = |path: PathBuf| {
-            tokenizers::from_str(&read_text(&path)?).map_err(|error| invalid(path.display(), error))
-        };
-        Ok(Self {
-            model,
-            tokenizer: path.map(read).transpose()?,
-            config,
-            takes_single_tokens,
-            files: files.read,
-        })
+        let tokenizer = path.as_deref().map(read_tokenizer).transpose()?;
+        Ok(Self { model, tokenizer, config, takes_single_tokens, files: files.read })
+    }
+
+    /// A decoder that comes from no file, and so has no configuration.
+    pub fn of(
+        decoder: Model,
+        tokenizer: Option<&Path>,
+        progress: &mut dyn FnMut(Progress<'_>) -> bool,
+    ) -> Result<Self> {
+        let mut files = Files::new(Path::new(""), progress)?;
+        let tokenizer = tokenizer.map(|name| read_tokenizer(&files.tokenizer(name)?)).transpose()?;
+        let (model, config) = (decoder.into(), Config::default());
+        Ok(Self { model, tokenizer, config, takes_single_tokens: false, files: files.read })
     }
 
     /// A generator, with the sizes bound that the model leaves to its configuration.
@@ -203,6 +211,7 @@ impl TextModel {
         generation = request.temperature.into_iter().fold(generation, Generation::temperature);
         generation = request.top_k.into_iter().fold(generation, Generation::top_k);
         generation = request.top_p.into_iter().fold(generation, Generation::top_p);
+        generation = request.seed.into_iter().fold(generation, Generation::seed);
         Ok(request.end_tokens.iter().fold(generation, |generation, ids| generation.end_tokens(ids)))
     }
 
@@ -256,10 +265,18 @@ impl TextModel {
         ]
     }
 
-    /// The figures of generating, as `--json` and Python give them. `found` comes from a search.
-    pub fn figures(&self, profile: &GenerationProfile, found: Option<Largest>) -> Value {
+    /// The results of generating, as `--json` and Python give them. `found` comes from a search.
+    pub fn figures(
+        &self,
+        profile: &GenerationProfile,
+        tokens: &[Vec<u32>],
+        found: Option<Largest>,
+    ) -> Result<Value> {
+        let texts = tokens.iter().map(|ids| self.text(ids)).collect::<Result<Option<Vec<_>>>>()?;
         let largest = self.within_positions(found.unwrap_or(profile.largest));
-        json!({
+        Ok(json!({
+            "tokens": tokens,
+            "text": texts,
             "fits": profile.decode.fits,
             "time_to_first_token": profile.time_to_first_token(),
             "time_per_token": profile.time_per_token(),
@@ -271,6 +288,6 @@ impl TextModel {
             "largest_batch": largest.batch,
             "largest_context": largest.context,
             "largest_is_checked": found.is_some(),
-        })
+        }))
     }
 }

@@ -4,6 +4,7 @@ from . import _native
 from ._compare import Comparison, compare_f32
 from ._errors import DeviceFault, DoesNotFitError, InvalidError, PopsimError, PopsimWarning
 from ._fit import Fit, fit
+from ._generator import Generation, Generator
 from ._model import NodeArg
 from ._profile import Profile, profile
 from ._sessions import InferenceSession, TrainingSession
@@ -17,6 +18,8 @@ __all__ = [
     "DeviceFault",
     "DoesNotFitError",
     "Fit",
+    "Generation",
+    "Generator",
     "InferenceSession",
     "InvalidError",
     "NodeArg",

@@ -49,6 +49,14 @@ def load(model: ModelLike) -> _native.Model:
     raise TypeError(f"a model is a path, hf:OWNER/REPO/PATH, bytes or an onnx.ModelProto, not {type(model).__name__}")
 
 
+def load_text(model: ModelLike, tokenizer: str | os.PathLike[str] | None = None) -> _native.TextModel:
+    """A decoder with the files that go with it."""
+    name = None if tokenizer is None else os.fspath(tokenizer)
+    if isinstance(model, str | os.PathLike):
+        return _native.TextModel.load(os.fspath(model), name, _show_progress)
+    return _native.TextModel.of(load(model), name, _show_progress)
+
+
 def signature(model: _native.Model) -> tuple[list[NodeArg], list[NodeArg]]:
     """The inputs and the outputs."""
     onnx_names = {"float32": "float", "float64": "double", None: "undefined"}

@@ -68,6 +68,32 @@ class TrainingOptions(Options, total=False):
     train: Sequence[str]
 
 
+class GenerationOptions(TypedDict, total=False):
+    """The prompts' sizes, and how to go on from them."""
+
+    prompt_length: int
+    batch_size: int
+    max_new_tokens: int
+    context: int
+    prefill_chunk: int
+    temperature: float
+    top_k: int
+    top_p: float
+    end_tokens: Sequence[int]
+    seed: int
+    fit: bool
+    find_largest: bool
+
+
+class SweepOptions(TrainingOptions, total=False):
+    """With any of these four, a sweep generates."""
+
+    prompt_length: int
+    max_new_tokens: int
+    context: int
+    prefill_chunk: int
+
+
 def as_target(target: str | os.PathLike[str] | Target | None) -> Target:
     return target if isinstance(target, Target) else Target("ipu2" if target is None else target)
 

@@ -170,9 +170,13 @@ class Profile:
         return f"<Profile: fits={self.fits}, cycles={self.cycles['total']}, max_tile_bytes={self.memory['max_tile_bytes']}>"
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's styles and names apart from the notebook's.
-        frame = 'title="popsim report" sandbox="allow-scripts" style="width:100%;height:800px;border:0"'
-        return f'<iframe {frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
+        return framed(self.to_html())
+
+
+def framed(page: str) -> str:
+    """A frame keeps the page's styles and names apart from the notebook's."""
+    frame = 'title="popsim report" sandbox="allow-scripts" style="width:100%;height:800px;border:0"'
+    return f'<iframe {frame} srcdoc="{html.escape(page)}"></iframe>'
 
 
 def _text_of(other: object) -> str:

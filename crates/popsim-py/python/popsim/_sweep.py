@@ -1,8 +1,9 @@
 """Profiles of one model over a grid of targets, dimensions and options."""
 
 import itertools
+import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -10,8 +11,9 @@ from typing_extensions import Unpack
 
 from . import _model, _native
 from ._errors import InvalidError, PopsimError, nearest
+from ._generator import Generation
 from ._model import ModelLike
-from ._options import TrainingOptions, as_target, check_names, encode
+from ._options import SweepOptions, TrainingOptions, as_target, check_names, encode
 from ._profile import Profile, Record, flat_cycles
 from ._target import Target
 
@@ -20,6 +22,8 @@ Point = Mapping[str, Any]
 _KINDS = ("compute", "exchange", "sync", "link", "remote", "waiting", "host")
 _CYCLES = ("cycles", *(f"cycles_{kind}" for kind in _KINDS))
 _FIGURES = ("device_seconds", "max_tile_bytes", "total_bytes", "remote_bytes", "tiles_used", "exchange_bytes", "flops")
+_GENERATING = SweepOptions.__annotations__.keys() - TrainingOptions.__annotations__.keys()
+_ANSWERS = ("time_to_first_token", "time_per_token", "tokens_per_second", "cache_bytes")
 
 
 def _points(grid: Mapping[str, Any] | Iterable[Point]) -> list[Point]:
@@ -39,18 +43,16 @@ def _options_at(point: Point, fixed: Point, dimensions: set[str]) -> str:
     for key, value in point.items():
         if key in dimensions:
             dims[key] = value
-        elif key in TrainingOptions.__annotations__:
+        elif key in SweepOptions.__annotations__:
             options[key] = value
         elif key in Target.__annotations__:
             figures[key] = value
             if key == "tiles_per_ipu" and "tiles" not in point:
                 options.pop("tiles", None)
         else:
-            known = [*dimensions, *TrainingOptions.__annotations__, *Target.__annotations__]
+            known = [*dimensions, *SweepOptions.__annotations__, *Target.__annotations__]
             raise InvalidError(f"`{key}` is no dimension, option or key of a target{nearest(key, known)}")
-    return encode(
-        options | {"dims": dims, "target": as_target(options.get("target")).replace(**figures)}, TrainingOptions
-    )
+    return encode(options | {"dims": dims, "target": as_target(options.get("target")).replace(**figures)}, SweepOptions)
 
 
 def _label(target: Target) -> str:
@@ -63,20 +65,27 @@ def _failure(error: BaseException) -> Record:
     return {"fits": None, "error": str(error)} | dict.fromkeys(_CYCLES + _FIGURES)
 
 
-def _measure(model: _native.Model, options: str) -> Record:
-    try:
-        profile = Profile(_native.profile(model, [], options))
-    except PopsimError as error:
-        return _failure(error)
+def _figures(profile: Profile) -> Record:
     figures = vars(profile) | profile.memory
     return {"fits": profile.fits, "error": None} | flat_cycles(profile.cycles) | {key: figures[key] for key in _FIGURES}
 
 
-def _measure_bytes(model: bytes, options: str) -> Record:
-    return _measure(_native.Model.from_bytes(model, ""), options)
+def _measure(model: _native.Model | _native.TextModel, options: str) -> Record:
+    try:
+        if isinstance(model, _native.Model):
+            return _figures(Profile(_native.profile(model, [], options)))
+        request = json.dumps({"prompt_length": 1, **json.loads(options), "profile_only": True})
+        found = Generation(*_native.Generator(model, options).run(request, []))
+        return _figures(found.decode) | {key: getattr(found, key) for key in _ANSWERS}
+    except PopsimError as error:
+        return _failure(error)
 
 
-def _on_threads(model: _native.Model, encoded: list[str], jobs: int | None) -> list[Record]:
+def _load_and_measure(load: Callable[[ModelLike], Any], model: ModelLike, options: str) -> Record:
+    return _measure(load(model), options)
+
+
+def _on_threads(model: _native.Model | _native.TextModel, encoded: list[str], jobs: int | None) -> list[Record]:
     pool = ThreadPoolExecutor(jobs or os.cpu_count())
     try:
         return list(pool.map(_measure, itertools.repeat(model), encoded))
@@ -85,20 +94,19 @@ def _on_threads(model: _native.Model, encoded: list[str], jobs: int | None) -> l
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _on_ray(model: _native.Model, encoded: list[str], jobs: int | None) -> list[Record]:
+def _on_ray(load: Callable[[ModelLike], Any], model: ModelLike, encoded: list[str], jobs: int | None) -> list[Record]:
     try:
         import ray
     except ImportError as error:
         raise ImportError("a sweep on Ray needs the extra: pip install 'popsim[ray]'") from error
-    # The model travels whole, since the cluster's machines need not see this one's files.
-    shared, measure = ray.put(model.to_bytes()), ray.remote(_measure_bytes)
+    shared, measure = ray.put(model), ray.remote(_load_and_measure)
     records: dict[int, Record] = {}
     running: dict[Any, int] = {}
     waiting = enumerate(encoded)
     try:
         while len(records) < len(encoded):
             for number, options in itertools.islice(waiting, (jobs or len(encoded)) - len(running)):
-                running[measure.remote(shared, options)] = number
+                running[measure.remote(load, shared, options)] = number
             (done,), _ = ray.wait(list(running))
             number = running.pop(done)
             try:
@@ -117,7 +125,7 @@ def sweep(
     *,
     backend: Literal["threads", "ray"] = "threads",
     jobs: int | None = None,
-    **options: Unpack[TrainingOptions],
+    **options: Unpack[SweepOptions],
 ) -> list[Record]:
     """Profiles each point of `grid`, and returns a flat record for each, in order.
 
@@ -126,17 +134,23 @@ def sweep(
 
     A record has its point's keys, `fits`, `error`, and the cycles and memory. Where a point fails, `error` says why and
     the rest is None. `jobs` points run at once: by default one for each core, here or on the Ray cluster.
+
+    With `prompt_length`, `max_new_tokens`, `context` or `prefill_chunk`, it profiles a `Generator`. The cycles are then one
+    step's, and a record also has `time_to_first_token`, `time_per_token`, `tokens_per_second` and `cache_bytes`.
     """
-    backends = {"threads": _on_threads, "ray": _on_ray}
-    if backend not in backends:
-        raise InvalidError(f"`backend` is `{backend}`, but must be one of {', '.join(backends)}")
+    if backend not in ("threads", "ray"):
+        raise InvalidError(f"`backend` is `{backend}`, but must be one of threads, ray")
     if jobs is not None and jobs < 1:
         raise InvalidError(f"`jobs` must be at least 1, not {jobs}")
-    for key in options.keys() & (Target.__annotations__.keys() - TrainingOptions.__annotations__.keys()):
+    for key in options.keys() & (Target.__annotations__.keys() - SweepOptions.__annotations__.keys()):
         raise TypeError(f"`{key}` is a key of the target: put it in the grid, or give target=Target({key}=...)")
-    check_names(options, TrainingOptions)
-    loaded, points = _model.load(model), _points(grid)
-    dimensions = {dim for given in _model.signature(loaded)[0] for dim in given.shape if isinstance(dim, str)}
+    check_names(options, SweepOptions)
+    points = _points(grid)
+    generates = any(key in _GENERATING for keys in (options, *points) for key in keys)
+    load = _model.load_text if generates else _model.load
+    loaded, dimensions = load(model), set()
+    if isinstance(loaded, _native.Model):
+        dimensions = {dim for given in _model.signature(loaded)[0] for dim in given.shape if isinstance(dim, str)}
     # Points run side by side, so each takes one thread unless there are few.
     at_once = min(jobs or len(points), len(points)) or 1
     fixed = {"threads": max(1, (os.cpu_count() or 1) // at_once) if backend == "threads" else 1, **options}
@@ -148,8 +162,17 @@ def sweep(
             encoded[number] = _options_at(point, fixed, dimensions)
         except (PopsimError, TypeError) as error:
             records[number] = _failure(error)
-    records.update(zip(encoded, backends[backend](loaded, list(encoded.values()), jobs), strict=True))
+    if backend == "threads":
+        measured = _on_threads(loaded, list(encoded.values()), jobs)
+    else:
+        # One file travels whole, since the cluster's machines need not see this one's. A language model has several.
+        sent = loaded.to_bytes() if isinstance(loaded, _native.Model) else model
+        measured = _on_ray(load, sent, list(encoded.values()), jobs)
+    records.update(zip(encoded, measured, strict=True))
+    answers = _ANSWERS if generates else ()
     return [
-        {key: _label(value) if isinstance(value, Target) else value for key, value in point.items()} | records[number]
+        {key: _label(value) if isinstance(value, Target) else value for key, value in point.items()}
+        | records[number]
+        | {key: records[number].get(key) for key in answers}
         for number, point in enumerate(points)
     ]

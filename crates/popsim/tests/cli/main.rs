@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod fixtures;
+mod generate;
 mod hub;
 #[cfg(target_os = "linux")]
 mod lost_work;

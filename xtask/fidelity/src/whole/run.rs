@@ -6,7 +6,7 @@ use std::process::Command;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
-use popart_ir::{Loss, Model, Optimizer, Session, SessionOptions, Training};
+use popart_ir::{Generation, Generator, Loss, Model, Optimizer, Prompts, Session, SessionOptions, Training};
 use poplar_sim::{DType, EngineOptions, Profile, Rounding, Target};
 use poplin::MatMulOptions;
 
@@ -60,7 +60,13 @@ impl Run {
     }
 
     pub(super) fn profile(&self, shapes: &Shapes) -> Result<Profile> {
-        Ok(Session::new(self.model(shapes)?, self.options()?)?.compile(&[])?.clone())
+        let (model, options) = (self.model(shapes)?, self.options()?);
+        if self.text("task") != "decode" {
+            return Ok(Session::new(model, options)?.compile(&[])?.clone());
+        }
+        let prompts = Prompts::new(vec![[0]; self.batch()]);
+        let generation = Generation::new(self.count("max_length") - 1);
+        Ok(Generator::new(model, options)?.compile(&prompts, &generation)?.decode)
     }
 
     /// What popsim says of the time that was published, and that time, in seconds.
@@ -68,8 +74,7 @@ impl Run {
         let value: f64 = self.get("value").context("there is no value")?;
         Ok(match self.text("unit") {
             "per_s" => [profile.device_seconds + profile.host_seconds, self.batch() as f64 / value],
-            // The cache that a shape streams in and out stayed on the device.
-            "ms" => [profile.device_seconds, value / 1e3],
+            "ms" => [profile.device_seconds + profile.host_seconds, value / 1e3],
             "cycles" => [profile.device_seconds, value / (profile.target.clock_mhz * 1e6)],
             other => bail!("{other} is not a measure of time"),
         })
@@ -110,10 +115,6 @@ impl Run {
         let options = self.get("weights").into_iter().fold(options, SessionOptions::weights);
         Ok(match self.text("task") {
             "training" => self.training(options)?,
-            "decode" => {
-                let total = self.count("max_length");
-                options.dim("batch", self.batch()).dim("new", 1).dim("past", total - 1).dim("total", total)
-            }
             _ => options.batch_size(self.batch()),
         })
     }

@@ -135,6 +135,7 @@ impl<'a> Programs<'a> {
         let logits = names.get("output", "logits")?;
         let shape = self.ir[logits].ty.shape.clone();
         let is_by_token = matches!(shape[..], [batch, new, words] if words > 0 && batch == plan.batch && [1, step.new].contains(&new));
+        plan.check_vocabulary(shape[2])?;
         let has_needed_logits = !plan.pads_at_end() || shape.get(1) == Some(&step.new);
         ensure!(
             has_needed_logits,

@@ -6,7 +6,7 @@ use poplar_sim::{DType, Data};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::ir::{Ir, NodeId, Origin, ValueId};
-use crate::ops::{Control, Elementwise, Normalize, Softmax};
+use crate::ops::{Control, Elementwise, MatMul, Normalize, Softmax};
 
 /// The normal numbers of f16.
 const HALF: RangeInclusive<f64> = 1.0 / 16_384.0..=65_504.0;
@@ -59,7 +59,8 @@ pub(super) fn rescalings(ir: &Ir, schedule: &[NodeId]) -> Vec<NodeId> {
     for &id in schedule {
         let (node, result) = (&ir[id], ir[id].outputs()[0]);
         let takes_sums = node.inputs().iter().any(|input| sums.contains(input));
-        if node.provenance.keeps_precision && ir[result].ty.dtype == DType::I32 {
+        let makes_sums = ir[result].ty.dtype == DType::I32 || node.downcast() == Some(&MatMul::UNROUNDED);
+        if node.provenance.keeps_precision && makes_sums {
             sums.insert(result);
         } else if takes_sums && (node.op.expr(node.inputs().len()).is_some() || node.op.can_unwind()) {
             // After the factors, the numbers are ordinary again.

@@ -12,7 +12,7 @@ const MAX_BYTES: u64 = 1 << 30;
 
 pub(super) struct Settled {
     pub steps: Vec<bool>,
-    /// Those that such a step writes.
+    /// Those that such a step writes, and that must be kept.
     pub variables: Vec<bool>,
 }
 
@@ -24,32 +24,38 @@ impl Settled {
 
     pub(super) fn find(compiled: &Compiled, weights: &Weights) -> Self {
         let (schedule, variables) = (&compiled.schedule, &compiled.variables.list);
-        let mut writers = vec![0_usize; variables.len()];
-        for id in schedule.steps.iter().flat_map(|step| step.action.written_variables()) {
-            writers[id.index as usize] += 1;
+        let [mut writers, mut users] = [(); 2].map(|()| vec![0_usize; variables.len()]);
+        for step in &schedule.steps {
+            step.action.written_variables().iter().for_each(|id| writers[id.index as usize] += 1);
+            step.vars.iter().for_each(|id| users[id.index as usize] += 1);
         }
+        let bytes_of = |variable: usize| variables[variable].bytes(variables[variable].len);
         let (mut settled, mut bytes) = (Self::none(compiled), 0_u64);
+        // The result of the step just before, if that is settled and only one other step uses it.
+        let mut passing = None;
         for &number in schedule.timeline.iter().flatten() {
-            let step = &schedule.steps[number];
+            let (step, passed) = (&schedule.steps[number], passing.take());
             let [written] = step.action.written_variables()[..] else { continue };
             let result = written.index as usize;
+            let inputs = || step.vars.iter().filter(|&&id| id != written).map(|id| id.index as usize);
             let is_fixed = |input: usize| {
                 weights.origins[input].is_some() || variables[input].is_fill() || settled.variables[input]
             };
-            let mut inputs = step.vars.iter().filter(|&&id| id != written).map(|id| id.index as usize);
             // A temporary is written before anything reads it.
             let is_temporary = || compiled.liveness.of_variable(result) != Lifetime::Always;
-            if settled.steps[number] || writers[result] > 1 || !converts(step) {
+            let is_new = !settled.steps[number] && writers[result] == 1;
+            if !(is_new && converts(step) && inputs().all(is_fixed) && is_temporary()) {
                 continue;
             }
-            if !(inputs.all(is_fixed) && is_temporary()) {
-                continue;
-            }
-            bytes = bytes.saturating_add(variables[result].bytes(variables[result].len));
+            let spent =
+                passed.filter(|&passed| step.stage.is_none() && inputs().any(|input| input == passed));
+            bytes = (bytes - spent.map_or(0, bytes_of)).saturating_add(bytes_of(result));
             if bytes > MAX_BYTES {
                 break;
             }
+            spent.into_iter().for_each(|spent| settled.variables[spent] = false);
             (settled.steps[number], settled.variables[result]) = (true, true);
+            passing = (users[result] == 2).then_some(result);
         }
         settled
     }

@@ -103,6 +103,7 @@ impl GenerationFlags {
             top_k: self.top_k,
             top_p: self.top_p,
             end_tokens: self.end_tokens.clone().map(|ids| ids.0),
+            seed: None,
             profile_only: self.profile_only,
         })
     }

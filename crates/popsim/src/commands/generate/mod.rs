@@ -130,10 +130,7 @@ fn as_json(
     made: &Made,
     report: &Report<'_>,
 ) -> Result<Value> {
-    let texts = made.tokens.iter().map(|ids| text.text(ids)).collect::<Result<Option<Vec<_>>, _>>()?;
-    let mut object = text.figures(profile, largest);
-    object["tokens"] = json!(made.tokens);
-    object["text"] = json!(texts);
+    let mut object = text.figures(profile, &made.tokens, largest)?;
     object["prefill"] = main_figures(&profile.prefill);
     object["decode"] = main_figures(&profile.decode);
     object["wall"] = json!(report.wall);
@@ -150,7 +147,10 @@ fn as_text(
     report: &Report<'_>,
 ) -> String {
     let rows = text.answers(profile, largest).into_iter().map(|(name, value)| [format!("  {name}"), value]);
-    let answers = table(["On the device", ""], 2, rows);
+    let mut answers = table(["On the device", ""], 2, rows);
+    answers.extend(
+        largest.is_none().then_some("\nThe last two are extrapolated, and --find-largest checks them."),
+    );
     let mut later = made.seconds.get(1..).unwrap_or_default().to_vec();
     later.sort_by(f64::total_cmp);
     let mut host = format!(

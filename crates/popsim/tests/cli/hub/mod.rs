@@ -2,6 +2,7 @@
 
 mod cache;
 mod downloads;
+mod generating;
 mod mock;
 mod names;
 mod proxies;
@@ -93,7 +94,11 @@ fn hub_with_storage(url: String) -> Mock {
 
 /// Runs a model with none of the settings or proxies that the tests inherit.
 fn command(folder: &Folder, hub: &Mock, model: &str) -> Command {
-    let mut command = folder.command(&format!("run {model} --tiles 1"));
+    with_only(hub, folder, &format!("run {model} --tiles 1"))
+}
+
+fn with_only(hub: &Mock, folder: &Folder, line: &str) -> Command {
+    let mut command = folder.command(line);
     command.env_clear();
     command.env("HOME", folder.0.path().join("home"));
     command.env("HF_HOME", folder.0.path().join("cache"));

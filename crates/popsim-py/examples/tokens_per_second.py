@@ -1,0 +1,34 @@
+"""How fast a language model generates, by batch and by the IPUs that share each product.
+
+python tokens_per_second.py MODEL plot.png, where MODEL is a decoder with a cache. It needs no weights.
+"""
+
+import sys
+
+import matplotlib.pyplot as plt
+import pandas as pd
+import popsim
+
+BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
+IPUS = [1, 2, 4]
+
+
+def main(model: str, picture: str) -> None:
+    points = [{"batch_size": batch, "tensor_parallel": ipus} for ipus in IPUS for batch in BATCHES]
+    table = pd.DataFrame(popsim.sweep(model, points, half=True, prompt_length=128, max_new_tokens=128))
+    print(table[["tensor_parallel", "batch_size", "fits", "time_to_first_token", "tokens_per_second"]])
+
+    figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
+    for ipus, rows in table[table.fits.eq(True)].groupby("tensor_parallel"):
+        axes.plot(rows.batch_size, rows.tokens_per_second, marker="o", label=f"{ipus} × ipu2")
+    axes.set(xscale="log", xlabel="Batch, as far as it fits", ylabel="Tokens a second", ylim=0)
+    axes.set_xticks(BATCHES, map(str, BATCHES))
+    axes.minorticks_off()
+    axes.legend()
+    figure.savefig(picture, dpi=110)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 3:
+        sys.exit(__doc__)
+    main(*sys.argv[1:])

@@ -1,0 +1,139 @@
+//! Generating text.
+
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex};
+
+use popart_ir::{Array, Result};
+use popsim_jobs::text::{self, Prompt, Request};
+use pyo3::prelude::*;
+use serde_json::{Map, json};
+
+use crate::arrays::{Arrays, Given};
+use crate::model::{Model, showing};
+use crate::options::Options;
+use crate::profiles::to_json;
+use crate::session::as_option;
+use crate::worker::{Workers, detached, raise};
+
+#[pyclass(frozen)]
+pub(crate) struct TextModel {
+    text: Arc<text::TextModel>,
+    title: String,
+}
+
+#[pymethods]
+impl TextModel {
+    #[staticmethod]
+    fn load(
+        py: Python<'_>,
+        name: PathBuf,
+        tokenizer: Option<PathBuf>,
+        show_progress: Py<PyAny>,
+    ) -> PyResult<Self> {
+        detached(py, move |stop| {
+            let text = text::TextModel::load(&name, tokenizer.as_deref(), &mut showing(show_progress, stop))?;
+            Ok(Self { text: Arc::new(text), title: popsim_jobs::title(&name) })
+        })
+    }
+
+    #[staticmethod]
+    fn of(
+        py: Python<'_>,
+        decoder: &Model,
+        tokenizer: Option<PathBuf>,
+        show_progress: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let (decoder, title) = (decoder.model.clone(), decoder.title.clone());
+        detached(py, move |stop| {
+            let text = text::TextModel::of(decoder, tokenizer.as_deref(), &mut showing(show_progress, stop))?;
+            Ok(Self { text: Arc::new(text), title })
+        })
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Generator {
+    generator: Arc<Mutex<popart_ir::Generator>>,
+    text: Arc<text::TextModel>,
+    workers: Workers,
+    title: String,
+}
+
+fn request(options: &Options, features: Option<Array>) -> Result<Request> {
+    let texts = options.or("texts", Vec::new())?.into_iter().map(Prompt::Text);
+    let ids = options.or("ids", Vec::new())?.into_iter().map(Prompt::Ids);
+    Ok(Request {
+        prompts: texts.chain(ids).chain(options.get("prompt_length")?.map(Prompt::Length)).collect(),
+        features,
+        batch_size: options.get("batch_size")?,
+        max_new_tokens: options.get("max_new_tokens")?,
+        context: options.get("context")?,
+        prefill_chunk: options.get("prefill_chunk")?,
+        temperature: options.get("temperature")?,
+        top_k: options.get("top_k")?,
+        top_p: options.get("top_p")?,
+        end_tokens: options.get("end_tokens")?,
+        seed: options.get("seed")?,
+        profile_only: options.or("profile_only", false)?,
+    })
+}
+
+#[pymethods]
+impl Generator {
+    #[new]
+    fn new(model: &TextModel, options: &str) -> PyResult<Self> {
+        let (options, text) = (Options::new(options)?, model.text.clone());
+        // One that does not fit still has a profile, so `run` sees to refusing it.
+        let settings = options.for_model(text.model.decoder()).map_err(raise)?.allow_out_of_memory(true);
+        let generator = Arc::new(Mutex::new(text.generator(settings).map_err(raise)?));
+        Ok(Self { generator, text, workers: Workers::new(options.threads()?)?, title: model.title.clone() })
+    }
+
+    /// Gives JSON with the figures, the tokens and the text, and then the profiles of prefill and decode.
+    fn run(&self, py: Python<'_>, options: &str, features: Vec<Given>) -> PyResult<(String, String, String)> {
+        let (options, features) = (Options::new(options)?, Arrays::new(features)?);
+        let (text, title) = (self.text.clone(), self.title.clone());
+        self.workers.with(py, &self.generator, move |generator, stop| {
+            let request = request(&options, features.borrowed().pop().map(|(_, array)| array))?;
+            let (mut job, mut changes) = (text.job(&request)?, Map::new());
+            if options.or("fit", false)? {
+                changes.extend(
+                    generator
+                        .fit(&job.prompts, &job.generation, |_| {})?
+                        .best
+                        .changes
+                        .into_iter()
+                        .map(as_option),
+                );
+            }
+            let profile = generator.compile(&job.prompts, &job.generation)?;
+            let search = || generator.largest(&job.prompts, &job.generation);
+            let largest = options.or("find_largest", false)?.then(search).transpose()?;
+            let mut tokens = Vec::new();
+            if !request.profile_only {
+                if !(profile.decode.fits || options.or("allow_out_of_memory", false)?) {
+                    return Err(poplar_sim::Error::OutOfMemory(Box::new(profile.decode)).into());
+                }
+                text.detect_languages(generator, &mut job)?;
+                let goes_on = |_: &_| {
+                    if stop.load(Ordering::Relaxed) {
+                        ControlFlow::Break(())
+                    } else {
+                        ControlFlow::Continue(())
+                    }
+                };
+                tokens = generator.generate_with(&job.prompts, &job.generation, goes_on)?;
+            }
+            let mut object = text.figures(&profile, &tokens, largest)?;
+            object["changes"] = changes.into();
+            object["answers"] = json!(text.answers(&profile, largest));
+            Ok((
+                object.to_string(),
+                to_json(profile.prefill, &format!("{title}, prefill"), &[])?,
+                to_json(profile.decode, &title, &[])?,
+            ))
+        })
+    }
+}
