@@ -1,4 +1,4 @@
-"""How fast a language model generates, by batch and by the IPUs that share each product.
+"""How fast a language model generates, by batch and by its IPUs.
 
 python tokens_per_second.py MODEL plot.png, where MODEL is a decoder with a cache. It needs no weights.
 """
@@ -9,18 +9,20 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import popsim
 
-BATCHES = [1, 2, 4, 8, 16, 32, 64, 128]
-IPUS = [1, 2, 4]
+BATCHES = [1, 2, 4, 8, 16, 32, 64]
+# The IPUs in all, and how many of them share each product. These suit 7 billion weights.
+MACHINES = [(20, 1), (32, 1), (32, 4), (64, 8)]
 
 
 def main(model: str, picture: str) -> None:
-    points = [{"batch_size": batch, "tensor_parallel": ipus} for ipus in IPUS for batch in BATCHES]
+    points = [{"ipus": ipus, "tensor_parallel": shards, "batch_size": batch} for ipus, shards in MACHINES for batch in BATCHES]
     table = pd.DataFrame(popsim.sweep(model, points, half=True, prompt_length=128, max_new_tokens=128))
-    print(table[["tensor_parallel", "batch_size", "fits", "time_to_first_token", "tokens_per_second"]])
+    print(table[["ipus", "tensor_parallel", "batch_size", "fits", "time_to_first_token", "tokens_per_second"]])
 
     figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")
-    for ipus, rows in table[table.fits.eq(True)].groupby("tensor_parallel"):
-        axes.plot(rows.batch_size, rows.tokens_per_second, marker="o", label=f"{ipus} × ipu2")
+    for (ipus, shards), rows in table[table.fits.eq(True)].groupby(["ipus", "tensor_parallel"]):
+        label = f"{ipus} × ipu2" + (f", tensor parallel over {shards}" if shards > 1 else "")
+        axes.plot(rows.batch_size, rows.tokens_per_second, marker="o", label=label)
     axes.set(xscale="log", xlabel="Batch, as far as it fits", ylabel="Tokens a second", ylim=0)
     axes.set_xticks(BATCHES, map(str, BATCHES))
     axes.minorticks_off()

@@ -72,7 +72,7 @@ impl fmt::Display for MatMulPlan {
 }
 
 fn offer_all(search: &mut Search<'_, 4>, grains: [usize; 4]) {
-    let (pass, &Problem { dtype, partials, tiles, .. }) = (search.pass, search.problem);
+    let (pass, &Problem { dtype, partials, tiles, created, .. }) = (search.pass, search.problem);
     let codelet = Multiply::new(dtype, partials, search.accumulates());
     for g in block_sizes(pass[G], 1, tiles) {
         let left = tiles / pass[G].div_ceil(g);
@@ -82,13 +82,16 @@ fn offer_all(search: &mut Search<'_, 4>, grains: [usize; 4]) {
         {
             let left = left / pass[N].div_ceil(n);
             for k in block_sizes(pass[K], grains[K], left) {
+                // Narrow columns of an operand in another layout are cut out by one tile and put together by another.
+                let is_cut = !created[1] && n < grains[N].min(pass[N]);
+                let cutting = if is_cut {
+                    2 * (search.target.copy_cycles(0, (g * k) as u64) - search.target.copy_cycles(0, 0))
+                } else {
+                    0
+                };
                 for m in block_sizes(pass[M], 1, left / pass[K].div_ceil(k)) {
-                    search.offer(
-                        [g, m, k, n],
-                        [g * m * k, g * k * n],
-                        codelet.cycles(search.target, [g, m, k, n]),
-                        0,
-                    );
+                    let cycles = codelet.cycles(search.target, [g, m, k, n]).saturating_add(cutting);
+                    search.offer([g, m, k, n], [g * m * k, g * k * n], cycles, 0);
                 }
             }
         }
