@@ -9,14 +9,15 @@ import matplotlib.pyplot as plt
 import pandas as pd
 import popsim
 
-BATCHES = [1, 2, 4, 8, 16, 32, 64]
+BATCHES = [1, 2, 4, 8, 16]
 # The IPUs in all, and how many of them share each product. These suit 7 billion weights.
-MACHINES = [(20, 1), (32, 1), (32, 4), (64, 8)]
+MACHINES = [(20, 1), (32, 1), (32, 4)]
 
 
 def main(model: str, picture: str) -> None:
     points = [{"ipus": ipus, "tensor_parallel": shards, "batch_size": batch} for ipus, shards in MACHINES for batch in BATCHES]
-    table = pd.DataFrame(popsim.sweep(model, points, half=True, prompt_length=128, max_new_tokens=128))
+    # One at a time, since each takes gigabytes.
+    table = pd.DataFrame(popsim.sweep(model, points, half=True, prompt_length=128, max_new_tokens=128, jobs=1))
     print(table[["ipus", "tensor_parallel", "batch_size", "fits", "time_to_first_token", "tokens_per_second"]])
 
     figure, axes = plt.subplots(figsize=(6.4, 3.6), layout="constrained")

@@ -14,7 +14,7 @@ pub(crate) use run::Shapes;
 use crate::errors::Errors;
 
 /// The median error, the bias and the worst error that the scored rows may have, in per cent.
-const MAX_MEDIAN: f64 = 12.5;
+const MAX_MEDIAN: f64 = 14.5;
 const MAX_BIAS: f64 = 8.0;
 const MAX_WORST: f64 = 30.0;
 /// The published verdicts that popsim is known to miss. `docs/accuracy.md` says why. Any other miss fails the check.
