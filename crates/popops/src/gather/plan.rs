@@ -67,7 +67,7 @@ impl GatherPlan {
         let [outer, entries, inner] = plan.table_shape().map(|size| size.max(1));
         let with_entries =
             |outer_block: usize| [outer_block, entries.div_ceil(plan.tiles / outer.div_ceil(outer_block))];
-        let blocks = block_sizes(outer, 1, plan.tiles).into_iter().map(with_entries);
+        let blocks = block_sizes(outer, 1, plan.tiles).map(with_entries);
         // A tile receives the slices of all its outer positions, so a slightly uneven table is worth fewer of those.
         let cost = |&[outer, entries]: &[usize; 2]| outer * (entries + 1);
         let [outer_block, entry_block] = blocks.min_by_key(cost).expect("one tile can always hold it all");

@@ -117,7 +117,8 @@ impl<'a> Step<'a> {
     pub(super) fn positions(self, ir: &mut Ir) -> Result<ValueId> {
         let emit = &mut inputs(ir);
         let args = [emit.iota(self.new, 0)?, self.end(emit)?, self.list(emit, 0)?];
-        let padding = if self.pads_at_end() { arg(2) * 0 } else { arg(2) };
+        // Padding at the end moves nothing, but still gives the result its rows.
+        let padding = arg(2) * i64::from(!self.pads_at_end());
         emit.map((arg(0) + arg(1) - self.new as i64 - padding).max(0), &args)
     }
 
