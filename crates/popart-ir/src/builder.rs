@@ -105,11 +105,8 @@ impl Builder {
     /// Adds an input, which each run is fed.
     #[doc(alias = "addInputTensor")]
     pub fn input(&mut self, name: &str, dtype: DType, dims: &[Dim]) -> String {
-        let info = ValueInfo {
-            name: format!("{}{name}", self.scope),
-            element_type: Some(dtype.into()),
-            dims: Some(dims.to_vec()),
-        };
+        let info =
+            ValueInfo::tensor(format!("{}{name}", self.scope), Some(dtype.into()), Some(dims.to_vec()));
         self.graph.input.push(info.to_proto());
         info.name
     }
@@ -149,7 +146,7 @@ impl Builder {
     /// Makes a tensor an output of the model.
     #[doc(alias = "addOutputTensor")]
     pub fn output(&mut self, name: &str) {
-        self.graph.output.push(ValueInfo { name: name.into(), element_type: None, dims: None }.to_proto());
+        self.graph.output.push(ValueInfo::tensor(name.into(), None, None).to_proto());
     }
 
     /// The model so far. [`Model::to_bytes`] and [`Model::save`] make an ONNX file of it.
@@ -183,7 +180,7 @@ fn declared_outputs(model: &Model) -> Option<Vec<ValueInfo>> {
         let size = |dim: &Dim| if let Dim::Fixed(size) = dim { *size } else { open };
         let shapes: Vec<Vec<_>> =
             model.inputs().iter().map(|input| input.dims.iter().flatten().map(size).collect()).collect();
-        let (ir, names) = import(model, &shapes, &[], None, VirtualGraphMode::Off, 1).ok()?;
+        let (ir, names) = import(model, &shapes, &[], None, VirtualGraphMode::Off, 1, None).ok()?;
         model
             .outputs()
             .iter()
@@ -196,11 +193,7 @@ fn declared_outputs(model: &Model) -> Option<Vec<ValueInfo>> {
             .iter()
             .zip(large.shape)
             .map(|(&small, large)| if small == large { Dim::Fixed(small) } else { Dim::Unnamed });
-        ValueInfo {
-            name: output.name.clone(),
-            element_type: Some(small.dtype.into()),
-            dims: Some(dims.collect()),
-        }
+        ValueInfo::tensor(output.name.clone(), Some(small.dtype.into()), Some(dims.collect()))
     };
     Some(model.outputs().iter().zip(types_for(12)?).zip(types_for(24)?).map(declare).collect())
 }

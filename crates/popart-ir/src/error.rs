@@ -26,7 +26,7 @@ pub enum Error {
         problem: std::io::Error,
     },
     /// The model uses operators that are not implemented.
-    #[error("the model uses unsupported operators: {}", .operators.join(", "))]
+    #[error("the model uses unsupported operators: {}{}", .operators.join(", "), never_supported(.operators))]
     #[non_exhaustive]
     Unsupported {
         /// All of them, in order of first use.
@@ -43,6 +43,13 @@ pub enum Error {
         /// Those of its dimensions that have no size.
         unbound: Vec<crate::Dim>,
     },
+    /// A shape depends on the values of an input, which were not given.
+    #[error("{place}: its values decide a shape, so they must be given to compile")]
+    #[non_exhaustive]
+    NeedsValues {
+        /// The input, after the node that needs it.
+        place: String,
+    },
     /// Training has made a weight NaN or infinite, so it is not worth saving.
     #[error("`{weight}` is not finite after step {step}, so nothing is saved")]
     #[non_exhaustive]
@@ -55,6 +62,17 @@ pub enum Error {
     /// The program does not fit the device, or went wrong on it.
     #[error(transparent)]
     Device(poplar_sim::Error),
+}
+
+/// Says so, if there is no use in waiting for some of these operators.
+fn never_supported(operators: &[String]) -> &'static str {
+    const MARKS: [&str; 5] = ["String", "RegexFullMatch", "TfIdfVectorizer", "ImageDecoder", "ai.onnx.ml"];
+    let has_no_place = operators.iter().any(|operator| MARKS.iter().any(|mark| operator.contains(mark)));
+    if has_no_place {
+        ". Strings, image decoding and ai.onnx.ml have no place on an IPU, so run them on the host"
+    } else {
+        ""
+    }
 }
 
 impl Error {
@@ -70,6 +88,7 @@ impl Error {
     pub(crate) fn within(self, outer: impl std::fmt::Display) -> Self {
         match self {
             Self::Invalid { place, problem } => Self::invalid(outer, format!("{place}: {problem}")),
+            Self::NeedsValues { place } => Self::NeedsValues { place: format!("{outer}: {place}") },
             other => other,
         }
     }

@@ -22,6 +22,7 @@
 #![forbid(unsafe_code)]
 
 mod arg_reduce;
+mod bit_cast;
 mod collectives;
 mod cumulative;
 pub mod cycles;
@@ -46,6 +47,7 @@ mod stash;
 mod transpose;
 
 pub use arg_reduce::{arg_max, arg_min};
+pub use bit_cast::bit_cast;
 pub use collectives::{all_gather, all_reduce, reduce_scatter};
 pub use cumulative::{cumulative, cumulative_exclusive};
 pub use dynamic::{dynamic_slice, dynamic_update};

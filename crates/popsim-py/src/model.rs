@@ -56,7 +56,8 @@ impl Model {
         py.detach(|| self.model.to_bytes())
     }
 
-    /// As JSON: the inputs and the outputs, each with its name, NumPy's name for its type, and its shape.
+    /// As JSON: the inputs and the outputs, each with its name, NumPy's name for its type, its shape, and whether
+    /// it is a sequence and optional.
     fn signature(&self) -> String {
         let dim = |dim: &Dim| match dim {
             Dim::Fixed(size) => json!(size),
@@ -65,7 +66,7 @@ impl Model {
         };
         let describe = |info: &ValueInfo| {
             let shape: Vec<_> = info.dims.iter().flatten().map(dim).collect();
-            json!([info.name, info.element_type.map(numpy_name), shape])
+            json!([info.name, info.element_type.map(numpy_name), shape, info.is_sequence, info.is_optional])
         };
         json!(
             [self.model.inputs(), self.model.outputs()]

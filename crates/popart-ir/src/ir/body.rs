@@ -1,9 +1,10 @@
 //! The bodies of loops and branches, each of which is an IR of its own.
 
 use indexmap::IndexSet;
+use poplar_sim::ensure;
 use rustc_hash::FxHashMap;
 
-use super::{Ir, NodeId, Origin, Output, Sink, ValueId};
+use super::{Ir, NodeId, Origin, Output, Provenance, Sink, ValueId};
 use crate::Result;
 
 /// How far an IR had grown at some time.
@@ -40,6 +41,8 @@ impl Ir {
         results: &[ValueId],
         captured: &mut IndexSet<ValueId>,
     ) -> Result<Self> {
+        let has_size = self.outputs[mark.outputs..].iter().any(|output| output.size.is_some());
+        ensure!(!has_size, "body", "has a size that depends on data");
         let mut nodes = self.schedule_for(results.iter().copied());
         nodes.retain(|node| node.0 as usize >= mark.nodes);
         let used = || nodes.iter().flat_map(|&node| self[node].inputs()).chain(results).copied();
@@ -67,6 +70,30 @@ impl Ir {
             body.add_output(Output::new(&self[*result].name, twins[result], Sink::Keep));
         }
         Ok(body)
+    }
+
+    /// Adds a copy of `body`, for these arguments. Gives its nodes and its results.
+    pub(crate) fn inline(
+        &mut self,
+        body: &Self,
+        args: &[ValueId],
+        provenance: impl Fn(&Provenance) -> Provenance,
+    ) -> Result<(Vec<NodeId>, Vec<ValueId>)> {
+        let mut twins: FxHashMap<_, _> = body.parameters().into_iter().zip(args.iter().copied()).collect();
+        for (value, values) in body.value_ids().filter_map(|value| Some((value, body.constant(value)?))) {
+            twins.insert(value, self.add_constant(&body[value].name, values.clone()));
+        }
+        let mut nodes = Vec::new();
+        for node in body.schedule().into_iter().map(|node| &body[node]) {
+            let inputs: Vec<_> = node.inputs().iter().map(|input| twins[input]).collect();
+            nodes.push(NodeId(self.nodes.len() as u32));
+            let outputs = self.add_node(&provenance(&node.provenance), node.op.clone(), &inputs)?;
+            for (&output, twin) in node.outputs().iter().zip(outputs) {
+                self[twin].name.clone_from(&body[output].name);
+                twins.entry(output).or_insert(twin);
+            }
+        }
+        Ok((nodes, body.outputs().iter().map(|output| twins[&output.value]).collect()))
     }
 
     /// Lets `edit` change the body of each loop and branch. It must keep the types of the body's outputs, or the
@@ -102,6 +129,12 @@ impl Ir {
         let nodes = self.schedule_for([value]);
         let mut used = nodes.iter().flat_map(|&node| self[node].inputs()).chain([&value]);
         used.all(|&value| self.constant(value).is_some() || self.producer(value).is_some())
+    }
+
+    /// Whether any of `values` depends on a weight.
+    pub(crate) fn follows_from_weights(&self, values: &[ValueId]) -> bool {
+        let nodes = self.schedule_for(values.iter().copied());
+        nodes.iter().flat_map(|&node| self[node].inputs()).any(|&input| self.is_weight(input))
     }
 
     /// Whether `value` follows from an operation that [is provisional](super::Op::is_provisional).

@@ -23,7 +23,7 @@ pub(crate) use backward::{Backward, Gradients};
 pub(crate) use io_tiles::{IoTiles, Outside};
 pub(crate) use op::{Op, Site, no_gradient};
 pub use output::AnchorKind;
-pub(crate) use output::{Output, Sink};
+pub(crate) use output::{Output, Sink, Size};
 use poplar_sim::{DType, Data};
 pub use provenance::PatternEvent;
 pub(crate) use provenance::{Phase, Provenance};
@@ -107,6 +107,8 @@ pub(crate) struct Value {
     pub sliced_from: Option<Vec<usize>>,
     /// Whether it is a source that lives in Streaming Memory.
     pub is_remote: bool,
+    /// While importing, what it came to when a size was measured.
+    pub sample: Option<Data>,
     /// One entry for each use.
     consumers: Vec<NodeId>,
     /// Its positions among the outputs.
@@ -230,6 +232,7 @@ impl Ir {
             laid_out_like: None,
             sliced_from: None,
             is_remote: false,
+            sample: None,
             consumers: Vec::new(),
             outputs: Vec::new(),
         });

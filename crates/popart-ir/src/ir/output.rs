@@ -1,5 +1,7 @@
 //! The values that a run must produce, and what becomes of them.
 
+use poplar_sim::Data;
+
 use super::{Ir, Split, Spread, ValueId};
 use crate::ElementType;
 
@@ -33,6 +35,25 @@ impl Sink {
     }
 }
 
+/// Integers, or other settings, that decide a shape but depend on data.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Size {
+    /// Which of the model's sizes it is, and the node that needs it.
+    pub number: usize,
+    pub node: String,
+    /// What came out while compiling.
+    pub estimate: Data,
+    /// What the program is for. The device may round otherwise than the compiler, and has the last word.
+    pub assumed: Data,
+}
+
+impl Size {
+    /// As a count, which it must be.
+    pub(crate) fn len(&self) -> usize {
+        self.assumed.to_vec::<i64>().expect("a count is an i64")[0] as usize
+    }
+}
+
 /// A value that a run must produce.
 #[derive(Clone, Debug)]
 pub(crate) struct Output {
@@ -47,6 +68,8 @@ pub(crate) struct Output {
     pub over_parts: Spread,
     /// And of those of a tensor-parallel group.
     pub over_shards: Option<Split>,
+    /// If it is a size, the run holds only where the device finds what was assumed.
+    pub size: Option<Size>,
 }
 
 impl Output {
@@ -59,6 +82,7 @@ impl Output {
             wants_gradient: false,
             over_parts: Spread::Whole,
             over_shards: None,
+            size: None,
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Computes constants while compiling, by running their nodes on a device of one tile. No operator is written twice.
 
-use poplar_sim::{CompileOptions, Data, Engine, EngineOptions, Graph, HalfOverflow, Program, Target, ensure};
+use poplar_sim::{
+    CompileOptions, Data, Engine, EngineOptions, Graph, HalfOverflow, Program, Target, Tensor, ensure,
+};
 use poplin::MatMulOptions;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -57,10 +59,7 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
     if let Some(known) = values.iter().map(|&value| ir.constant(value).cloned()).collect() {
         return Ok(known);
     }
-    let mut target = Target::ipu2().with_tiles_per_ipu(1);
-    target.tile_bytes = 1 << 48;
-    let (graph, mut program, nodes) =
-        (Graph::new(target)?, Program::new(), ir.schedule_for(values.iter().copied()));
+    let (graph, mut program, nodes) = (one_tile()?, Program::new(), ir.schedule_for(values.iter().copied()));
     if let Some(node) = costly(ir, &nodes).into_iter().min() {
         return Err(Error::invalid(
             ir[node].place(),
@@ -79,21 +78,8 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
         let name = &ir[input].name;
         let is_data = ir[input].ty.len() > MAX_BOUND_ELEMENTS || name == RANDOM_SEED;
         ensure!(!is_data, format!("input `{name}`"), "is data, so it cannot decide a shape");
-        let missing = || {
-            Error::invalid(
-                format!("input `{name}`"),
-                "its values decide a shape, so they must be given to compile",
-            )
-        };
-        let data = given
-            .iter()
-            .find(|(given, _)| given == name)
-            .ok_or_else(missing)?
-            .1
-            .to_device(ir[input].ty.dtype)?;
-        let tensor = graph.add_constant(data.clone(), name);
-        graph.set_tile_mapping(&tensor, 0)?;
-        lowering.bind(input, tensor);
+        let data = given_values(ir, input, given)?;
+        lowering.bind(input, constant(&graph, &data, name)?);
         bound.extend(bound.iter().all(|(known, _)| known != name).then(|| (name.clone(), data)));
     }
     lowering.lower(&nodes, &mut program)?;
@@ -107,19 +93,7 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
 
     let views =
         tensors.iter().map(|tensor| graph.constant_values(tensor)).collect::<Result<Option<Vec<_>>, _>>()?;
-    let results = if let Some(views) = views {
-        views
-    } else {
-        (0..)
-            .zip(&tensors)
-            .try_for_each(|(number, tensor)| graph.create_host_read(&format!("{number}"), tensor))?;
-        let executable =
-            graph.compile_with(&[program], CompileOptions::default().allow_out_of_memory(true))?;
-        let mut engine =
-            Engine::with_options(executable, EngineOptions::default().half_overflow(HalfOverflow::Infinity))?;
-        engine.run(0)?;
-        (0..tensors.len()).map(|number| engine.read(&number.to_string())).collect::<Result<_, _>>()?
-    };
+    let results = views.map_or_else(|| run(&graph, program, &tensors), Ok)?;
     ir.bound_inputs = bound;
     let has_stand_ins = nodes.iter().any(|&node| ir[node].op.is_provisional());
     for (&value, result) in values.iter().zip(&results) {
@@ -128,4 +102,35 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
         }
     }
     Ok(results)
+}
+
+pub(super) fn one_tile() -> Result<Graph> {
+    let mut target = Target::ipu2().with_tiles_per_ipu(1);
+    target.tile_bytes = 1 << 48;
+    Ok(Graph::new(target)?)
+}
+
+pub(super) fn given_values(ir: &Ir, input: ValueId, given: &[(&str, Array)]) -> Result<Data> {
+    let name = &ir[input].name;
+    let missing = || Error::NeedsValues { place: format!("input `{name}`") };
+    let (_, array) = given.iter().find(|(given, _)| given == name).ok_or_else(missing)?;
+    array.to_device(ir[input].ty.dtype)
+}
+
+pub(super) fn constant(graph: &Graph, values: &Data, name: &str) -> Result<Tensor> {
+    let tensor = graph.add_constant(values.clone(), name);
+    graph.set_tile_mapping(&tensor, 0)?;
+    Ok(tensor)
+}
+
+/// What `tensors` hold after `program`.
+pub(super) fn run(graph: &Graph, program: Program, tensors: &[Tensor]) -> Result<Vec<Data>> {
+    (0..)
+        .zip(tensors)
+        .try_for_each(|(number, tensor)| graph.create_host_read(&format!("{number}"), tensor))?;
+    let executable = graph.compile_with(&[program], CompileOptions::default().allow_out_of_memory(true))?;
+    let mut engine =
+        Engine::with_options(executable, EngineOptions::default().half_overflow(HalfOverflow::Infinity))?;
+    engine.run(0)?;
+    (0..tensors.len()).map(|number| Ok(engine.read(&number.to_string())?)).collect()
 }

@@ -1,9 +1,11 @@
 //! Turns IR nodes into calls of the op libraries.
 
 mod evaluate;
+mod measure;
 mod piles;
 
 pub(crate) use evaluate::{MAX_BOUND_ELEMENTS, can_evaluate, costly, evaluate};
+pub(crate) use measure::{follows_from_data, measure};
 use piles::Piles;
 use poplar_sim::{Cx, Data, Graph, Program, RemoteBuffer, Tensor};
 use poplin::MatMulOptions;

@@ -1,5 +1,6 @@
 //! A model that has been read, and checked as far as that is possible without knowing its shapes.
 
+mod containers;
 mod fills;
 pub(crate) mod parameters;
 mod save;

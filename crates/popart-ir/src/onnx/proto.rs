@@ -331,8 +331,32 @@ pub(crate) struct TypeProto {
     /// Absent for a sequence, a map or an optional.
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorType>,
+    #[prost(message, optional, tag = "4")]
+    pub sequence_type: Option<ContainerType>,
     #[prost(bytes = "bytes", tag = "6")]
     pub denotation: Bytes,
+    #[prost(message, optional, tag = "9")]
+    pub optional_type: Option<ContainerType>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct ContainerType {
+    #[prost(message, optional, boxed, tag = "1")]
+    pub elem_type: Option<Box<TypeProto>>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct SequenceProto {
+    #[prost(message, repeated, tag = "3")]
+    pub tensor_values: Vec<TensorProto>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct OptionalProto {
+    #[prost(message, optional, tag = "3")]
+    pub tensor_value: Option<TensorProto>,
+    #[prost(message, optional, tag = "5")]
+    pub sequence_value: Option<SequenceProto>,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -1,7 +1,13 @@
 //! What a model declares about its inputs and outputs.
 
-use super::proto::{DimensionProto, ShapeProto, TensorType, TypeProto, ValueInfoProto};
-use crate::{Dim, ElementType, Result};
+use bytes::Bytes;
+use prost::Message;
+
+use super::proto::{
+    DimensionProto, OptionalProto, SequenceProto, ShapeProto, TensorType, TypeProto, ValueInfoProto,
+};
+use super::{element_name, tensor};
+use crate::{Array, Dim, ElementType, Error, Result};
 
 /// What a model declares about an input or output.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,11 +19,43 @@ pub struct ValueInfo {
     pub element_type: Option<ElementType>,
     /// Its dimensions, unless even their number is left open.
     pub dims: Option<Vec<Dim>>,
+    /// Whether it is a sequence of such tensors, which are fed and returned as `NAME[0]`, `NAME[1]` and so on.
+    pub is_sequence: bool,
+    /// Whether it may be left out.
+    pub is_optional: bool,
 }
 
 impl ValueInfo {
+    pub(crate) fn tensor(name: String, element_type: Option<ElementType>, dims: Option<Vec<Dim>>) -> Self {
+        Self { name, element_type, dims, is_sequence: false, is_optional: false }
+    }
+
+    /// Decodes a `.pb` file that holds such a value, and names its tensors.
+    #[doc(hidden)]
+    pub fn decode(&self, bytes: impl Into<Bytes>) -> Result<Vec<(String, Array)>> {
+        let tensors = match (self.is_optional, self.is_sequence) {
+            (false, false) => return Ok(vec![(self.name.clone(), Array::from_onnx(bytes)?.1)]),
+            (false, true) => SequenceProto::decode(bytes.into()).map(|sequence| sequence.tensor_values),
+            (true, false) => OptionalProto::decode(bytes.into()).map(|one| Vec::from_iter(one.tensor_value)),
+            (true, true) => OptionalProto::decode(bytes.into())
+                .map(|one| one.sequence_value.unwrap_or_default().tensor_values),
+        };
+        let tensors = tensors.map_err(|error| Error::invalid("not an ONNX sequence or optional", error))?;
+        let name =
+            |position| if self.is_sequence { element_name(&self.name, position) } else { self.name.clone() };
+        tensors
+            .iter()
+            .enumerate()
+            .map(|(position, proto)| Ok((name(position), tensor::decode(proto)?)))
+            .collect()
+    }
+
     pub(crate) fn from_proto(proto: &ValueInfoProto) -> Result<Self> {
-        let tensor = proto.value_type.as_ref().and_then(|value_type| value_type.tensor_type.as_ref());
+        let outer = proto.value_type.as_ref();
+        let in_optional = outer.and_then(|ty| ty.optional_type.as_ref()?.elem_type.as_deref());
+        let in_sequence =
+            in_optional.or(outer).and_then(|ty| ty.sequence_type.as_ref()?.elem_type.as_deref());
+        let tensor = in_sequence.or(in_optional).or(outer).and_then(|ty| ty.tensor_type.as_ref());
         let dim = |dim: &DimensionProto| match (
             dim.dim_value.and_then(|size| usize::try_from(size).ok()),
             &dim.dim_param,
@@ -35,6 +73,8 @@ impl ValueInfo {
             dims: tensor
                 .and_then(|tensor| tensor.shape.as_ref())
                 .map(|shape| shape.dim.iter().map(dim).collect()),
+            is_sequence: in_sequence.is_some(),
+            is_optional: in_optional.is_some(),
         })
     }
 

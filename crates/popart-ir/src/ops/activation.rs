@@ -2,7 +2,7 @@
 
 use popnn::NonLinearity;
 
-use super::elementwise::unary;
+use super::elementwise::{binary, unary};
 use super::prelude::*;
 use super::{Elementwise, Fused, broadcasts_to};
 
@@ -31,6 +31,18 @@ pub(super) const OPERATORS: &[Operator] = &[
         } else {
             unary(node, "Gelu", Expr::gelu)
         }
+    }),
+    operator("SwiGLU", 28, Floats, |node| {
+        let alpha = f64::from(node.float("alpha")?.unwrap_or(1.0));
+        binary(node, "SwiGLU", |gate, value| gate.clone() * (gate * alpha).sigmoid() * value)
+    }),
+    operator("GeGLU", 29, Floats, |node| {
+        let is_approximate = node.choice("approximate", &[("none", false), ("tanh", true)])?;
+        binary(
+            node,
+            "GeGLU",
+            |gate, value| if is_approximate { gate.gelu_tanh() } else { gate.gelu() } * value,
+        )
     }),
     operator("PRelu", 6, Numbers, prelu),
     operator("Shrink", 9, Numbers, shrink),

@@ -4,7 +4,10 @@ use super::matmul::MatMul;
 use super::prelude::*;
 use super::{Elementwise, Softmax, broadcasts_to};
 
-pub(super) const OPERATORS: &[Operator] = &[operator("Attention", 23, Floats, attention).with_settings(&[3])];
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("Attention", 23, Floats, attention).with_settings(&[3]),
+    preview("FlexAttention", Floats, flexible),
+];
 
 /// The input at `position` as [`split_heads`] gives it. The node's `attribute` has the number of heads.
 pub(super) fn by_head(
@@ -76,6 +79,32 @@ fn attention(node: &mut Import<'_>) -> Values {
         v,
         stage.ok_or_else(|| Error::invalid("attribute `qk_matmul_output_mode`", "must be 0 to 3"))?,
     ])
+}
+
+/// Attention whose scores and weights each pass through a graph of the model's own.
+fn flexible(node: &mut Import<'_>) -> Values {
+    let operands = [node.input(0)?, node.input(1)?, node.input(2)?];
+    ensure!(operands.iter().all(|&operand| node.rank(operand) == 4), "inputs", "must have four dimensions");
+    let (dtype, scale) = (node.dtype(operands[0]), node.float("scale")?);
+    let precision = node.element_type("softmax_precision")?.unwrap_or(if dtype == DType::F64 {
+        dtype
+    } else {
+        DType::F32
+    });
+    let modified = |node: &mut Import<'_>, name: &str, x: ValueId| {
+        let Some(graph) = node.optional_graph(name)? else { return Ok(x) };
+        match node.inline(graph, &[x], None)?[..] {
+            [result] if node.ty(result) == node.ty(x) => Ok(result),
+            _ => Err(Error::invalid(format!("attribute `{name}`"), format!("must give one {}", node.ty(x)))),
+        }
+    };
+    let raw = scores(node, operands, scale)?;
+    let raw = node.cast(raw, precision)?;
+    let scores = modified(node, "score_mod", raw)?;
+    let weights = node.add(Softmax { axis: 3, log: false }, &[scores])?;
+    let weights = modified(node, "prob_mod", weights)?;
+    let weights = node.cast(weights, dtype)?;
+    Ok(vec![weighted(node, weights, operands[2])?])
 }
 
 /// `[batch, heads, queries, keys]`, from operands that are by head. The values are only checked.

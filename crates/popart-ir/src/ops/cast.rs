@@ -1,4 +1,4 @@
-//! Cast and CastLike.
+//! Cast, CastLike and BitCast.
 
 use poplar_sim::{Narrowing, PowerRounding};
 
@@ -13,6 +13,19 @@ pub(super) const OPERATORS: &[Operator] = &[
         let like = node.input(1)?;
         convert(node, node.dtype(like))
     }),
+    operator("BitCast", 26, Any, |node| {
+        let (x, to) = (node.input(0)?, required("to", node.element_type("to")?)?);
+        ensure!(
+            node.dtype(x).bits() == to.bits(),
+            "attribute `to`",
+            "{to} is not as wide as {}",
+            node.dtype(x)
+        );
+        Ok(vec![node.precisely(|node| {
+            if to == DType::Bool { node.cast(x, to) } else { node.add(BitCast { to }, &[x]) }
+        })?])
+    })
+    .without_gradient(),
 ];
 
 fn import(node: &mut Import<'_>) -> Values {
@@ -90,5 +103,32 @@ impl Op for Cast {
 
     fn is_identity(&self, inputs: &[&Type]) -> bool {
         self.is_view(inputs)
+    }
+}
+
+#[derive(Debug)]
+struct BitCast {
+    to: DType,
+}
+
+impl Op for BitCast {
+    fn kind(&self) -> &'static str {
+        "BitCast"
+    }
+
+    fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![Type::new(self.to, &inputs[0].shape)])
+    }
+
+    fn passes_gradient(&self) -> bool {
+        false
+    }
+
+    fn axes(&self, inputs: &[&Type], outputs: &[&Type]) -> Axes {
+        Axes::broadcast(inputs, outputs[0], 0)
+    }
+
+    fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        Ok(vec![popops::bit_cast(cx, &inputs[0], self.to)?])
     }
 }

@@ -10,12 +10,51 @@ use super::{Elementwise, doubles};
 pub(super) const OPERATORS: &[Operator] = &[
     operator("Conv", 1, Floats, |node| import(node, ConvPass::Forward)),
     operator("ConvTranspose", 1, Floats, |node| import(node, ConvPass::InputGradient)),
+    operator("CausalConvWithState", 27, Floats, causal),
 ];
 
 fn import(node: &mut Import<'_>, pass: ConvPass) -> Values {
     let (x, weights, bias) = (node.input(0)?, node.input(1)?, node.optional_input(2));
     let y = convolve(node, pass, x, weights)?;
     Ok(vec![bias.map_or(Ok(y), |bias| add_bias(node, y, bias))?])
+}
+
+/// Each channel by itself, over its past and the input. The end of those is the next past.
+fn causal(node: &mut Import<'_>) -> Values {
+    let (x, weights, bias, past) =
+        (node.input(0)?, node.input(1)?, node.optional_input(2), node.optional_input(3));
+    let is_gated = node.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
+    let dilation = node.int("dilation")?.unwrap_or(1);
+    ensure!((1..LIMIT).contains(&dilation), "attribute `dilation`", "cannot be {dilation}");
+    let (shape, kernel) = (node.shape(x), node.shape(weights));
+    let agree = shape.len() == 3 && matches!(kernel[..], [channels, 1, (1..)] if channels == shape[1]);
+    ensure!(agree, "weights", "of {kernel:?} do not go with an input of {shape:?}");
+    let history = (kernel[2] - 1).saturating_mul(dilation as usize);
+    let wanted = [shape[0], shape[1], history];
+    ensure!(
+        past.is_none_or(|past| node.shape(past) == wanted),
+        "past_state",
+        "must have the shape {wanted:?}"
+    );
+    let all = match past {
+        Some(past) => node.joined(&[past, x], 2)?,
+        None => node.padded(x, 2, [history, 0])?,
+    };
+    let present = node.sliced(all, 2, shape[2]..shape[2] + history)?;
+    if node.ty(x).len() == 0 {
+        return Ok(vec![x, present]);
+    }
+    let windows = vec![Window::new(kernel[2]).dilation(dilation as usize)];
+    let conv = Conv {
+        pass: ConvPass::Forward,
+        input: node.shape(all),
+        output_channels: shape[1],
+        windows,
+        groups: shape[1],
+    };
+    let y = node.add(conv, &[all, weights])?;
+    let y = bias.map_or(Ok(y), |bias| add_bias(node, y, bias))?;
+    Ok(vec![if is_gated { node.map(arg(0) * arg(0).sigmoid(), &[y])? } else { y }, present])
 }
 
 /// The convolution that the node's attributes describe.

@@ -24,6 +24,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("Sqrt", 1, Floats, |node| unary(node, "Sqrt", Expr::sqrt)),
     operator("Exp", 1, Floats, |node| unary(node, "Exp", Expr::exp)),
     operator("Log", 1, Floats, |node| unary(node, "Log", Expr::log)),
+    operator("Log1p", 29, Floats, |node| unary(node, "Log1p", Expr::log1p)),
+    operator("Expm1", 29, Floats, |node| unary(node, "Expm1", Expr::expm1)),
     operator("Erf", 9, Floats, |node| unary(node, "Erf", Expr::erf)),
     operator("Sin", 7, Floats, |node| unary(node, "Sin", Expr::sin)),
     operator("Cos", 7, Floats, |node| unary(node, "Cos", Expr::cos)),

@@ -136,6 +136,16 @@ pub(crate) trait Emit {
         if let [only] = values { Ok(*only) } else { self.add(Concat { axis }, values) }
     }
 
+    /// `value` with so many zeros before and after it along `axis`.
+    fn padded(&mut self, value: ValueId, axis: usize, amounts: [usize; 2]) -> Result<ValueId> {
+        let (Type { dtype, mut shape }, mut parts) = (self.ty(value), vec![value]);
+        for (is_before, amount) in [true, false].into_iter().zip(amounts).filter(|&(_, amount)| amount > 0) {
+            shape[axis] = amount;
+            parts.insert(if is_before { 0 } else { parts.len() }, self.zeros(dtype, &shape)?);
+        }
+        self.joined(&parts, axis)
+    }
+
     /// Equal values joined along a new `axis`.
     fn stacked(&mut self, values: &[ValueId], axis: usize) -> Result<ValueId> {
         let with_axis = |&value: &ValueId| {

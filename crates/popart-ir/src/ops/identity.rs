@@ -5,7 +5,14 @@ use poplar_sim::Program;
 use super::prelude::*;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("Identity", 1, Any, |node| import(node, Identity)),
+    operator("Identity", 1, Any, |node| match node.item(0) {
+        Item::Sequence(values) => node.give(vec![Item::Sequence(values)]),
+        Item::Nothing if node.proto().input.iter().any(|name| !name.is_empty()) => {
+            node.give(vec![Item::Nothing])
+        }
+        _ => import(node, Identity),
+    })
+    .with_containers(0..1),
     graphcore("Detach", Any, |node| import(node, Detach)),
 ];
 

@@ -16,6 +16,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("Scatter", 9, Any, scatter_elements),
     operator("GatherND", 11, Any, gather_nd),
     operator("ScatterND", 11, Any, scatter_nd),
+    operator("TensorScatter", 24, Any, tensor_scatter),
     operator("ReverseSequence", 10, Any, reverse_sequence),
     graphcore("DynamicSlice", Any, |node| {
         let (x, windows) = dynamic_windows(node)?;
@@ -107,6 +108,37 @@ fn scatter_nd(node: &mut Import<'_>) -> Values {
     let [rows, indices] = as_rows(node, table, indices, 0)?;
     let result = node.add(Scatter { axis: 0, per_element: false, op }, &[rows, indices, updates])?;
     Ok(vec![node.reshaped(result, &node.shape(table))?])
+}
+
+/// Writes a run of steps into each sequence of a cache.
+fn tensor_scatter(node: &mut Import<'_>) -> Values {
+    let (cache, update, starts) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let (axis, wraps) =
+        (node.axis(-2, cache)?, node.choice("mode", &[("linear", false), ("circular", true)])?);
+    let (shape, new) = (node.shape(cache), node.shape(update));
+    let fits = |at: usize| if at == axis { new[at] <= shape[at] } else { new[at] == shape[at] };
+    ensure!(axis > 0, "attribute `axis`", "cannot be the batch's");
+    ensure!(
+        new.len() == shape.len() && (0..new.len()).all(fits),
+        "update",
+        "of {new:?} does not go into {shape:?}"
+    );
+    let (batch, slots) = (shape[0], shape[axis]);
+    let starts = starts.map_or_else(|| node.zeros(DType::I64, &[batch]), Ok)?;
+    ensure!(node.shape(starts) == [batch], "write_indices", "must be one for each of {batch} sequences");
+    let args = [node.reshaped(starts, &[batch, 1])?, node.iota(new[axis], 0)?, node.iota(batch, 1)?];
+    let (step, len) = (arg(0) + arg(1), slots.max(1) as i64);
+    let slot = if wraps { (step % len + len) % len } else { step.position_in(len) };
+    let by_slot = node.moved(cache, axis, 1)?;
+    let apart = node.shape(by_slot);
+    let inputs = [
+        node.reshaped(by_slot, &[&[batch * slots], &apart[2..]].concat())?,
+        node.map(arg(2) * len + slot, &args)?,
+        node.moved(update, axis, 1)?,
+    ];
+    let rows = node.add(Scatter { axis: 0, per_element: false, op: ScatterOp::Replace }, &inputs)?;
+    let written = node.reshaped(rows, &apart)?;
+    Ok(vec![node.moved(written, 1, axis)?])
 }
 
 fn reverse_sequence(node: &mut Import<'_>) -> Values {

@@ -44,13 +44,17 @@ fn by_length(node: &mut Import<'_>) -> Values {
 fn by_deviation(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
     let mut axes = axes(&node.ints("axes")?.unwrap_or(vec![0, 2, 3]), node.rank(x))?;
+    if axes.is_empty() {
+        axes.extend(0..node.rank(x));
+    }
     axes.sort_unstable();
+    let epsilon = node.float("epsilon")?.map_or(1e-9, f64::from);
     let result = node.in_f32(x, |node, x| {
         let mean = node.reduced(x, ReduceOp::Mean, &axes)?;
         let centred = node.map(arg(0) - arg(1), &[x, mean])?;
         let squares = node.map(arg(0).pow(2), &[centred])?;
         let variance = node.reduced(squares, ReduceOp::Mean, &axes)?;
-        let deviation = node.map(super::reduce::root(arg(0)) + 1e-9, &[variance])?;
+        let deviation = node.map(super::reduce::root(arg(0)) + epsilon, &[variance])?;
         node.map(arg(0) / arg(1), &[centred, deviation])
     });
     Ok(vec![result?])

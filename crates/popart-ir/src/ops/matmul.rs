@@ -47,17 +47,26 @@ fn fused(node: &mut Import<'_>) -> Values {
         }
     }
     let scale = node.float("alpha")?.unwrap_or(1.0);
-    Ok(vec![multiply(node, MatMul { scale, ..MatMul::PLAIN }, operands[0], operands[1])?])
+    Ok(vec![multiply(node, MatMul::scaled(scale), operands[0], operands[1])?])
 }
 
 fn gemm(node: &mut Import<'_>) -> Values {
     let mut operands = [node.input(0)?, node.input(1)?];
     for (operand, flag) in operands.iter_mut().zip(["transA", "transB"]) {
-        ensure!(node.rank(*operand) == 2, "A and B", "must be matrices, not {}", node.ty(*operand));
-        *operand = if node.flag(flag, false)? { node.transposed(*operand, &[1, 0])? } else { *operand };
+        let rank = node.rank(*operand);
+        let takes_any_rank = flag == "transA" && node.opset() >= 29;
+        ensure!(
+            rank == 2 || (takes_any_rank && rank > 0),
+            "A and B",
+            "must be matrices, not {}",
+            node.ty(*operand)
+        );
+        if node.flag(flag, false)? && rank > 1 {
+            *operand = node.moved(*operand, rank - 1, rank - 2)?;
+        }
     }
     let [alpha, beta] = [node.float("alpha")?, node.float("beta")?].map(|factor| factor.unwrap_or(1.0));
-    let product = node.add(MatMul { scale: alpha, ..MatMul::PLAIN }, &operands)?;
+    let product = multiply(node, MatMul::scaled(alpha), operands[0], operands[1])?;
     let broadcasts = node.opset() >= 7 || node.flag("broadcast", false)?;
     let Some(bias) = node.optional_input(2) else { return Ok(vec![product]) };
     let (own, full) = (node.shape(bias), node.shape(product));
@@ -90,6 +99,10 @@ pub(crate) struct MatMul {
 }
 
 impl MatMul {
+    pub(super) fn scaled(scale: f32) -> Self {
+        Self { scale, ..Self::PLAIN }
+    }
+
     pub(crate) const PLAIN: Self = Self { scale: 1.0, is_unrounded: false };
     pub(crate) const UNROUNDED: Self = Self { scale: 1.0, is_unrounded: true };
 

@@ -2,6 +2,7 @@
 
 mod activation;
 mod attention;
+mod backpropagate;
 mod batch_norm;
 mod cache;
 mod cached_attention;
@@ -12,6 +13,7 @@ mod constant;
 mod control;
 mod conv;
 mod cumulative;
+mod determinant;
 mod doubles;
 mod einsum;
 mod elementwise;
@@ -25,6 +27,7 @@ mod identity;
 pub(crate) mod import;
 mod indexing;
 mod integer_product;
+mod linear_attention;
 mod logic;
 mod loss;
 mod lrn;
@@ -46,15 +49,21 @@ mod remote;
 mod reshape;
 mod resize;
 mod rotary;
+mod selection;
 mod sequence;
+mod signal;
 mod skip_norm;
 mod slice;
 mod softmax;
 mod state;
 mod sum;
+mod suppression;
 mod transpose;
+mod unique;
+mod vision;
 mod window;
 
+pub(crate) use backpropagate::backpropagate;
 pub(crate) use batch_norm::{BATCH_NORM, UNBIASED_VARIANCE};
 pub(crate) use cache::{PastLength, WriteCache};
 pub(crate) use cast::Cast;
@@ -105,6 +114,7 @@ const REGISTRY: &[&[Operator]] = &[
     control::OPERATORS,
     conv::OPERATORS,
     cumulative::OPERATORS,
+    determinant::OPERATORS,
     einsum::OPERATORS,
     elementwise::OPERATORS,
     embedding::OPERATORS,
@@ -114,6 +124,7 @@ const REGISTRY: &[&[Operator]] = &[
     identity::OPERATORS,
     indexing::OPERATORS,
     integer_product::OPERATORS,
+    linear_attention::OPERATORS,
     logic::OPERATORS,
     loss::OPERATORS,
     lrn::OPERATORS,
@@ -132,12 +143,21 @@ const REGISTRY: &[&[Operator]] = &[
     reshape::OPERATORS,
     resize::OPERATORS,
     rotary::OPERATORS,
+    selection::OPERATORS,
     sequence::OPERATORS,
+    signal::filters::OPERATORS,
+    signal::transforms::OPERATORS,
     skip_norm::OPERATORS,
     slice::OPERATORS,
     softmax::OPERATORS,
     sum::OPERATORS,
+    suppression::OPERATORS,
     transpose::OPERATORS,
+    unique::OPERATORS,
+    vision::deform::OPERATORS,
+    vision::grid::OPERATORS,
+    vision::patches::OPERATORS,
+    vision::regions::OPERATORS,
 ];
 
 /// The value of each of a node's outputs.

@@ -3,8 +3,8 @@
 use popops::Distribution;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Fused;
 use super::prelude::*;
+use super::{Cumulative, Fused, Softmax};
 
 pub(super) const OPERATORS: &[Operator] = &[
     operator("Dropout", 6, Floats, dropout).with_settings(&[1]),
@@ -12,6 +12,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("RandomUniformLike", 1, Any, |node| draw(node, uniform, true)).without_gradient(),
     operator("RandomNormal", 1, Any, |node| draw(node, normal, false)).without_gradient(),
     operator("RandomNormalLike", 1, Any, |node| draw(node, normal, true)).without_gradient(),
+    operator("Bernoulli", 15, Floats, bernoulli).without_gradient(),
+    operator("Multinomial", 7, Floats, multinomial).without_gradient(),
 ];
 
 fn uniform(node: &mut Import<'_>) -> crate::Result<Distribution> {
@@ -44,6 +46,48 @@ fn draw(
     let drawn_as = if dtype.is_real() && !dtype.is_float() { DType::F32 } else { dtype };
     let drawn = random(node, distribution, drawn_as, seed, like)?;
     Ok(vec![node.cast(drawn, dtype)?])
+}
+
+/// Numbers from 0 up to 1 in the shape of `like`, in f32.
+fn unit(node: &mut Import<'_>, like: ValueId) -> crate::Result<ValueId> {
+    let seed = node.float("seed")?.map(|seed| seed.to_bits().into());
+    random(node, Distribution::Uniform { low: 0.0, high: 1.0 }, DType::F32, seed, like)
+}
+
+fn bernoulli(node: &mut Import<'_>) -> Values {
+    let chances = node.input(0)?;
+    let dtype = node.element_type("dtype")?.unwrap_or(node.dtype(chances));
+    let is_one = node.precisely(|node| {
+        let drawn = unit(node, chances)?;
+        node.map(arg(0).less(arg(1).cast(DType::F32)), &[drawn, chances])
+    })?;
+    Ok(vec![node.cast(is_one, dtype)?])
+}
+
+/// A sample's class is the number of running sums of the chances that its draw has passed.
+fn multinomial(node: &mut Import<'_>) -> Values {
+    let (logits, samples) = (node.input(0)?, node.count("sample_size")?.unwrap_or(1));
+    let &[batch, classes @ (1..)] = &node.shape(logits)[..] else {
+        return Err(Error::invalid("input", "must have a row of classes for each example"));
+    };
+    let dtype = node.element_type("dtype")?.unwrap_or(DType::I32);
+    let passed = node.precisely(|node| {
+        let logits = node.cast(logits, DType::F32)?;
+        let logits = node.reshaped(logits, &[batch, 1, classes])?;
+        let chances = node.add(Softmax { axis: 2, log: false }, &[logits])?;
+        let sums = node
+            .add(Cumulative { op: ReduceOp::Sum, axis: 2, exclusive: false, reverse: false }, &[chances])?;
+        let like = node.zeros(DType::F32, &[batch, samples, 1])?;
+        let args = [
+            node.sliced(sums, 2, 0..classes - 1)?,
+            unit(node, like)?,
+            node.sliced(sums, 2, classes - 1..classes)?,
+        ];
+        node.map(arg(0).less_equal(arg(1) * arg(2)).cast(DType::I32), &args)
+    })?;
+    let class = node.reduced(passed, ReduceOp::Sum, &[2])?;
+    let class = node.reshaped(class, &[batch, samples])?;
+    Ok(vec![node.cast(class, dtype)?])
 }
 
 /// A node without a seed of its own differs from the others by its name and those of its outputs.

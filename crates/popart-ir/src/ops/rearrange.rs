@@ -108,11 +108,12 @@ fn space_to_depth(node: &mut Import<'_>) -> Values {
         "{height} by {width} does not divide into blocks of {side}"
     );
     let (rows, columns) = (height / side, width / side);
+    let order = node.choice("mode", &[("DCR", [0, 3, 5, 1, 2, 4]), ("CRD", [0, 1, 3, 5, 2, 4])])?;
     shuffled(
         node,
         x,
         [batch, channels, rows, side, columns, side],
-        [0, 3, 5, 1, 2, 4],
+        order,
         [batch, channels.saturating_mul(side * side), rows, columns],
     )
 }

@@ -1,6 +1,7 @@
 //! What is known of each ONNX operator before any node of it is read.
 
 use std::fmt::Write;
+use std::ops::Range;
 
 use poplar_sim::DType;
 
@@ -57,12 +58,24 @@ pub(crate) struct Operator {
     pub settings: &'static [usize],
     /// Those of them that a node gives new values while training.
     pub updates: fn(&NodeProto, i64) -> &'static [usize],
+    /// The inputs that may be sequences or empty optionals.
+    pub containers: Range<usize>,
     has_gradient: bool,
 }
 
 pub(super) const fn operator(name: &'static str, since: i64, takes: Takes, import: Importer) -> Operator {
     let has_gradient = !matches!(takes, Takes::Integers | Takes::Bools);
-    Operator { domain: "", name, since, takes, import, settings: &[], updates: |_, _| &[], has_gradient }
+    Operator {
+        domain: "",
+        name,
+        since,
+        takes,
+        import,
+        settings: &[],
+        updates: |_, _| &[],
+        containers: 0..0,
+        has_gradient,
+    }
 }
 
 pub(super) const fn graphcore(name: &'static str, takes: Takes, import: Importer) -> Operator {
@@ -73,6 +86,10 @@ pub(super) const fn microsoft(name: &'static str, takes: Takes, import: Importer
     Operator { domain: MICROSOFT, ..operator(name, 1, takes, import) }
 }
 
+pub(super) const fn preview(name: &'static str, takes: Takes, import: Importer) -> Operator {
+    Operator { domain: "ai.onnx.preview", ..operator(name, 1, takes, import) }
+}
+
 impl Operator {
     pub(super) const fn with_settings(self, settings: &'static [usize]) -> Self {
         Self { settings, ..self }
@@ -80,6 +97,15 @@ impl Operator {
 
     pub(super) const fn updating(self, updates: fn(&NodeProto, i64) -> &'static [usize]) -> Self {
         Self { updates, ..self }
+    }
+
+    pub(super) const fn with_containers(self, containers: Range<usize>) -> Self {
+        Self { containers, ..self }
+    }
+
+    /// Says, for the manual, that a gradient comes back to other inputs than the first.
+    pub(super) const fn with_gradient(self) -> Self {
+        Self { has_gradient: true, ..self }
     }
 
     /// Says, for the manual, that no gradient comes back through it.

@@ -1,12 +1,53 @@
-//! SplitToSequence and SequenceAt, which is how exporters write `split`, `chunk` and `unbind`.
-//!
-//! A sequence is a list of values while importing, and nothing on the device.
+//! Sequences and optionals, whose lengths and positions are known when compiling.
 
 use super::prelude::*;
 use crate::limits::MAX_NODES;
 
-pub(super) const OPERATORS: &[Operator] =
-    &[operator("SplitToSequence", 11, Any, split), operator("SequenceAt", 11, Any, element)];
+pub(super) const OPERATORS: &[Operator] = &[
+    operator("SplitToSequence", 11, Any, split),
+    operator("SequenceEmpty", 11, Any, |node| {
+        node.element_type("dtype")?;
+        give(node, Vec::new())
+    })
+    .without_gradient(),
+    operator("SequenceConstruct", 11, Any, |node| node.all_inputs().and_then(|values| give(node, values))),
+    operator("SequenceLength", 11, Any, |node| {
+        let len = node.sequence_input(0)?.len();
+        Ok(vec![node.constant(Data::scalar(len as i64))])
+    })
+    .with_containers(0..1)
+    .without_gradient(),
+    operator("SequenceAt", 11, Any, |node| {
+        let values = node.sequence_input(0)?;
+        Ok(vec![values[required("position", position(node, 1, values.len(), 0)?)?]])
+    })
+    .with_containers(0..1),
+    operator("SequenceInsert", 11, Any, insert).with_containers(0..1),
+    operator("SequenceErase", 11, Any, erase).with_containers(0..1),
+    operator("ConcatFromSequence", 11, Any, concatenate).with_containers(0..1),
+    operator("SequenceMap", 17, Any, map).with_containers(0..usize::MAX),
+    operator("Optional", 15, Any, |node| {
+        node.ignore("type");
+        let item = node.item(0);
+        node.give(vec![item])
+    })
+    .with_containers(0..1),
+    operator("OptionalHasElement", 15, Any, |node| {
+        let has_element = !matches!(node.item(0), Item::Nothing);
+        Ok(vec![node.constant(Data::scalar(has_element))])
+    })
+    .with_containers(0..1)
+    .without_gradient(),
+    operator("OptionalGetElement", 15, Any, |node| match node.item(0) {
+        Item::Nothing => Err(Error::invalid("input", "is empty")),
+        item => node.give(vec![item]),
+    })
+    .with_containers(0..1),
+];
+
+fn give(node: &mut Import<'_>, values: Vec<ValueId>) -> Values {
+    node.give(vec![Item::Sequence(values)])
+}
 
 fn split(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
@@ -32,18 +73,60 @@ fn split(node: &mut Import<'_>) -> Values {
         });
         start += len;
     }
-    node.give_sequence(parts);
-    Ok(Vec::new())
+    give(node, parts)
 }
 
-fn element(node: &mut Import<'_>) -> Values {
-    let parts = node.sequence_input(0)?;
-    let position = required("position", node.known_number("position", 1)?)? as i64;
-    let len = parts.len() as i64;
+/// The position that an input names in a sequence of `len`, or up to `beyond` places after it.
+fn position(node: &mut Import<'_>, input: usize, len: usize, beyond: i64) -> crate::Result<Option<usize>> {
+    let Some(given) = node.known_number("position", input)? else { return Ok(None) };
+    let (given, len) = (given as i64, len as i64);
     ensure!(
-        (-len..len).contains(&position),
-        format!("position {position}"),
+        (-len..len + beyond).contains(&given),
+        format!("position {given}"),
         "is outside a sequence of {len}"
     );
-    Ok(vec![parts[position.rem_euclid(len) as usize]])
+    Ok(Some(if given < 0 { given + len } else { given } as usize))
+}
+
+fn insert(node: &mut Import<'_>) -> Values {
+    let (mut values, new) = (node.sequence_input(0)?, node.input(1)?);
+    values.insert(position(node, 2, values.len(), 1)?.unwrap_or(values.len()), new);
+    give(node, values)
+}
+
+fn erase(node: &mut Import<'_>) -> Values {
+    let mut values = node.sequence_input(0)?;
+    ensure!(!values.is_empty(), "the sequence", "is empty");
+    values.remove(position(node, 1, values.len(), 0)?.unwrap_or(values.len() - 1));
+    give(node, values)
+}
+
+fn concatenate(node: &mut Import<'_>) -> Values {
+    let (values, is_new) = (node.sequence_input(0)?, node.flag("new_axis", false)?);
+    ensure!(!values.is_empty(), "the sequence", "is empty");
+    let rank = node.rank(values[0]);
+    ensure!(
+        values.iter().all(|&value| node.rank(value) == rank),
+        "the sequence",
+        "has tensors of different ranks"
+    );
+    let axis = axis(required("axis", node.int("axis")?)?, rank + usize::from(is_new))?;
+    Ok(vec![if is_new { node.stacked(&values, axis)? } else { node.joined(&values, axis)? }])
+}
+
+fn map(node: &mut Import<'_>) -> Values {
+    let (body, len, inputs) = (node.graph("body")?, node.sequence_input(0)?.len(), node.items_from(0)?);
+    let mut outputs = vec![Vec::new(); body.output.len()];
+    for position in 0..len {
+        let element = |input: &Item| match input {
+            Item::Tensor(shared) => Ok(*shared),
+            Item::Sequence(values) if values.len() == len => Ok(values[position]),
+            _ => Err(Error::invalid("inputs", format!("must be tensors, or sequences of {len}"))),
+        };
+        let elements = inputs.iter().map(element).collect::<crate::Result<Vec<_>>>()?;
+        let iteration = node.constant(Data::scalar(position as i64));
+        let results = node.inline(body, &elements, Some(iteration))?;
+        outputs.iter_mut().zip(results).for_each(|(output, result)| output.push(result));
+    }
+    node.give(outputs.into_iter().map(Item::Sequence).collect())
 }

@@ -16,6 +16,7 @@ pub(crate) use shapes::batched_inputs;
 pub use weight_format::WeightFormat;
 
 use crate::generation::Plan;
+use crate::ops::import::Sizing;
 use crate::training::KEPT_ROWS;
 use crate::{Patterns, Result, Training};
 
@@ -60,6 +61,7 @@ pub struct SessionOptions {
     pub(crate) shards_state: bool,
     /// Whether a constant may be kept in a second layout, which saves cycles and costs memory.
     pub(crate) allows_spare_copies: bool,
+    pub(crate) sizing: Sizing,
     pub(crate) batch_size: Option<usize>,
     pub(crate) dims: BTreeMap<String, usize>,
     pub(crate) shapes: BTreeMap<String, Vec<usize>>,
@@ -90,6 +92,7 @@ impl Default for SessionOptions {
             streams_state: false,
             shards_state: false,
             allows_spare_copies: true,
+            sizing: Sizing::default(),
             batch_size: None,
             dims: BTreeMap::new(),
             shapes: BTreeMap::new(),

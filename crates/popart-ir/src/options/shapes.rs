@@ -1,6 +1,6 @@
 //! Binds the shapes of a model's inputs, from options and from arrays.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use poplar_sim::ensure;
 use rustc_hash::FxHashMap;
@@ -26,7 +26,7 @@ impl SessionOptions {
         if let Some(name) = self.dims.keys().find(|name| !dim_names().any(|known| known == *name)) {
             return Err(unknown("dimension", name, dim_names()));
         }
-        let (mut dims, mut shapes) = (self.dims.clone(), vec![None; inputs.len()]);
+        let (mut sizes, mut shapes) = (BTreeMap::<_, BTreeSet<_>>::new(), vec![None; inputs.len()]);
         let options = self.shapes.iter().map(|(name, shape)| (&**name, &**shape));
         for (name, shape) in options.chain(given.iter().map(|(name, array)| (*name, array.shape()))) {
             let Some(&position) = positions.get(name) else {
@@ -44,13 +44,20 @@ impl SessionOptions {
                     inputs.iter().map(|input| &*input.name).chain(self.labels()),
                 ));
             };
-            bind(&inputs[position], shape, &mut dims)?;
+            for (name, size) in bind(&inputs[position], shape, &self.dims)? {
+                sizes.entry(name).or_default().insert(size);
+            }
             let earlier = shapes[position].get_or_insert_with(|| shape.to_vec());
             ensure!(
                 earlier == shape,
                 format!("input `{name}`"),
                 "is given both the shape {earlier:?} and {shape:?}"
             );
+        }
+        // Exporters give one name to dimensions that differ. Such a name says nothing about a further input.
+        let mut dims = self.dims.clone();
+        for (name, mut sizes) in sizes.into_iter().filter(|(_, sizes)| sizes.len() == 1) {
+            dims.extend(sizes.pop_first().map(|size| (name.to_owned(), size)));
         }
         let mut inputs = inputs.to_vec();
         for (input, shape) in inputs.iter_mut().zip(&shapes) {
@@ -85,16 +92,22 @@ fn describe(dims: &[Dim]) -> String {
     format!("[{}]", dims.iter().map(Dim::to_string).collect::<Vec<_>>().join(", "))
 }
 
-/// Checks `shape` against what `input` declares, and learns the sizes of its named dimensions.
-fn bind(input: &ValueInfo, shape: &[usize], known: &mut BTreeMap<String, usize>) -> Result<()> {
-    let Some(dims) = &input.dims else { return Ok(()) };
+/// Checks `shape` against what `input` declares and the sizes that were `chosen`, and gives its named dimensions.
+fn bind<'a>(
+    input: &'a ValueInfo,
+    shape: &[usize],
+    chosen: &BTreeMap<String, usize>,
+) -> Result<Vec<(&'a str, usize)>> {
+    let mut named = Vec::new();
+    let Some(dims) = &input.dims else { return Ok(named) };
     let place = format!("input `{}`", input.name);
     let fits = dims.len() == shape.len()
         && dims.iter().zip(shape).all(|(dim, size)| !matches!(dim, Dim::Fixed(fixed) if fixed != size));
     ensure!(fits, place, "has the shape {shape:?}, but the model needs {}", describe(dims));
     for (dim, &size) in dims.iter().zip(shape) {
         let Dim::Named(name) = dim else { continue };
-        let bound = *known.entry(name.clone()).or_insert(size);
+        named.push((&**name, size));
+        let bound = chosen.get(name).copied().unwrap_or(size);
         ensure!(
             bound == size,
             place,
@@ -102,7 +115,7 @@ fn bind(input: &ValueInfo, shape: &[usize], known: &mut BTreeMap<String, usize>)
             describe(dims)
         );
     }
-    Ok(())
+    Ok(named)
 }
 
 /// Fixes the first dimension of `input`, unless it has another size already.
@@ -115,7 +128,7 @@ fn bind_batch(
     let Some(first) = input.dims.iter_mut().flatten().next() else { return Ok(()) };
     let size = match std::mem::replace(first, Dim::Fixed(batch_size)) {
         Dim::Fixed(size) => size,
-        Dim::Named(name) => *known.entry(name).or_insert(batch_size),
+        Dim::Named(name) => shape.map_or_else(|| *known.entry(name).or_insert(batch_size), |shape| shape[0]),
         Dim::Unnamed => shape.map_or(batch_size, |shape| shape[0]),
     };
     ensure!(

@@ -1,10 +1,10 @@
 //! Turns a model into IR, for given input shapes.
 
 use indexmap::IndexSet;
-use poplar_sim::{DType, ensure};
+use poplar_sim::DType;
 
 use crate::ir::{Ir, Origin, Type};
-use crate::ops::import::{Names, Settings, import_nodes, on_device};
+use crate::ops::import::{Names, Settings, Sizing, import_nodes, on_device};
 use crate::{Array, Model, Result, VirtualGraphMode};
 
 /// Gives IR that has no outputs yet. `shapes` has the shape of each of the model's inputs, `given` is consulted if an
@@ -16,6 +16,7 @@ pub(crate) fn import(
     weights: Option<&IndexSet<String>>,
     mode: VirtualGraphMode,
     parts: usize,
+    sizing: Option<&Sizing>,
 ) -> Result<(Ir, Names)> {
     let (mut ir, mut names) = (Ir::default(), Names::default());
     for (input, shape) in model.inputs().iter().zip(shapes) {
@@ -25,7 +26,8 @@ pub(crate) fn import(
     }
     let placement = (mode != VirtualGraphMode::Off).then_some(model.0.placement);
     let is_training = weights.is_some();
-    let settings = Settings { opset: model.0.opset, placement, is_training, parts, given, past: None };
+    let settings =
+        Settings { opset: model.0.opset, placement, is_training, parts, given, past: None, sizing };
     let names = add_model(&mut ir, model, names, weights, settings)?;
     Ok((ir, names))
 }
@@ -45,13 +47,5 @@ pub(super) fn add_model(
         let origin = if is_weight { Origin::Weight(values) } else { Origin::Constant(values) };
         names.insert(name, ir.add_value(name, ty, origin));
     }
-    let names = import_nodes(ir, names, &model.0.nodes, settings)?;
-    for output in model.outputs() {
-        ensure!(
-            names.contains(&output.name),
-            format!("output `{}`", output.name),
-            "is a sequence, which cannot be returned"
-        );
-    }
-    Ok(names)
+    import_nodes(ir, names, &model.0.nodes, settings)
 }

@@ -109,8 +109,11 @@ impl<'a> Job<'a> {
         let given = self.given.iter().map(first_part).collect::<Result<Vec<_>>>()?;
         let changing = self.weights.map(|weights| &weights.names);
         let parts = if self.is_for_one_part { 1 } else { options.parts() };
+        // Each part and each batch would have sizes of its own, and all share one program.
+        let has_one_batch = options.parts() == 1 && options.data_flow.batches_per_step == 1;
+        let sizing = has_one_batch.then_some(&options.sizing);
         let (mut ir, mut names) =
-            import(model, &shapes, &given, changing, options.virtual_graph_mode, parts)?;
+            import(model, &shapes, &given, changing, options.virtual_graph_mode, parts, sizing)?;
         roots::add(&mut ir, &mut names, model, options, &given)?;
 
         let added =
@@ -219,6 +222,7 @@ impl Ir {
         last: Pass,
     ) -> Result<Self> {
         options.validate()?;
+        let model = &model.with_elements_of(inputs);
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
         let model = weights.as_ref().map_or(model, |weights| &weights.trainable.running);
         let job = Job::new(model, options, weights.as_ref(), inputs)?;

@@ -37,7 +37,11 @@ pub(super) fn add(
     };
     let infos = model.outputs().iter().chain(model.inputs());
     let declared: FxHashMap<_, _> = infos.map(|info| (&*info.name, info.element_type)).collect();
+    let mut tensors = Vec::new();
     for (name, kind) in anchors {
+        tensors.extend(names.elements(name)?.into_iter().map(|element| (element, kind)));
+    }
+    for (name, kind) in tensors.iter().map(|(name, kind)| (&**name, *kind)) {
         let differentiated = name.strip_prefix(GRADIENT_PREFIX).filter(|_| !names.contains(name));
         let (place, tensor) = (format!("anchor `{name}`"), differentiated.unwrap_or(name));
         let seems_a_gradient = differentiated.is_none() && name.starts_with("Gradient");

@@ -6,8 +6,8 @@ use poplar_sim::{
 };
 use rustc_hash::FxHashSet;
 
-use super::inputs;
 use super::program::{Feed, Phases};
+use super::{inputs, sizes};
 use crate::generation::Plan;
 use crate::ir::{IoTiles, Sink, ValueId};
 use crate::passes::PREFILL;
@@ -86,6 +86,7 @@ impl Compiled {
             );
         }
         let graph = Graph::replicated(options.target.clone(), options.copies())?;
+        sizes::note(&ir).into_iter().for_each(|note| graph.note_assumption(note));
         let compute = options.target.compute_tiles();
         let uses_remote = options.streams_weights || options.streams_state;
         let io_tiles = |ipu: usize| {

@@ -12,6 +12,7 @@ mod program;
 mod restore;
 mod shares;
 mod short_batch;
+mod sizes;
 mod state;
 mod training;
 
@@ -27,6 +28,7 @@ use indexmap::IndexMap;
 pub use largest::Largest;
 use poplar_sim::kit::scramble;
 use poplar_sim::{Data, Engine, Profile, ensure};
+use sizes::Outcome;
 pub use training::TrainingSession;
 
 use crate::ir::Sink;
@@ -35,9 +37,11 @@ use crate::{Array, Ir, Model, Result, SessionOptions};
 /// A model on a simulated device.
 ///
 /// Shapes are fixed when compiling, as on the device. A session compiles when it is first used, and again whenever
-/// the shape of an input changes, or the values of one that decide a shape.
+/// the shape of an input changes, or a shape that depends on the values of one.
 #[doc(alias = "InferenceSession")]
 pub struct Session {
+    declared: Model,
+    /// The same with only tensors as inputs, for those that were last given.
     model: Model,
     options: SessionOptions,
     compiled: Option<Compiled>,
@@ -65,6 +69,7 @@ impl Session {
     pub fn new(model: Model, options: SessionOptions) -> Result<Self> {
         options.validate()?;
         Ok(Self {
+            declared: model.clone(),
             model,
             options,
             compiled: None,
@@ -78,7 +83,7 @@ impl Session {
 
     /// The model, as it was given.
     pub fn model(&self) -> &Model {
-        &self.model
+        &self.declared
     }
 
     /// The IR that was last compiled.
@@ -117,13 +122,28 @@ impl Session {
 
     /// Computes the anchors, which by default are the model's outputs, in the model's own types.
     pub fn run(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
+        let inputs =
+            inputs::in_declared_types(&self.declared.with_elements_of(inputs), &self.options, inputs)?;
+        let batches = inputs::batches(&inputs, self.options.data_flow.batches_per_step)?;
+        let anchors = self.run_with_right_sizes(&batches)?;
+        self.runs += 1;
+        Ok(anchors)
+    }
+
+    /// That of the random numbers of one batch of the next run.
+    fn seed(&self, batch: usize) -> u64 {
+        let before = self.runs.wrapping_mul(self.options.data_flow.batches_per_step as u64);
+        scramble(self.options.engine.current_seed()) ^ before.wrapping_add(batch as u64)
+    }
+
+    fn run_once(&mut self, batches: &[Vec<(&str, Array)>]) -> Result<Outcome> {
         let (options, runs) = (&self.options.clone(), self.runs);
         let count = options.data_flow.batches_per_step;
-        let batches = inputs::batches(&inputs::in_declared_types(&self.model, options, inputs)?, count)?;
+        let seeds = Vec::from_iter((0..count).map(|number| self.seed(number)));
         let (compiled, engine) = self.loaded(&batches[0])?;
         let ir = &compiled.ir;
         let mut items = Vec::new();
-        for (number, batch) in (0..count).map(|number| (number, &batches[number % batches.len()])) {
+        for (seed, batch) in seeds.into_iter().zip(batches.iter().cycle()) {
             for (name, _) in &ir.bound_inputs {
                 ensure!(
                     inputs::find(batch, name)? == inputs::find(&batches[0], name)?,
@@ -131,8 +151,6 @@ impl Session {
                     "decides a shape, so it must be the same in every batch"
                 );
             }
-            let seed = scramble(options.engine.current_seed())
-                ^ runs.wrapping_mul(count as u64).wrapping_add(number as u64);
             items.extend(inputs::stream_items(compiled, 0, options, batch, seed)?);
         }
         items.into_iter().try_for_each(|(copy, stream, values)| engine.feed_replica(copy, stream, values))?;
@@ -140,37 +158,41 @@ impl Session {
         let had_overflowed = engine.first_overflow().is_some();
         let result = engine.run(0);
 
-        let mut anchors = Vec::new();
+        let mut outcome = Outcome::default();
         for (number, output) in ir.outputs().iter().enumerate().filter(|_| result.is_ok()) {
             let Sink::Anchor(kind, element_type) = output.sink else { continue };
             let values = Anchors::collect(engine, options, number, output, kind)?;
-            anchors.push((output.name.clone(), Array::from(values).convert(element_type)?));
+            outcome.add(output, Array::from(values).convert(element_type)?)?;
         }
         if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed) {
             // A float16 model's own overflow gives what ONNX says, and may be meant.
             let is_as_written = !options.half && options.engine.chosen_half_overflow().is_none();
             if !is_as_written
-                || anchors.iter().any(|(_, array)| array.find(|value| !value.is_finite()).is_some())
+                || outcome.anchors.iter().any(|(_, array)| array.find(|value| !value.is_finite()).is_some())
             {
                 tracing::warn!("half precision overflowed in `{step}`, so results may be far off");
             }
         }
         self.has_run = result.is_ok();
         result?;
-        self.runs += 1;
-        Ok(anchors)
+        Ok(outcome)
+    }
+
+    /// Drops the program unless it serves `batch`, as far as that can be told before running.
+    fn keep_if_right(&mut self, batch: &[(&str, Array)]) -> Result<()> {
+        let model = self.declared.with_elements_of(batch);
+        let shapes = self.options.input_shapes(&model, batch)?;
+        let serves = |compiled: &Compiled| compiled.serves(&shapes, self.options.labels(), batch);
+        if model.inputs() != self.model.inputs() || !self.compiled.as_ref().is_some_and(serves) {
+            self.unload()?;
+            (self.compiled, self.model) = (None, model);
+        }
+        Ok(())
     }
 
     fn compiled(&mut self, batch: &[(&str, Array)]) -> Result<&Compiled> {
-        let shapes = self.options.input_shapes(&self.model, batch)?;
-        if !self
-            .compiled
-            .as_ref()
-            .is_some_and(|compiled| compiled.serves(&shapes, self.options.labels(), batch))
-        {
-            self.unload()?;
-            self.compiled = None;
-        }
+        self.keep_if_right(batch)?;
+        self.options.sizing.seed = self.seed(0);
         let compiled = match self.compiled.take() {
             Some(compiled) => compiled,
             None => Compiled::new(&self.model, &self.options, batch)?,

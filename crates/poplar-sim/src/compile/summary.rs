@@ -1,7 +1,7 @@
 //! Adds the steps of a run up into a profile.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use indexmap::IndexMap;
 
@@ -83,7 +83,8 @@ impl Compiled {
             };
             let op = entry.or_insert_with(|| {
                 op_usage.push([0.0; 2]);
-                let Description { kind, plans } = self.descriptions.get(name).cloned().unwrap_or_default();
+                let Description { kind, plans, .. } =
+                    self.descriptions.get(name).cloned().unwrap_or_default();
                 OpProfile {
                     name: name.into(),
                     kind,
@@ -146,6 +147,8 @@ impl Compiled {
                 .copied()
                 .unwrap_or(0),
         };
+        let stated = self.descriptions.values().flat_map(|description| &description.assumptions);
+        let assumptions = BTreeSet::from_iter(stated).into_iter().chain(&tally.notes);
         Profile {
             stages: stages.into_iter().map(of_stage).collect(),
             format: FORMAT,
@@ -170,7 +173,7 @@ impl Compiled {
             steps,
             timeline: timeline(self, tally, &rows, critical_path.total),
             losses: Vec::new(),
-            notes: tally.notes.iter().cloned().chain(tally.order.is_cut_short.then_some(cut_short)).collect(),
+            notes: assumptions.cloned().chain(tally.order.is_cut_short.then_some(cut_short)).collect(),
         }
     }
 }

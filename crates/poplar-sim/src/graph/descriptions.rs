@@ -9,6 +9,7 @@ use super::Graph;
 pub(crate) struct Description {
     pub kind: String,
     pub plans: IndexSet<String>,
+    pub assumptions: IndexSet<String>,
 }
 
 /// By outermost scope.
@@ -24,6 +25,11 @@ impl Graph {
     pub fn note_plan(&self, plan: impl ToString) {
         let plan = plan.to_string();
         self.describe(|description| _ = description.plans.insert(plan));
+    }
+
+    /// Adds a sentence to the profile's [notes](crate::Profile::notes).
+    pub fn note_assumption(&self, assumption: impl ToString) {
+        self.describe(|description| _ = description.assumptions.insert(assumption.to_string()));
     }
 
     fn describe(&self, change: impl FnOnce(&mut Description)) {

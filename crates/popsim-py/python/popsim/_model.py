@@ -3,8 +3,9 @@
 import json
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count, takewhile
 from typing import Any, Protocol, TypeAlias
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the names of the narrow formats)
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from . import _native
+from ._errors import InvalidError
 
 
 class ModelProto(Protocol):
@@ -21,7 +23,7 @@ class ModelProto(Protocol):
 
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | ModelProto
-Feed: TypeAlias = Mapping[str, ArrayLike]
+Feed: TypeAlias = Mapping[str, ArrayLike | None]
 
 
 @dataclass(frozen=True)
@@ -62,18 +64,29 @@ def signature(model: _native.Model) -> tuple[list[NodeArg], list[NodeArg]]:
     onnx_names = {"float32": "float", "float64": "double", None: "undefined"}
     onnx_names |= {f"float8_{kind}": f"float8{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz")}
     onnx_names |= {"float8_e8m0fnu": "float8e8m0", "float4_e2m1fn": "float4e2m1"}
-    inputs, outputs = (
-        [NodeArg(name, f"tensor({onnx_names.get(dtype, dtype)})", shape) for name, dtype, shape in side]
-        for side in json.loads(model.signature())
-    )
+
+    def describe(name: str, dtype: str, shape: list[int | str | None], is_sequence: bool, is_optional: bool) -> NodeArg:
+        kind = f"tensor({onnx_names.get(dtype, dtype)})"
+        kind = f"seq({kind})" if is_sequence else kind
+        return NodeArg(name, f"optional({kind})" if is_optional else kind, shape)
+
+    inputs, outputs = ([describe(*end) for end in side] for side in json.loads(model.signature()))
     return inputs, outputs
 
 
-def given(arrays: Feed) -> list[tuple[str, str, tuple[int, ...], bytes]]:
-    """Copies of the arrays, whatever their strides and byte order."""
+def given(arrays: Feed, inputs: Sequence[NodeArg] = ()) -> list[tuple[str, str, tuple[int, ...], bytes]]:
+    """Copies of the arrays, whatever their strides and byte order. `inputs` says which are lists, or may be None."""
     if not hasattr(arrays, "items"):
         raise TypeError(f"arrays are given by name, as in {{'x': array}}, not as {type(arrays).__name__}")
-    converted = ((name, np.asarray(array)) for name, array in arrays.items())
+    tensors: dict[str, Any] = dict(arrays.items())
+    for declared in inputs:
+        if declared.type.startswith("optional") and tensors.get(declared.name) is None:
+            tensors.pop(declared.name, None)
+        elif "seq(" in declared.type:
+            if declared.name not in tensors:
+                raise InvalidError(f"input `{declared.name}`: has no values")
+            tensors |= {f"{declared.name}[{at}]": array for at, array in enumerate(tensors.pop(declared.name))}
+    converted = ((name, np.asarray(array)) for name, array in tensors.items())
     return [
         (name, array.dtype.name, array.shape, array.astype(array.dtype.newbyteorder("="), copy=False).tobytes())
         for name, array in converted
@@ -82,3 +95,12 @@ def given(arrays: Feed) -> list[tuple[str, str, tuple[int, ...], bytes]]:
 
 def returned(arrays: list[tuple[str, str, list[int], bytearray]]) -> dict[str, NDArray[Any]]:
     return {name: np.frombuffer(data, dtype).reshape(shape) for name, dtype, shape, data in arrays}
+
+
+def output(arrays: Mapping[str, NDArray[Any]], declared: NodeArg) -> Any:
+    """An array, a list of them for a sequence, or None for an empty optional."""
+    if declared.name in arrays:
+        return arrays[declared.name]
+    names = takewhile(arrays.__contains__, (f"{declared.name}[{at}]" for at in count()))
+    elements = [arrays[name] for name in names]
+    return None if not elements and declared.type.startswith("optional") else elements

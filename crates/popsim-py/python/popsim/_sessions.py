@@ -49,13 +49,13 @@ class InferenceSession(_HasSignature):
     def run(
         self, output_names: Sequence[str] | None, input_feed: Feed, run_options: object = None
     ) -> list[NDArray[Any]]:
-        """The named outputs, or with None, all of them in the model's order."""
-        known = [output.name for output in self._outputs]
+        """The named outputs, or with None, all of them in the model's order. A sequence is a list of arrays."""
+        known = {output.name: output for output in self._outputs}
         for name in output_names or ():
             if name not in known:
-                raise InvalidError(f"output `{name}`: does not exist{nearest(name, known)}")
-        outputs = _model.returned(self._session.run(_model.given(input_feed)))
-        return [outputs[name] for name in output_names or known]
+                raise InvalidError(f"output `{name}`: does not exist{nearest(name, list(known))}")
+        outputs = _model.returned(self._session.run(_model.given(input_feed, self._inputs)))
+        return [_model.output(outputs, known[name]) for name in output_names or known]
 
     def get_providers(self) -> list[str]:
         """What onnxruntime would call the device."""
@@ -80,7 +80,7 @@ class TrainingSession(_HasSignature):
 
     def step(self, input_feed: Feed) -> float:
         """Updates the weights once, and returns the loss from before that. After Ctrl-C the step still ends."""
-        return self._trainer.step(_model.given(input_feed))
+        return self._trainer.step(_model.given(input_feed, self._inputs))
 
     @property
     def steps(self) -> int:

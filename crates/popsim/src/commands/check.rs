@@ -7,6 +7,7 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 use popart_ir::ndarray::Dimension;
 use popart_ir::{
     AnchorKind, Array, DataFlow, GRADIENT_PREFIX, Model, Optimizer, Session, SessionOptions, Training,
+    ValueInfo, as_inputs,
 };
 use serde::Deserialize;
 
@@ -163,17 +164,24 @@ fn find_cases(folder: &Path, depth: usize) -> Result<Vec<PathBuf>> {
     Ok(below.collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// `kind_0.pb`, `kind_1.pb` and so on. A gap in the numbers is an error.
-fn numbered(data_set: &Path, kind: &str) -> Result<Vec<(String, Array)>> {
+/// `kind_0.pb`, `kind_1.pb` and so on. A gap in the numbers is an error once they are read.
+fn numbered(data_set: &Path, kind: &str) -> Result<Vec<PathBuf>> {
     let is_of_kind = |name: &str| name.starts_with(&format!("{kind}_")) && name.ends_with(".pb");
     let count = data_set
         .read_dir()?
         .flatten()
         .filter(|entry| is_of_kind(&entry.file_name().to_string_lossy()))
         .count();
-    let arrays =
-        (0..count).map(|number| files::read_arrays(&data_set.join(format!("{kind}_{number}.pb")), |_| true));
-    Ok(arrays.collect::<Result<Vec<_>>>()?.concat())
+    Ok((0..count).map(|number| data_set.join(format!("{kind}_{number}.pb"))).collect())
+}
+
+/// The tensors of the inputs or outputs that a model declares.
+fn declared(files: &[PathBuf], infos: &[ValueInfo]) -> Result<Vec<(String, Array)>> {
+    let read = |(file, info): (&PathBuf, &ValueInfo)| {
+        let bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+        info.decode(bytes).with_context(|| file.display().to_string())
+    };
+    Ok(files.iter().zip(infos).map(read).collect::<Result<Vec<_>>>()?.concat())
 }
 
 fn check_case(case: &Path, args: &Args) -> Result<()> {
@@ -204,10 +212,13 @@ fn check_case(case: &Path, args: &Args) -> Result<()> {
                 expected.len(),
                 model.outputs().len()
             );
-            let inputs: Vec<_> =
-                model.inputs().iter().zip(given).map(|(input, (_, array))| (&*input.name, array)).collect();
+            let (given, expected) =
+                (declared(&given, model.inputs())?, declared(&expected, model.outputs())?);
+            let inputs = as_inputs(&given);
             compare_all(session.run(&inputs).map_err(Refusal)?, expected, &tolerance)?;
-            let expected = numbered(&data_set, "gradient")?;
+            let files = numbered(&data_set, "gradient")?;
+            let expected = files.iter().map(|file| files::read_arrays(file, |_| true));
+            let expected = expected.collect::<Result<Vec<_>>>()?.concat();
             if expected.is_empty() {
                 Ok(())
             } else {
@@ -245,6 +256,7 @@ fn compare_all(
     expected: Vec<(String, Array)>,
     tolerance: &Tolerance,
 ) -> Result<()> {
+    ensure!(actual.len() == expected.len(), "there are {} tensors, not {}", actual.len(), expected.len());
     let mut pairs = actual.into_iter().zip(expected);
     pairs.try_for_each(|((name, actual), (_, expected))| {
         compare(&actual, &expected, tolerance).with_context(|| format!("`{name}`"))

@@ -89,6 +89,7 @@ impl CommonArgs {
 pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
     let (mut report, model, options) = args.common.open(None)?;
     let inputs = args.common.inputs.read(&model)?;
+    let model = model.with_elements_of(&as_inputs(&inputs));
     let options =
         args.common.fit.apply(&model, args.training.apply(options)?, &as_inputs(&inputs), &mut report)?;
     let mut session = Session::new(model, options)?;
@@ -99,6 +100,7 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
     let (mut report, model, options) = args.common.open(args.out.as_ref())?;
     let mut inputs = args.common.inputs.read(&model)?;
+    let model = model.with_elements_of(&as_inputs(&inputs));
     let names =
         |inputs: &[(String, Array)]| inputs.iter().map(|(name, _)| name.clone()).collect::<HashSet<_>>();
     let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {
@@ -118,9 +120,22 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     };
 
     add_random_inputs(&mut inputs, EARLY_RANDOM_ELEMENTS)?;
-    let fitted = args.common.fit.apply(&model, options.clone(), &as_inputs(&inputs), &mut report)?;
-    let mut session = Session::new(model.clone(), fitted.clone())?;
-    report.compile(|| session.load(&as_inputs(&inputs)))?;
+    let mut load = |inputs: &[(String, Array)]| -> Result<_> {
+        let fitted = args.common.fit.apply(&model, options.clone(), &as_inputs(inputs), &mut report)?;
+        let mut session = Session::new(model.clone(), fitted.clone())?;
+        report.compile(|| session.load(&as_inputs(inputs)))?;
+        Ok((fitted, session))
+    };
+    let (fitted, mut session) = match load(&inputs) {
+        Err(error)
+            if args.random_inputs
+                && matches!(error.downcast_ref(), Some(popart_ir::Error::NeedsValues { .. })) =>
+        {
+            add_random_inputs(&mut inputs, usize::MAX)?;
+            load(&inputs)?
+        }
+        loaded => loaded?,
+    };
     add_random_inputs(&mut inputs, usize::MAX)?;
     let given = names(&inputs);
     if let Some(input) = model.inputs().iter().find(|input| !given.contains(&input.name)) {

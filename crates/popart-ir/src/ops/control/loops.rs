@@ -1,9 +1,6 @@
 //! Loop. It runs on the device if its body has the same shapes in every iteration, and is unrolled otherwise.
 
-use indexmap::IndexSet;
-
-use super::{Control, Flow, result_types};
-use crate::ir::{Ir, Origin};
+use super::build;
 use crate::onnx::proto::GraphProto;
 use crate::ops::prelude::*;
 
@@ -14,12 +11,12 @@ struct Loop<'a> {
     limit: Option<ValueId>,
     /// Without one, the body's own condition counts for nothing.
     condition: Option<ValueId>,
-    carried: Vec<ValueId>,
+    carried: Vec<Item>,
 }
 
 pub(super) fn import(node: &mut Import<'_>) -> Values {
     let (graph, limit, condition, carried) =
-        (node.graph("body")?, node.optional_input(0), node.optional_input(1), node.inputs_from(2)?);
+        (node.graph("body")?, node.optional_input(0), node.optional_input(1), node.items_from(2)?);
     ensure!(
         limit.or(condition).is_some(),
         "inputs",
@@ -48,22 +45,6 @@ pub(super) fn import(node: &mut Import<'_>) -> Values {
             error.within(format!("it cannot run on the device ({problem}), nor be unrolled"))
         })
     })
-}
-
-/// A stand-in for a value that a body is given.
-pub(super) fn parameter(node: &mut Import<'_>, ty: Type) -> ValueId {
-    let name = format!("{}/input", node.name());
-    node.ir.add_value(&name, ty, Origin::Input)
-}
-
-/// Checks that a body gives back what it carries in the same types.
-pub(super) fn check_carried(node: &Import<'_>, body: &Ir, carried: &[ValueId]) -> crate::Result<()> {
-    let given = result_types(body);
-    ensure!(given.len() >= carried.len(), "body", "must give {} carried values", carried.len());
-    for (&value, given) in carried.iter().zip(given) {
-        ensure!(node.ty(value) == given, "body", "is given {} but gives back {given}", node.ty(value));
-    }
-    Ok(())
 }
 
 impl Loop<'_> {
@@ -113,75 +94,93 @@ impl Loop<'_> {
     }
 
     fn on_device(&self, node: &mut Import<'_>) -> Values {
-        let limit = self.limit.map(|limit| self.setting(node, limit)).transpose()?.flatten();
-        let starts = self.condition.map_or(Ok(Some(1)), |condition| self.setting(node, condition))?;
-        if let (Some(limit), Some(starts)) = (limit.filter(|&limit| limit <= u32::MAX.into()), starts)
-            && let Some(results) = self.counted(node, if starts == 0 { 0 } else { limit.max(0) as usize })?
-        {
+        let carried = self.carried.iter().map(Item::tensor).collect::<Option<Vec<_>>>();
+        let carried =
+            carried.ok_or_else(|| Error::invalid("it", "carries a sequence or an empty optional"))?;
+        let mark = node.ir.mark();
+        if let Some(results) = self.counted(node, &carried)? {
             return Ok(results);
         }
-        ensure!(!self.has_stacks(), "its stacked outputs", "have a length that depends on the condition");
-        self.conditional(node)
-    }
-
-    /// A loop of `count` iterations, unless the body may end it early.
-    fn counted(&self, node: &mut Import<'_>, count: usize) -> crate::Result<Option<Vec<ValueId>>> {
-        let (mark, mut captured) = (node.ir.mark(), IndexSet::new());
-        let types: Vec<_> = [Type::new(DType::U32, &[])]
-            .into_iter()
-            .chain(self.carried.iter().map(|&value| node.ty(value)))
-            .collect();
-        let parameters: Vec<_> = types.into_iter().map(|ty| parameter(node, ty)).collect();
-        let iteration = node.cast(parameters[0], DType::I64)?;
-        let inputs = [&self.counters(node, iteration)?, &parameters[1..]].concat();
-        let results = node.inline(self.graph, &inputs, Some(iteration))?;
-        let goes_on = self.condition.is_none() || count == 0 || node.fixed_int(results[0])? == Some(1);
-        let body = node.ir.body(mark, &parameters, &results[1..], &mut captured)?;
         node.ir.roll_back(mark);
-        check_carried(node, &body, &self.carried)?;
-        let control = Control {
-            flow: Flow::Repeat { count, carried: self.carried.len(), scanned: 0 },
-            bodies: vec![body],
-        };
-        goes_on
-            .then(|| {
-                node.add_with_outputs(
-                    control,
-                    &self.carried.iter().copied().chain(captured).collect::<Vec<_>>(),
-                )
-            })
-            .transpose()
+        let results = self.conditional(node, &carried)?;
+        let floats = Vec::from_iter(results.iter().copied().filter(|&result| node.dtype(result).is_real()));
+        let is_trained = node.can_measure() && node.ir.follows_from_weights(&floats);
+        if !self.has_stacks() && !is_trained {
+            return Ok(results[2..].to_vec());
+        }
+        self.measured(node, &carried, results[1])
     }
 
-    /// A loop that also carries whether to go on, and the iteration's number.
-    fn conditional(&self, node: &mut Import<'_>) -> Values {
-        let goes_on = |node: &mut Import<'_>, condition: Option<ValueId>, iteration: ValueId| {
-            let within = self
-                .limit
-                .map(|limit| node.map(arg(0).less(arg(1).cast(DType::I64)), &[iteration, limit]))
-                .transpose()?;
-            let both: Vec<_> = within.into_iter().chain(condition).collect();
-            let all = node.map(if both.len() == 2 { arg(0) & arg(1) } else { arg(0) }, &both)?;
-            node.reshaped(all, &[])
+    /// A loop whose count is known, unless the body may end it early.
+    fn counted(&self, node: &mut Import<'_>, carried: &[ValueId]) -> crate::Result<Option<Vec<ValueId>>> {
+        let limit = self.limit.map(|limit| self.setting(node, limit)).transpose()?.flatten();
+        let starts = self.condition.map_or(Ok(Some(1)), |condition| self.setting(node, condition))?;
+        let (Some(limit), Some(starts)) = (limit.filter(|&limit| limit <= u32::MAX.into()), starts) else {
+            return Ok(None);
         };
+        let (count, mut goes_on) = (if starts == 0 { 0 } else { limit.max(0) as usize }, true);
+        let results = build::scan(node, count, carried, &[], |node, trip| {
+            let iteration = node.cast(trip.number, DType::I64)?;
+            let mut results = self.iterate(node, iteration, trip.state)?;
+            goes_on = self.condition.is_none() || count == 0 || node.fixed_int(results[0])? == Some(1);
+            Ok(results.split_off(1))
+        })?;
+        Ok(goes_on.then_some(results))
+    }
+
+    /// The body's condition, what it carries, and what it stacks.
+    fn iterate(&self, node: &mut Import<'_>, iteration: ValueId, carried: &[ValueId]) -> Values {
+        let inputs = [&self.counters(node, iteration)?, carried].concat();
+        node.inline(self.graph, &inputs, Some(iteration))
+    }
+
+    /// Whether the iteration of this number runs.
+    fn runs(
+        &self,
+        node: &mut Import<'_>,
+        condition: Option<ValueId>,
+        iteration: ValueId,
+    ) -> crate::Result<ValueId> {
+        let is_within = |limit| node.map(arg(0).less(arg(1).cast(DType::I64)), &[iteration, limit]);
+        let both: Vec<_> = self.limit.map(is_within).transpose()?.into_iter().chain(condition).collect();
+        let all = node.map(if both.len() == 2 { arg(0) & arg(1) } else { arg(0) }, &both)?;
+        node.reshaped(all, &[])
+    }
+
+    /// Whether to go on and the iteration's number, before what is `carried`.
+    fn first_state(&self, node: &mut Import<'_>, carried: &[ValueId]) -> Values {
         let zero = node.constant(Data::scalar(0_i64));
-        let first = [&[goes_on(node, self.condition, zero)?, zero], &self.carried[..]].concat();
-        let (mark, mut captured) = (node.ir.mark(), IndexSet::new());
-        let parameters: Vec<_> = first.iter().map(|&value| parameter(node, node.ty(value))).collect();
-        let inputs = [&self.counters(node, parameters[1])?, &parameters[2..]].concat();
-        let (results, next) = (
-            node.inline(self.graph, &inputs, Some(parameters[1]))?,
-            node.map(arg(0) + 1, &parameters[1..2])?,
-        );
-        let results =
-            [&[goes_on(node, self.condition.map(|_| results[0]), next)?, next], &results[1..]].concat();
-        let body = node.ir.body(mark, &parameters, &results, &mut captured)?;
-        node.ir.roll_back(mark);
-        check_carried(node, &body, &first)?;
-        let control = Control { flow: Flow::While { carried: first.len() }, bodies: vec![body] };
-        Ok(node
-            .add_with_outputs(control, &first.into_iter().chain(captured).collect::<Vec<_>>())?
-            .split_off(2))
+        Ok([&[self.runs(node, self.condition, zero)?, zero], carried].concat())
+    }
+
+    /// The state after one more iteration, and then what that stacks.
+    fn next_state(&self, node: &mut Import<'_>, state: &[ValueId]) -> Values {
+        let (results, next) =
+            (self.iterate(node, state[1], &state[2..])?, node.map(arg(0) + 1, &state[1..2])?);
+        Ok([&[self.runs(node, self.condition.map(|_| results[0]), next)?, next], &results[1..]].concat())
+    }
+
+    /// The last state of a loop that tests its condition on the device, and stacks nothing.
+    fn conditional(&self, node: &mut Import<'_>, carried: &[ValueId]) -> Values {
+        let first = self.first_state(node, carried)?;
+        build::repeat_while(node, &first, |node, state| {
+            Ok(self.next_state(node, state)?[..state.len()].to_vec())
+        })
+    }
+
+    /// A loop of as many `iterations` as the data gives now, for stacks or a gradient. It counts those that were due.
+    fn measured(&self, node: &mut Import<'_>, carried: &[ValueId], iterations: ValueId) -> Values {
+        let (count, first) = (node.measure(iterations)?, self.first_state(node, carried)?);
+        let mut results = build::scan(node, count.len(), &first, &[], |node, trip| {
+            let mut next = self.next_state(node, trip.state)?;
+            let (runs, done) = (trip.state[0], trip.state[1]);
+            next[0] = node.map(arg(0) & arg(1), &[runs, next[0]])?;
+            next[1] = node.map(arg(1) + arg(0).cast(DType::I64), &[runs, done])?;
+            Ok(next)
+        })?;
+        let due = node.map(arg(1) + arg(0).cast(DType::I64), &results[..2])?;
+        node.confirm(count, due);
+        Ok(results.split_off(2))
     }
 
     fn unrolled(&self, node: &mut Import<'_>) -> Values {
@@ -190,33 +189,38 @@ impl Loop<'_> {
         };
         let (limit, mut goes_on) = (known(self.limit, i64::MAX)?, known(self.condition, 1)? != 0);
         let (mut state, mut items, mut count) = (self.carried.clone(), Vec::new(), 0);
-        let iterate = |node: &mut Import<'_>, number: i64, state: &[ValueId]| {
+        let iterate = |node: &mut Import<'_>, number: i64, state: &[Item]| {
             let iteration = node.constant(Data::scalar(number));
-            let inputs = [&self.counters(node, iteration)?, state].concat();
-            node.inline(self.graph, &inputs, Some(iteration))
+            let counters = self.counters(node, iteration)?.into_iter().map(Item::Tensor);
+            let inputs = Vec::from_iter(counters.chain(state.iter().cloned()));
+            let mut results = node.inline_items(self.graph, &inputs, Some(iteration))?;
+            let next = Vec::from_iter(results.drain(1..=state.len()));
+            let tensors = results.iter().map(Item::tensor).collect::<Option<Vec<_>>>();
+            let mut tensors = tensors.ok_or_else(|| Error::invalid("body", "can only stack tensors"))?;
+            Ok::<_, Error>((tensors.remove(0), next, tensors))
         };
         let is_too_long = limit > MAX_UNROLLED && !self.may_end_early();
         while goes_on && count < limit {
             ensure!(count < MAX_UNROLLED && !is_too_long, "it", "has more than {MAX_UNROLLED} iterations");
-            let mut results = iterate(node, count, &state)?;
-            items.push(results.split_off(1 + state.len()));
-            (state, count) = (results.split_off(1), count + 1);
+            let (condition, next, stacked) = iterate(node, count, &state)?;
+            items.push(stacked);
+            (state, count) = (next, count + 1);
             if self.condition.is_some() && count < limit {
-                goes_on = node
-                    .fixed_int(results[0])?
-                    .ok_or_else(|| Error::invalid("its condition", "depends on data"))?
-                    != 0;
+                ensure!(node.ty(condition).len() == 1, "its condition", "must be one bool");
+                let condition = node.cast(condition, DType::I64)?;
+                goes_on = node.size(condition).map_err(|error| error.within("its condition"))? != 0;
             }
         }
         // With no iterations, one that is never run tells the shapes of the empty stacks.
         if items.is_empty() && self.has_stacks() {
-            items.push(iterate(node, 0, &state)?.split_off(1 + state.len()));
+            items.push(iterate(node, 0, &state)?.2);
         }
         for position in 0..items.first().map_or(0, Vec::len) {
             let stack = node.stacked(&items.iter().map(|item| item[position]).collect::<Vec<_>>(), 0)?;
             let Type { dtype, shape } = node.ty(stack);
-            state.push(if count == 0 { node.zeros(dtype, &[&[0], &shape[1..]].concat())? } else { stack });
+            let stack = if count == 0 { node.zeros(dtype, &[&[0], &shape[1..]].concat())? } else { stack };
+            state.push(Item::Tensor(stack));
         }
-        Ok(state)
+        node.give(state)
     }
 }

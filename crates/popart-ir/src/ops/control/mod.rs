@@ -1,36 +1,38 @@
 //! If, Loop and Scan. What can be decided while importing is written out, and the rest runs on the device.
 
+mod build;
+mod gradient;
 mod loops;
 mod lower;
 mod scan;
 
 use std::fmt;
 
+pub(super) use build::{repeat_while, scan};
 use indexmap::IndexSet;
 
 use super::prelude::*;
 use crate::ir::Ir;
 
 pub(super) const OPERATORS: &[Operator] = &[
-    operator("If", 1, Bools, branch),
-    operator("Loop", 1, Integers, loops::import),
-    operator("Scan", 8, Any, scan::import).without_gradient(),
+    operator("If", 1, Bools, branch).with_gradient(),
+    operator("Loop", 1, Integers, loops::import).with_containers(2..usize::MAX).with_gradient(),
+    operator("Scan", 8, Any, scan::import),
 ];
 
 fn branch(node: &mut Import<'_>) -> Values {
     let (condition, graphs) = (node.input(0)?, [node.graph("then_branch")?, node.graph("else_branch")?]);
     ensure!(node.ty(condition).len() == 1, "condition", "must be one bool, not {}", node.ty(condition));
+    let take = |node: &mut Import<'_>, known: i64| {
+        let results = node.inline_items(graphs[usize::from(known == 0)], &[], None)?;
+        node.give(results)
+    };
     if let Some(known) = node.fixed_int(condition)? {
-        return node.inline(graphs[usize::from(known == 0)], &[], None);
+        return take(node, known);
     }
-    let (mark, mut captured) = (node.ir.mark(), IndexSet::new());
-    let bodies = graphs.map(|graph| {
-        let body = node
-            .inline(graph, &[], None)
-            .and_then(|results| node.ir.body(mark, &[], &results, &mut captured));
-        node.ir.roll_back(mark);
-        body
-    });
+    let mut captured = IndexSet::new();
+    let bodies = graphs
+        .map(|graph| build::body(node, Vec::new(), &mut captured, |node, _| node.inline(graph, &[], None)));
     let problem = match bodies {
         [Ok(then), Ok(otherwise)] if result_types(&then) == result_types(&otherwise) => {
             let inputs: Vec<_> = [condition].into_iter().chain(captured).collect();
@@ -40,12 +42,15 @@ fn branch(node: &mut Import<'_>) -> Values {
         [Err(error), _] | [_, Err(error)] => error,
         _ => Error::invalid(
             "branches",
-            "give different types or shapes, so the condition must not depend on data",
+            "give different types or shapes, so the condition must be known when compiling",
         ),
     };
     // The branches cannot both be compiled, so the condition decides a shape.
-    let known = node.known_ints(condition).map_err(|_| problem)?;
-    node.inline(graphs[usize::from(known[0] == 0)], &[], None)
+    let known = node.known_ints(condition).map_err(|error| match error {
+        Error::NeedsValues { .. } => error.within(problem),
+        _ => problem,
+    })?;
+    take(node, known[0])
 }
 
 fn result_types(body: &Ir) -> Vec<Type> {
@@ -107,6 +112,10 @@ impl Op for Control {
             types[carried..].iter_mut().for_each(|stacked| stacked.shape.insert(0, count));
         }
         Ok(types)
+    }
+
+    fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
+        gradient::of(self, g)
     }
 
     fn bodies(&self) -> &[Ir] {

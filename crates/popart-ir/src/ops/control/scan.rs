@@ -2,8 +2,7 @@
 
 use indexmap::IndexSet;
 
-use super::loops::{check_carried, parameter};
-use super::{Control, Flow};
+use super::build;
 use crate::ops::prelude::*;
 
 pub(super) fn import(node: &mut Import<'_>) -> Values {
@@ -56,29 +55,14 @@ fn scan(node: &mut Import<'_>, inputs: &[ValueId], directions: &str) -> Values {
     }
     let count = node.shape(inputs[carried])[0];
     ensure!(
-        inputs[carried..].iter().all(|&sequence| node.shape(sequence)[0] == count)
-            && count <= u32::MAX as usize,
+        inputs[carried..].iter().all(|&sequence| node.shape(sequence)[0] == count),
         "scanned inputs",
-        "must be equally long, and shorter than 2^32"
+        "must be equally long"
     );
 
-    let (mark, mut captured) = (node.ir.mark(), IndexSet::new());
-    let mut parameters = vec![parameter(node, Type::new(DType::U32, &[]))];
-    for (position, &input) in inputs.iter().enumerate() {
-        parameters.push(parameter(
-            node,
-            Type::new(node.dtype(input), &node.shape(input)[usize::from(position >= carried)..]),
-        ));
-    }
-    let results = node.inline(graph, &parameters[1..], Some(parameters[0]))?;
-    let body = node.ir.body(mark, &parameters, &results, &mut captured)?;
-    node.ir.roll_back(mark);
-    check_carried(node, &body, &inputs[..carried])?;
-    inputs.extend(captured);
-    let mut results = node.add_with_outputs(
-        Control { flow: Flow::Repeat { count, carried, scanned }, bodies: vec![body] },
-        &inputs,
-    )?;
+    let mut results = build::scan(node, count, &inputs[..carried], &inputs[carried..], |node, trip| {
+        node.inline(graph, &[trip.state, trip.items].concat(), Some(trip.number))
+    })?;
 
     let stacks = &mut results[carried..];
     let settings = each(node, "scan_output_axes", stacks.len())?.into_iter().zip(each(

@@ -9,9 +9,10 @@ use crate::ops::Emit;
 
 /// The operators that take every format as it is. They move elements, or convert them themselves.
 const TAKE_ANY_FORMAT: &str = "\
-    Cast CastLike Concat Constant ConstantOfShape DequantizeLinear Expand EyeLike Flatten Gather GatherBlockQuantized \
-    GatherElements GatherND Identity If Loop QLinearMatMul QuantizeLinear Reshape Scan SequenceAt Shape Size Slice \
-    Split SplitToSequence Squeeze Tile Transpose Unsqueeze Where";
+    BitCast Cast CastLike Compress Concat ConcatFromSequence Constant ConstantOfShape DequantizeLinear Expand EyeLike \
+    Flatten Gather GatherBlockQuantized GatherElements GatherND Identity If Loop Optional OptionalGetElement \
+    OptionalHasElement QLinearMatMul QuantizeLinear Reshape Scan SequenceAt SequenceConstruct SequenceInsert SequenceMap \
+    Shape Size Slice Split SplitToSequence Squeeze Tile Transpose Unsqueeze Where";
 
 impl Import<'_> {
     /// Casts the inputs that the operator cannot compute with. Gives the float format that its results must return to.

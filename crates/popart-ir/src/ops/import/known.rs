@@ -5,7 +5,7 @@ use poplar_sim::{Data, ensure};
 use super::Import;
 use crate::array::integers;
 use crate::ir::ValueId;
-use crate::lower::{MAX_BOUND_ELEMENTS, can_evaluate, evaluate};
+use crate::lower::{MAX_BOUND_ELEMENTS, can_evaluate, evaluate, follows_from_data};
 use crate::{Array, Result};
 
 impl Import<'_> {
@@ -57,6 +57,9 @@ impl Import<'_> {
     fn known(&mut self, value: ValueId) -> Result<Data> {
         let ty = &self.ir[value].ty;
         ensure!(ty.len() <= MAX_BOUND_ELEMENTS, ty, "is not a short list");
+        if self.can_measure() && follows_from_data(self.ir, value) {
+            return self.measured(value);
+        }
         Ok(evaluate(self.ir, &[value], self.scope.settings.given)?.remove(0))
     }
 }

@@ -2,7 +2,7 @@
 
 use poplar_sim::{DType, Data, ensure};
 
-use super::{Scope, on_device};
+use super::{Item, Scope, on_device};
 use crate::ir::{Ir, Origin, Output, Provenance, Sink, ValueId};
 use crate::limits::sizes;
 use crate::onnx::proto::{AttributeProto, GraphProto, NodeProto, attribute_kind as kind};
@@ -22,8 +22,8 @@ pub(crate) struct Import<'a> {
     inputs_read: usize,
     unread: Vec<&'a AttributeProto>,
     pub(super) provenance: Provenance,
-    /// Its result, if that is a sequence.
-    pub(super) sequence: Option<Vec<ValueId>>,
+    /// Its results, if they need not be tensors.
+    pub(super) items: Option<Vec<Item>>,
 }
 
 impl Emit for Import<'_> {
@@ -44,11 +44,11 @@ impl<'a> Import<'a> {
         let provenance =
             Provenance { name: format!("{}{}", scope.prefix, proto.label()), ipu, ..Provenance::default() };
         let unread = proto.attribute.iter().filter(|attribute| !attribute.name.starts_with("__")).collect();
-        Self { ir, scope, proto, inputs, inputs_read: 0, unread, provenance, sequence: None }
+        Self { ir, scope, proto, inputs, inputs_read: 0, unread, provenance, items: None }
     }
 
     /// Imports the node. Each result is a new value, so that it can have a name and a gradient of its own.
-    pub(super) fn read(&mut self) -> Result<Vec<ValueId>> {
+    pub(super) fn read(&mut self) -> Result<Vec<Item>> {
         let operator = ops::find(self.proto).expect("the model's operators were checked");
         self.read_annotations()?;
         let format = self.widen_inputs()?;
@@ -60,17 +60,13 @@ impl<'a> Import<'a> {
                 operator.takes.name()
             );
         }
-        let mut tensors = self.proto.input.iter().skip(usize::from(self.proto.op_type == "SequenceAt"));
-        if let Some(name) = tensors.find(|name| self.scope.find_sequence(name).is_some()) {
-            return Err(Error::invalid(
-                format!("input `{name}`"),
-                "is a sequence, which only SequenceAt takes",
-            ));
-        }
+        self.check_tensors(|position| operator.containers.contains(&position))?;
         let first_new = self.ir.next_value();
-        let mut results = (operator.import)(self)?;
-        self.finish(results.len() + usize::from(self.sequence.is_some()))?;
-        results.truncate(self.outputs());
+        let returned = (operator.import)(self)?;
+        let mut items = self.items.take().unwrap_or_else(|| returned.into_iter().map(Item::Tensor).collect());
+        self.finish(items.len())?;
+        items.truncate(self.outputs());
+        let mut results: Vec<_> = items.iter().filter_map(Item::tensor).collect();
         if let Some(format) = format {
             self.restore_format(&mut results, format)?;
         }
@@ -79,7 +75,9 @@ impl<'a> Import<'a> {
                 results[position] = self.add(Identity, &[results[position]])?;
             }
         }
-        Ok(results)
+        let tensors = items.iter_mut().filter(|item| item.tensor().is_some());
+        tensors.zip(results).for_each(|(item, result)| *item = Item::Tensor(result));
+        Ok(items)
     }
 
     /// The node's name.
@@ -206,16 +204,6 @@ impl<'a> Import<'a> {
         self.inputs.get(position).copied().flatten()
     }
 
-    pub(crate) fn sequence_input(&mut self, position: usize) -> Result<&'a [ValueId]> {
-        let found = self.proto.input.get(position).and_then(|name| self.scope.find_sequence(name));
-        found.ok_or_else(|| Error::invalid(format!("input {position}"), "must come from SplitToSequence"))
-    }
-
-    /// Makes the node's one output a sequence of these values.
-    pub(crate) fn give_sequence(&mut self, values: Vec<ValueId>) {
-        self.sequence = Some(values);
-    }
-
     /// One or more inputs.
     pub(crate) fn all_inputs(&mut self) -> Result<Vec<ValueId>> {
         (0..self.inputs.len().max(1)).map(|position| self.input(position)).collect()
@@ -251,10 +239,11 @@ impl<'a> Import<'a> {
     }
 
     pub(crate) fn graph(&mut self, name: &str) -> Result<&'a GraphProto> {
-        required(
-            name,
-            self.attribute(name, kind::GRAPH, "a graph")?.and_then(|attribute| attribute.g.as_ref()),
-        )
+        required(name, self.optional_graph(name)?)
+    }
+
+    pub(crate) fn optional_graph(&mut self, name: &str) -> Result<Option<&'a GraphProto>> {
+        Ok(self.attribute(name, kind::GRAPH, "a graph")?.and_then(|attribute| attribute.g.as_ref()))
     }
 
     pub(crate) fn strings(&mut self, name: &str) -> Result<Option<Vec<String>>> {
@@ -309,9 +298,14 @@ impl<'a> Import<'a> {
         on_device(self.ir, element_type)
     }
 
+    /// Accepts an attribute that has no effect here.
+    pub(crate) fn ignore(&mut self, name: &str) {
+        self.unread.retain(|attribute| attribute.name != name);
+    }
+
     fn attribute(&mut self, name: &str, kind: i32, what: &str) -> Result<Option<&'a AttributeProto>> {
         let found = self.proto.attribute.iter().find(|attribute| attribute.name == name);
-        self.unread.retain(|attribute| attribute.name != name);
+        self.ignore(name);
         // The oldest files do not state an attribute's kind.
         ensure!(
             found.is_none_or(|found| [kind, 0].contains(&found.kind)),

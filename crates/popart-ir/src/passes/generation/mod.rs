@@ -69,8 +69,15 @@ impl<'a> Programs<'a> {
     fn add_model(&mut self, model: &Model, names: Names, past: Option<&Past>) -> Result<Names> {
         let placement =
             (self.options.virtual_graph_mode != VirtualGraphMode::Off).then_some(model.0.placement);
-        let settings =
-            Settings { opset: model.0.opset, placement, is_training: false, parts: 1, given: &[], past };
+        let settings = Settings {
+            opset: model.0.opset,
+            placement,
+            is_training: false,
+            parts: 1,
+            given: &[],
+            past,
+            sizing: None,
+        };
         add_model(&mut self.ir, model, names, None, settings)
     }
 

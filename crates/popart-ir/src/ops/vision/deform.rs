@@ -1,0 +1,62 @@
+//! DeformConv: every pixel of every window is interpolated, and a product with the weights follows.
+
+use super::patches::Patches;
+use super::pixels::{Pixels, linear};
+use crate::ops::MatMul;
+use crate::ops::conv::add_bias;
+use crate::ops::prelude::*;
+
+pub(in crate::ops) const OPERATORS: &[Operator] = &[operator("DeformConv", 19, Floats, import)];
+
+fn import(node: &mut Import<'_>) -> Values {
+    let (x, weights, offsets) = (node.input(0)?, node.input(1)?, node.input(2)?);
+    let (bias, mask, shape, kernel) =
+        (node.optional_input(3), node.optional_input(4), node.shape(x), node.shape(weights));
+    let (groups, offset_groups) =
+        (node.count("group")?.unwrap_or(1), node.count("offset_group")?.unwrap_or(1));
+    let stated = node.ints("kernel_shape")?.map(|given| sizes("kernel_shape", &given)).transpose()?;
+    let agree = shape.len() > 2
+        && shape.len() == kernel.len()
+        && stated.is_none_or(|stated| stated == kernel[2..])
+        && groups.min(offset_groups) > 0
+        && kernel[1].checked_mul(groups) == Some(shape[1])
+        && kernel[0].is_multiple_of(groups)
+        && shape[1].is_multiple_of(offset_groups);
+    ensure!(agree, "weights", "of {kernel:?} do not go with an input of {shape:?} and the attributes");
+    let (batch, axes, patches) = (shape[0], shape.len() - 2, Patches::read(node, &shape[2..], &kernel[2..])?);
+    let [taps, windows] = patches.numbers.map(|numbers| node.ty(numbers).len());
+    for (name, given, each) in [("offset", Some(offsets), axes), ("mask", mask, 1)] {
+        let wanted = [&[batch, offset_groups.saturating_mul(taps * each)], &patches.counts[..]].concat();
+        ensure!(
+            given.is_none_or(|given| node.shape(given) == wanted),
+            name,
+            "must have the shape {wanted:?}"
+        );
+    }
+
+    // Channels that move alike are one image.
+    let (images, channels) = (batch * offset_groups, shape[1] / offset_groups);
+    let coordinates = node.widened(offsets, |node, offsets| {
+        let offsets = node.reshaped(offsets, &[images, taps, axes, windows])?;
+        let moved = |(axis, position): (usize, &Expr)| {
+            let args = [node.map(position.clone(), &patches.numbers)?, node.picked(offsets, 2, axis)?];
+            node.map(arg(0).cast_like(arg(1)) + arg(1), &args)
+        };
+        patches.positions.iter().enumerate().map(moved).collect::<crate::Result<Vec<_>>>()
+    })?;
+    let grouped = node.reshaped(x, &[&[images, channels], &shape[2..]].concat())?;
+    let (pixels, image) = (Pixels::of(node, grouped)?, node.iota(images, 2)?);
+    let mut samples = pixels.sample(node, image, &coordinates, |x, _| linear(x), |sum, term| sum + term)?;
+    if let Some(mask) = mask {
+        let mask = node.reshaped(mask, &[images, taps, windows, 1])?;
+        samples = node.map(arg(0) * arg(1), &[samples, mask])?;
+    }
+    let by_channel = node.moved(samples, 3, 1)?;
+    let operands = [
+        node.reshaped(weights, &[groups, kernel[0] / groups, kernel[1] * taps])?,
+        node.reshaped(by_channel, &[batch, groups, kernel[1] * taps, windows])?,
+    ];
+    let product = node.add(MatMul::PLAIN, &operands)?;
+    let y = node.reshaped(product, &[&[batch, kernel[0]], &patches.counts[..]].concat())?;
+    Ok(vec![bias.map_or(Ok(y), |bias| add_bias(node, y, bias))?])
+}
