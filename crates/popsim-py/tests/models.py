@@ -1,9 +1,11 @@
 """Small ONNX models for the tests."""
 
 import numpy as np
+import popsim
 from onnx import TensorProto, helper, numpy_helper
 
 FLOAT = TensorProto.FLOAT
+MICROSOFT = "com.microsoft"
 
 
 def model(nodes, inputs, outputs, weights=None):
@@ -40,3 +42,30 @@ def counter():
     return model(
         [loop], [("trips", TensorProto.INT64, []), ("x", FLOAT, [])], [("y", FLOAT, [])], {"one": np.float32(1)}
     )
+
+
+def one_node(op, inputs, outputs=1, fed=1, domain="", opset=21, **attributes):
+    """The model and its feed. The first `fed` inputs are fed, and the rest are initializers. None leaves one out."""
+    names = ["" if array is None else f"in{position}" for position, array in enumerate(inputs)]
+    given = [(name, np.asarray(array)) for name, array in zip(names, inputs, strict=True) if name]
+    feed = dict(given[:fed])
+    results = [f"out{position}" for position in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(op, names, results, domain=domain, **attributes)],
+        op,
+        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()],
+        [helper.make_empty_tensor_value_info(name) for name in results],
+        [numpy_helper.from_array(array, name) for name, array in given[fed:]],
+    )
+    opsets = [helper.make_opsetid("", opset), helper.make_opsetid(domain or MICROSOFT, 1)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString(), feed
+
+
+def simulated(model, feed, **options):
+    fast, strict = (
+        popsim.InferenceSession(model, tiles=24, executor=executor, **options).run(None, feed)
+        for executor in ("fast", "strict")
+    )
+    for one, other in zip(fast, strict, strict=True):
+        assert one.tobytes() == other.tobytes()
+    return fast

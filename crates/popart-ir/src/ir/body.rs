@@ -96,13 +96,13 @@ impl Ir {
         Ok((nodes, body.outputs().iter().map(|output| twins[&output.value]).collect()))
     }
 
-    /// Lets `edit` change the body of each loop and branch. It must keep the types of the body's outputs, or the
+    /// Lets `edit` change the body of each loop and branch, given its node's origin. It must keep the types of the body's outputs, or the
     /// caller must infer types again.
-    pub(crate) fn edit_bodies(&mut self, mut edit: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+    pub(crate) fn edit_bodies(&mut self, mut edit: impl FnMut(&mut Self, &Provenance) -> Result<()>) -> Result<()> {
         for node in self.node_ids() {
             let mut bodies = self[node].op.bodies().to_vec();
             for body in &mut bodies {
-                edit(body)?;
+                edit(body, &self[node].provenance)?;
                 self.events.append(&mut body.events);
             }
             if let Some(op) = self[node].op.with_bodies(bodies) {

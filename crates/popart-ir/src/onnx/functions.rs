@@ -252,10 +252,10 @@ mod tests {
                 .contains("does a function call itself?")
         );
         assert!(
-            model(call(), vec![("own_f", vec![node("Det", &["x"], "y", vec![])])])
+            model(call(), vec![("own_f", vec![node("Unheard", &["x"], "y", vec![])])])
                 .unwrap_err()
                 .to_string()
-                .ends_with("operators: Det")
+                .ends_with("operators: Unheard")
         );
     }
 }

@@ -20,6 +20,18 @@ pub(super) const OPERATORS: &[Operator] = &[
         add_pool(node, PoolKind::Lp(p as f32), false)
     }),
     operator("GlobalAveragePool", 1, Floats, |node| global(node, ReduceOp::Mean)),
+    operator("GlobalLpPool", 2, Floats, |node| {
+        let (x, p) = (node.input(0)?, node.int("p")?.unwrap_or(2));
+        ensure!(p > 0 && node.rank(x) >= 2, "it", "needs a positive `p`, a batch and channels");
+        let norms = node.in_f32(x, |node, x| {
+            let powers = node.map(arg(0).abs().pow(p), &[x])?;
+            let sums = node.reduced(powers, ReduceOp::Sum, &Vec::from_iter(2..node.rank(x)))?;
+            // The root of 0 has no finite slope.
+            let is_zero = arg(0).equal(0);
+            node.map(is_zero.clone().select(0, is_zero.select(1, arg(0)).pow(1.0 / p as f64)), &[sums])
+        });
+        Ok(vec![norms?])
+    }),
     operator("GlobalMaxPool", 1, Floats, |node| global(node, ReduceOp::Max)),
 ];
 

@@ -130,7 +130,7 @@ impl<'a> Job<'a> {
         let Self { model, options, .. } = *self;
         let patterns = &options.patterns;
         if matches!(pass, Pass::Fold | Pass::Recognize | Pass::Quantize | Pass::Simplify | Pass::Fuse) {
-            ir.edit_bodies(|body| self.run(pass, body).and_then(|()| body.verify(&pass.to_string())))?;
+            ir.edit_bodies(|body, _| self.run(pass, body).and_then(|()| body.verify(&pass.to_string())))?;
         }
         match (pass, &options.training) {
             (Pass::Cut, _) if options.parts() > 1 => {

@@ -1,7 +1,7 @@
 //! Branches, loops and scans.
 
 use popart_ir::ndarray::{Array1, Array2, Axis, arr0, arr1, array};
-use popart_ir::{Array, Builder, Ir, Optimizer, Training};
+use popart_ir::{Array, Builder, Ir};
 use poplar_sim::DType;
 use test_device::{TILE_COUNTS, error_of, random};
 
@@ -78,7 +78,7 @@ fn a_loop_ends_by_its_count_or_its_condition() {
 }
 
 #[test]
-fn stacked_outputs_need_a_known_count() {
+fn a_stack_is_as_long_as_the_loop_runs() {
     let stack = |limit: i64, is_conditional| {
         eval(16, &[arr0(limit).into(), arr0(1.0_f32).into()], |b| fibonacci(b, "a", is_conditional, true))
     };
@@ -86,7 +86,8 @@ fn stacked_outputs_need_a_known_count() {
         [stack(4, false).unwrap(), stack(0, false).unwrap()],
         [arr1(&[2.0_f32, 3.0, 5.0, 8.0]).into(), Array1::<f32>::zeros(0).into()]
     );
-    assert!(error_of(stack(4, true)).contains("its condition: depends on data"));
+    assert_eq!(stack(4, true).unwrap(), stack(4, false).unwrap());
+    assert!(stack(1000, true).unwrap().shape()[0] < 20, "the condition ends it");
 }
 
 #[test]
@@ -110,7 +111,7 @@ fn a_loop_whose_shapes_follow_its_counter_is_unrolled() {
 }
 
 #[test]
-fn a_scan_steps_along_any_axis_and_has_no_gradient() {
+fn a_scan_steps_along_any_axis_and_so_does_its_gradient() {
     let scan = |b: &mut Builder| {
         let step = body("step", &["sum", "item"], |b| vec![b.op("Add", ["sum", "item"]).add(); 2]);
         let node =
@@ -134,16 +135,7 @@ fn a_scan_steps_along_any_axis_and_has_no_gradient() {
             1e-5,
         );
     }
-    let inputs = [array![[1.0_f32]].into()];
-    let model = model_of(16, &inputs, |b| {
-        b.initializer("b", arr1(&[0.0_f32]));
-        scan(b)
-    });
-    let training = options(4).training(Training::new("totals:1", Optimizer::sgd(0.1)));
-    assert_eq!(
-        error_of(run_with(&model.unwrap(), training, &named(&inputs))),
-        "node `totals` (Loop): gradient: is not implemented for this operation"
-    );
+    crate::gradients::check(&[&[2, 5], &[2]], scan);
 }
 
 #[test]

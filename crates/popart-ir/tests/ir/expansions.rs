@@ -260,7 +260,7 @@ fn what_is_not_supported_is_refused_by_name() {
             .contains("attribute `stride`: is not supported")
     );
     assert!(refusal(&|b| b.op("Sin", ["b"]).add()).contains("must hold floats, not i32"));
-    assert!(refusal(&|b| b.op("NonZero", ["a"]).add()).contains("unsupported operators: NonZero"));
+    assert!(refusal(&|b| b.op("Unheard", ["a"]).add()).contains("unsupported operators: Unheard"));
 }
 
 #[test]

@@ -250,3 +250,82 @@ fn dropout_sends_back_what_it_kept_and_draws_anew_in_each_step() {
     );
     assert!((first[0].1.to_f64().mean().unwrap() - 1.0).abs() < 0.2);
 }
+
+/// Fractions that keep away from whole numbers, where interpolation has a corner.
+fn between_pixels(shape: &[usize]) -> ArrayD<f32> {
+    random(7, shape).mapv(|x| (2.0 * x).floor() + 0.3 + 0.3 * x.abs())
+}
+
+#[test]
+fn sampling_between_pixels() {
+    let image = random(1, &[1, 2, 3, 5]);
+    let grid = between_pixels(&[1, 2, 3, 2]) * array![0.5, 1.0];
+    for (mode, padding) in [("linear", "zeros"), ("linear", "reflection"), ("cubic", "border")] {
+        check_with(20, &[image.clone(), grid.clone()], |b| {
+            let sample = b.op("GridSample", ["a", "b"]).attribute("align_corners", 1);
+            sample.attribute("mode", mode).attribute("padding_mode", padding).add()
+        });
+    }
+    check(&[&[2, 2, 3]], |b| {
+        let size = ints(b, "size", &[2, 1, 3, 2]);
+        b.op("AffineGrid", ["a", &size]).add()
+    });
+    check(&[&[1, 2, 4, 5]], |b| {
+        let regions = b.initializer("regions", array![[0.3_f32, 0.6, 4.1, 3.2], [1.0, 1.5, 2.5, 2.0]]);
+        let images = ints(b, "images", &[0, 0]);
+        b.op("RoiAlign", ["a", &regions, &images]).attribute("output_width", 2).add()
+    });
+    let inputs = [image, random(2, &[2, 2, 2, 4]), between_pixels(&[1, 16, 2, 2])];
+    check_with(20, &inputs, |b| b.op("DeformConv", ["a", "b", "c"]).add());
+}
+
+#[test]
+fn patches_and_selections() {
+    check(&[&[1, 4, 6]], |b| {
+        let (image, block) = (ints(b, "image", &[3, 4]), ints(b, "block", &[2, 2]));
+        b.op("Col2Im", ["a", &image, &block]).add()
+    });
+    check(&[&[1, 1, 3]], |b| {
+        let indices = b.initializer("indices", array![[[1_i64, 2, 5]]]);
+        b.op("MaxUnpool", ["a", &indices]).attribute("kernel_shape", [2]).attribute("strides", [2]).add()
+    });
+    check(&[&[4, 2]], |b| {
+        let shape = ints(b, "shape", &[2, 5]);
+        b.op("CenterCropPad", ["a", &shape]).add()
+    });
+    check_with(20, &[distinct(&[9]), distinct(&[9]) * -1.0], |b| {
+        let mask = b.op("Less", ["a", "b"]).add();
+        b.op("Compress", ["a", &mask]).add()
+    });
+    check_with(20, &[distinct(&[9])], |b| b.op("Unique", ["a"]).add());
+}
+
+#[test]
+fn transforms_and_determinants() {
+    for len in [6, 37, 36] {
+        check(&[&[1, len, 2]], |b| b.op("DFT", ["a"]).attribute("inverse", 1).add());
+    }
+    check(&[&[1, 11, 1], &[4]], |b| {
+        let step = ints(b, "step", &[3]);
+        b.op("STFT", ["a", &step, "b"]).add()
+    });
+    check(&[&[2, 3, 3]], |b| b.op("Det", ["a"]).add());
+    let singular = array![[0.0_f32, 1.0, 2.0], [0.0, -1.0, 0.5], [0.0, 1.5, 1.0]];
+    check_with(20, &[singular.into_dyn()], |b| b.op("Det", ["a"]).add());
+}
+
+#[test]
+fn attention_with_a_state() {
+    let steps = [1, 2, 3].map(|seed| random(seed, &[1, 3, 4]));
+    check_with(27, &[&steps[..], &[random(4, &[1, 3, 2])]].concat(), |b| {
+        b.op("LinearAttention", ["a", "b", "c", "", "d", "d"])
+            .attribute("q_num_heads", 2)
+            .attribute("kv_num_heads", 2)
+            .add()
+    });
+    let inputs = [steps[0].clone(), random(4, &[3, 1, 2]), random(5, &[3]), random(6, &[1, 3, 1])];
+    check_with(27, &inputs, |b| {
+        b.op("CausalConvWithState", ["a", "b", "c", "d"]).attribute("activation", "silu").add()
+    });
+    check_with(24, &[steps[0].clone(), random(4, &[1, 2, 4])], |b| b.op("TensorScatter", ["a", "b"]).add());
+}

@@ -221,7 +221,7 @@ fn before_opset_11_a_bound_that_is_left_out_is_the_largest_float() {
 }
 
 #[test]
-fn a_split_into_a_sequence_can_be_indexed_and_nothing_else() {
+fn a_split_into_a_sequence_can_be_indexed_or_returned() {
     let x = [arr1(&[1.0_f32, 2.0, 3.0, 4.0, 5.0]).into()];
     let parts = |b: &mut Builder| {
         let each = b.initializer("each", popart_ir::ndarray::arr0(2_i64));
@@ -235,5 +235,11 @@ fn a_split_into_a_sequence_can_be_indexed_and_nothing_else() {
     };
     assert_eq!([at(1).unwrap(), at(-1).unwrap()], [arr1(&[3.0_f32, 4.0]).into(), arr1(&[5.0_f32]).into()]);
     assert!(error_of(at(3)).contains("outside a sequence of 3"));
-    assert!(error_of(eval(13, &x, parts)).contains("is a sequence"));
+    let all = crate::run_with(&crate::model_of(13, &x, parts).unwrap(), crate::options(4), &crate::named(&x));
+    assert_eq!(all.unwrap(), [&[1.0_f32, 2.0][..], &[3.0, 4.0], &[5.0]].map(|part| arr1(part).into()));
+    let as_tensor = eval(13, &x, |b| {
+        let parts = parts(b);
+        b.op("Relu", [parts]).add()
+    });
+    assert!(error_of(as_tensor).contains("must be a tensor, not a sequence"));
 }

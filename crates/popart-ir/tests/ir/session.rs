@@ -52,7 +52,7 @@ fn shapes_that_are_unbound_or_disagree_are_errors() {
         compile(options(4).shape("x", &[1, 3]), &[]),
         "input `x`: has the shape [1, 3], but the model needs [batch, 2]"
     );
-    assert!(compile(options(4), &[("x", rows(1)), ("y", rows(2))]).contains("`batch` is already 1"));
+    assert!(compile(options(4).dim("batch", 1), &[("y", rows(2))]).contains("`batch` is already 1"));
     assert!(
         compile(options(4).dim("batch", 1).shape("shape", &[2]), &[])
             .contains("input `shape`: its values decide a shape")

@@ -25,7 +25,7 @@ fn convert(ir: &mut Ir, narrows: bool, is_body: bool) -> Result<()> {
     if !narrows && !ir.has_own_halves && !is_body {
         return Ok(());
     }
-    ir.edit_bodies(|body| convert(body, narrows, true))?;
+    ir.edit_bodies(|body, owner| convert(body, narrows && !owner.keeps_precision, true))?;
     let schedule = ir.schedule();
     let scores = masks::scores(ir, &schedule);
     let plain = digits::plain_values(ir, &schedule);
@@ -76,6 +76,8 @@ impl Wide {
         nodes.extend(digits::counting(ir, schedule));
         nodes.extend(statistics::statistics(ir, schedule));
         nodes.extend(masks::infinite_masks(ir, schedule));
+        // A loop or branch must be given the types that its body has.
+        nodes.retain(|&node| ir[node].op.bodies().is_empty());
         nodes.extend(schedule.iter().filter(|&&node| ir[node].provenance.keeps_precision));
         Self { nodes, sources }
     }
