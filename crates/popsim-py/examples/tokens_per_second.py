@@ -15,7 +15,9 @@ MACHINES = [(20, 1), (32, 1), (32, 4)]
 
 
 def main(model: str, picture: str) -> None:
-    points = [{"ipus": ipus, "tensor_parallel": shards, "batch_size": batch} for ipus, shards in MACHINES for batch in BATCHES]
+    points = [
+        {"ipus": ipus, "tensor_parallel": shards, "batch_size": batch} for ipus, shards in MACHINES for batch in BATCHES
+    ]
     # One at a time, since each takes gigabytes.
     table = pd.DataFrame(popsim.sweep(model, points, half=True, prompt_length=128, max_new_tokens=128, jobs=1))
     print(table[["ipus", "tensor_parallel", "batch_size", "fits", "time_to_first_token", "tokens_per_second"]])

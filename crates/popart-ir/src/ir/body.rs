@@ -98,7 +98,10 @@ impl Ir {
 
     /// Lets `edit` change the body of each loop and branch, given its node's origin. It must keep the types of the body's outputs, or the
     /// caller must infer types again.
-    pub(crate) fn edit_bodies(&mut self, mut edit: impl FnMut(&mut Self, &Provenance) -> Result<()>) -> Result<()> {
+    pub(crate) fn edit_bodies(
+        &mut self,
+        mut edit: impl FnMut(&mut Self, &Provenance) -> Result<()>,
+    ) -> Result<()> {
         for node in self.node_ids() {
             let mut bodies = self[node].op.bodies().to_vec();
             for body in &mut bodies {

@@ -40,9 +40,9 @@ use crate::{Array, Ir, Model, Result, SessionOptions};
 /// the shape of an input changes, or a shape that depends on the values of one.
 #[doc(alias = "InferenceSession")]
 pub struct Session {
-    declared: Model,
-    /// The same with only tensors as inputs, for those that were last given.
     model: Model,
+    /// The same with only tensors as inputs, for those that were last given.
+    flattened: Model,
     options: SessionOptions,
     compiled: Option<Compiled>,
     /// Loaded with `compiled`, once values are wanted.
@@ -69,7 +69,7 @@ impl Session {
     pub fn new(model: Model, options: SessionOptions) -> Result<Self> {
         options.validate()?;
         Ok(Self {
-            declared: model.clone(),
+            flattened: model.clone(),
             model,
             options,
             compiled: None,
@@ -83,7 +83,7 @@ impl Session {
 
     /// The model, as it was given.
     pub fn model(&self) -> &Model {
-        &self.declared
+        &self.model
     }
 
     /// The IR that was last compiled.
@@ -122,8 +122,7 @@ impl Session {
 
     /// Computes the anchors, which by default are the model's outputs, in the model's own types.
     pub fn run(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
-        let inputs =
-            inputs::in_declared_types(&self.declared.with_elements_of(inputs), &self.options, inputs)?;
+        let inputs = inputs::in_declared_types(&self.model.with_elements_of(inputs), &self.options, inputs)?;
         let batches = inputs::batches(&inputs, self.options.data_flow.batches_per_step)?;
         let anchors = self.run_with_right_sizes(&batches)?;
         self.runs += 1;
@@ -180,12 +179,12 @@ impl Session {
 
     /// Drops the program unless it serves `batch`, as far as that can be told before running.
     fn keep_if_right(&mut self, batch: &[(&str, Array)]) -> Result<()> {
-        let model = self.declared.with_elements_of(batch);
+        let model = self.model.with_elements_of(batch);
         let shapes = self.options.input_shapes(&model, batch)?;
         let serves = |compiled: &Compiled| compiled.serves(&shapes, self.options.labels(), batch);
-        if model.inputs() != self.model.inputs() || !self.compiled.as_ref().is_some_and(serves) {
+        if model.inputs() != self.flattened.inputs() || !self.compiled.as_ref().is_some_and(serves) {
             self.unload()?;
-            (self.compiled, self.model) = (None, model);
+            (self.compiled, self.flattened) = (None, model);
         }
         Ok(())
     }
@@ -195,7 +194,7 @@ impl Session {
         self.options.sizing.seed = self.seed(0);
         let compiled = match self.compiled.take() {
             Some(compiled) => compiled,
-            None => Compiled::new(&self.model, &self.options, batch)?,
+            None => Compiled::new(&self.flattened, &self.options, batch)?,
         };
         Ok(self.compiled.insert(compiled))
     }

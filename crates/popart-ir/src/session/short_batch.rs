@@ -36,7 +36,7 @@ impl Session {
     /// The sizes, if `inputs` has fewer examples than the batch that was last compiled.
     pub(super) fn shortage(&self, inputs: &Inputs<'_>) -> Option<Sizes> {
         let compiled = self.compiled.as_ref().filter(|_| self.options.data_flow.batches_per_step == 1)?;
-        let &(name, full) = batched_inputs(&self.model, &compiled.shapes).first()?;
+        let &(name, full) = batched_inputs(&self.flattened, &compiled.shapes).first()?;
         let given = *inputs::find(inputs, name).ok()?.shape().first()?;
         (0 < given && given < full).then_some(Sizes { given, full })
     }
@@ -44,7 +44,7 @@ impl Session {
     /// Whether it could simply compile again for so short a batch.
     pub(super) fn takes(&self, inputs: &Inputs<'_>, sizes: Sizes) -> bool {
         sizes.given.is_multiple_of(self.options.parts())
-            && self.options.input_shapes(&self.model, inputs).is_ok()
+            && self.options.input_shapes(&self.flattened, inputs).is_ok()
     }
 }
 

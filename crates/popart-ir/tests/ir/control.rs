@@ -1,9 +1,9 @@
 //! Branches, loops and scans.
 
-use popart_ir::ndarray::{Array1, Array2, Axis, arr0, arr1, array};
+use popart_ir::ndarray::{Array1, Array2, Axis, arr0, arr1};
 use popart_ir::{Array, Builder, Ir};
 use poplar_sim::DType;
-use test_device::{TILE_COUNTS, error_of, random};
+use test_device::{TILE_COUNTS, random};
 
 use crate::{assert_close, eval, ints, model_of, named, options, run_with};
 
