@@ -109,6 +109,29 @@ def test_the_device_decides_a_size_where_it_rounds_otherwise():
     np.testing.assert_array_equal(y, np.full(1000, 9))
 
 
+def test_sizes_that_follow_from_each_other_agree_after_such_a_rounding():
+    model = parsed("""g (float[2000] x) => (float[2, 2000] y) {
+        top = ReduceMax(x)
+        end = Cast<to = 7>(top)
+        start = Constant<value_ints = [0]>()
+        head = Slice(x, start, end)
+        whole = Shape(x)
+        taken = Shape(head)
+        again = Add(taken, end)
+        twice = Add(end, end)
+        same = Sub(again, twice)
+        filled = Sub(whole, end)
+        rest = Add(filled, same)
+        zeros = ConstantOfShape(rest)
+        padded = Concat<axis = 0>(head, zeros)
+        shape = Constant<value_ints = [2, 2000]>()
+        y = Expand(padded, shape)
+    }""")
+    x = np.full(2000, 599.99, np.float32)
+    (y,) = popsim.InferenceSession(model, tiles=24, half=True).run(None, {"x": x})
+    assert np.count_nonzero(y[0]) == 600
+
+
 def test_a_size_needs_values_and_a_whole_batch():
     with pytest.raises(popsim.PopsimError, match=r"`keep`.*input `x`: its values decide a shape"):
         popsim.profile(parsed(POSITIVES))
@@ -178,6 +201,18 @@ ON_THE_DEVICE = {
     "Scan": f"""last, states = Scan(h0, xs) <num_scan_inputs = 1,
         body = b (float[6, 16] h, float[6, 16] row) => (float[6, 16] next, float[6, 16] item) {{
             {cell("row", "h", "next")}  item = Identity(next)
+        }}>""",
+    "Scan around a branch around a loop": f"""last, states = Scan(h0, xs) <num_scan_inputs = 1,
+        body = b (float[6, 16] h, float[6, 16] row) => (float[6, 16] next, float[6, 16] item) {{
+            top = ReduceMax<keepdims = 0>(row)  low = ReduceMin<keepdims = 0>(row)  varies = Less(low, top)
+            next = If(varies) <else_branch = e () => (float[6, 16] n) {{ n = Neg(h) }},
+                then_branch = t () => (float[6, 16] twice) {{
+                    {cell("row", "h", "new")}  two = Constant<value_int = 2>()
+                    twice = Loop(two, "", new) <body = f (int64 i, bool on, float[6, 16] v) => (bool go, float[6, 16] m) {{
+                        go = Identity(on)  m = Neg(v)
+                    }}>
+                }}>
+            item = Identity(next)
         }}>""",
     "Loop": as_loop("steps, yes", "more = Identity(on)"),
     "Loop with a condition": as_loop('"", yes', f"end = Constant<value_int = {STEPS - 1}>()  more = Less(i, end)"),

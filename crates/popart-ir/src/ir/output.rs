@@ -38,20 +38,13 @@ impl Sink {
 /// Integers, or other settings, that decide a shape but depend on data.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Size {
-    /// Which of the model's sizes it is, and the node that needs it.
+    /// Its position among the outputs when it was imported, and the node that needs it.
     pub number: usize,
     pub node: String,
-    /// What came out while compiling.
-    pub estimate: Data,
-    /// What the program is for. The device may round otherwise than the compiler, and has the last word.
-    pub assumed: Data,
-}
-
-impl Size {
-    /// As a count, which it must be.
-    pub(crate) fn len(&self) -> usize {
-        self.assumed.to_vec::<i64>().expect("a count is an i64")[0] as usize
-    }
+    /// What the program is for, or what a run has found.
+    pub values: Data,
+    /// Whether it is only something that sizes follow from, and so need not be the same in every run.
+    pub is_evidence: bool,
 }
 
 /// A value that a run must produce.

@@ -50,15 +50,20 @@ pub(super) fn positions(node: &mut Import<'_>, mask: ValueId) -> crate::Result<V
         return node.zeros(DType::I64, &[0]);
     }
     let mask = node.reshaped(mask, &[len])?;
-    let ones = node.cast(mask, DType::I64)?;
+    // The chip has no arithmetic of 64 bits.
+    let counter = if len < 1 << 31 { DType::I32 } else { DType::I64 };
+    let ones = node.cast(mask, counter)?;
     let so_far =
         node.add(Cumulative { op: ReduceOp::Sum, axis: 0, exclusive: false, reverse: false }, &[ones])?;
     let total = node.picked(so_far, 0, len - 1)?;
+    let total = node.cast(total, DType::I64)?;
     let count = node.size(total)?;
     // A spare slot takes the others, and any too many in a run that is about to be repeated with the right size.
     let slot = arg(0).select(arg(1) - 1, count as i64).min(count as i64);
+    let numbers = node.iota(len, 0)?;
     let inputs =
-        [node.zeros(DType::I64, &[count + 1])?, node.map(slot, &[mask, so_far])?, node.iota(len, 0)?];
+        [node.zeros(counter, &[count + 1])?, node.map(slot, &[mask, so_far])?, node.cast(numbers, counter)?];
     let slots = node.add(Scatter { axis: 0, per_element: false, op: ScatterOp::Replace }, &inputs)?;
-    node.sliced(slots, 0, 0..count)
+    let found = node.sliced(slots, 0, 0..count)?;
+    node.cast(found, DType::I64)
 }

@@ -20,6 +20,7 @@ fn import(node: &mut Import<'_>) -> Values {
         "boxes",
         "must have the shape [{batch}, {count}, 4], not {box_shape:?}"
     );
+    ensure!(count < 1 << 31, "boxes", "must be fewer than 2^31");
     let most = (node.known_number("max_output_boxes_per_class", 2)?.unwrap_or(0.0) as usize).min(count);
     let (most_overlap, least_score) = (threshold(node, 3)?, threshold(node, 4)?);
     let (corners, scores) = (corners(node, boxes)?, node.cast(scores, DType::F32)?);
@@ -32,21 +33,25 @@ fn import(node: &mut Import<'_>) -> Values {
         Some(least) => node.map(arg(0).greater(arg(1)), &[scores, least])?,
         None => node.constant(Data::scalar(true).splat(&[batch, classes, count])?),
     };
-    let first = [Data::scalar(true), Data::scalar(0_i64), Data::scalar(-1_i64).splat(&shape)?];
+    let first = [Data::scalar(true), Data::scalar(0_i32), Data::scalar(-1_i32).splat(&shape)?];
     let [goes_on, step, picks] = first.map(|values| node.constant(values));
 
+    // The loop counts in i32, which is many times faster on the chip.
+    let numbers = node.iota(count, 0)?;
+    let numbers = node.cast(numbers, DType::I32)?;
     let last = repeat_while(node, &[goes_on, step, picks, is_left], |node, state| {
         let (step, picks, is_left) = (state[1], state[2], state[3]);
         let offered =
             node.map(arg(0).select(arg(1).max(f64::from(f32::MIN)), f64::NEG_INFINITY), &[is_left, scores])?;
         let best = node.add(Position { axis: 2, is_max: true }, &[offered])?;
         let best = node.reshaped(best, &[batch, classes, 1])?;
+        let pick = node.cast(best, DType::I32)?;
         let has_best = node.reduced(is_left, ReduceOp::Max, &[2])?;
-        let args = [node.iota(most, 0)?, step, has_best, best, picks];
+        let args = [node.sliced(numbers, 0, 0..most)?, step, has_best, pick, picks];
         let picks = node.map((arg(0).equal(arg(1)) & arg(2)).select(arg(3), arg(4)), &args)?;
 
         let overlap = overlap(node, corners, best)?;
-        let args = [is_left, overlap, most_overlap, node.iota(count, 0)?, best];
+        let args = [is_left, overlap, most_overlap, numbers, pick];
         let is_left = node.map(arg(0) & !arg(1).greater(arg(2)) & !arg(3).equal(arg(4)), &args)?;
         let any_is_left = node.reduced(is_left, ReduceOp::Max, &[0, 1, 2])?;
         let args = [node.reshaped(any_is_left, &[])?, node.map(arg(0) + 1, &[step])?];
@@ -56,6 +61,7 @@ fn import(node: &mut Import<'_>) -> Values {
     let picks = node.reshaped(last[2], &[batch * classes * most])?;
     let is_picked = node.map(arg(0).greater_equal(0), &[picks])?;
     let found = positions(node, is_picked)?;
+    let picks = node.cast(picks, DType::I64)?;
     let columns = [
         node.map(coordinate(arg(0), &shape, 0), &[found])?,
         node.map(coordinate(arg(0), &shape, 1), &[found])?,

@@ -170,8 +170,8 @@ impl Loop<'_> {
 
     /// A loop of as many `iterations` as the data gives now, for stacks or a gradient. It counts those that were due.
     fn measured(&self, node: &mut Import<'_>, carried: &[ValueId], iterations: ValueId) -> Values {
-        let (count, first) = (node.measure(iterations)?, self.first_state(node, carried)?);
-        let mut results = build::scan(node, count.len(), &first, &[], |node, trip| {
+        let (count, first) = (node.iterations(iterations)?, self.first_state(node, carried)?);
+        let mut results = build::scan(node, count, &first, &[], |node, trip| {
             let mut next = self.next_state(node, trip.state)?;
             let (runs, done) = (trip.state[0], trip.state[1]);
             next[0] = node.map(arg(0) & arg(1), &[runs, next[0]])?;
@@ -179,7 +179,7 @@ impl Loop<'_> {
             Ok(next)
         })?;
         let due = node.map(arg(1) + arg(0).cast(DType::I64), &results[..2])?;
-        node.confirm(count, due);
+        node.confirm(Data::scalar(count as i64), due);
         Ok(results.split_off(2))
     }
 
