@@ -19,7 +19,7 @@ pub(crate) fn print(text: impl Display) -> Result<()> {
     print_part(format_args!("{text}\n"))
 }
 
-/// As [`print`], at once and without ending the line.
+/// As [`print()`], at once and without ending the line.
 pub(crate) fn print_part(text: impl Display) -> Result<()> {
     let mut out = std::io::stdout();
     match write!(out, "{}", harmless(&text.to_string())).and_then(|()| out.flush()) {

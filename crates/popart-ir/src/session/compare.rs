@@ -50,8 +50,16 @@ pub struct Comparison {
 }
 
 impl Deviation {
+    /// Where sizes depend on data, the two runs may have no elements in common.
+    fn of_another_size(name: &str) -> Self {
+        Self { name: name.into(), relative: f64::INFINITY, largest: f64::INFINITY, cosine: f64::NAN }
+    }
+
     /// With `may_be_mask`, two elements that are both at or below the least half count as equal.
     fn new(name: &str, actual: &Array, reference: &Array, may_be_mask: bool) -> Self {
+        if actual.shape() != reference.shape() {
+            return Self::of_another_size(name);
+        }
         let [mut error, mut own, mut other, mut product, mut largest] = [0.0_f64; 5];
         for (&actual, &reference) in actual.to_f64().iter().zip(&reference.to_f64()) {
             // A mask that ends at the least half bars a key just as well.
@@ -104,11 +112,16 @@ impl SessionOptions {
             .matmul(self.matmul.partials(DType::F32));
         let actual = Session::new(model.clone(), self.clone())?.run(inputs)?;
         let reference = Session::new(model.clone(), plain)?.run(inputs)?;
-        let pairs = actual.iter().zip(&reference);
         let is_inner = |name: &str| model.outputs().iter().all(|output| output.name != name);
-        Ok(pairs
-            .map(|((name, actual), (_, reference))| Deviation::new(name, actual, reference, is_inner(name)))
-            .collect())
+        let [of_actual, of_reference] = [&actual, &reference]
+            .map(|arrays| FxHashMap::from_iter(arrays.iter().map(|(name, array)| (name, array))));
+        // A sequence may be longer in either run.
+        let only_in_reference = reference.iter().filter(|(name, _)| !of_actual.contains_key(name));
+        let deviation = |(name, _): &(String, Array)| match (of_actual.get(name), of_reference.get(name)) {
+            (Some(actual), Some(reference)) => Deviation::new(name, actual, reference, is_inner(name)),
+            _ => Deviation::of_another_size(name),
+        };
+        Ok(actual.iter().chain(only_in_reference).map(deviation).collect())
     }
 
     /// The names of the results of the model's nodes that hold numbers and depend on its inputs.

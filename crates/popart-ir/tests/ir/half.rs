@@ -312,3 +312,15 @@ fn small_updates_add_up_in_master_weights() {
     kept.write_weights(&[("weight", arr1(&[2.0_f32; 64]).into())]).unwrap();
     assert_eq!(kept.step(&inputs).unwrap()[0].1.to_f64().sum(), 4.0);
 }
+
+#[test]
+fn a_result_of_another_length_is_not_called_close() {
+    let inputs = [popart_ir::ndarray::arr1(&[3.0_f32, 1e-9]).into()];
+    let model = crate::model_of(20, &inputs, |b| {
+        let is_set = b.op("Cast", ["a"]).attribute("to", 9).add();
+        b.op("Compress", ["a", &is_set]).add()
+    });
+    let comparison =
+        crate::options(4).half(true).compare_f32(&model.unwrap(), &crate::named(&inputs)).unwrap();
+    assert_eq!(comparison.outputs[0].relative, f64::INFINITY);
+}
