@@ -57,15 +57,7 @@ impl Ir {
         for (value, values) in used().filter_map(|value| Some((value, self.constant(value)?))) {
             twins.entry(value).or_insert_with(|| body.add_constant(&self[value].name, values.clone()));
         }
-        for node in nodes.iter().map(|&node| &self[node]) {
-            let inputs: Vec<_> = node.inputs().iter().map(|input| twins[input]).collect();
-            for (&output, twin) in
-                node.outputs().iter().zip(body.add_node(&node.provenance, node.op.clone(), &inputs)?)
-            {
-                body[twin].name.clone_from(&self[output].name);
-                twins.entry(output).or_insert(twin);
-            }
-        }
+        body.copy_nodes(self, &nodes, &mut twins)?;
         for result in results {
             body.add_output(Output::new(&self[*result].name, twins[result], Sink::Keep));
         }
@@ -73,31 +65,37 @@ impl Ir {
     }
 
     /// Adds a copy of `body`, for these arguments. Gives its nodes and its results.
-    pub(crate) fn inline(
-        &mut self,
-        body: &Self,
-        args: &[ValueId],
-        provenance: impl Fn(&Provenance) -> Provenance,
-    ) -> Result<(Vec<NodeId>, Vec<ValueId>)> {
+    pub(crate) fn inline(&mut self, body: &Self, args: &[ValueId]) -> Result<(Vec<NodeId>, Vec<ValueId>)> {
         let mut twins: FxHashMap<_, _> = body.parameters().into_iter().zip(args.iter().copied()).collect();
         for (value, values) in body.value_ids().filter_map(|value| Some((value, body.constant(value)?))) {
             twins.insert(value, self.add_constant(&body[value].name, values.clone()));
         }
-        let mut nodes = Vec::new();
-        for node in body.schedule().into_iter().map(|node| &body[node]) {
-            let inputs: Vec<_> = node.inputs().iter().map(|input| twins[input]).collect();
-            nodes.push(NodeId(self.nodes.len() as u32));
-            let outputs = self.add_node(&provenance(&node.provenance), node.op.clone(), &inputs)?;
-            for (&output, twin) in node.outputs().iter().zip(outputs) {
-                self[twin].name.clone_from(&body[output].name);
-                twins.entry(output).or_insert(twin);
-            }
-        }
+        let nodes = self.copy_nodes(body, &body.schedule(), &mut twins)?;
         Ok((nodes, body.outputs().iter().map(|output| twins[&output.value]).collect()))
     }
 
-    /// Lets `edit` change the body of each loop and branch, given its node's origin. It must keep the types of the body's outputs, or the
-    /// caller must infer types again.
+    /// Adds copies of the scheduled `nodes` of `other`. `twins` has this IR's value for each of that one's, and grows.
+    fn copy_nodes(
+        &mut self,
+        other: &Self,
+        nodes: &[NodeId],
+        twins: &mut FxHashMap<ValueId, ValueId>,
+    ) -> Result<Vec<NodeId>> {
+        let mut copies = Vec::new();
+        for node in nodes.iter().map(|&node| &other[node]) {
+            let inputs: Vec<_> = node.inputs().iter().map(|input| twins[input]).collect();
+            copies.push(NodeId(self.nodes.len() as u32));
+            let outputs = self.add_node(&node.provenance, node.op.clone(), &inputs)?;
+            for (&output, twin) in node.outputs().iter().zip(outputs) {
+                self[twin].name.clone_from(&other[output].name);
+                twins.entry(output).or_insert(twin);
+            }
+        }
+        Ok(copies)
+    }
+
+    /// Lets `edit` change the body of each loop and branch, given its node's origin. It must keep the types of the
+    /// body's outputs, or the caller must infer types again.
     pub(crate) fn edit_bodies(
         &mut self,
         mut edit: impl FnMut(&mut Self, &Provenance) -> Result<()>,

@@ -160,7 +160,7 @@ impl Cache {
             node.reshaped(rows, &[batch * steps])?,
             node.reshaped(updates, &[batch * steps, heads, size])?,
         ];
-        let table = node.add(Scatter { axis: 0, per_element: false, op: ScatterOp::Replace }, &inputs)?;
+        let table = node.add(Scatter::rows(0, ScatterOp::Replace), &inputs)?;
         let by_step = node.reshaped(table, &[batch, len, heads, size])?;
         node.moved(by_step, 2, 1)
     }

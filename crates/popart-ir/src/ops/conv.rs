@@ -70,12 +70,7 @@ pub(super) fn convolve(
         "weights",
         "of {kernel:?} do not go with an input of {shape:?}"
     );
-    let stated = node.ints("kernel_shape")?.map(|given| sizes("kernel_shape", &given)).transpose()?;
-    ensure!(
-        stated.is_none_or(|stated| stated == kernel[2..]),
-        "attribute `kernel_shape`",
-        "is not that of the weights, {kernel:?}"
-    );
+    check_stated_kernel(node, &kernel)?;
     let slides = Slide::read(node, &kernel[2..])?;
     let (input, windows) = if pass == ConvPass::Forward {
         (shape.clone(), slides.iter().zip(&shape[2..]).map(|(slide, &size)| slide.over(size)).collect())
@@ -97,6 +92,17 @@ pub(super) fn convolve(
         );
     }
     node.add(conv, &[x, weights])
+}
+
+/// `kernel_shape` may repeat what the shape of the weights says.
+pub(super) fn check_stated_kernel(node: &mut Import<'_>, kernel: &[usize]) -> crate::Result<()> {
+    let stated = node.ints("kernel_shape")?.map(|given| sizes("kernel_shape", &given)).transpose()?;
+    ensure!(
+        stated.is_none_or(|stated| stated == kernel[2..]),
+        "attribute `kernel_shape`",
+        "is not that of the weights, {kernel:?}"
+    );
+    Ok(())
 }
 
 pub(super) fn add_bias(node: &mut Import<'_>, y: ValueId, bias: ValueId) -> crate::Result<ValueId> {

@@ -23,6 +23,13 @@ pub(crate) struct Cumulative {
     pub reverse: bool,
 }
 
+impl Cumulative {
+    /// Of each element and those before it.
+    pub(crate) fn sum(axis: usize) -> Self {
+        Self { op: ReduceOp::Sum, axis, exclusive: false, reverse: false }
+    }
+}
+
 impl Op for Cumulative {
     fn kind(&self) -> &'static str {
         if self.op == ReduceOp::Sum { "CumSum" } else { "CumProd" }

@@ -157,6 +157,10 @@ pub(super) struct Scatter {
 }
 
 impl Scatter {
+    pub(super) fn rows(axis: usize, op: ScatterOp) -> Self {
+        Self { axis, per_element: false, op }
+    }
+
     fn gather(self) -> Gather {
         Gather { axis: self.axis, per_element: self.per_element }
     }

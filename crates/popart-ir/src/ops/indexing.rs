@@ -106,7 +106,7 @@ fn gather_nd(node: &mut Import<'_>) -> Values {
 fn scatter_nd(node: &mut Import<'_>) -> Values {
     let (table, indices, updates, op) = (node.input(0)?, node.input(1)?, node.input(2)?, reduction(node)?);
     let [rows, indices] = as_rows(node, table, indices, 0)?;
-    let result = node.add(Scatter { axis: 0, per_element: false, op }, &[rows, indices, updates])?;
+    let result = node.add(Scatter::rows(0, op), &[rows, indices, updates])?;
     Ok(vec![node.reshaped(result, &node.shape(table))?])
 }
 
@@ -136,7 +136,7 @@ fn tensor_scatter(node: &mut Import<'_>) -> Values {
         node.map(arg(2) * len + slot, &args)?,
         node.moved(update, axis, 1)?,
     ];
-    let rows = node.add(Scatter { axis: 0, per_element: false, op: ScatterOp::Replace }, &inputs)?;
+    let rows = node.add(Scatter::rows(0, ScatterOp::Replace), &inputs)?;
     let written = node.reshaped(rows, &apart)?;
     Ok(vec![node.moved(written, 1, axis)?])
 }
@@ -232,7 +232,7 @@ fn dynamic_update(node: &mut Import<'_>, mut op: ScatterOp) -> Values {
         levels.push(node.add(Gather::rows(axis), &[levels[levels.len() - 1], indices])?);
     }
     for (&(axis, indices), &level) in windows.iter().zip(&levels).rev() {
-        update = node.add(Scatter { axis, per_element: false, op }, &[level, indices, update])?;
+        update = node.add(Scatter::rows(axis, op), &[level, indices, update])?;
         op = ScatterOp::Replace;
     }
     Ok(vec![update])

@@ -75,8 +75,7 @@ fn multinomial(node: &mut Import<'_>) -> Values {
         let logits = node.cast(logits, DType::F32)?;
         let logits = node.reshaped(logits, &[batch, 1, classes])?;
         let chances = node.add(Softmax { axis: 2, log: false }, &[logits])?;
-        let sums = node
-            .add(Cumulative { op: ReduceOp::Sum, axis: 2, exclusive: false, reverse: false }, &[chances])?;
+        let sums = node.add(Cumulative::sum(2), &[chances])?;
         let like = node.zeros(DType::F32, &[batch, samples, 1])?;
         let args = [
             node.sliced(sums, 2, 0..classes - 1)?,

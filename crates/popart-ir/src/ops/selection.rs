@@ -53,8 +53,7 @@ pub(super) fn positions(node: &mut Import<'_>, mask: ValueId) -> crate::Result<V
     // The chip has no arithmetic of 64 bits.
     let counter = if len < 1 << 31 { DType::I32 } else { DType::I64 };
     let ones = node.cast(mask, counter)?;
-    let so_far =
-        node.add(Cumulative { op: ReduceOp::Sum, axis: 0, exclusive: false, reverse: false }, &[ones])?;
+    let so_far = node.add(Cumulative::sum(0), &[ones])?;
     let total = node.picked(so_far, 0, len - 1)?;
     let total = node.cast(total, DType::I64)?;
     let count = node.size(total)?;
@@ -63,7 +62,7 @@ pub(super) fn positions(node: &mut Import<'_>, mask: ValueId) -> crate::Result<V
     let numbers = node.iota(len, 0)?;
     let inputs =
         [node.zeros(counter, &[count + 1])?, node.map(slot, &[mask, so_far])?, node.cast(numbers, counter)?];
-    let slots = node.add(Scatter { axis: 0, per_element: false, op: ScatterOp::Replace }, &inputs)?;
+    let slots = node.add(Scatter::rows(0, ScatterOp::Replace), &inputs)?;
     let found = node.sliced(slots, 0, 0..count)?;
     node.cast(found, DType::I64)
 }

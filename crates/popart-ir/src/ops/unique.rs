@@ -63,8 +63,7 @@ fn rank(node: &mut Import<'_>, keys: ValueId) -> crate::Result<Ranking> {
     let first = node.constant(Data::scalar(true).splat(&[&[1], &shape[1..]].concat())?);
     let is_new = node.joined(&[first, differ], 0)?;
     let ones = node.cast(is_new, DType::I64)?;
-    let seen =
-        node.add(Cumulative { op: ReduceOp::Sum, axis: 0, exclusive: false, reverse: false }, &[ones])?;
+    let seen = node.add(Cumulative::sum(0), &[ones])?;
     let inputs = [node.zeros(DType::I64, &shape)?, order, node.map(arg(0) - 1, &[seen])?];
     let ranks = node.add(Scatter { axis: 0, per_element: true, op: ScatterOp::Replace }, &inputs)?;
     Ok(Ranking { order, is_new, ranks })

@@ -111,13 +111,16 @@ impl Session {
     /// every dimension.
     pub fn compile(&mut self, inputs: &[(&str, Array)]) -> Result<&Profile> {
         let batches = inputs::batches(inputs, self.options.data_flow.batches_per_step)?;
+        self.keep_if_right(&batches[0])?;
         Ok(self.compiled(&batches[0])?.executable.profile())
     }
 
     /// Compiles and loads the device, so that the first run is as fast as later ones.
     #[doc(alias = "prepareDevice")]
     pub fn load(&mut self, inputs: &[(&str, Array)]) -> Result<()> {
-        self.loaded(&inputs::batches(inputs, self.options.data_flow.batches_per_step)?[0]).map(drop)
+        let batches = inputs::batches(inputs, self.options.data_flow.batches_per_step)?;
+        self.keep_if_right(&batches[0])?;
+        self.loaded(&batches[0]).map(drop)
     }
 
     /// Computes the anchors, which by default are the model's outputs, in the model's own types.
@@ -189,8 +192,8 @@ impl Session {
         Ok(())
     }
 
+    /// The program that [`keep_if_right`](Self::keep_if_right) has left, or else a new one.
     fn compiled(&mut self, batch: &[(&str, Array)]) -> Result<&Compiled> {
-        self.keep_if_right(batch)?;
         self.options.sizing.seed = self.seed(0);
         let compiled = match self.compiled.take() {
             Some(compiled) => compiled,

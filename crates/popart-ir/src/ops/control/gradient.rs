@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 
 use super::{Control, Flow, build};
-use crate::ir::{GRADIENT_PREFIX, Ir, Output, Provenance, Sink};
+use crate::ir::{GRADIENT_PREFIX, Ir, Output, Sink};
 use crate::ops::prelude::*;
 use crate::ops::{Identity, backpropagate};
 
@@ -28,14 +28,15 @@ fn of_body(
 ) -> Values {
     // One value may be passed twice, and each has a gradient of its own.
     let args = args.iter().map(|&value| g.add(Identity, &[value])).collect::<crate::Result<Vec<_>>>()?;
-    let (forward, results) =
-        g.ir.inline(body, &args, |own| Provenance { is_backward: true, ..own.clone() })?;
+    let (forward, results) = g.ir.inline(body, &args)?;
     let seeds =
         results.into_iter().zip(of_results).filter_map(|(result, &gradient)| Some((result, gradient?)));
     let sources = wanted.iter().map(|&position| args[position]);
     let mut sums = backpropagate(g.ir, &forward, sources.clone().collect(), &Vec::from_iter(seeds))?;
     for node in forward {
-        g.ir[node].provenance.name.insert_str(0, GRADIENT_PREFIX);
+        let provenance = &mut g.ir[node].provenance;
+        provenance.name.insert_str(0, GRADIENT_PREFIX);
+        provenance.is_backward = true;
     }
     let total =
         |source| sums.total(g.ir, source)?.map_or_else(|| g.zeros(g.dtype(source), &g.shape(source)), Ok);

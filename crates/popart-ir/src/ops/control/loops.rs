@@ -108,7 +108,9 @@ impl Loop<'_> {
         if !self.has_stacks() && !is_trained {
             return Ok(results[2..].to_vec());
         }
-        self.measured(node, &carried, results[1])
+        let count = node.iterations(results[1])?;
+        node.ir.roll_back(mark);
+        self.measured(node, &carried, count)
     }
 
     /// A loop whose count is known, unless the body may end it early.
@@ -168,9 +170,9 @@ impl Loop<'_> {
         })
     }
 
-    /// A loop of as many `iterations` as the data gives now, for stacks or a gradient. It counts those that were due.
-    fn measured(&self, node: &mut Import<'_>, carried: &[ValueId], iterations: ValueId) -> Values {
-        let (count, first) = (node.iterations(iterations)?, self.first_state(node, carried)?);
+    /// A loop of the `count` that the data gives now, for stacks or a gradient. It counts those that were due.
+    fn measured(&self, node: &mut Import<'_>, carried: &[ValueId], count: usize) -> Values {
+        let first = self.first_state(node, carried)?;
         let mut results = build::scan(node, count, &first, &[], |node, trip| {
             let mut next = self.next_state(node, trip.state)?;
             let (runs, done) = (trip.state[0], trip.state[1]);

@@ -3,7 +3,7 @@
 use super::patches::Patches;
 use super::pixels::{Pixels, linear};
 use crate::ops::MatMul;
-use crate::ops::conv::add_bias;
+use crate::ops::conv::{add_bias, check_stated_kernel};
 use crate::ops::prelude::*;
 
 pub(in crate::ops) const OPERATORS: &[Operator] = &[operator("DeformConv", 19, Floats, import)];
@@ -14,15 +14,14 @@ fn import(node: &mut Import<'_>) -> Values {
         (node.optional_input(3), node.optional_input(4), node.shape(x), node.shape(weights));
     let (groups, offset_groups) =
         (node.count("group")?.unwrap_or(1), node.count("offset_group")?.unwrap_or(1));
-    let stated = node.ints("kernel_shape")?.map(|given| sizes("kernel_shape", &given)).transpose()?;
     let agree = shape.len() > 2
         && shape.len() == kernel.len()
-        && stated.is_none_or(|stated| stated == kernel[2..])
         && groups.min(offset_groups) > 0
         && kernel[1].checked_mul(groups) == Some(shape[1])
         && kernel[0].is_multiple_of(groups)
         && shape[1].is_multiple_of(offset_groups);
     ensure!(agree, "weights", "of {kernel:?} do not go with an input of {shape:?} and the attributes");
+    check_stated_kernel(node, &kernel)?;
     let (batch, axes, patches) = (shape[0], shape.len() - 2, Patches::read(node, &shape[2..], &kernel[2..])?);
     let [taps, windows] = patches.numbers.map(|numbers| node.ty(numbers).len());
     for (name, given, each) in [("offset", Some(offsets), axes), ("mask", mask, 1)] {

@@ -71,8 +71,7 @@ fn fold(node: &mut Import<'_>) -> Values {
         node.map(target, &patches.numbers)?,
         node.reshaped(x, &[outer[0], outer[1], pixels, windows])?,
     ];
-    let sums =
-        node.add(Scatter { axis: 2, per_element: false, op: ScatterOp::Reduce(ReduceOp::Sum) }, &inputs)?;
+    let sums = node.add(Scatter::rows(2, ScatterOp::Reduce(ReduceOp::Sum)), &inputs)?;
     let image = node.sliced(sums, 2, 0..len)?;
     Ok(vec![node.reshaped(image, &[&outer[..], &field].concat())?])
 }
@@ -100,7 +99,7 @@ fn unpool(node: &mut Import<'_>) -> Values {
         node.reshaped(indices, &[len])?,
         node.reshaped(x, &[len])?,
     ];
-    let flat = node.add(Scatter { axis: 0, per_element: false, op: ScatterOp::Replace }, &inputs)?;
+    let flat = node.add(Scatter::rows(0, ScatterOp::Replace), &inputs)?;
     Ok(vec![node.reshaped(flat, &shape)?])
 }
 
