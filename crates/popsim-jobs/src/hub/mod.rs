@@ -90,10 +90,8 @@ pub(crate) fn fetch_if_present(address: &str, progress: Listener<'_>) -> Result<
         Ok(_) => fetch_model(address, progress).map(Some),
         Err(Failure::Final(_)) => Ok(None),
         Err(_) if cached.is_some() => Ok(cached),
-        Err(failure) => {
-            tracing::warn!("{failure}; going on without {}", parsed.file);
-            Ok(None)
-        }
+        // Without its settings, a model would make other tokens.
+        Err(failure) => Err(format!("{failure}; set HF_HUB_OFFLINE=1 to use only what is in the cache")),
     }
 }
 

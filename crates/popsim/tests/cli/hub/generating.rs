@@ -26,3 +26,17 @@ fn the_tokenizer_and_the_end_token_come_from_the_top_of_the_repository() {
         assert_eq!(Outcome::of(command.env("HF_HUB_OFFLINE", offline)).json(0)["text"], json!(["b c d"]));
     }
 }
+
+#[test]
+fn settings_that_cannot_be_fetched_are_not_taken_for_absent() {
+    let hub = Mock::new(|request| match request.path.rsplit('/').next() {
+        Some("model.onnx") => {
+            plain_file(counting_decoder(), &hex::encode(Sha256::digest(counting_decoder())))
+        }
+        Some("generation_config.json") => Reply::busy(503),
+        _ => Reply::new(404, []),
+    });
+    let folder = Folder::new();
+    let mut command = with_only(&hub, &folder, &format!("generate {MODEL} --ids 0 --tiles 2"));
+    Outcome::of(&mut command).assert_refused(2, "HTTP 503");
+}
