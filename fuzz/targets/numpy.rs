@@ -1,7 +1,8 @@
 //! A `.npy` or `.npz` file. What is read must be written back with its shape.
 #![no_main]
 
-#[path = "../../crates/popsim/src/files/numpy.rs"]
+#[allow(dead_code)]
+#[path = "../../crates/popsim-jobs/src/numpy.rs"]
 mod numpy;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -65,7 +65,7 @@ pub use error::{Error, Result};
 pub use files::{check_writable, folder_of, write_whole};
 pub use generation::{Generation, LanguageModel, Prompts};
 pub use ir::{AnchorKind, GRADIENT_PREFIX, Ir, PatternEvent};
-pub use model::Model;
+pub use model::{Model, Pruning};
 pub use onnx::ValueInfo;
 #[doc(hidden)]
 pub use ops::operator_table;

@@ -5,7 +5,7 @@ use poplar_sim::{DType, Target};
 pub use crate::fill::fill_cycles;
 pub use crate::loops::choose_slice_cycles;
 pub use crate::reduce::sum_partials_cycles;
-pub use crate::transpose::transpose_cycles;
+pub use crate::transpose::{transpose_block_cycles, transpose_cycles};
 
 /// The start and end of one pass over one row, on a worker (as for a reduction).
 pub const SLOTS_PER_PASS: u64 = 20;

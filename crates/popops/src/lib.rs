@@ -55,7 +55,7 @@ pub use extremes::extremes;
 pub use fill::{fill, zero, zeros};
 pub use gather::{GatherPlan, ScatterOp, gather, gather_elements, scatter, scatter_elements};
 pub use iota::{iota, one_hot};
-pub use loops::{choose_slice, counted_loop, update_chosen};
+pub use loops::{choose_slice, counted_loop, mapped_like, update_chosen};
 pub use map::{Expr, arg, broadcast_shape, cast, map, map_in_place, map_reusing, scaled_add};
 pub use number::Number;
 pub use packed::{pack, unpack};

@@ -34,6 +34,22 @@ pub fn update_chosen(cx: &mut Cx<'_>, slices: &[Tensor], index: &Tensor, current
     add_vertices(cx, Choose { dtype: current.dtype(), updates: true }, slices, index, current)
 }
 
+/// The slices themselves if they are mapped like `model`, and otherwise copies that are.
+pub fn mapped_like(cx: &mut Cx<'_>, slices: Vec<Tensor>, model: &Tensor) -> Result<Vec<Tensor>> {
+    let wanted = cx.tile_mapping(model)?;
+    if slices.iter().try_fold(true, |so_far, slice| {
+        Ok::<_, poplar_sim::Error>(so_far && cx.tile_mapping(slice)? == wanted)
+    })? {
+        return Ok(slices);
+    }
+    let copies = slices
+        .iter()
+        .map(|_| cx.add_variable_like(model, model.dtype(), "rearranged"))
+        .collect::<Result<Vec<_>>>()?;
+    cx.push(Program::copy(&Tensor::concat(&slices, 0)?, &Tensor::concat(&copies, 0)?));
+    Ok(copies)
+}
+
 /// The cycles of either vertex, for `len` elements on a tile: those of a gather of one row.
 pub fn choose_slice_cycles(target: &Target, dtype: DType, len: usize) -> u64 {
     row_lookup_cycles(target, dtype, len)

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod hub;
+pub mod numpy;
 pub mod options;
 pub mod random;
 pub mod sparse;

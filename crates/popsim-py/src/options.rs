@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use popart_ir::{Model, Optimizer, PatternLevel, Patterns, Result, SessionOptions, Training};
+use popart_ir::{Model, Optimizer, PatternLevel, Patterns, Pruning, Result, SessionOptions, Training};
 use poplar_sim::{
     DType, EngineOptions, ExecutorKind, HalfOverflow, InstructionSet, Rounding, Target, ensure,
 };
@@ -69,6 +69,17 @@ impl Options {
         Ok(share)
     }
 
+    pub(crate) fn pruning(&self) -> Result<Option<Pruning>> {
+        let (density, block) = (self.get("prune")?, self.get("block")?);
+        ensure!(density.is_some() || block.is_none(), "`block`", "needs `prune`");
+        let seed = self.or("seed", 0)?;
+        Ok(density.map(|density| Pruning::new(density).block(block.unwrap_or(1)).seed(seed)))
+    }
+
+    pub(crate) fn pruned(&self, model: &Model) -> Result<Model> {
+        self.pruning()?.map_or_else(|| Ok(model.clone()), |pruning| model.pruned(pruning))
+    }
+
     pub(crate) fn for_model(&self, model: &Model) -> Result<SessionOptions> {
         let (mut target, replicas) = (self.target()?, self.or("replicas", 1_usize)?);
         let shards = self.or("tensor_parallel", 1)?;
@@ -85,6 +96,8 @@ impl Options {
             .patterns(self.patterns()?)
             .half(self.or("half", false)?)
             .fp8(self.or("fp8", false)?)
+            .sparse_weights(self.or("sparse_weights", false)? || self.pruning()?.is_some())
+            .dynamic(self.or("dynamic", false)?)
             .allow_out_of_memory(self.or("allow_out_of_memory", false)?)
             .replicas(replicas)
             .tensor_parallel(shards)

@@ -1,5 +1,6 @@
 //! Running and profiling.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use popart_ir::{Attempt, SessionOptions, Setting};
@@ -10,7 +11,7 @@ use crate::arrays::{Arrays, Given, Returned, returned};
 use crate::model::Model;
 use crate::options::Options;
 use crate::profiles::to_json;
-use crate::worker::{Workers, raise};
+use crate::worker::Workers;
 
 #[pyclass(frozen)]
 pub(crate) struct Session {
@@ -22,12 +23,16 @@ pub(crate) struct Session {
 #[pymethods]
 impl Session {
     #[new]
-    fn new(model: &Model, options: &str) -> PyResult<Self> {
-        let options = Options::new(options)?;
+    fn new(py: Python<'_>, model: &Model, options: &str) -> PyResult<Self> {
+        let (options, title, model) = (Options::new(options)?, model.title.clone(), model.model.clone());
+        let workers = Workers::new(options.threads()?)?;
         let session =
-            popart_ir::Session::new(model.model.clone(), options.for_model(&model.model).map_err(raise)?);
-        let session = Arc::new(Mutex::new(session.map_err(raise)?));
-        Ok(Self { session, workers: Workers::new(options.threads()?)?, title: model.title.clone() })
+            workers.run(py, move || popart_ir::Session::new(options.pruned(&model)?, options.for_model(&model)?))?;
+        Ok(Self { session: Arc::new(Mutex::new(session)), workers, title })
+    }
+
+    fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
+        self.workers.to_the_end(py, &self.session, |session| session.model().save(path))
     }
 
     fn run<'py>(&self, py: Python<'py>, inputs: Vec<Given>) -> PyResult<Vec<Returned<'py>>> {
@@ -56,7 +61,7 @@ pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options
     Workers::new(options.threads()?)?.run(py, move || {
         let settings = options.for_model(&model)?.allow_out_of_memory(true);
         let settings = options.training()?.into_iter().fold(settings, SessionOptions::training);
-        to_json(popart_ir::Session::new(model, settings)?.compile(&inputs.borrowed())?.clone(), &title, &[])
+        to_json(popart_ir::Session::new(options.pruned(&model)?, settings)?.compile(&inputs.borrowed())?.clone(), &title, &[])
     })
 }
 
@@ -68,7 +73,7 @@ pub(crate) fn fit(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &s
     Workers::new(options.threads()?)?.run(py, move || {
         let settings =
             options.training()?.into_iter().fold(options.for_model(&model)?, SessionOptions::training);
-        let fit = settings.fit(&model, &inputs.borrowed(), |_| {})?;
+        let fit = settings.fit(&options.pruned(&model)?, &inputs.borrowed(), |_| {})?;
         let changes = |attempt: &Attempt| {
             attempt.changes.iter().map(|&change| as_option(change)).collect::<Map<_, _>>()
         };
@@ -93,7 +98,7 @@ pub(crate) fn compare_f32(
     let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
     let model = model.model.clone();
     Workers::new(options.threads()?)?.run(py, move || {
-        let comparison = options.for_model(&model)?.compare_f32(&model, &inputs.borrowed())?;
+        let comparison = options.for_model(&model)?.compare_f32(&options.pruned(&model)?, &inputs.borrowed())?;
         Ok(popsim_jobs::comparison_json(&comparison).to_string())
     })
 }

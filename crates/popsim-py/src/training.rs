@@ -34,7 +34,7 @@ impl Trainer {
         let training =
             options.training().map_err(raise)?.ok_or_else(|| raise(invalid("training", "needs a `loss`")))?;
         let session = workers
-            .run(py, move || TrainingSession::new(model.clone(), training, options.for_model(&model)?))?;
+            .run(py, move || TrainingSession::new(options.pruned(&model)?, training, options.for_model(&model)?))?;
         Ok(Self { state: Arc::new(Mutex::new(State { session, losses: Vec::new() })), workers, title })
     }
 
@@ -73,6 +73,21 @@ impl Trainer {
     fn write_weights(&self, py: Python<'_>, weights: Vec<Given>) -> PyResult<()> {
         let weights = Arrays::new(weights)?;
         self.workers.with(py, &self.state, move |state, _| state.session.write_weights(&weights.borrowed()))
+    }
+
+    fn read_patterns<'py>(&self, py: Python<'py>) -> PyResult<Vec<Returned<'py>>> {
+        Ok(returned(py, self.workers.with(py, &self.state, |state, _| state.session.read_patterns())?))
+    }
+
+    fn set_pattern(&self, py: Python<'_>, pattern: Given) -> PyResult<()> {
+        let pattern = Arrays::new(vec![pattern])?;
+        self.workers.with(py, &self.state, move |state, _| {
+            pattern.borrowed().iter().try_for_each(|(weight, pattern)| state.session.set_pattern(weight, pattern))
+        })
+    }
+
+    fn compilations(&self, py: Python<'_>) -> PyResult<u64> {
+        self.workers.with(py, &self.state, |state, _| Ok(state.session.compilations()))
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

@@ -4,7 +4,7 @@ use poplar_sim::Profile;
 
 use crate::comparison::{self, Row};
 use crate::text::{duration, grouped, harmless, percent, rate, size};
-use crate::verdict;
+use crate::{sparsity, verdict};
 
 macro_rules! page {
     ($($file:literal),*) => { concat!($(include_str!(concat!("../page/", $file)), "\n"),*) };
@@ -177,11 +177,29 @@ fn lead(profile: &Profile) -> String {
     let notes: String =
         profile.notes.iter().map(|note| format!(r#"<p class="note">{}</p>"#, escaped(note))).collect();
     format!(
-        r#"<section id="verdict"><h1 class="{}">{}</h1>{caveat}<div class="cards">{}</div><h2>{heading}</h2><ol id="findings">{findings}</ol>{notes}</section>"#,
+        r#"<section id="verdict"><h1 class="{}">{}</h1>{caveat}<div class="cards">{}</div><h2>{heading}</h2><ol id="findings">{findings}</ol>{notes}{}</section>"#,
         if profile.fits { "fits" } else { "too-large" },
         escaped(&verdict::fit(profile)),
         cards.concat(),
+        sparse_layers(profile).unwrap_or_default(),
     )
+}
+
+fn sparse_layers(profile: &Profile) -> Option<String> {
+    let found = profile.sparsity.as_ref()?;
+    let row = |tag: &str, cells: [String; 6]| {
+        let cell = |(column, text): (usize, &String)| {
+            let class = if column < sparsity::TEXT_COLUMNS { "name" } else { "number" };
+            format!(r#"<{tag} class="{class}">{}</{tag}>"#, escaped(text))
+        };
+        format!("<tr>{}</tr>", cells.iter().enumerate().map(cell).collect::<String>())
+    };
+    let rows: String = found.layers.iter().map(|layer| row("td", sparsity::row(layer))).collect();
+    Some(format!(
+        r#"<div id="sparsity"><h2>Sparse layers</h2><p>{}</p><div class="scroll" tabindex="0" role="region" aria-label="Sparse layers"><table><thead>{}</thead><tbody>{rows}</tbody></table></div></div>"#,
+        escaped(&sparsity::sentence(profile, found)),
+        row("th", sparsity::HEADS.map(String::from)),
+    ))
 }
 
 fn side_by_side(profiles: [&Profile; 2]) -> String {

@@ -18,6 +18,7 @@
 
 mod comparison;
 mod html;
+mod sparsity;
 mod summary;
 #[doc(hidden)]
 pub mod text;

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use poplar_sim::Profile;
 
 use crate::text::{grouped, harmless, percent, short_name, size, sum, table};
-use crate::verdict;
+use crate::{sparsity, verdict};
 
 const NODES_LISTED: usize = 10;
 
@@ -15,6 +15,7 @@ pub fn summary(profile: &Profile) -> String {
     sections.extend((profile.ipus.len() > 1).then(|| ipus(profile)));
     sections.extend((!profile.stages.is_empty()).then(|| stages(profile)));
     sections.extend(nodes(profile));
+    sections.extend(sparse_layers(profile));
     sections.extend((!profile.notes.is_empty()).then(|| profile.notes.join("\n")));
     harmless(&sections.join("\n\n"))
 }
@@ -138,4 +139,15 @@ fn nodes(profile: &Profile) -> Option<String> {
     });
     (!ops.is_empty())
         .then(|| table(["Costliest nodes", "", "cycles", "share", "exchanged", "tiles"], 2, rows.chain(rest)))
+}
+
+fn sparse_layers(profile: &Profile) -> Option<String> {
+    let found = profile.sparsity.as_ref()?;
+    let rows = found.layers.iter().map(|layer| {
+        let mut row = sparsity::row(layer);
+        row[0] = format!("  {}", short_name(&layer.name));
+        row
+    });
+    let table = (!found.layers.is_empty()).then(|| table(sparsity::HEADS, sparsity::TEXT_COLUMNS, rows) + "\n");
+    Some(table.unwrap_or_default() + &sparsity::sentence(profile, found))
 }

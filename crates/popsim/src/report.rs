@@ -136,5 +136,6 @@ pub(crate) fn main_figures(profile: &Profile) -> serde_json::Value {
         "link_bytes": profile.link_bytes,
         "ipus": profile.ipus,
         "stages": profile.stages,
+        "sparsity": profile.sparsity,
     })
 }

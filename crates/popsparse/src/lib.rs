@@ -23,18 +23,22 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod cells;
+mod cost;
+mod dense;
 mod dynamic;
 mod host;
+mod kernel;
 mod pattern;
 mod product;
 mod sampled;
+mod serial;
 mod softmax;
-mod summing;
 
 pub use dynamic::{Buckets, DynamicParams, DynamicPlan, DynamicWeights};
 pub use host::{Compressed, Coo, SparseMatrix};
 pub use pattern::Pattern;
 pub use poplar_sim;
 pub use product::{Product, StaticParams, StaticPlan, matmul};
-pub use sampled::sampled_matmul;
+pub use sampled::{SampledParams, SampledPlan, sampled_matmul};
 pub use softmax::{SoftmaxOptions, SubBlockMask, softmax, softmax_gradient, softmax_in_place};

@@ -105,6 +105,12 @@ impl Pattern {
         self.block[0] * self.block[1]
     }
 
+    /// The bytes of the blocks, and of a dense matrix with this `batch` for each of the two axes.
+    pub(crate) fn bytes_with_dense(&self, dtype: DType, batch: usize) -> Result<f64> {
+        let shapes = [self.tensor_shape(), [self.shape[0], batch], [self.shape[1], batch]];
+        shapes.iter().map(|shape| Ok(element_count(shape)? as f64 * dtype.size() as f64)).sum()
+    }
+
     /// Rows and columns, in blocks.
     pub(crate) fn grid(&self) -> [usize; 2] {
         [0, 1].map(|axis| self.shape[axis] / self.block[axis])

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use poplar_sim::ensure;
 
-use crate::{Dim, Error, Model, Result, ValueInfo};
+use crate::{Dim, Error, Model, Pruning, Result, ValueInfo};
 
 const PAST: &str = "past_key_values.";
 const PRESENT: &str = "present.";
@@ -95,6 +95,16 @@ impl LanguageModel {
     /// The model whose first output the decoder attends to.
     pub fn encoder(self, encoder: Model) -> Self {
         Self { encoder: Some(encoder), ..self }
+    }
+
+    /// As [`Model::pruned`], for each of its files.
+    pub fn pruned(&self, pruning: Pruning) -> Result<Self> {
+        let pruned = |model: &Option<Model>| model.as_ref().map(|model| model.pruned(pruning)).transpose();
+        Ok(Self {
+            decoder: self.decoder.pruned(pruning)?,
+            first_step: pruned(&self.first_step)?,
+            encoder: pruned(&self.encoder)?,
+        })
     }
 
     /// The decoder that takes a past.

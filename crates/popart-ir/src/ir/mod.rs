@@ -5,9 +5,11 @@ mod backward;
 mod body;
 mod dot;
 mod io_tiles;
+mod mask;
 mod op;
 mod order;
 mod output;
+mod packing;
 mod print;
 mod provenance;
 mod verify;
@@ -21,10 +23,12 @@ pub(crate) use axes::{Axes, Division, Linearity, Operand, Request, Split, Spread
 pub use backward::GRADIENT_PREFIX;
 pub(crate) use backward::{Backward, Gradients};
 pub(crate) use io_tiles::{IoTiles, Outside};
+pub(crate) use mask::{Mask, Masks};
+pub(crate) use packing::{Form, Packing};
 pub(crate) use op::{Op, Site, no_gradient};
 pub use output::AnchorKind;
 pub(crate) use output::{Output, Sink, Size};
-use poplar_sim::{DType, Data};
+use poplar_sim::{DType, Data, SparseLayer};
 pub use provenance::PatternEvent;
 pub(crate) use provenance::{Phase, Provenance};
 use rustc_hash::FxHashSet;
@@ -105,6 +109,8 @@ pub(crate) struct Value {
     pub laid_out_like: Option<ValueId>,
     /// For state of which each replica has only its slice, the shape that the slices make together.
     pub sliced_from: Option<Vec<usize>>,
+    /// How a pruned source is stored. The origin has the dense matrix, which need not have its zeros yet.
+    pub packing: Option<Packing>,
     /// Whether it is a source that lives in Streaming Memory.
     pub is_remote: bool,
     /// While importing, what it came to when a size was measured.
@@ -116,9 +122,9 @@ pub(crate) struct Value {
 }
 
 impl Value {
-    /// Whether the copies of the program begin with different parts of its origin.
-    pub(crate) fn is_shared_out(&self) -> bool {
-        self.shard.is_some() || self.sliced_from.is_some()
+    /// Whether the session makes its first values from its origin, for each copy of the program, when it loads the device.
+    pub(crate) fn is_written_on_load(&self) -> bool {
+        self.shard.is_some() || self.sliced_from.is_some() || self.packing.is_some()
     }
 }
 
@@ -168,6 +174,10 @@ pub struct Ir {
     pub(crate) added_labels: Option<Vec<usize>>,
     /// Whether some constant has a second copy, in the layout of another of its users.
     pub(crate) has_spare_copies: bool,
+    /// With sparse weights, what became of each layer.
+    pub(crate) sparse_layers: Vec<SparseLayer>,
+    /// Whether one that is dense would take less memory if it were sparse.
+    pub(crate) has_spare_zeros: bool,
     pub(crate) last_forward_stage: usize,
     /// When generating, the state that the host sets before a prompt.
     pub(crate) counters: Option<ValueId>,
@@ -231,6 +241,7 @@ impl Ir {
             part: None,
             laid_out_like: None,
             sliced_from: None,
+            packing: None,
             is_remote: false,
             sample: None,
             consumers: Vec::new(),
@@ -395,7 +406,7 @@ impl Ir {
 
     pub(crate) fn constant(&self, value: ValueId) -> Option<&Data> {
         let Origin::Constant(values) = &self[value].origin else { return None };
-        self[value].shard.is_none().then_some(values)
+        (!self[value].is_written_on_load()).then_some(values)
     }
 
     pub(crate) fn is_weight(&self, value: ValueId) -> bool {

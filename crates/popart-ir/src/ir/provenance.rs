@@ -1,6 +1,7 @@
 //! Where a node came from, and where and when it runs.
 
 use poplar_sim::DType;
+use poplin::MatMulOptions;
 
 use super::{Ir, ValueId};
 
@@ -21,6 +22,14 @@ pub(crate) struct Provenance {
     /// The pipeline stage of the forward node.
     pub stage: Option<usize>,
     pub phase: Phase,
+}
+
+impl Provenance {
+    /// The session's `options` with the node's own.
+    pub(crate) fn matmul(&self, options: MatMulOptions) -> MatMulOptions {
+        let options = self.memory_proportion.map_or(options, |share| options.memory_proportion(share.into()));
+        self.partials.map_or(options, |partials| options.partials(partials))
+    }
 }
 
 impl Ir {

@@ -59,13 +59,19 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
     if let Some(known) = values.iter().map(|&value| ir.constant(value).cloned()).collect() {
         return Ok(known);
     }
-    let (graph, mut program, nodes) = (one_tile()?, Program::new(), ir.schedule_for(values.iter().copied()));
-    if let Some(node) = costly(ir, &nodes).into_iter().min() {
+    if let Some(node) = costly(ir, &ir.schedule_for(values.iter().copied())).into_iter().min() {
         return Err(Error::invalid(
             ir[node].place(),
             "may take too long to run while compiling, so it cannot decide a shape",
         ));
     }
+    evaluate_at_any_cost(ir, values, given)
+}
+
+/// As [`evaluate`], for a caller that has a limit of its own.
+pub(crate) fn evaluate_at_any_cost(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)]) -> Result<Vec<Data>> {
+    let (graph, mut program) = (one_tile()?, Program::new());
+    let nodes = ir.schedule_for(values.iter().copied());
     let mut lowering = Lowering::new(ir, std::slice::from_ref(&graph), MatMulOptions::default());
 
     let mut bound = ir.bound_inputs.clone();
@@ -87,6 +93,8 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
     {
         return Err(Error::invalid(format!("weight `{name}`"), "decides a shape, so it must be frozen"));
     }
+    let is_pruned = lowering.sources().any(|source| ir[source].packing.is_some());
+    ensure!(!is_pruned, "a pruned fill", "cannot decide a shape");
     let is_state = lowering.sources().any(|source| ir.is_state(source));
     ensure!(!is_state, "the mask or the positions", "decide a shape, but change with every token");
     let tensors = values.iter().map(|&value| lowering.tensor(value)).collect::<Result<Vec<_>>>()?;

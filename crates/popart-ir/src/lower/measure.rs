@@ -18,7 +18,7 @@ pub(crate) fn follows_from_data(ir: &Ir, value: ValueId) -> bool {
     let nodes = ir.schedule_for([value]);
     let used = || nodes.iter().flat_map(|&node| ir[node].inputs()).copied();
     let is_data = |value: ValueId| {
-        ir[value].ty.len() > MAX_BOUND_ELEMENTS || ir.is_weight(value) || ir[value].name == RANDOM_SEED
+        ir[value].ty.len() > MAX_BOUND_ELEMENTS || ir.is_weight(value) || ir[value].packing.is_some() || ir[value].name == RANDOM_SEED
     };
     let has_loop = nodes.iter().any(|&node| ir[node].op.runs().is_none());
     used().any(|value| ir.is_input(value)) && (has_loop || used().any(is_data))
@@ -34,7 +34,11 @@ pub(crate) fn measure(ir: &mut Ir, value: ValueId, given: &[(&str, Array)], seed
             continue;
         }
         let values = match (&ir[next].sample, &ir[next].origin) {
-            (Some(values), _) | (_, Origin::Constant(values) | Origin::Weight(values)) => values.clone(),
+            (Some(values), _) => values.clone(),
+            (_, Origin::Constant(values) | Origin::Weight(values)) => match &ir[next].packing {
+                Some(packing) => packing.mask.apply(values)?,
+                None => values.clone(),
+            },
             (_, &Origin::Node(node)) => {
                 nodes.insert(node);
                 pending.extend(ir[node].inputs());

@@ -4,7 +4,7 @@ mod evaluate;
 mod measure;
 mod piles;
 
-pub(crate) use evaluate::{MAX_BOUND_ELEMENTS, can_evaluate, costly, evaluate};
+pub(crate) use evaluate::{MAX_BOUND_ELEMENTS, can_evaluate, costly, evaluate, evaluate_at_any_cost};
 pub(crate) use measure::{follows_from_data, measure};
 use piles::Piles;
 use poplar_sim::{Cx, Data, Graph, Program, RemoteBuffer, Tensor};
@@ -164,16 +164,12 @@ impl<'a> Lowering<'a> {
     fn site_alone(&self, node: NodeId) -> Site<'a> {
         let (ir, inputs) = (self.ir, self.ir[node].inputs());
         let created = (0..inputs.len()).map(|position| self.claimed.contains(&(node, position))).collect();
-        let (provenance, mut matmul) = (&ir[node].provenance, self.matmul);
-        matmul = provenance
-            .memory_proportion
-            .map_or(matmul, |proportion| matmul.memory_proportion(proportion.into()));
-        matmul = provenance.partials.map_or(matmul, |partials| matmul.partials(partials));
+        let provenance = &ir[node].provenance;
         Site {
             inputs: ir.input_types(node),
             created,
             sharing: None,
-            matmul,
+            matmul: provenance.matmul(self.matmul),
             ipus: self.ipus,
             home: self.graph(provenance.ipu),
             io: self.io.get(provenance.ipu),
@@ -208,8 +204,7 @@ impl<'a> Lowering<'a> {
             graph.set_initial_value(&tensor, Data::zeros(value.ty.dtype, &value.ty.shape)?)?;
         }
         if let Origin::Constant(values) | Origin::Weight(values) = &value.origin {
-            // Each copy of the program has its own values, which the session writes when it loads the device.
-            let first = if value.is_shared_out() {
+            let first = if value.is_written_on_load() {
                 Data::zeros(value.ty.dtype, &value.ty.shape)?
             } else {
                 values.clone()

@@ -3,6 +3,7 @@
 mod containers;
 mod fills;
 pub(crate) mod parameters;
+mod prune;
 mod save;
 
 use std::fmt;
@@ -16,8 +17,10 @@ use indexmap::{IndexMap, IndexSet};
 use poplar_sim::ensure;
 use poplar_sim::host_memory::filled;
 use prost::Message;
+pub use prune::Pruning;
 use rustc_hash::FxHashMap;
 
+use crate::ir::Masks;
 use crate::limits::MAX_NODES;
 use crate::model::parameters::Trainable;
 use crate::onnx::functions::Functions;
@@ -41,6 +44,8 @@ pub(crate) struct Contents {
     /// The graph's nodes with functions written out, in an order in which they can run.
     pub nodes: Vec<NodeProto>,
     pub initializers: IndexMap<String, Array>,
+    /// Some initializers are zero outside a mask, whatever their values say. So a fill stays small when it is pruned.
+    pub masks: Masks,
     inputs: Vec<ValueInfo>,
     outputs: Vec<ValueInfo>,
     data_files: Vec<PathBuf>,
@@ -83,12 +88,12 @@ impl Model {
     fn to_proto(&self) -> ModelProto {
         let labels: FxHashMap<_, _> =
             self.0.graph.initializer.iter().map(|label| (&label.name, label)).collect();
-        let encode = |(name, array): (&String, &Array)| {
+        let encode = |name: &String| {
             let TensorProto { doc_string, metadata_props, .. } =
                 labels.get(name).copied().cloned().unwrap_or_default();
-            TensorProto { doc_string, metadata_props, ..tensor::encode(name, array) }
+            TensorProto { doc_string, metadata_props, ..tensor::encode(name, &self.initializer(name)) }
         };
-        let initializer = self.0.initializers.iter().map(encode).collect();
+        let initializer = self.0.initializers.keys().map(encode).collect();
         let graph = GraphProto { initializer, ..self.0.graph.clone() };
         ModelProto { graph: Some(graph), ..self.0.header.clone() }
     }
@@ -111,7 +116,16 @@ impl Model {
     }
 
     pub(crate) fn with_initializers(&self, replacements: Vec<(String, Array)>) -> Self {
-        self.edited(|contents| contents.initializers.extend(replacements))
+        self.edited(|contents| {
+            contents.masks.retain(|masked, _| replacements.iter().all(|(name, _)| name != masked));
+            contents.initializers.extend(replacements);
+        })
+    }
+
+    /// An initializer's values, with the zeros that its mask gives it.
+    pub(crate) fn initializer(&self, name: &str) -> Array {
+        let array = &self.0.initializers[name];
+        self.0.masks.get(name).map_or_else(|| array.clone(), |mask| mask.apply_to(array))
     }
 
     /// This model with other nodes and initializers, which compute the same outputs.
@@ -154,6 +168,7 @@ impl Model {
     pub(crate) fn new(mut header: ModelProto, data_files: Vec<PathBuf>) -> Result<Self> {
         let mut graph =
             header.graph.take().ok_or_else(|| Error::invalid("not an ONNX model", "it has no graph"))?;
+        tensor::write_out_sparse(&mut graph)?;
         let imported = standard_opset(&header.opset_import);
         // Files from before opsets were introduced mean the first.
         let opset = imported.unwrap_or(1);
@@ -212,6 +227,7 @@ impl Model {
             },
             nodes,
             initializers,
+            masks: Masks::new(),
             inputs,
             outputs,
             data_files,

@@ -20,7 +20,6 @@ pub(crate) fn sort(graph: &mut GraphProto, is_inner: bool) -> Result<()> {
 }
 
 fn topological(graph: &GraphProto, is_inner: bool) -> Result<Vec<usize>> {
-    ensure!(graph.sparse_initializer.is_empty(), "sparse initializers", "are not supported");
     let mut producers: FxHashMap<&str, Option<usize>> = graph.sources().map(|name| (name, None)).collect();
     for (position, node) in graph.node.iter().enumerate() {
         for output in node.output.iter().filter(|output| !output.is_empty()) {

@@ -56,8 +56,8 @@ pub(crate) struct GraphProto {
     pub output: Vec<ValueInfoProto>,
     #[prost(bytes = "bytes", repeated, tag = "13")]
     pub value_info: Vec<Bytes>,
-    #[prost(bytes = "bytes", repeated, tag = "15")]
-    pub sparse_initializer: Vec<Bytes>,
+    #[prost(message, repeated, tag = "15")]
+    pub sparse_initializer: Vec<SparseTensorProto>,
     #[prost(bytes = "bytes", repeated, tag = "16")]
     pub metadata_props: Vec<Bytes>,
     #[prost(bytes = "bytes", repeated, tag = "14")]

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use poplar_sim::{DType, ensure};
 use prost::Message;
 
-use super::proto::{SparseTensorProto, TensorProto};
+use super::proto::{GraphProto, SparseTensorProto, TensorProto};
 use crate::array::{from_bytes, integers};
 use crate::limits::{checked_len, sizes};
 use crate::{Array, ElementType, Error, Result};
@@ -153,6 +153,17 @@ pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
     };
     let dtype = element_type.on_device();
     from_bytes(element_type, &shape, if dtype.bits() < 8 { unpacked(dtype, &shape, &bytes)? } else { bytes })
+}
+
+/// Turns the sparse initializers of `graph`, and of the graphs within it, into ordinary ones.
+pub(crate) fn write_out_sparse(graph: &mut GraphProto) -> Result<()> {
+    for sparse in std::mem::take(&mut graph.sparse_initializer) {
+        let name = sparse.values.as_ref().map_or("", |values| &values.name);
+        let array = decode_sparse(&sparse).map_err(|error| error.within(format!("initializer `{name}`")))?;
+        graph.initializer.push(encode(name, &array));
+    }
+    let attributes = graph.node.iter_mut().flat_map(|node| &mut node.attribute);
+    attributes.filter_map(|attribute| attribute.g.as_mut()).try_for_each(write_out_sparse)
 }
 
 /// The dense array that a sparse tensor stands for.

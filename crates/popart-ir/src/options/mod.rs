@@ -3,6 +3,7 @@
 mod data_flow;
 mod pass;
 mod shapes;
+mod sparse;
 mod weight_format;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ pub use pass::Pass;
 use poplar_sim::{EngineOptions, ReplicaGroups, Rounding, Target, ensure};
 use poplin::MatMulOptions;
 pub(crate) use shapes::batched_inputs;
+pub(crate) use sparse::{Goal, Sparse};
 pub use weight_format::WeightFormat;
 
 use crate::generation::Plan;
@@ -44,6 +46,7 @@ pub struct SessionOptions {
     pub(crate) half: bool,
     pub(crate) weight_format: Option<WeightFormat>,
     pub(crate) fp8: bool,
+    pub(crate) sparse: Sparse,
     pub(crate) allow_out_of_memory: bool,
     pub(crate) data_flow: DataFlow,
     pub(crate) training: Option<Training>,
@@ -77,6 +80,7 @@ impl Default for SessionOptions {
             half: false,
             weight_format: None,
             fp8: false,
+            sparse: Sparse::default(),
             allow_out_of_memory: false,
             data_flow: DataFlow::default(),
             training: None,
@@ -249,6 +253,8 @@ impl SessionOptions {
         let target = format!("target `{}`", self.target.name);
         ensure!(!self.fp8 || self.target.amp_units_fp8 > 0, target, "has no fp8 unit; ipu21 has one");
         ensure!(!self.fp8 || self.training.is_none(), "fp8", "is for inference, and has no gradients");
+        let is_narrow = self.fp8 || self.weight_format.is_some();
+        ensure!(!(is_narrow && self.is_sparse()), "sparse weights", "have kernels for f32 and f16 only, so they cannot be quantized too");
         self.data_flow.validate()
     }
 
@@ -289,7 +295,7 @@ impl SessionOptions {
         Ok(())
     }
 
-    /// Writes the IR after `pass` to a file such as `8-autodiff.dot` in `folder`.
+    /// Writes the IR after `pass` to a file such as `9-autodiff.dot` in `folder`.
     #[doc(alias = "dotChecks")]
     pub fn dump_dot(mut self, pass: Pass, folder: impl Into<PathBuf>) -> Self {
         self.dot_dumps.push((pass, folder.into()));

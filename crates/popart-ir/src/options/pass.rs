@@ -24,6 +24,8 @@ pub enum Pass {
     Quantize,
     /// Leaves what one member of a tensor-parallel group computes, and adds the collectives.
     Parallel,
+    /// Runs products and attention on the blocks that matter, if that is asked for.
+    Sparsify,
     /// Places the nodes on IPUs, unless the model does, and in the stages of a pipeline.
     Shard,
     /// Adds gradients, when training.
@@ -52,6 +54,7 @@ impl Pass {
         Self::Half,
         Self::Quantize,
         Self::Parallel,
+        Self::Sparsify,
         Self::Shard,
         Self::Autodiff,
         Self::Simplify,

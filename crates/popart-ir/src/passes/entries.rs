@@ -2,18 +2,24 @@
 
 use std::collections::BTreeSet;
 
-use poplar_sim::ensure;
+use poplar_sim::{Data, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Result;
-use crate::ir::{Ir, NodeId, ValueId};
+use crate::ir::{Ir, Mask, NodeId, Origin, ValueId};
 
 /// A constant with fewer elements may be equal to another by chance, and costs nothing to keep twice.
 const MIN_WEIGHT_LEN: usize = 256;
 
+/// A constant's values, and its mask if it is a pruned fill.
+fn contents(ir: &Ir, value: ValueId) -> Option<(&Data, Option<&Mask>)> {
+    let Origin::Constant(values) = &ir[value].origin else { return None };
+    Some((values, ir[value].packing.as_ref().map(|packing| &*packing.mask)))
+}
+
 fn constants_of(ir: &Ir, entry: usize) -> BTreeSet<ValueId> {
     let inputs = ir.schedule_of(entry).into_iter().flat_map(|node| ir[node].inputs());
-    inputs.copied().filter(|&input| ir.constant(input).is_some() && ir[input].ty.len() > 1).collect()
+    inputs.copied().filter(|&input| contents(ir, input).is_some() && ir[input].ty.len() > 1).collect()
 }
 
 /// Has the second program use the first's constants in place of its own that are equal.
@@ -33,7 +39,7 @@ pub(super) fn share_constants(ir: &mut Ir) {
         unmatched.retain(|&own| {
             let Some(candidates) = free.get_mut(&ir[own].ty.shape) else { return true };
             let is_same = |&other: &ValueId| {
-                (!needs_name || ir[other].name == ir[own].name) && ir.constant(other) == ir.constant(own)
+                (!needs_name || ir[other].name == ir[own].name) && contents(ir, other) == contents(ir, own)
             };
             let found = candidates.iter().position(is_same).map(|position| candidates.remove(position));
             found.inspect(|&other| ir.replace_uses(own, other)).is_none()
@@ -42,7 +48,7 @@ pub(super) fn share_constants(ir: &mut Ir) {
     // An encoder's file and its decoder's may each hold the table that they have in common.
     for own in unmatched {
         let is_weight =
-            |values: &&poplar_sim::Data| values.len() >= MIN_WEIGHT_LEN && values.as_splat().is_none();
+            |values: &&Data| values.len() >= MIN_WEIGHT_LEN && values.as_splat().is_none();
         let Some(values) = ir.constant(own).filter(is_weight) else { continue };
         if let Some(&other) = first.iter().find(|&&other| ir.constant(other) == Some(values)) {
             ir.replace_uses(own, other);

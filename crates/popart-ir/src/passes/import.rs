@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use poplar_sim::DType;
 
-use crate::ir::{Ir, Origin, Type};
+use crate::ir::{Ir, Origin, Packing, Type};
 use crate::ops::import::{Names, Settings, Sizing, import_nodes, on_device};
 use crate::{Array, Model, Result, VirtualGraphMode};
 
@@ -45,7 +45,9 @@ pub(super) fn add_model(
         let ty = Type::new(values.dtype(), values.shape());
         let is_weight = weights.is_some_and(|weights| weights.contains(name));
         let origin = if is_weight { Origin::Weight(values) } else { Origin::Constant(values) };
-        names.insert(name, ir.add_value(name, ty, origin));
+        let source = ir.add_value(name, ty, origin);
+        ir[source].packing = model.0.masks.get(name).map(|mask| Packing::dense(name, mask));
+        names.insert(name, source);
     }
     import_nodes(ir, names, &model.0.nodes, settings)
 }

@@ -14,6 +14,7 @@ mod quantize;
 mod recompute;
 mod roots;
 mod shard;
+mod sparsify;
 mod stage;
 mod stash;
 mod stream;
@@ -152,6 +153,7 @@ impl<'a> Job<'a> {
             (Pass::Parallel, training) if options.tensor_parallel > 1 => {
                 partition::tensor::split(ir, options.shard_groups(), training.is_some())
             }
+            (Pass::Sparsify, _) => sparsify::run(ir, options),
             (Pass::Shard, _) => {
                 let is_automatic =
                     options.virtual_graph_mode == VirtualGraphMode::Auto && model.annotated_ipus() == 0;
@@ -205,6 +207,13 @@ impl<'a> Job<'a> {
     }
 }
 
+/// The model that runs while training, in which each pruned weight has its mask.
+fn as_trained(weights: &Weights, options: &SessionOptions) -> Result<Model> {
+    let masks = options.sparse.masks.clone().map_or_else(|| weights.first_masks(options.is_sparse()), Ok)?;
+    let running = &weights.trainable.running;
+    Ok(if masks.is_empty() { running.clone() } else { running.edited(|contents| contents.masks.extend(masks)) })
+}
+
 impl Ir {
     /// Imports a model and runs every pass. It stops before lowering, so IPU numbers are not checked against the target.
     ///
@@ -224,7 +233,7 @@ impl Ir {
         options.validate()?;
         let model = &model.with_elements_of(inputs);
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
-        let model = weights.as_ref().map_or(model, |weights| &weights.trainable.running);
+        let model = &weights.as_ref().map_or_else(|| Ok(model.clone()), |weights| as_trained(weights, options))?;
         let job = Job::new(model, options, weights.as_ref(), inputs)?;
         let mut ir = job.import()?;
         for (number, &pass) in Pass::ALL.iter().enumerate() {

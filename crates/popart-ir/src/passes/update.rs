@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 
 use indexmap::IndexMap;
-use poplar_sim::DType;
+use poplar_sim::{DType, Data};
+use popops::arg;
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Ir, Output, Phase, Provenance, Sink, Type, ValueId};
+use crate::ir::{Form, Ir, Origin, Output, Packing, Phase, Provenance, Sink, Type, ValueId};
 use crate::ops::{AllReduce, Assign, Complete, Emit, ReplicaSlice, Zeros};
 use crate::training::Weights;
-use crate::training::update::{self, Placing, Update};
+use crate::training::update::{self, PATTERN, Placing, Update};
 use crate::{Result, SessionOptions};
 
 pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Option<&Weights>) -> Result<()> {
@@ -27,6 +28,7 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
     for (weight, terms) in gradients {
         let ipu = ir.home(weight);
         let gradient = if options.is_looped() { accumulate(ir, weight, &terms, options)? } else { terms[0] };
+        let gradient = within_pattern(ir, weight, gradient)?;
         let masters = weights.filter(|_| options.keeps_masters() && ir[weight].ty.dtype == DType::F16);
         let master = masters
             .map(|weights| weights.initializers()[&ir[weight].name].to_device(DType::F32))
@@ -58,6 +60,19 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
     find_totals(ir, &totals, options)?;
     ir.prune();
     Ok(())
+}
+
+/// Clears the gradient of the zeros that a pruned weight has among its dense values.
+fn within_pattern(ir: &mut Ir, weight: ValueId, gradient: ValueId) -> Result<ValueId> {
+    let own = ir[weight].clone();
+    let Some(packing @ Packing { form: Form::Dense, .. }) = own.packing else { return Ok(gradient) };
+    let origin = Origin::Constant(Data::zeros(DType::Bool, &packing.mask.shape())?);
+    let kept = ir.add_value(&format!("{PATTERN}{}", own.name), Type::new(DType::Bool, &own.ty.shape), origin);
+    ir[kept].shard = own.shard;
+    ir[kept].laid_out_like = Some(weight);
+    ir[kept].packing = Some(Packing { form: Form::Kept, ..packing });
+    let ipu = ir.home(weight);
+    at(ir, &format!("update {}", own.name), ipu, Phase::Update).map(arg(0).select(arg(1), 0), &[kept, gradient])
 }
 
 /// Whether each replica updates only its slice of a weight of `len` elements.

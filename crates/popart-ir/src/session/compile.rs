@@ -21,8 +21,8 @@ pub(super) struct Compiled {
     pub feeds: Vec<Feed>,
     /// The weights and the optimizer's state on the device, with the values that hold each. A master copy comes first.
     pub state: IndexMap<String, Vec<ValueId>>,
-    /// The sources of which the copies of the program start with different parts.
-    pub shared_out: Vec<ValueId>,
+    /// The sources whose first values are not part of the executable.
+    pub written_on_load: Vec<ValueId>,
     pub weights: Option<Weights>,
     /// When generating, the plan with the chunks that were chosen.
     pub generation: Option<Plan>,
@@ -36,9 +36,9 @@ impl Compiled {
     pub(super) fn new(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
         options.check_ipus()?;
         let Some(smaller) = options.generation.as_ref().and_then(Plan::with_smaller_chunks) else {
-            return Self::with_best_layouts(model, options, batch);
+            return Self::with_best_sparsity(model, options, batch);
         };
-        let first = Self::with_best_layouts(model, &options.clone().allow_out_of_memory(true), batch)?;
+        let first = Self::with_best_sparsity(model, &options.clone().allow_out_of_memory(true), batch)?;
         let profile = first.executable.profile();
         let only_lacks_room_to_work =
             |tile: &TileMemory| tile.total.saturating_sub(tile.temporaries) < profile.memory.tile_bytes;
@@ -46,14 +46,20 @@ impl Compiled {
             drop(first);
             return Self::new(model, &SessionOptions { generation: Some(smaller), ..options.clone() }, batch);
         }
+        first.if_allowed(options)
+    }
+
+    /// Refuses a program that does not fit, unless the options allow it.
+    pub(super) fn if_allowed(self, options: &SessionOptions) -> Result<Self> {
+        let profile = self.executable.profile();
         if profile.fits || options.allow_out_of_memory {
-            return Ok(first);
+            return Ok(self);
         }
         Err(poplar_sim::Error::OutOfMemory(Box::new(profile.clone())).into())
     }
 
     /// Keeps spare copies of constants if there is room for them.
-    fn with_best_layouts(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
+    pub(super) fn with_best_layouts(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
         let ir = Ir::prepare(model, options, batch)?;
         if !ir.has_spare_copies {
             return Self::from_ir(ir, model, options, batch);
@@ -101,7 +107,7 @@ impl Compiled {
         let Phases { mut lowering, anchors, feeds, .. } = phases;
 
         let mut state = IndexMap::<_, Vec<_>>::new();
-        let mut shared_out = Vec::new();
+        let mut written_on_load = Vec::new();
         for source in lowering.sources().filter(|&source| !ir.is_input(source)).collect::<Vec<_>>() {
             let (value, tensor) = (&ir[source], lowering.tensor(source)?);
             if ir.is_weight(source) {
@@ -109,12 +115,12 @@ impl Compiled {
                 state.entry(name.to_owned()).or_default().insert(0, source);
             }
             if !value.is_remote
-                && (ir.is_weight(source) || value.is_shared_out() || ir.counters == Some(source))
+                && (ir.is_weight(source) || value.is_written_on_load() || ir.counters == Some(source))
             {
                 graph.create_host_read(&source.handle(), &tensor)?;
                 graph.create_host_write(&source.handle(), &tensor)?;
             }
-            shared_out.extend(value.is_shared_out().then_some(source));
+            written_on_load.extend(value.is_written_on_load().then_some(source));
         }
         let is_updating = ir.outputs().iter().any(|output| matches!(output.sink, Sink::Update(_)));
         if options.training.is_some() && !is_updating && !state.is_empty() {
@@ -135,7 +141,7 @@ impl Compiled {
         shapes.extend(ir.added_labels.clone());
         let (copies, shards) = (options.copies(), options.tensor_parallel);
         let generation = options.generation.clone();
-        Ok(Self { ir, executable, feeds, state, shared_out, weights, generation, shapes, copies, shards })
+        Ok(Self { ir, executable, feeds, state, written_on_load, weights, generation, shapes, copies, shards })
     }
 
     /// An engine on which the sources have their first values.

@@ -128,8 +128,11 @@ impl Generator {
     pub fn compile(&mut self, prompts: &Prompts, generation: &Generation) -> Result<GenerationProfile> {
         let (plan, compiled) = self.compiled(prompts, generation)?;
         let bytes: usize = compiled.caches().map(|(_, bytes)| bytes).sum();
+        let mut prefill = compiled.executable.profile_of(PREFILL)?;
+        // Those of the dense model are of a decoding step.
+        prefill.sparsity.iter_mut().for_each(|sparsity| sparsity.dense_cycles = None);
         Ok(GenerationProfile {
-            prefill: compiled.executable.profile_of(PREFILL)?,
+            prefill,
             decode: compiled.executable.profile().clone(),
             batch: plan.batch,
             context: plan.capacity,

@@ -9,10 +9,12 @@ mod generator;
 mod inputs;
 mod largest;
 mod program;
+mod pruned;
 mod restore;
 mod shares;
 mod short_batch;
 mod sizes;
+mod sparse;
 mod state;
 mod training;
 
@@ -52,6 +54,7 @@ pub struct Session {
     parked: IndexMap<String, Data>,
     /// The runs so far, on which random numbers and stochastic rounding depend.
     runs: u64,
+    compilations: u64,
     stop: Arc<AtomicBool>,
 }
 
@@ -77,6 +80,7 @@ impl Session {
             has_run: false,
             parked: IndexMap::new(),
             runs: 0,
+            compilations: 0,
             stop: Arc::default(),
         })
     }
@@ -95,6 +99,11 @@ impl Session {
     pub fn profile(&self) -> Option<Profile> {
         let measured = self.engine.as_ref().filter(|_| self.has_run).map(Engine::profile);
         measured.or_else(|| self.compiled.as_ref().map(|compiled| compiled.executable.profile().clone()))
+    }
+
+    /// How often it has had to compile the model.
+    pub fn compilations(&self) -> u64 {
+        self.compilations
     }
 
     /// The bytes that the strict executor has moved between tiles since it was loaded.
@@ -197,7 +206,7 @@ impl Session {
         self.options.sizing.seed = self.seed(0);
         let compiled = match self.compiled.take() {
             Some(compiled) => compiled,
-            None => Compiled::new(&self.flattened, &self.options, batch)?,
+            None => Compiled::new(&self.flattened, &self.options, batch).inspect(|_| self.compilations += 1)?,
         };
         Ok(self.compiled.insert(compiled))
     }

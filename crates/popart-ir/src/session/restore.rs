@@ -1,11 +1,15 @@
 //! Fits a checkpoint to the model that it is loaded for.
 
+use std::sync::Arc;
+
 use indexmap::IndexMap;
 use poplar_sim::{DType, ensure};
 
 use super::checkpoint::{Checkpoint, FORMAT};
+use super::pruned::check_covered;
+use crate::ir::{Mask, Masks};
 use crate::training::Weights;
-use crate::training::update::{BIASES, LEARNING_RATE, MOMENTS};
+use crate::training::update::{BIASES, LEARNING_RATE, MOMENTS, PATTERN};
 use crate::{Array, Error, Model, Result, Training};
 
 const PLACE: &str = "checkpoint";
@@ -15,10 +19,12 @@ pub(super) struct Restored {
     pub model: Model,
     pub training: Training,
     pub weights: Weights,
+    pub masks: Masks,
     pub checkpoint: Checkpoint,
 }
 
-pub(super) fn restore(given: &Model, training: &Training, mut checkpoint: Checkpoint) -> Result<Restored> {
+pub(super) fn restore(given: &Model, training: &Training, is_sparse: bool, mut checkpoint: Checkpoint) -> Result<Restored> {
+    let patterns = Vec::from_iter(checkpoint.tensors.extract_if(.., |name, _| name.starts_with(PATTERN)));
     let saved = &checkpoint.optimizer;
     let own = training.optimizer.describe_state();
     ensure!(*saved == own, PLACE, "was saved by {saved}, but this session uses {own}");
@@ -36,7 +42,16 @@ pub(super) fn restore(given: &Model, training: &Training, mut checkpoint: Checkp
     }
     checkpoint.format = FORMAT;
     check(&checkpoint, &weights)?;
-    Ok(Restored { model, training, weights, checkpoint })
+    let mut masks = weights.first_masks(is_sparse)?;
+    for (name, pattern) in patterns {
+        let weight = &name[PATTERN.len()..];
+        check_shape(&name, pattern.shape(), checkpoint.tensors.get(weight).map(|values| values.shape()))?;
+        let is_pattern = pattern.dtype() == DType::Bool && matches!(pattern.shape(), [(1..), (1..)]);
+        ensure!(is_pattern && weights.names.contains(weight), PLACE, "has `{name}`, which is no pattern of a weight");
+        masks.insert(weight.into(), Arc::new(Mask::of_bools(&pattern)));
+    }
+    masks.keys().try_for_each(|name| check_covered(&masks, name, &checkpoint.tensors[name]))?;
+    Ok(Restored { model, training, weights, masks, checkpoint })
 }
 
 fn is_scalar_state(name: &str) -> bool {

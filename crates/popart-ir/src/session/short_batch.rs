@@ -91,6 +91,7 @@ impl ShortBatch {
     }
 
     fn run(&mut self, main: &Session, inputs: &Inputs<'_>) -> Result<Outcome> {
+        self.session.set_masks(main.masks());
         self.session.parked = main.state()?;
         self.session.runs = main.runs;
         let outcome = self

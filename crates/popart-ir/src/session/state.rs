@@ -8,9 +8,9 @@ use crate::ir::{Origin, Spread, ValueId};
 use crate::{Array, Result};
 
 impl Compiled {
-    /// Gives each copy of the program those first values that differ, and so are not part of the one executable.
+    /// Gives each copy of the program those first values that are not part of the one executable.
     pub(super) fn load_shares(&self, engine: &mut Engine) -> Result<()> {
-        self.shared_out.iter().try_for_each(|&source| match &self.ir[source].origin {
+        self.written_on_load.iter().try_for_each(|&source| match &self.ir[source].origin {
             Origin::Constant(values) | Origin::Weight(values) => self.write_source(engine, source, values),
             _ => Ok(()),
         })
@@ -33,8 +33,14 @@ impl Compiled {
             }
             None => of_copy(shard),
         };
-        let Some(split) = value.shard else { return of_shard(0) };
-        combine(&(0..self.shards).map(of_shard).collect::<Result<Vec<_>>>()?, Spread::Split(split))
+        let whole = match value.shard {
+            Some(split) => combine(&(0..self.shards).map(of_shard).collect::<Result<Vec<_>>>()?, Spread::Split(split))?,
+            None => of_shard(0)?,
+        };
+        match &value.packing {
+            Some(packing) => packing.unpack(whole),
+            None => Ok(whole),
+        }
     }
 
     /// Sets a part of the state in every replica.
@@ -44,7 +50,10 @@ impl Compiled {
 
     fn write_source(&self, engine: &mut Engine, source: ValueId, values: &Data) -> Result<()> {
         let (value, handle) = (&self.ir[source], source.handle());
-        let values = Array::from(values.clone()).to_device(value.ty.dtype)?;
+        let mut values = Array::from(values.clone()).to_device(value.ty.dtype)?;
+        if let Some(packing) = &value.packing {
+            values = packing.pack(&values, value.sliced_from.as_ref().unwrap_or(&value.ty.shape))?;
+        }
         let replicas = self.copies / self.shards;
         for shard in 0..self.shards {
             let own = share(&values, value.shard, shard, self.shards)?;

@@ -7,11 +7,12 @@ use std::path::Path;
 use poplar_sim::{DType, Data, Profile, ensure};
 
 use super::checkpoint::{Checkpoint, FORMAT};
+use super::pruned::check_covered;
 use super::restore::{Restored, restore};
 use super::short_batch::{Outcome, ShortBatch};
 use crate::error::unknown;
 use crate::training::Weights;
-use crate::training::update::LEARNING_RATE;
+use crate::training::update::{LEARNING_RATE, PATTERN};
 use crate::{
     Array, Error, Model, Optimizer, Result, Session, SessionOptions, Training, as_inputs, check_writable,
     write_whole,
@@ -40,7 +41,7 @@ use crate::{
 /// # Ok::<(), popart_ir::Error>(())
 /// ```
 pub struct TrainingSession {
-    session: Session,
+    pub(super) session: Session,
     given: Model,
     training: Training,
     weights: Weights,
@@ -68,9 +69,12 @@ impl Deref for TrainingSession {
 impl TrainingSession {
     /// A session that has not compiled yet.
     pub fn new(model: Model, training: Training, options: SessionOptions) -> Result<Self> {
+        let weights = training.weights(&model)?;
+        let mut options = options.training(training.clone());
+        options.sparse.masks = Some(weights.first_masks(options.is_sparse())?);
         Ok(Self {
-            weights: training.weights(&model)?,
-            session: Session::new(model.clone(), options.training(training.clone()))?,
+            weights,
+            session: Session::new(model.clone(), options)?,
             given: model,
             training,
             replaced: Vec::new(),
@@ -154,7 +158,7 @@ impl TrainingSession {
     pub fn read_weights(&self) -> Result<Vec<(String, Array)>> {
         let state = self.session.state()?;
         let read = |name: &String| {
-            let initial = &self.weights.initializers()[name];
+            let initial = &self.weights.trainable.stored.initializer(name);
             // One that training has not changed keeps the precision that the device lacks.
             let changed = state
                 .get(name)
@@ -172,20 +176,27 @@ impl TrainingSession {
     pub fn write_weights(&mut self, weights: &[(impl AsRef<str>, Array)]) -> Result<()> {
         let weights: Vec<_> = weights.iter().map(|(name, array)| (name.as_ref(), array)).collect();
         let convert = |&(name, array): &(&str, &Array)| {
-            if !self.weights.names.contains(name) {
-                return Err(unknown("weight", name, self.weights.names.iter().map(String::as_str)));
-            }
-            let shape = self.weights.initializers()[name].shape();
-            ensure!(
-                array.shape() == shape,
-                format!("weight `{name}`"),
-                "has the shape {shape:?}, not {:?}",
-                array.shape()
-            );
-            array.to_device(DType::F32)
+            self.check_weight(name, array)?;
+            let values = array.to_device(DType::F32)?;
+            check_covered(&self.masks(), name, &values).map(|()| values)
         };
         let converted = weights.iter().map(convert).collect::<Result<Vec<_>>>()?;
         weights.iter().zip(converted).try_for_each(|((name, _), values)| self.session.set_state(name, values))
+    }
+
+    /// Refuses an array that is not of the shape of a weight with this name.
+    pub(super) fn check_weight(&self, name: &str, array: &Array) -> Result<()> {
+        if !self.weights.names.contains(name) {
+            return Err(unknown("weight", name, self.weights.names.iter().map(String::as_str)));
+        }
+        let shape = self.weights.initializers()[name].shape();
+        ensure!(array.shape() == shape, format!("weight `{name}`"), "has the shape {shape:?}, not {:?}", array.shape());
+        Ok(())
+    }
+
+    pub(super) fn first_values(&self, weight: &str) -> Result<Data> {
+        let initial = self.weights.trainable.stored.initializer(weight);
+        initial.to_device(initial.element_type().on_device())
     }
 
     /// The model that was given, with the weights as they are now, each under its own name. It refuses weights that
@@ -198,16 +209,18 @@ impl TrainingSession {
         Ok(self.weights.trainable.saved(self.model(), weights, &trained))
     }
 
-    /// Saves the weights, the optimizer's state and the number of steps, so that a run can be resumed bit for bit. It
+    /// Saves the weights, their patterns, the optimizer's state and the number of steps, so that a run can be resumed bit for bit. It
     /// refuses weights that have become NaN or infinite.
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
         let mut tensors = self.session.state()?;
         for name in &self.weights.names {
             if !tensors.contains_key(name) {
-                let initial = &self.weights.initializers()[name];
-                tensors.insert(name.clone(), initial.to_device(initial.element_type().on_device())?);
+                tensors.insert(name.clone(), self.first_values(name)?);
             }
             self.require_finite(name, &tensors[name].clone().into())?;
+        }
+        for (name, mask) in self.masks() {
+            tensors.insert(format!("{PATTERN}{name}"), mask.to_bools()?);
         }
         let checkpoint = Checkpoint {
             format: FORMAT,
@@ -236,8 +249,8 @@ impl TrainingSession {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(|error| Error::io(path.display(), error))?;
         let restored =
-            Checkpoint::decode(bytes.into()).and_then(|read| restore(&self.given, &self.training, read));
-        let Restored { model, training, weights, checkpoint } =
+            Checkpoint::decode(bytes.into()).and_then(|read| restore(&self.given, &self.training, self.session.options.is_sparse(), read));
+        let Restored { model, training, weights, masks, checkpoint } =
             restored.map_err(|error| error.within(path.display()))?;
         let session = &mut self.session;
         if !self.replaced.is_empty() || !checkpoint.replaced.is_empty() {
@@ -245,6 +258,7 @@ impl TrainingSession {
             self.short = None;
         }
         session.engine = None;
+        session.set_masks(masks);
         session.has_run = false;
         session.parked = checkpoint.tensors;
         session.runs = checkpoint.steps;

@@ -17,8 +17,10 @@ pub(crate) const BIASES: [&str; 2] = ["Bias1___", "Bias2___"];
 pub(crate) const MOMENTS: [&str; 2] = ["Accl1___", "Accl2___"];
 /// What comes before the name of an f16 weight in that of the optimizer's copy in f32.
 pub(crate) const MASTER: &str = "Master___";
-pub(crate) const RESERVED: [&str; 8] =
-    [LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], MASTER, "Loss___", super::KEPT_ROWS];
+/// What comes before a pruned weight's name in that of its pattern.
+pub(crate) const PATTERN: &str = "Pattern___";
+pub(crate) const RESERVED: [&str; 9] =
+    [PATTERN, LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], MASTER, "Loss___", super::KEPT_ROWS];
 
 pub(crate) struct Update {
     pub weight: ValueId,
@@ -162,6 +164,7 @@ impl Step<'_> {
         let ty = Type::new(first.dtype(), &self.shape(like));
         let state = self.ir.add_value(&format!("{prefix}{}", own.name), ty, Origin::Weight(first));
         self.ir[state].shard = own.shard;
+        self.ir[state].packing = own.packing;
         self.ir[state].laid_out_like = Some(like);
         self.ir[state].sliced_from = update.is_sliced.then_some(own.ty.shape);
         self.ir[state].is_remote = self.placing.is_remote;

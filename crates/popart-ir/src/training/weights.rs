@@ -9,6 +9,7 @@ use wildmatch::WildMatch;
 
 use super::update::RESERVED;
 use crate::error::unknown;
+use crate::ir::{Mask, Masks};
 use crate::model::parameters::{Doubt, Trainable};
 use crate::{Array, Error, GRADIENT_PREFIX, Model, Result, Training, ops};
 
@@ -62,6 +63,20 @@ impl Weights {
     /// The first values of all initializers.
     pub(crate) fn initializers(&self) -> &IndexMap<String, Array> {
         &self.trainable.stored.0.initializers
+    }
+
+    /// The patterns that the weights start with. Those of pruned fills are there anyway, and with `is_sparse` a product's
+    /// zeros give the others.
+    pub(crate) fn first_masks(&self, is_sparse: bool) -> Result<Masks> {
+        let running = &self.trainable.running;
+        let mut masks = running.0.masks.clone();
+        masks.retain(|name, _| self.names.contains(name));
+        for name in running.product_weights().into_iter().filter(|name| is_sparse && self.names.contains(*name)) {
+            let array = &running.0.initializers[name];
+            let mask = Mask::of_weights(&array.to_device(array.element_type().on_device())?);
+            masks.extend(mask.map(|mask| (name.to_owned(), Arc::new(mask))));
+        }
+        Ok(masks)
     }
 
     pub(crate) fn has_doubts(&self) -> bool {

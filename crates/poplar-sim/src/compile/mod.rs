@@ -49,7 +49,7 @@ pub(crate) use tally::{StepRun, Tally};
 pub(crate) use transfers::{Direction, Transfer, for_each_transfer};
 
 use crate::graph::{Descriptions, Host, Variables};
-use crate::{Error, Graph, Profile, Program, Result, Target, ensure};
+use crate::{Error, Graph, Profile, Program, Result, Sparsity, Target, ensure};
 
 /// Options of [`Graph::compile_with`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -82,6 +82,7 @@ pub(crate) struct Compiled {
     pub liveness: Liveness,
     pub allocation: Allocation,
     pub descriptions: Descriptions,
+    sparsity: OnceLock<Sparsity>,
     addresses: OnceLock<Addresses>,
 }
 
@@ -136,6 +137,7 @@ impl Graph {
             liveness,
             allocation,
             descriptions,
+            sparsity: OnceLock::new(),
             addresses: OnceLock::new(),
         };
         let profile = compiled.profile(&Tally::predict(&compiled, 0));
@@ -155,6 +157,11 @@ impl Executable {
     /// [`Engine::profile`](crate::Engine::profile) has what really ran.
     pub fn profile(&self) -> &Profile {
         &self.profile
+    }
+
+    /// Gives every later profile its [`sparsity`](Profile::sparsity), unless it has one.
+    pub fn note_sparsity(&mut self, sparsity: Sparsity) {
+        Arc::make_mut(&mut self.profile).sparsity = Some(self.compiled.sparsity.get_or_init(|| sparsity).clone());
     }
 
     /// As [`profile`](Self::profile), for any of the programs.

@@ -2,12 +2,14 @@
 
 mod memory;
 mod migrate;
+mod sparsity;
 mod validate;
 
 use std::ops::AddAssign;
 
 pub use memory::{LiveItem, Memory, TensorMemory, TileMemory};
 use serde::{Deserialize, Serialize};
+pub use sparsity::{SparseChoice, SparseLayer, Sparsity};
 
 use crate::{DType, Error, Result, Target, ensure};
 
@@ -71,6 +73,9 @@ pub struct Profile {
     pub timeline: Vec<Event>,
     /// The loss at each step of training. It is empty unless the caller sets it.
     pub losses: Vec<f64>,
+    /// For a model that was compiled with sparse weights, what they gain.
+    #[serde(default)]
+    pub sparsity: Option<Sparsity>,
     /// What had to be assumed, such as how often a loop runs.
     pub notes: Vec<String>,
 }

@@ -109,7 +109,7 @@ pub fn matmul_with(cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor, options: MatMulO
     product.reshape(&[groups, m, n][3 - lhs.rank()..])
 }
 
-/// The cycles of one vertex that multiplies `[m, k] × [k, n]` floats into f32. It is for the other op crates.
-pub fn block_cycles(target: &Target, dtype: DType, [m, k, n]: [usize; 3]) -> u64 {
-    codelet::Multiply::new(dtype, DType::F32, false).cycles(target, [1, m, k, n])
+/// The cycles of one vertex that multiplies `[m, k] × [k, n]` floats into partials. It is for the other op crates.
+pub fn block_cycles(target: &Target, [dtype, partials]: [DType; 2], [m, k, n]: [usize; 3]) -> u64 {
+    codelet::Multiply::new(dtype, partials, false).cycles(target, [1, m, k, n])
 }

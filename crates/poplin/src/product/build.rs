@@ -3,8 +3,8 @@
 use std::hash::Hash;
 use std::ops::Range;
 
-use poplar_sim::{Axis, Block, Codelet, Cx, DType, Graph, Grid, Part, Program, Result, Tensor, Vertices};
-use popops::{choose_slice, counted_loop, sum_partials, update_chosen, zero, zeros};
+use poplar_sim::{Axis, Block, Codelet, Cx, DType, Graph, Grid, Part, Result, Tensor, Vertices};
+use popops::{choose_slice, counted_loop, mapped_like, sum_partials, update_chosen, zero, zeros};
 use smallvec::SmallVec;
 
 use super::{Problem, RESULT, Split};
@@ -180,20 +180,4 @@ pub(crate) trait Build<const A: usize> {
         let out = self.create_for_pass(cx, RESULT, pass, "out")?;
         sum_partials(cx, partials, &out).map(|()| out)
     }
-}
-
-/// The slices themselves if they are mapped like `model`, and otherwise copies that are.
-fn mapped_like(cx: &mut Cx<'_>, slices: Vec<Tensor>, model: &Tensor) -> Result<Vec<Tensor>> {
-    let wanted = cx.tile_mapping(model)?;
-    if slices.iter().try_fold(true, |so_far, slice| {
-        Ok::<_, poplar_sim::Error>(so_far && cx.tile_mapping(slice)? == wanted)
-    })? {
-        return Ok(slices);
-    }
-    let copies = slices
-        .iter()
-        .map(|_| cx.add_variable_like(model, model.dtype(), "rearranged"))
-        .collect::<Result<Vec<_>>>()?;
-    cx.push(Program::copy(&Tensor::concat(&slices, 0)?, &Tensor::concat(&copies, 0)?));
-    Ok(copies)
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use config::Config;
 use files::{Files, read_text};
 use popart_ir::{
-    Array, Data, Dim, Generation, GenerationProfile, Generator, LanguageModel, Largest, Model, Prompts,
+    Array, Data, Dim, Generation, GenerationProfile, Generator, LanguageModel, Largest, Model, Prompts, Pruning,
     Result, SessionOptions,
 };
 use poplar_sim::ensure;
@@ -110,13 +110,14 @@ impl TextModel {
     }
 
     /// A generator, with the sizes bound that the model leaves to its configuration.
-    pub fn generator(&self, options: SessionOptions) -> Result<Generator> {
+    pub fn generator(&self, options: SessionOptions, pruning: Option<Pruning>) -> Result<Generator> {
         let options = self
             .config
             .head_size
             .into_iter()
             .fold(options, |options, size| options.dim("kv_cache_dim", size));
-        Generator::new(self.model.clone(), options)
+        let pruned = pruning.map(|pruning| self.model.pruned(pruning)).transpose()?;
+        Generator::new(pruned.unwrap_or_else(|| self.model.clone()), options)
     }
 
     fn ids(&self, prompt: &Prompt) -> Result<Vec<u32>> {

@@ -27,6 +27,10 @@ class Options(DeviceOptions, total=False):
 
     weights: Literal["fp8", "int8", "int4"]
     fp8: bool
+    sparse_weights: bool
+    prune: float
+    block: int
+    dynamic: bool
     ipus: int
     dims: Mapping[str, int]
     shapes: Mapping[str, Sequence[int]]

@@ -116,6 +116,17 @@ class Profile:
         ]
 
     @property
+    def sparse_layers(self) -> list[Record]:
+        """With `sparse_weights`, a record for each product and attention: its `density`, `block`, `choice` and `gain`."""
+        return [dict(layer) for layer in (self._data["sparsity"] or {}).get("layers", [])]
+
+    @property
+    def sparse_speedup(self) -> float | None:
+        """With `sparse_weights`, the cycles of the same model with every layer dense, over its own."""
+        sparsity, own = self._data["sparsity"], self.cycles["total"]
+        return None if sparsity is None else (sparsity["dense_cycles"] or own or 1) / (own or 1)
+
+    @property
     def steps(self) -> list[Record]:
         """A flat record for each step. Its `op` is a position in `ops`."""
         return [_record(step) for step in self._data["steps"]]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Unpack
 
 from . import _model, _native
@@ -57,6 +57,10 @@ class InferenceSession(_HasSignature):
         outputs = _model.returned(self._session.run(_model.given(input_feed, self._inputs)))
         return [_model.output(outputs, known[name]) for name in output_names or known]
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the model as it runs, so with what `prune` has made of it."""
+        self._session.save(os.fspath(path))
+
     def get_providers(self) -> list[str]:
         """What onnxruntime would call the device."""
         return ["PopsimExecutionProvider"]
@@ -108,6 +112,23 @@ class TrainingSession(_HasSignature):
     def write_weights(self, weights: Feed) -> None:
         """Replaces some weights. If any is refused, none is replaced."""
         self._trainer.write_weights(_model.given(weights))
+
+    def read_patterns(self) -> dict[str, NDArray[Any]]:
+        """For each pruned weight, bools of its shape that say which elements are trained. The others stay zero."""
+        return _model.returned(self._trainer.read_patterns())
+
+    def set_pattern(self, weight: str, pattern: ArrayLike) -> None:
+        """From now on, trains a matrix of weights only where `pattern` is not zero.
+
+        What leaves the pattern becomes zero, and what joins it starts from zero. With `dynamic=True` that needs no new
+        compilation, unless the pattern has smaller blocks than the compiled one, or so many more that they find no room.
+        """
+        self._trainer.set_pattern(_model.given({weight: pattern})[0])
+
+    @property
+    def compilations(self) -> int:
+        """How often the model has had to be compiled."""
+        return self._trainer.compilations()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the model with its trained weights, as ONNX. Weights that are NaN or infinite are refused."""

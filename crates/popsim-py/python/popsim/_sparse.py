@@ -70,8 +70,8 @@ def plan_sparse(
     """Plans and profiles weights of `rows` by `cols` times a dense `cols` by `batch`, as `popsim sparse` does.
 
     The blocks that are present are a random `density` of all, or those where `pattern` is not zero. That is an array,
-    a PyTorch tensor, a SciPy sparse matrix or a Matrix Market file. A `dynamic` layer is not run, so its cycles leave
-    spills out.
+    a PyTorch tensor, a SciPy sparse matrix, or a file as `--pattern` takes. A `dynamic` layer is not run, so its cycles
+    leave spills out.
     """
     if pattern is not None and (rows, cols, density) != (None, None, None):
         raise InvalidError("`pattern` takes the place of `rows`, `cols` and `density`")

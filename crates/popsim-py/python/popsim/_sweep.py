@@ -67,7 +67,8 @@ def _failure(error: BaseException) -> Record:
 
 def _figures(profile: Profile) -> Record:
     figures = vars(profile) | profile.memory
-    return {"fits": profile.fits, "error": None} | flat_cycles(profile.cycles) | {key: figures[key] for key in _FIGURES}
+    record = {"fits": profile.fits, "error": None} | flat_cycles(profile.cycles) | {key: figures[key] for key in _FIGURES}
+    return record if profile.sparse_speedup is None else record | {"sparse_speedup": profile.sparse_speedup}
 
 
 def _measure(model: _native.Model | _native.TextModel, options: str) -> Record:
@@ -133,7 +134,8 @@ def sweep(
     the model's dimensions, an option, or a key of the target. `options` hold for every point.
 
     A record has its point's keys, `fits`, `error`, and the cycles and memory. Where a point fails, `error` says why and
-    the rest is None. `jobs` points run at once: by default one for each core, here or on the Ray cluster.
+    the rest is None. With sparse weights it also has `sparse_speedup`. `jobs` points run at once: by default one for
+    each core, here or on the Ray cluster.
 
     With `prompt_length`, `max_new_tokens`, `context` or `prefill_chunk`, it profiles a `Generator`. The cycles are then one
     step's, and a record also has `time_to_first_token`, `time_per_token`, `tokens_per_second` and `cache_bytes`.

@@ -6,14 +6,14 @@ use anyhow::Result;
 use popart_ir::{Ir, Model, Pass, SessionOptions};
 use poplar_sim::Target;
 
-use crate::flags::{InputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags};
+use crate::flags::{InputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags};
 use crate::{console, files, summary};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// An ONNX file, or hf:OWNER/REPO/PATH on Hugging Face
     model: PathBuf,
-    /// Stop after import, cut, fold, recognize, half, quantize, parallel, shard, autodiff, simplify, recompute, fuse, update, place or stream
+    /// Stop after import, cut, fold, recognize, half, quantize, parallel, sparsify, shard, autodiff, simplify, recompute, fuse, update, place or stream
     #[arg(long, value_name = "PASS", default_value = "place")]
     after: Pass,
     /// Print a Graphviz graph instead of text
@@ -27,6 +27,8 @@ pub(crate) struct Args {
     ipus: Option<usize>,
     #[command(flatten)]
     scaling: ScalingFlags,
+    #[command(flatten)]
+    sparsity: SparsityFlags,
     #[command(flatten)]
     inputs: InputFlags,
     #[command(flatten)]
@@ -47,6 +49,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .patterns(args.patterns.patterns()?);
     let (options, model) =
         (args.training.apply(args.shapes.bind(options)?)?, Model::load(files::model_file(&args.model)?)?);
+    let (options, model) = (args.sparsity.apply(options), args.sparsity.prune(model, 0)?);
     let ir =
         Ir::prepare_until(&model, &options, &popart_ir::as_inputs(&args.inputs.read(&model)?), args.after)?;
     if args.dot {

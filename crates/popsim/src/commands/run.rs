@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use popart_ir::{Array, Model, Session, SessionOptions, as_inputs};
 use poplar_sim::Data;
-use popsim_jobs::random;
+use popsim_jobs::{numpy, random};
 
 use crate::fit::FitFlag;
 use crate::flags::{
-    DeviceFlags, InputFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags,
+    DeviceFlags, InputFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags,
 };
 use crate::report::{Report, timed};
-use crate::{console, files};
+use crate::{console, files, interrupt};
 
 /// Random inputs up to this size are made before compiling, in case their values decide a shape. Larger ones wait
 /// until the model is known to fit.
@@ -29,6 +29,8 @@ struct CommonArgs {
     shapes: ShapeFlags,
     #[command(flatten)]
     scaling: ScalingFlags,
+    #[command(flatten)]
+    sparsity: SparsityFlags,
     #[command(flatten)]
     fit: FitFlag,
     #[command(flatten)]
@@ -55,6 +57,9 @@ pub(crate) struct RunArgs {
     /// Write each output under its name
     #[arg(long, value_name = "FILE.npz")]
     out: Option<PathBuf>,
+    /// Write the model as it runs, so with what --prune has made of it
+    #[arg(long, value_name = "FILE.onnx")]
+    save: Option<PathBuf>,
     /// Give each output's error against a run in f32, and the nodes where the error grows most
     #[arg(long)]
     compare_f32: bool,
@@ -66,8 +71,8 @@ pub(crate) struct RunArgs {
 }
 
 impl CommonArgs {
-    fn open(&self, out: Option<&PathBuf>) -> Result<(Report<'_>, Model, SessionOptions)> {
-        let written = || out.into_iter().chain(self.output.files());
+    fn open(&self, outs: &[&PathBuf]) -> Result<(Report<'_>, Model, SessionOptions)> {
+        let written = || outs.iter().copied().chain(self.output.files());
         files::check_writable(written())?;
         files::check_not_read(
             written(),
@@ -82,12 +87,13 @@ impl CommonArgs {
         files::check_not_read(written(), model.data_files().to_vec())?;
         let options =
             self.shapes.bind(self.scaling.apply(device.options_for(&model, self.scaling.copies())))?;
-        Ok((report, model, options))
+        let model = timed(&mut report.wall.load_s, || self.sparsity.prune(model, self.device.seed))?;
+        Ok((report, model, self.sparsity.apply(options)))
     }
 }
 
 pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
-    let (mut report, model, options) = args.common.open(None)?;
+    let (mut report, model, options) = args.common.open(&[])?;
     let inputs = args.common.inputs.read(&model)?;
     let model = model.with_elements_of(&as_inputs(&inputs));
     let options =
@@ -98,8 +104,12 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
 }
 
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
-    let (mut report, model, options) = args.common.open(args.out.as_ref())?;
+    let (mut report, model, options) = args.common.open(&Vec::from_iter(args.out.iter().chain(&args.save)))?;
     let mut inputs = args.common.inputs.read(&model)?;
+    if let Some(path) = &args.save {
+        let _writing = interrupt::hold_off()?;
+        model.save(path)?;
+    }
     let model = model.with_elements_of(&as_inputs(&inputs));
     let names =
         |inputs: &[(String, Array)]| inputs.iter().map(|(name, _)| name.clone()).collect::<HashSet<_>>();
@@ -153,7 +163,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         report.wall.run_s.push(seconds);
     }
     if let Some(path) = &args.out {
-        files::write(path, |file| files::write_npz(file, &outputs).map_err(std::io::Error::other))?;
+        files::write(path, |file| numpy::write_npz(file, &outputs).map_err(std::io::Error::other))?;
     }
     if outputs.iter().any(|(_, array)| values(array).any(f64::is_nan)) {
         console::note("warning: an output holds NaN, and --trap names the node where it first appears");

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use popart_ir::{Array, Model, TrainingSession};
 
 use crate::fit::FitFlag;
-use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, TrainingFlags};
+use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags};
 use crate::interrupt::{self, Interrupted};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, prepare, train};
@@ -51,6 +51,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     scaling: ScalingFlags,
     #[command(flatten)]
+    sparsity: SparsityFlags,
+    #[command(flatten)]
     fit: FitFlag,
     #[command(flatten)]
     device: DeviceFlags,
@@ -83,6 +85,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let file = files::model_file(&args.model)?;
     let model = timed(&mut report.wall.load_s, || Model::load(file))?;
     files::check_not_read(written(), model.data_files().to_vec())?;
+    let model = timed(&mut report.wall.load_s, || args.sparsity.prune(model, args.device.seed))?;
     let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
     let mut batches = Batches::new(
         arrays,
@@ -94,6 +97,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let steps = args.steps.into_iter().chain(by_epochs).min().unwrap_or(batches.per_epoch());
 
     let options = args.shapes.bind(args.scaling.apply(device.options_for(&model, args.scaling.copies())))?;
+    let options = args.sparsity.apply(options);
     let training = args.training.training(loss)?;
     let options = args.fit.apply(&model, options.training(training.clone()), &batches.at(0)?, &mut report)?;
     let mut session = TrainingSession::new(model, training, options)?;

@@ -6,6 +6,7 @@ mod output;
 mod patterns;
 mod scaling;
 mod shapes;
+mod sparsity;
 mod training;
 
 use clap::builder::RangedU64ValueParser;
@@ -15,6 +16,7 @@ pub(crate) use output::OutputFlags;
 pub(crate) use patterns::PatternFlags;
 pub(crate) use scaling::ScalingFlags;
 pub(crate) use shapes::ShapeFlags;
+pub(crate) use sparsity::SparsityFlags;
 pub(crate) use training::TrainingFlags;
 
 pub(crate) fn at_least_one() -> RangedU64ValueParser<usize> {

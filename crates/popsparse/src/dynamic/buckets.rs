@@ -30,6 +30,16 @@ impl Buckets {
         self.hops
     }
 
+    /// What goes into each of [the weights' parts](DynamicPlan::part_types).
+    pub fn parts(&self) -> [Data; 3] {
+        [self.values.clone(), self.words.clone(), Data::scalar(self.hops as u32)]
+    }
+
+    /// Where each block of a group's pattern is among the values, counted in blocks.
+    pub fn places(&self, group: usize) -> &[usize] {
+        &self.places[group].1
+    }
+
     /// The matrices that have these buckets' patterns and other values, such as a weight gradient from the device.
     pub fn unpack(&self, values: &Data) -> Result<Vec<SparseMatrix>> {
         ensure!(

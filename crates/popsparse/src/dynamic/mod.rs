@@ -3,7 +3,7 @@
 //! Each group's weights are cut into *cells* of outputs and inputs, and the batch into shares. A tile works on one cell
 //! and one share, and holds one *bucket* of fixed size. The host fills a cell's buckets with its blocks, and what does
 //! not fit *spills* into those of the following cells. On the device, buckets then travel round the ring of cells until
-//! every spilled block has reached its own.
+//! every spilled block has reached its own. Where memory is short, all that is repeated for slices of the batch.
 
 mod buckets;
 mod codelet;
@@ -14,6 +14,7 @@ pub use buckets::Buckets;
 pub use passes::DynamicWeights;
 pub use plan::DynamicPlan;
 use poplar_sim::DType;
+use poplin::MatMulOptions;
 
 /// A dynamically sparse layer: `[groups, outputs, inputs] × [groups, inputs, batch]`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,7 +27,7 @@ pub struct DynamicParams {
     limit: Limit,
     input_gradient: bool,
     weight_gradient: bool,
-    memory_proportion: f64,
+    options: MatMulOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,7 +50,7 @@ impl DynamicParams {
             limit,
             input_gradient: false,
             weight_gradient: false,
-            memory_proportion: poplar_sim::kit::MEMORY_PROPORTION,
+            options: MatMulOptions::default(),
         }
     }
 
@@ -74,9 +75,14 @@ impl DynamicParams {
         Self { input_gradient: of_input, weight_gradient: of_weights, ..self }
     }
 
-    /// The share of a tile's memory that temporaries may take. The default is 0.6.
+    /// As [`MatMulOptions::partials`].
+    pub fn partials(self, partials: DType) -> Self {
+        Self { options: self.options.partials(partials), ..self }
+    }
+
+    /// As [`MatMulOptions::memory_proportion`].
     pub fn memory_proportion(self, memory_proportion: f64) -> Self {
-        Self { memory_proportion, ..self }
+        Self { options: self.options.memory_proportion(memory_proportion), ..self }
     }
 
     fn area(&self) -> usize {

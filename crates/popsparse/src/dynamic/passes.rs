@@ -1,11 +1,15 @@
 //! A dynamic layer's operands and its three passes. Dense tensors are `[groups, features, batch]`.
 
 use poplar_sim::{Cx, DType, Engine, Graph, Grid, Part, Program, Result, Tensor, Vertices, ensure};
-use popops::{arg, map_in_place, sum_partials};
+use popops::{arg, cast, map_in_place, sum_partials, zero};
 
 use super::codelet::{Pass, Serve};
 use super::plan::Layout;
 use super::{Buckets, DynamicPlan};
+use crate::kernel::Sums;
+
+const BATCH_AXIS: usize = 2;
+const PARTS: [&str; 3] = ["values", "words", "hops"];
 
 /// A dynamic layer's buckets on the device.
 #[derive(Clone, Debug)]
@@ -32,9 +36,8 @@ impl DynamicWeights {
             format!("weights `{}`", self.name),
             "the buckets are from another plan"
         );
-        engine.write(&format!("{}/values", self.name), buckets.values.clone())?;
-        engine.write(&format!("{}/words", self.name), buckets.words.clone())?;
-        engine.write(&format!("{}/hops", self.name), [buckets.hops() as u32])
+        let mut parts = PARTS.into_iter().zip(buckets.parts());
+        parts.try_for_each(|(part, values)| engine.write(&format!("{}/{part}", self.name), values))
     }
 
     /// Repeats what `body` adds once for each hop that spilled blocks must make.
@@ -56,11 +59,13 @@ fn copy_of(cx: &mut Cx<'_>, tensor: &Tensor) -> Result<Tensor> {
 
 /// Gives each cell the buckets of the cell that is `distance` further round the ring.
 fn rotate(cx: &mut Cx<'_>, buckets: &Tensor, distance: usize) -> Result<()> {
-    let cells = buckets.shape()[1];
-    cx.push(Program::copy(
-        &Tensor::concat(&[buckets.slice(1, distance..cells)?, buckets.slice(1, 0..distance)?], 1)?,
-        buckets,
-    ));
+    let (cells, len) = (buckets.shape()[1], buckets.shape()[3]);
+    let step = DynamicPlan::piece(cx.target(), buckets.dtype());
+    for first in (0..len).step_by(step) {
+        let piece = buckets.slice(3, first..len.min(first + step))?;
+        let rotated = Tensor::concat(&[piece.slice(1, distance..cells)?, piece.slice(1, 0..distance)?], 1)?;
+        cx.push(Program::copy(&rotated, &piece));
+    }
     Ok(())
 }
 
@@ -68,31 +73,43 @@ impl DynamicPlan {
     /// Variables for the buckets. Their values come from [`DynamicWeights::write`].
     #[doc(alias = "createFullyConnectedWeights")]
     pub fn create_weights(&self, graph: &Graph, name: &str) -> Result<DynamicWeights> {
-        let bucketed = |dtype, len: usize, part: &str| {
-            let grid =
-                Grid::new(&[self.params.groups, self.cells(), self.counts()[2], len], &[1, 1, 1, len])?;
-            graph.add_blocked_variable(dtype, &grid, &format!("{name}/{part}"), |block| [block.number()])
+        let create = |part: usize| {
+            let handle = format!("{name}/{}", PARTS[part]);
+            let tensor = self.create_part(graph, part, &handle)?;
+            graph.create_host_write(&handle, &tensor).map(|()| tensor)
         };
-        let (values, words) = (
-            bucketed(self.params.dtype, self.capacity * self.params.area(), "values")?,
-            bucketed(DType::U16, self.words, "words")?,
-        );
-        let hops = graph.add_linear_variable(DType::U32, &[], &format!("{name}/hops"))?;
-        [("values", &values), ("words", &words), ("hops", &hops)]
-            .into_iter()
-            .try_for_each(|(part, tensor)| graph.create_host_write(&format!("{name}/{part}"), tensor))?;
-        Ok(DynamicWeights { name: name.into(), values, words, hops, layout: self.layout() })
+        let parts = [create(0)?, create(1)?, create(2)?];
+        Ok(DynamicWeights { name: name.into(), ..self.weights_of(parts) })
+    }
+
+    /// The type and shape of the three parts of the weights: the buckets' values, their index words, and their hops.
+    pub fn part_types(&self) -> [(DType, Vec<usize>); 3] {
+        let bucketed = |len| vec![self.params.groups, self.cells(), self.counts()[2], len];
+        let values = bucketed(self.capacity * self.params.area());
+        [(self.params.dtype, values), (DType::U16, bucketed(self.words)), (DType::U32, Vec::new())]
+    }
+
+    /// A variable for one of those parts, for a caller that writes [`Buckets::parts`] to them itself.
+    pub fn create_part(&self, graph: &Graph, part: usize, name: &str) -> Result<Tensor> {
+        let (dtype, shape) = &self.part_types()[part];
+        let Some(&len) = shape.last() else { return graph.add_linear_variable(*dtype, shape, name) };
+        graph.add_blocked_variable(*dtype, &Grid::new(shape, &[1, 1, 1, len])?, name, |block| [block.number()])
+    }
+
+    /// The weights that have these parts.
+    pub fn weights_of(&self, [values, words, hops]: [Tensor; 3]) -> DynamicWeights {
+        DynamicWeights { name: String::new(), values, words, hops, layout: self.layout() }
     }
 
     /// A variable for the input.
     #[doc(alias = "createFullyConnectedInput")]
     pub fn create_input(&self, graph: &Graph, name: &str) -> Result<Tensor> {
-        self.create_dense(graph, 1, name)
+        self.slices.create(graph, BATCH_AXIS, &self.dense_layout(1, name))
     }
 
     /// A variable that is laid out like the output, as suits that one's gradient.
     pub fn create_output(&self, graph: &Graph, name: &str) -> Result<Tensor> {
-        self.create_dense(graph, 0, name)
+        self.slices.create(graph, BATCH_AXIS, &self.dense_layout(0, name))
     }
 
     /// The weights times `input`.
@@ -122,25 +139,37 @@ impl DynamicPlan {
         input: &Tensor,
     ) -> Result<Tensor> {
         self.check(weights, 0, output_gradient).and(self.check(weights, 1, input))?;
-        let (gradient, batch) =
-            (cx.add_variable_like(&weights.values, self.params.dtype, "gradient")?, self.params.sizes[2]);
-        // Each tile takes one bucket and the whole batch, so no partials arise.
-        let serve = |cx: &mut Cx<'_>, words: &Tensor, accumulates| {
-            let mut vertices = Vertices::new(
-                self.codelet(cx, Pass::WeightGradient, accumulates),
-                [words, output_gradient, input, &gradient],
-            );
+        let gradient = cx.add_variable_like(&weights.values, self.gradient_sums(), "gradient")?;
+        if self.slices.count() > 1 {
+            zero(cx, &gradient)?;
+        }
+        let layouts = [0, 1].map(|axis| self.dense_layout(axis, "slice"));
+        let operands = [(output_gradient, BATCH_AXIS, &layouts[0] as _), (input, BATCH_AXIS, &layouts[1] as _)];
+        self.slices.for_each(cx, operands, |cx, slices, _| self.add_to_gradient(cx, weights, slices, &gradient))?;
+        if gradient.dtype() == self.params.dtype { Ok(gradient) } else { cast(cx, &gradient, self.params.dtype) }
+    }
+
+    /// Each tile takes one bucket and a whole slice of the batch, so no partials have to be exchanged.
+    fn add_to_gradient(
+        &self,
+        cx: &mut Cx<'_>,
+        weights: &DynamicWeights,
+        dense: &[Tensor],
+        gradient: &Tensor,
+    ) -> Result<()> {
+        let batch = dense[0].shape()[BATCH_AXIS];
+        let serve = |cx: &mut Cx<'_>, words: &Tensor, has_spilled: bool| {
+            let mut codelet = self.codelet(cx, Pass::WeightGradient, gradient.dtype(), has_spilled);
+            codelet.sums.accumulates |= self.slices.count() > 1;
+            let mut vertices = Vertices::new(codelet, [words, &dense[0], &dense[1], gradient]);
             for tile in 0..self.tiles() {
                 let (group, position) = self.position(tile);
-                let [of_output, of_input] = [(output_gradient, 0), (input, 1)].map(|(dense, axis)| {
-                    Part::block(
-                        dense.shape(),
-                        &[group..group + 1, self.range(axis, position[axis]), 0..batch],
-                    )
+                let [of_output, of_input] = [0, 1].map(|axis| {
+                    Part::block(dense[axis].shape(), &[group..group + 1, self.range(axis, position[axis]), 0..batch])
                 });
                 vertices.add(
                     tile,
-                    [&buckets(words, tile, 1), &of_output, &of_input, &buckets(&gradient, tile, 1)],
+                    [&buckets(words, tile, 1), &of_output, &of_input, &buckets(gradient, tile, 1)],
                     (self.cell_of(tile), batch),
                 );
             }
@@ -149,16 +178,23 @@ impl DynamicPlan {
         serve(cx, &weights.words, false)?;
         let words = copy_of(cx, &weights.words)?;
         weights.for_each_hop(cx, |cx| {
-            [&words, &gradient]
-                .into_iter()
-                .try_for_each(|tensor| rotate(cx, tensor, 1))
-                .and_then(|()| serve(cx, &words, true))
+            rotate(cx, &words, 1)?;
+            rotate(cx, gradient, 1)?;
+            serve(cx, &words, true)
         })?;
-        weights.for_each_hop(cx, |cx| rotate(cx, &gradient, self.cells() - 1))?;
-        Ok(gradient)
+        weights.for_each_hop(cx, |cx| rotate(cx, gradient, self.cells() - 1))
     }
 
-    fn product(
+    fn product(&self, cx: &mut Cx<'_>, pass: Pass, weights: &DynamicWeights, dense: &Tensor) -> Result<Tensor> {
+        let kept = usize::from(pass == Pass::InputGradient);
+        self.check(weights, 1 - kept, dense)?;
+        cx.note_plan(format_args!("dynamic: {self}"));
+        let operand = (dense, BATCH_AXIS, &self.dense_layout(1 - kept, "slice") as _);
+        let result = self.dense_layout(kept, "out");
+        self.slices.map(cx, operand, &result, |cx, slice| self.product_of_slice(cx, pass, weights, slice))
+    }
+
+    fn product_of_slice(
         &self,
         cx: &mut Cx<'_>,
         pass: Pass,
@@ -167,21 +203,20 @@ impl DynamicPlan {
     ) -> Result<Tensor> {
         // The axis of the weights that the result keeps, and the one that is summed over.
         let (kept, summed) = if pass == Pass::Forward { (0, 1) } else { (1, 0) };
-        self.check(weights, summed, dense)?;
-        let (sizes, shares) = (self.params.sizes, self.counts()[2]);
+        let (batch, shares) = (dense.shape()[BATCH_AXIS], self.counts()[2]);
         let grid = Grid::new(
-            &[self.counts()[summed], self.params.groups, sizes[kept], sizes[2]],
+            &[self.counts()[summed], self.params.groups, self.params.sizes[kept], batch],
             &[1, 1, self.split[kept], self.split[2]],
         )?;
         let tile_of = |at: &[usize]| {
             self.tile(at[1], if kept == 0 { [at[2], at[0], at[3]] } else { [at[0], at[2], at[3]] })
         };
         let partials =
-            cx.add_blocked_variable(DType::F32, &grid, "partials", |block| [tile_of(block.position())])?;
+            cx.add_blocked_variable(self.unit.partials, &grid, "partials", |block| [tile_of(block.position())])?;
         // Each tile takes its share of the batch through all the buckets of its cell.
-        let serve = |cx: &mut Cx<'_>, words: &Tensor, values: &Tensor, accumulates| {
+        let serve = |cx: &mut Cx<'_>, words: &Tensor, values: &Tensor, has_spilled| {
             let mut vertices =
-                Vertices::new(self.codelet(cx, pass, accumulates), [words, values, dense, &partials]);
+                Vertices::new(self.codelet(cx, pass, partials.dtype(), has_spilled), [words, values, dense, &partials]);
             for block in grid.blocks() {
                 let (tile, ranges) = (tile_of(block.position()), block.ranges());
                 let operand = Part::block(
@@ -201,27 +236,26 @@ impl DynamicPlan {
         serve(cx, &weights.words, &weights.values, false)?;
         let (words, values) = (copy_of(cx, &weights.words)?, copy_of(cx, &weights.values)?);
         weights.for_each_hop(cx, |cx| {
-            [&words, &values]
-                .into_iter()
-                .try_for_each(|tensor| rotate(cx, tensor, 1))
-                .and_then(|()| serve(cx, &words, &values, true))
+            rotate(cx, &words, 1)?;
+            rotate(cx, &values, 1)?;
+            serve(cx, &words, &values, true)
         })?;
-        let out = self.create_dense(cx, kept, "out")?;
+        let out = self.dense_layout(kept, "out")(cx, batch)?;
         sum_partials(cx, &partials, &out).map(|()| out)
     }
 
-    /// The outputs (axis 0) or inputs (axis 1) by the batch. Each block is dealt over the tiles that use it.
-    fn create_dense(&self, graph: &Graph, axis: usize, name: &str) -> Result<Tensor> {
-        let grid = Grid::new(
-            &[self.params.groups, self.params.sizes[axis], self.params.sizes[2]],
-            &[1, self.split[axis], self.split[2]],
-        )?;
-        graph.add_blocked_variable(self.params.dtype, &grid, name, |block| {
-            let [group, own, share] = [0, 1, 2].map(|at| block.position()[at]);
-            (0..self.counts()[1 - axis]).map(move |other| {
-                self.tile(group, if axis == 0 { [own, other, share] } else { [other, own, share] })
+    /// Makes the outputs (axis 0) or inputs (axis 1) by a slice of the batch. Each block is dealt over the tiles that use it.
+    fn dense_layout(&self, axis: usize, name: &str) -> impl Fn(&Graph, usize) -> Result<Tensor> {
+        move |graph, batch| {
+            let shape = [self.params.groups, self.params.sizes[axis], batch];
+            let grid = Grid::new(&shape, &[1, self.split[axis], self.split[2]])?;
+            graph.add_blocked_variable(self.params.dtype, &grid, name, |block| {
+                let [group, own, share] = [0, 1, 2].map(|at| block.position()[at]);
+                (0..self.counts()[1 - axis]).map(move |other| {
+                    self.tile(group, if axis == 0 { [own, other, share] } else { [other, own, share] })
+                })
             })
-        })
+        }
     }
 
     fn check(&self, weights: &DynamicWeights, axis: usize, dense: &Tensor) -> Result<()> {
@@ -244,17 +278,14 @@ impl DynamicPlan {
     }
 
     /// Spilled blocks are not counted on, so all their cycles are added while running.
-    fn codelet(&self, graph: &Graph, pass: Pass, accumulates: bool) -> Serve {
-        let (dtype, block, expected) =
-            (self.params.dtype, self.params.block, if accumulates { 0 } else { self.usual_fill });
+    fn codelet(&self, graph: &Graph, pass: Pass, result: DType, has_spilled: bool) -> Serve {
         Serve {
             pass,
-            dtype,
-            block,
+            unit: self.unit,
             capacity: self.capacity,
             words: self.words,
-            expected,
-            accumulates,
+            expected: if has_spilled { 0 } else { self.usual_fill },
+            sums: Sums { dtype: result, partials: self.unit.partials, accumulates: has_spilled },
             target: graph.target().clone(),
         }
     }

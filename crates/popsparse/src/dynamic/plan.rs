@@ -4,12 +4,13 @@ use std::fmt;
 use std::ops::Range;
 
 use poplar_sim::kit::block_sizes;
-use poplar_sim::{Error, Graph, Result, Target, element_count, ensure};
+use poplar_sim::{DType, Error, Graph, Result, Target, element_count, ensure};
 
-use super::codelet::{Pass, Serve};
+use super::codelet::Pass;
 use super::{DynamicParams, Limit};
 use crate::Pattern;
-use crate::summing::summing_cost;
+use crate::cost::{Price, Unit, budget};
+use crate::serial::Passes;
 
 /// Buckets have at least this much more room than an even pattern needs, so that small differences do not spill.
 const OVERSIZE: f64 = 1.3;
@@ -17,20 +18,24 @@ const OVERSIZE: f64 = 1.3;
 const SPARE_WORDS: usize = 12;
 /// Indices within a cell, and the numbers of cells, are 16 bits wide.
 const MAX_INDEX: usize = u16::MAX as usize - 1;
+/// Buckets that travel go in pieces of at most this fraction of a tile, which is all that their buffer takes.
+const PIECE_FRACTION: u64 = 32;
 
-/// How a dynamically sparse layer is split over tiles. It creates the operands, fills buckets, and builds the passes.
+/// How a dynamically sparse layer is split over tiles and time. It creates the operands, fills buckets, and builds the
+/// passes.
 #[derive(Clone, Debug)]
 pub struct DynamicPlan {
     pub(super) params: DynamicParams,
-    /// The outputs, inputs and batch of one tile, in elements.
+    pub(super) unit: Unit,
+    /// The outputs, inputs and batch of one tile, in elements. The batch is that of one slice.
     pub(super) split: [usize; 3],
+    /// The slices of the batch.
+    pub(super) slices: Passes,
     /// The blocks that a bucket has room for, its index words, and the most that a random pattern should put in it.
     pub(super) capacity: usize,
     pub(super) words: usize,
     pub(super) usual_fill: usize,
-    cycles: u64,
-    temporary_bytes: u64,
-    budget: u64,
+    price: Price,
 }
 
 /// What gives a bucket's words their meaning. Two plans can have buckets of one size and still differ in this.
@@ -47,40 +52,46 @@ impl DynamicPlan {
     /// The split with the fewest cycles over all passes. If none is within the memory proportion, this is the smallest.
     pub fn new(graph: &Graph, params: DynamicParams) -> Result<Self> {
         const PLACE: &str = "sparse layer";
-        let DynamicParams {
-            dtype, sizes: [outputs, inputs, batch], groups, block, memory_proportion, ..
-        } = params;
+        let DynamicParams { dtype, sizes: [outputs, inputs, batch], groups, block, options, .. } = params;
         Pattern::new([outputs, inputs], block, [])?;
         element_count(&[groups, outputs.max(inputs), batch])?;
-        ensure!(dtype.is_float(), PLACE, "needs floats, not {dtype}");
+        let unit = Unit::new(dtype, options, block, PLACE)?;
         ensure!(![outputs, inputs, batch, groups].contains(&0), PLACE, "cannot have a size of 0");
         ensure!(
             !matches!(params.limit, Limit::Density(density) if !(0.0..=1.0).contains(&density)),
             PLACE,
             "its density must be from 0 to 1"
         );
-        poplar_sim::kit::memory_budget(graph.target(), memory_proportion, PLACE)?;
         ensure!(groups <= graph.tiles(), PLACE, "needs a tile for each of its {groups} groups");
 
+        let dense = (outputs + inputs) as f64 * batch as f64;
+        let resident = groups as f64 * (dense * dtype.size() as f64 + params.bucket_bytes());
+        let price = Price { budget: budget(graph, options, resident, PLACE)?, ..Price::default() };
         let (target, tiles) = (graph.target(), (graph.tiles() / groups).min(MAX_INDEX));
-        let mut best: Option<Self> = None;
-        for output in block_sizes(outputs, block[0], tiles).filter(|output| output / block[0] <= MAX_INDEX) {
+        let sides = |axis: usize, most: usize| {
+            block_sizes(params.sizes[axis], block[axis], most).filter(move |size| size / block[axis] <= MAX_INDEX)
+        };
+        let mut cells = Vec::new();
+        for output in sides(0, tiles) {
             let left = tiles / outputs.div_ceil(output);
-            for input in block_sizes(inputs, block[1], left).filter(|input| input / block[1] <= MAX_INDEX) {
-                for share in block_sizes(batch, 1, left / inputs.div_ceil(input)) {
-                    let plan = Self::priced(target, params, [output, input, share]);
-                    if best.as_ref().is_none_or(|best| plan.rank() < best.rank()) {
-                        best = Some(plan);
-                    }
-                }
-            }
+            cells.extend(sides(1, left).map(|input| (output, input, left / inputs.div_ceil(input))));
         }
-        best.ok_or_else(|| Error::invalid(PLACE, "is too large for 16-bit indices on so few tiles"))
+        let search = |slices: Passes| {
+            cells.iter().flat_map(move |&(output, input, left)| {
+                unit.shares(target, slices.step, left).map(move |share| {
+                    let split = [output, input, share];
+                    let bare = Self { params, unit, split, slices, capacity: 0, words: 0, usual_fill: 0, price };
+                    bare.with_buckets().priced(target)
+                })
+            })
+        };
+        Passes::best(batch, search, |plan| plan.price)
+            .ok_or_else(|| Error::invalid(PLACE, "is too large for 16-bit indices on so few tiles"))
     }
 
     /// The cycles that the planned passes should take together, if nothing spills.
     pub fn cycles(&self) -> u64 {
-        self.cycles
+        self.price.cycles
     }
 
     /// The tiles that it uses.
@@ -95,109 +106,100 @@ impl DynamicPlan {
 
     /// The temporary memory that it should need on a tile, beyond an even share of the dense operands.
     pub fn temporary_bytes(&self) -> u64 {
-        self.temporary_bytes
+        self.price.temporary_bytes
     }
 
-    /// Whether that is more than the memory proportion allows.
+    /// Whether that is more than the memory proportion allows, or than the operands leave.
     pub fn is_over_budget(&self) -> bool {
-        self.temporary_bytes > self.budget
+        self.price.is_over_budget()
     }
 
-    /// How many ways the outputs, inputs and batch are split.
+    /// How many ways the outputs, inputs and batch are split over tiles.
     pub fn counts(&self) -> [usize; 3] {
-        [0, 1, 2].map(|axis| self.params.sizes[axis].div_ceil(self.split[axis]))
+        let sizes = [self.params.sizes[0], self.params.sizes[1], self.slices.step];
+        [0, 1, 2].map(|axis| sizes[axis].div_ceil(self.split[axis]))
     }
 
-    /// The outputs, inputs and batch of one tile.
+    /// The outputs, inputs and batch of one tile, over all slices of the batch.
     pub fn split(&self) -> [usize; 3] {
-        self.split
+        [self.split[0], self.split[1], self.split[2] * self.slices.count()]
     }
 
-    fn rank(&self) -> (u64, u64, u64) {
-        (self.temporary_bytes.max(self.budget), self.cycles, self.temporary_bytes)
+    /// The elements of a bucket that travel together.
+    pub(super) fn piece(target: &Target, dtype: DType) -> usize {
+        ((target.tile_bytes / PIECE_FRACTION) as usize / dtype.size()).max(1).next_multiple_of(4)
     }
 
-    /// Follows the steps that each pass adds.
-    fn priced(target: &Target, params: DynamicParams, split: [usize; 3]) -> Self {
-        let budget = (target.tile_bytes as f64 * params.memory_proportion) as u64;
-        let mut plan = Self {
-            params,
-            split,
-            capacity: 0,
-            words: 0,
-            usual_fill: 0,
-            cycles: 0,
-            temporary_bytes: 0,
-            budget,
-        };
-        let (counts, size, batch) = (plan.counts(), params.dtype.size(), params.sizes[2]);
-        let (in_cell, rows) = (
-            params.blocks() as f64 * (split[0] * split[1]) as f64
-                / (params.sizes[0] * params.sizes[1]) as f64,
-            (split[0] / params.block[0]) as f64,
-        );
-        let (cell_blocks, shares) = ((split[0] * split[1] / params.area()) as f64, counts[2] as f64);
+    fn with_buckets(mut self) -> Self {
+        let Self { params, split, .. } = self;
+        let cell_blocks = (split[0] * split[1] / params.area()) as f64;
+        let in_cell = params.blocks() as f64 * (split[0] * split[1]) as f64 / (params.sizes[0] * params.sizes[1]) as f64;
+        let rows = (split[0] / params.block[0]) as f64;
+        let shares = self.counts()[2] as f64;
         let most = cell_blocks.min(params.blocks() as f64);
         let occupied_rows = rows * (1.0 - (-in_cell / rows).exp());
         // The largest of n normal draws is close to this many deviations above their mean.
-        let deviations = 1.2 * (plan.cells() as f64).ln().sqrt();
+        let deviations = 1.2 * (self.cells() as f64).ln().sqrt();
         let fullest = in_cell + deviations * (in_cell * (1.0 - in_cell / cell_blocks).max(0.0)).sqrt();
-        plan.usual_fill = (fullest.min(most) / shares).ceil() as usize;
-        plan.capacity =
-            ((with_headroom(in_cell).min(most) / shares).ceil() as usize).max(plan.usual_fill).max(1);
+        self.usual_fill = (fullest.min(most) / shares).ceil() as usize;
+        self.capacity = ((with_headroom(in_cell).min(most) / shares).ceil() as usize).max(self.usual_fill).max(1);
         let rows_in_bucket = (with_headroom(occupied_rows) / shares).min(rows).ceil() as usize;
-        plan.words = plan.capacity + 2 * rows_in_bucket.min(plan.capacity) + SPARE_WORDS;
+        self.words = self.capacity + 2 * rows_in_bucket.min(self.capacity) + SPARE_WORDS;
+        self
+    }
 
-        let (values, index) = (plan.capacity * params.area() * size, 2 * plan.words);
+    /// Follows the steps that each pass adds.
+    fn priced(mut self, target: &Target) -> Self {
+        let Self { params, unit, split, slices, .. } = self;
+        let (counts, size) = (self.counts(), params.dtype.size());
+        let values = self.capacity * params.area() * size;
+        let index = 2 * self.words;
+        let travelling = values.max(index).min(Self::piece(target, params.dtype) * size);
         let copy = |bytes: usize| target.copy_cycles(bytes as u64, 1);
         // Setting a loop's counter, and testing it once.
         let no_spills = copy(4) + target.step_cycles(4, 0) - target.launch_cycles;
+        let held = [0, 1].map(|axis| split[axis].div_ceil(counts[1 - axis]) * split[2]);
+        let mut total = self.price;
         let mut add = |cycles: u64, bytes: usize| {
-            (plan.cycles, plan.temporary_bytes) =
-                (plan.cycles + cycles, plan.temporary_bytes.max(bytes as u64))
+            let slice = Price { cycles, temporary_bytes: bytes as u64, ..total };
+            let pass = slices.repeat(target, params.dtype, slice, &held);
+            total.cycles += pass.cycles;
+            total.temporary_bytes = total.temporary_bytes.max(pass.temporary_bytes);
         };
-        let codelet = |pass| Serve {
-            pass,
-            dtype: params.dtype,
-            block: params.block,
-            capacity: 0,
-            words: 0,
-            expected: 0,
-            accumulates: false,
-            target: target.clone(),
-        };
-        let in_cell = plan.usual_fill * counts[2];
-        for (pass, result) in [(Pass::Forward, 0), (Pass::InputGradient, 1)]
-            .into_iter()
-            .take(1 + usize::from(params.input_gradient))
-        {
-            let (results, terms) = (split[result] * split[2], counts[1 - result]);
+
+        let products = [(Pass::Forward, 0), (Pass::InputGradient, 1)];
+        for (pass, result) in products.into_iter().take(1 + usize::from(params.input_gradient)) {
+            let results = split[result] * split[2];
             let buckets = if counts[2] > 1 { counts[2] * (values + index) } else { 0 };
             let received = buckets + if counts[result] > 1 { split[1 - result] * split[2] * size } else { 0 };
-            let serve = target.step_cycles(
-                received as u64,
-                codelet(pass).cycles(in_cell, counts[2], split[result], split[2]),
-            );
-            let (sum, gathered) = summing_cost(target, params.dtype, terms, results);
+            let work = pass.cycles(target, unit, counts[2], [self.usual_fill * counts[2], split[result], split[2]]);
+            let (sum, gathered) = unit.summing_cost(target, counts[1 - result], results);
             add(
-                serve + copy(values) + copy(index) + no_spills + sum,
-                4 * results + gathered.max(values + index + received.max(values).max(index)),
+                target.step_cycles(received as u64, work) + copy(values) + copy(index) + no_spills + sum,
+                results * unit.partials.size() + gathered.max(values + index + received.max(travelling)),
             );
         }
         if params.weight_gradient {
-            let received =
-                |axis: usize| if counts[1 - axis] * counts[2] > 1 { split[axis] * batch * size } else { 0 };
-            let serve = codelet(Pass::WeightGradient).cycles(in_cell / counts[2], 1, 0, batch);
+            let fetched = |axis: usize| if counts[1 - axis] * counts[2] > 1 { split[axis] } else { 0 };
+            let received = (fetched(0) + fetched(1)) * slices.step * size;
+            let work = Pass::WeightGradient.cycles(target, unit, 1, [self.usual_fill, 0, slices.step]);
+            let wider = if self.gradient_sums() == params.dtype { 0 } else { 2 * values };
             add(
-                target.step_cycles((received(0) + received(1)) as u64, serve) + copy(index) + 2 * no_spills,
-                values + index + (received(0) + received(1)).max(values).max(index),
+                target.step_cycles(received as u64, work) + copy(index) + 2 * no_spills,
+                values + wider + index + received.max(travelling),
             );
         }
         // Buckets and dense operands that crowd onto few tiles take room as temporaries do.
-        let dense = (split[0].div_ceil(counts[1]) + split[1].div_ceil(counts[0])) * split[2] * size;
-        let crowding = 1.0 - plan.tiles() as f64 / target.tiles_per_ipu.max(plan.tiles()) as f64;
-        plan.temporary_bytes += ((values + index + dense) as f64 * crowding) as u64;
-        plan
+        let dense = (held[0] + held[1]) * slices.count() * size;
+        let crowding = 1.0 - self.tiles() as f64 / target.tiles_per_ipu.max(self.tiles()) as f64;
+        total.temporary_bytes += ((values + index + dense) as f64 * crowding) as u64;
+        self.price = total;
+        self
+    }
+
+    /// The type in which a weight gradient is kept from one slice of the batch to the next.
+    pub(super) fn gradient_sums(&self) -> DType {
+        if self.slices.count() > 1 { self.unit.partials } else { self.unit.dtype }
     }
 
     pub(super) fn layout(&self) -> Layout {
@@ -231,6 +233,13 @@ impl DynamicPlan {
     }
 }
 
+impl DynamicParams {
+    /// About what the buckets of one group take.
+    fn bucket_bytes(&self) -> f64 {
+        self.blocks() as f64 * OVERSIZE * (self.area() * self.dtype.size() + size_of::<u16>()) as f64
+    }
+}
+
 /// Room for a count with this mean. Small counts vary by more than `OVERSIZE`, so they get five deviations and a little.
 fn with_headroom(mean: f64) -> f64 {
     (mean * OVERSIZE).max(mean + 5.0 * mean.sqrt() + 3.0)
@@ -238,16 +247,8 @@ fn with_headroom(mean: f64) -> f64 {
 
 impl fmt::Display for DynamicPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [outputs, inputs, batch] = self.split;
-        write!(
-            f,
-            "each of {} tiles takes {outputs} outputs, {inputs} inputs and a batch of {batch}, ",
-            self.tiles()
-        )?;
-        write!(
-            f,
-            "and holds a bucket of {} blocks: {} cycles, {} B temporary",
-            self.capacity, self.cycles, self.temporary_bytes
-        )
+        let Self { split: [outputs, inputs, batch], slices, capacity, price, .. } = self;
+        write!(f, "each of {} tiles takes {outputs} outputs, {inputs} inputs ", self.tiles())?;
+        write!(f, "and a batch of {batch}{slices}, and holds a bucket of {capacity} blocks: {price}")
     }
 }

@@ -70,6 +70,20 @@ impl SparseMatrix {
         Ok(Self { values: unordered.values_of(&order), ..unordered })
     }
 
+    /// A matrix in blocks of one element, from positions and their values. Those of one position are added.
+    pub fn from_entries(shape: [usize; 2], mut entries: Vec<([usize; 2], f32)>) -> Result<Self> {
+        entries.sort_by_key(|(position, _)| *position);
+        let (mut positions, mut values) = (Vec::new(), Vec::new());
+        for same in entries.chunk_by(|a, b| a.0 == b.0) {
+            let sum: f32 = same.iter().map(|(_, value)| value).sum();
+            let problem = if same.len() > 1 { "add up to more than an f32 holds" } else { "are no finite f32" };
+            ensure!(sum.is_finite(), "sparse matrix", "the entries at {:?}, counting from 0, {problem}", same[0].0);
+            positions.push(same[0].0);
+            values.push(sum);
+        }
+        Self::new(Pattern::new(shape, [1, 1], positions)?, values)
+    }
+
     /// Validates a matrix of `shape` elements in compressed row format.
     pub fn from_csr(shape: [usize; 2], block: [usize; 2], csr: &Compressed) -> Result<Self> {
         let rows = csr.expand(Pattern::new(shape, block, [])?.grid()[0])?;

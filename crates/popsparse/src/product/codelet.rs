@@ -1,97 +1,40 @@
-//! The vertex that multiplies one cell's blocks by one share of the batch.
+//! The vertex that multiplies one cell's blocks by one share of the batch, and the one that adds up a band's cells.
 
-use poplar_sim::kit::integers::load_integers;
-use poplar_sim::kit::{Floats, Scratch};
+use poplar_sim::kit::integers::widened;
+use poplar_sim::kit::{Floats, Scratch, write_floats};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, Target, Vertex, VertexSizes};
-use popops::cycles::fill_cycles;
+use popops::cycles::{sum_partials_cycles, transpose_block_cycles};
 
 use super::Product;
+use crate::cost::Unit;
+use crate::kernel::{Order, Sums};
 
-pub(crate) struct Multiply {
-    pub dtype: DType,
+pub(super) struct Multiply {
+    pub unit: Unit,
     pub index_type: DType,
-    pub block: [usize; 2],
     pub product: Product,
 }
 
 impl Multiply {
-    /// The vendor's estimates for its static kernels. A block counts as squares of the largest kernel that divides it.
-    pub(crate) fn cycles(&self, target: &Target, blocks: usize, outputs: usize, batch: usize) -> u64 {
-        self.cycles_if(false, target, blocks, outputs, batch)
+    /// The kernel for single elements works along the batch, so it has to transpose operands that are batch first.
+    fn transposes(&self) -> bool {
+        self.unit.kernel_side() == 1 && self.product.order() == Order::BatchFirst
     }
 
-    /// The same for the static kernels or the dynamic ones, which find each block's operands as they run.
-    pub(crate) fn cycles_if(
-        &self,
-        is_dynamic: bool,
-        target: &Target,
-        blocks: usize,
-        outputs: usize,
-        batch: usize,
-    ) -> u64 {
-        const SLOTS_PER_WORKER: u64 = 30;
-        const SLOTS_PER_OUTPUT: u64 = 10;
-        const CYCLES_PER_SQUARE: u64 = 16;
-        let side =
-            [16, 8, 4].into_iter().find(|side| self.block.iter().all(|size| size % side == 0)).unwrap_or(1);
-        let (squares, is_half) =
-            (blocks * self.block[0] * self.block[1] / (side * side), self.dtype == DType::F16);
-        let work = if side == 1 {
-            let vectors = batch.div_ceil(2 * target.vector_width(self.dtype)) as u64;
-            // A row's sums are loaded and stored, in vectors of f32 (inferred).
-            let stores = 2 * batch.div_ceil(target.vector_width(DType::F32)) as u64;
-            target.worker_cycles(squares, 3 * vectors)
-                + target.worker_cycles(outputs, SLOTS_PER_OUTPUT + stores)
-        } else {
-            let (per_column, fixed) = match (side, is_half) {
-                (4, true) if is_dynamic => (2, 20),
-                (_, true) if is_dynamic => (4, 20),
-                (4, false) if is_dynamic => (4, 20),
-                (8, false) if is_dynamic => (8, 20),
-                (4, true) => (1, 13),
-                (8, true) => (2, 12),
-                (_, true) => (4, 15),
-                (4, false) => (4, 8),
-                (8, false) => (8, 11),
-                (_, false) => (16, 58),
-            };
-            // With f32 partials fewer units work on halves, so a wide square takes more than one pass.
-            let passes = if is_half { (side as u64).div_ceil(target.amp_units_mixed) } else { 1 };
-            let load = (side * side * self.dtype.size()) as u64 / target.vector_bytes + CYCLES_PER_SQUARE;
-            squares as u64
-                * (load + passes * (target.worker_cycles(batch, per_column) + fixed * target.workers))
-        };
-        fill_cycles(target, DType::F32, outputs * batch) + SLOTS_PER_WORKER * target.workers + work
-    }
-
-    /// `dense` and `sums` have a row of `batch` elements for each input and output.
-    #[inline(always)]
-    pub(crate) fn accumulate(
-        &self,
-        blocks: &[f32],
-        positions: &[i64],
-        dense: &[f32],
-        sums: &mut [f32],
-        batch: usize,
-    ) {
-        let ([height, width], axis) = (self.block, self.product.output_axis());
-        for (block, position) in blocks.chunks_exact(height * width).zip(positions.chunks_exact(2)) {
-            for (at, weight) in block.iter().enumerate() {
-                let within = [at / width, at % width];
-                let output = position[0] as usize * self.block[axis] + within[axis];
-                let input = position[1] as usize * self.block[1 - axis] + within[1 - axis];
-                for (sum, value) in sums[output * batch..][..batch].iter_mut().zip(&dense[input * batch..]) {
-                    *sum = weight.mul_add(*value, *sum);
-                }
-            }
+    pub(super) fn cycles(&self, target: &Target, blocks: usize, [outputs, inputs, batch]: [usize; 3]) -> u64 {
+        let applying = self.unit.apply_cycles(target, false, [blocks, outputs, batch]);
+        if !self.transposes() || batch == 1 {
+            return applying;
         }
+        applying
+            + transpose_block_cycles(target, self.unit.dtype, 1, batch, inputs)
+            + transpose_block_cycles(target, self.unit.partials, 1, outputs, batch)
     }
-}
 
-/// Writes the transpose of a matrix that has `rows` rows.
-fn transpose(from: &[f32], rows: usize, to: &mut [f32]) {
-    let columns = from.len() / rows;
-    to.iter_mut().enumerate().for_each(|(at, to)| *to = from[at % rows * columns + at / rows]);
+    pub(super) fn scratch_bytes(&self, [outputs, inputs, batch]: [usize; 3]) -> u64 {
+        let transposed = batch * (inputs * self.unit.dtype.size() + outputs * self.unit.partials.size());
+        if self.transposes() && batch > 1 { transposed as u64 } else { 0 }
+    }
 }
 
 impl Codelet for Multiply {
@@ -99,49 +42,74 @@ impl Codelet for Multiply {
     type Params = usize;
 
     fn fields(&self) -> Vec<Field> {
-        let input = |name| Field::input(name, self.dtype);
         vec![
-            input("blocks"),
+            Field::input("blocks", self.unit.dtype),
             Field::input("positions", self.index_type),
-            input("dense"),
-            Field::output("partials", DType::F32),
+            Field::input("dense", self.unit.dtype),
+            Field::output("partials", self.unit.partials),
         ]
     }
 
     fn compute(&self, batch: usize, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (blocks, dense) = (Floats::read(vertex, 0, self.dtype)?, Floats::read(vertex, 2, self.dtype)?);
-        let (position_bytes, out) = (vertex.input::<u8>(1)?, vertex.output::<f32>(3)?);
-        let mut positions = Scratch::new(position_bytes.len() / self.index_type.size());
-        load_integers(self.index_type, position_bytes, &mut positions);
-        let set = vertex.instructions();
-        let multiply = |dense: &[f32], sums: &mut [f32]| {
+        let Unit { dtype, partials, block } = self.unit;
+        let (axis, order) = (self.product.output_axis(), self.product.order());
+        let sides = [block[axis], block[1 - axis]];
+        let values = Floats::read(vertex, 0, dtype)?;
+        let positions = widened(self.index_type, vertex.input(1)?);
+        let positions = positions.as_chunks().0.iter().map(|position| position.map(|index| index as usize));
+        let dense = order.grouped(&Floats::read(vertex, 2, dtype)?, batch, sides[1]);
+        Sums { dtype: partials, partials, accumulates: false }.update(vertex, 3, |kernel, out| {
+            let mut sums = Scratch::new(out.len());
             sums.fill(0.0);
-            set.vectorize(
-                #[inline(always)]
-                || self.accumulate(&blocks, &positions, dense, sums, batch),
-            );
-        };
-        if self.product.arrange([false, true])[1] {
-            multiply(&dense, out);
-        } else {
-            let (mut by_input, mut by_output) = (Scratch::new(dense.len()), Scratch::new(out.len()));
-            transpose(&dense, batch, &mut by_input);
-            multiply(&by_input, &mut by_output);
-            transpose(&by_output, out.len() / batch, out);
-        }
-        Ok(())
+            let blocks = values.chunks_exact(self.unit.area()).zip(positions);
+            kernel.apply(blocks, (sides, axis == 0), (&dense, batch), &mut sums);
+            order.ungroup(&sums, batch, sides[0], out);
+        })
     }
 
     fn estimate(&self, batch: usize, sizes: &VertexSizes<'_>) -> Cost {
-        Cost::cycles(self.cycles(sizes.target(), sizes.elements(1) / 2, sizes.elements(3) / batch, batch))
+        let sides = [sizes.elements(3) / batch, sizes.elements(2) / batch, batch];
+        Cost::cycles(self.cycles(sizes.target(), sizes.elements(1) / 2, sides))
             .flops((2 * sizes.elements(0) * batch) as u64)
+            .scratch_bytes(self.scratch_bytes(sides))
     }
 
     fn name(&self) -> String {
-        format!("SparseMultiply<{}, {:?}>", self.dtype, self.block)
+        format!("SparseMultiply<{}, {}, {:?}>", self.unit.dtype, self.unit.partials, self.unit.block)
     }
 
     fn code_bytes(&self) -> u64 {
         1024
+    }
+}
+
+/// Adds up a stack of partials. Each band has a number of its own.
+pub(super) struct AddUp(pub Unit);
+
+impl Codelet for AddUp {
+    type Params = ();
+
+    fn fields(&self) -> Vec<Field> {
+        vec![Field::input("partials", self.0.partials), Field::output("sums", self.0.dtype)]
+    }
+
+    fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
+        let partials = Floats::read(vertex, 0, self.0.partials)?;
+        write_floats(vertex, 1, self.0.dtype, |sums| {
+            let (first, rest) = partials.split_at(sums.len());
+            sums.copy_from_slice(first);
+            for terms in rest.chunks_exact(sums.len()) {
+                sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+            }
+        })
+    }
+
+    fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
+        let (terms, len) = (sizes.elements(0) / sizes.elements(1), sizes.elements(1));
+        Cost::cycles(sum_partials_cycles(sizes.target(), [self.0.partials, self.0.dtype], terms, len))
+    }
+
+    fn name(&self) -> String {
+        format!("SparseSum<{}, {}>", self.0.partials, self.0.dtype)
     }
 }

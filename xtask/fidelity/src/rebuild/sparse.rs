@@ -1,7 +1,7 @@
 //! Sparse products, with patterns that are chosen uniformly at random.
 
 use anyhow::{Result, ensure};
-use poplar_sim::{DType, Profile};
+use poplar_sim::{DType, Profile, Program};
 use poplin::MatMulOptions;
 use popsparse::{DynamicParams, DynamicPlan, Pattern, Product, StaticParams, StaticPlan};
 use rand::SeedableRng;
@@ -20,19 +20,25 @@ fn product(row: &Row, batch: usize) -> Result<Profile> {
     let (across, all) = (shape[1] / block, shape[0] / block * (shape[1] / block));
     let blocks = (all as f64 * row.get("density").unwrap_or(1.0)) as usize;
     profile(row.target()?, |graph, cx| {
-        if row.workload.ends_with("dynamic") {
-            let params = DynamicParams::new(dtype, shape[0], shape[1], batch, 1.0)
-                .max_blocks(blocks)
-                .block([block; 2]);
-            let plan = DynamicPlan::new(graph, params)?;
-            plan.forward(cx, &plan.create_weights(graph, "weights")?, &plan.create_input(graph, "input")?)?;
+        let (input, output) = if row.workload.ends_with("dynamic") {
+            let params = DynamicParams::new(dtype, shape[0], shape[1], batch, 1.0).max_blocks(blocks);
+            let partials = row.dtype(&["partials_option"]);
+            let plan = DynamicPlan::new(graph, params.block([block; 2]).partials(partials))?;
+            let input = plan.create_input(graph, "input")?;
+            let output = plan.forward(cx, &plan.create_weights(graph, "weights")?, &input)?;
+            (input, output)
         } else {
             let chosen = rand::seq::index::sample(&mut ChaCha8Rng::seed_from_u64(0), all, blocks);
-            let pattern =
-                Pattern::new(shape, [block; 2], chosen.into_iter().map(|at| [at / across, at % across]))?;
-            let plan =
-                StaticPlan::new(graph, StaticParams::new(dtype, &pattern, Product::SparseDense, batch))?;
-            plan.build(cx, &plan.create_sparse(graph, "weights")?, &plan.create_dense(graph, "input")?)?;
+            let pattern = Pattern::new(shape, [block; 2], chosen.into_iter().map(|at| [at / across, at % across]))?;
+            let params = StaticParams::new(dtype, &pattern, Product::SparseDense, batch);
+            // PopSparse's static products have no option for their partials, and sum in their operands' type.
+            let plan = StaticPlan::new(graph, params.partials(dtype))?;
+            let input = plan.create_dense(graph, "input")?;
+            let output = plan.build(cx, &plan.create_sparse(graph, "weights")?, &input)?;
+            (input, output)
+        };
+        if row.text("timing").ends_with("output_fed_back") {
+            cx.push(Program::copy(&output, &input));
         }
         Ok(())
     })

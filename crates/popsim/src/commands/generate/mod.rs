@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use stream::Stream;
 
 use crate::fit::FitFlag;
-use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags};
+use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags};
 use crate::report::{Report, main_figures, timed, warn_if_too_large, write_files};
 use crate::{console, files};
 
@@ -30,6 +30,8 @@ pub(crate) struct Args {
     shapes: ShapeFlags,
     #[command(flatten)]
     scaling: ScalingFlags,
+    #[command(flatten)]
+    sparsity: SparsityFlags,
     #[command(flatten)]
     fit: FitFlag,
     #[command(flatten)]
@@ -62,7 +64,8 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 
     let options = args.scaling.apply(device.options_for(text.model.decoder(), args.scaling.copies()));
     // One that does not fit still has figures to show.
-    let mut generator = text.generator(args.shapes.bind(options)?.allow_out_of_memory(true))?;
+    let options = args.sparsity.apply(args.shapes.bind(options)?).allow_out_of_memory(true);
+    let mut generator = text.generator(options, args.sparsity.pruning(args.device.seed))?;
     let mut job = text.job(&flags.request(&text)?)?;
     args.fit.search(&mut report, |progress| generator.fit(&job.prompts, &job.generation, progress))?;
     let mut profile = timed(&mut report.wall.compile_s, || generator.compile(&job.prompts, &job.generation))?;

@@ -31,8 +31,8 @@ pub(crate) struct Args {
     /// The side of a block
     #[arg(long, value_name = "B", value_parser = at_least_one(), default_value = "1")]
     block: usize,
-    /// Take the weights from a Matrix Market file
-    #[arg(long, value_name = "FILE.mtx", conflicts_with_all = ["rows", "cols", "density"])]
+    /// Take the weights from a Matrix Market file (.mtx or .mtx.gz), SciPy's .npz or a dense .npy
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["rows", "cols", "density"])]
     pattern: Option<PathBuf>,
     /// Let the pattern change without compiling again
     #[arg(long)]

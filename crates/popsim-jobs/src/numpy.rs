@@ -2,7 +2,6 @@
 
 use std::io::{BufWriter, Cursor, Read, Write};
 
-use anyhow::{Context, Result, bail, ensure};
 use npyz::{AutoSerialize, Deserialize, NpyFile, NpyHeader, Order, TypeChar, WriterBuilder};
 use popart_ir::Array;
 use popart_ir::half::f16;
@@ -11,6 +10,41 @@ use poplar_sim::Element;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+/// Why a file cannot be read or written.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// It is not what its format says.
+    #[error("{0}")]
+    Malformed(String),
+    /// The bytes could not be moved.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    /// The archive around the arrays is damaged.
+    #[error(transparent)]
+    Archive(#[from] zip::result::ZipError),
+    /// An array is too large.
+    #[error(transparent)]
+    Size(#[from] poplar_sim::Error),
+}
+
+type Result<T, E = Error> = std::result::Result<T, E>;
+
+fn malformed(problem: impl ToString) -> Error {
+    Error::Malformed(problem.to_string())
+}
+
+macro_rules! ensure {
+    ($holds:expr, $($problem:tt)+) => {
+        if !$holds {
+            return Err(malformed(format_args!($($problem)+)));
+        }
+    };
+}
+
+/// What every `.npy` file begins with.
+pub const NPY_SIGNATURE: &[u8] = b"\x93NUMPY";
+/// And every `.npz` file.
+pub const NPZ_SIGNATURE: &[u8] = b"PK";
 /// NumPy's own reader stops at 10,000.
 const MAX_HEADER_BYTES: u64 = 1 << 16;
 
@@ -24,7 +58,7 @@ fn next_bytes(file: &mut impl Read, len: u64) -> Result<Vec<u8>> {
 /// Refuses first what would make `npyz` allocate, recurse or overflow.
 fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
     let start = next_bytes(file, 8)?;
-    ensure!(start.starts_with(b"\x93NUMPY"), "it is not a NumPy array");
+    ensure!(start.starts_with(NPY_SIGNATURE), "it is not a NumPy array");
     let len_bytes = next_bytes(file, if start.get(6) == Some(&1) { 2 } else { 4 })?;
     let len = len_bytes.iter().rfold(0, |len, &byte| len << 8 | u64::from(byte));
     ensure!(len <= MAX_HEADER_BYTES, "its header claims {len} bytes, and the limit is {MAX_HEADER_BYTES}");
@@ -35,17 +69,18 @@ fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
         "its header is not that of a plain array; arrays of records are not supported"
     );
     let words = String::from_utf8_lossy(&text);
-    let shape = words.split(['(', '[', ')', ']']).nth(1).context("its header has no shape")?;
+    let shape = words.split(['(', '[', ')', ']']).nth(1).ok_or_else(|| malformed("its header has no shape"))?;
     let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty()).map(str::parse);
     let sizes: Vec<usize> =
-        sizes.collect::<Result<_, _>>().with_context(|| format!("its shape ({shape}) is not valid"))?;
+        sizes.collect::<Result<_, _>>().map_err(|_| malformed(format!("its shape ({shape}) is not valid")))?;
     poplar_sim::element_count(&sizes)?;
-    NpyHeader::from_reader(&*[start, len_bytes, text].concat()).context("its header is not valid")
+    NpyHeader::from_reader(&*[start, len_bytes, text].concat()).map_err(|error| malformed(format!("its header is not valid: {error}")))
 }
 
-pub(super) fn read_npy(mut file: impl Read) -> Result<Array> {
+/// The array of a `.npy` file.
+pub fn read_npy(mut file: impl Read) -> Result<Array> {
     let header = read_header(&mut file)?;
-    let npyz::DType::Plain(element) = header.dtype() else { bail!("arrays of records are not supported") };
+    let npyz::DType::Plain(element) = header.dtype() else { return Err(malformed("arrays of records are not supported")) };
     let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
     let read = match (element.type_char(), element.size_field()) {
         (TypeChar::Bool, 1) => elements::<bool>,
@@ -60,7 +95,7 @@ pub(super) fn read_npy(mut file: impl Read) -> Result<Array> {
         (TypeChar::Uint, 2) => elements::<u16>,
         (TypeChar::Uint, 4) => elements::<u32>,
         (TypeChar::Uint, 8) => elements::<u64>,
-        _ => bail!("the element type {element} is not supported"),
+        _ => return Err(malformed(format!("the element type {element} is not supported"))),
     };
     let needed = poplar_sim::element_count(&shape)? * element.size_field() as usize;
     let bytes = next_bytes(&mut file, needed as u64)?;
@@ -76,15 +111,27 @@ pub(super) fn read_npy(mut file: impl Read) -> Result<Array> {
     read(NpyFile::with_header(header, &bytes), &shape)
 }
 
+/// The one string that an array of a `.npz` file holds, if it is there.
+pub(crate) fn read_label(bytes: &[u8], name: &str) -> Result<Option<String>> {
+    const MAX_BYTES: u64 = 64;
+    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
+    let Ok(mut file) = archive.by_name(&format!("{name}.npy")) else { return Ok(None) };
+    read_header(&mut file)?;
+    // Letters are padded with zeros, whether they take one byte or four.
+    let letters = next_bytes(&mut file, MAX_BYTES)?.into_iter().filter(u8::is_ascii_graphic);
+    Ok(Some(letters.map(char::from).collect()))
+}
+
 fn elements<T: Deserialize>(file: NpyFile<&[u8]>, shape: &[usize]) -> Result<Array>
 where
     ArrayD<T>: Into<Array>,
 {
     let shape = IxDyn(shape).set_f(file.order() == Order::Fortran);
-    Ok(ArrayD::from_shape_vec(shape, file.into_vec::<T>()?)?.into())
+    Ok(ArrayD::from_shape_vec(shape, file.into_vec::<T>()?).map_err(malformed)?.into())
 }
 
-pub(super) fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result<Vec<(String, Array)>> {
+/// The arrays of a `.npz` file. One that cannot be read is left out, unless it `is_needed`.
+pub fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result<Vec<(String, Array)>> {
     let (mut archive, mut arrays) = (ZipArchive::new(Cursor::new(bytes))?, Vec::new());
     let count = archive.len();
     for position in 0..count {
@@ -93,7 +140,7 @@ pub(super) fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result
         let name = name.strip_suffix(".npy").unwrap_or(&name);
         match read_npy(file) {
             Ok(array) => arrays.push((name.to_owned(), array)),
-            Err(error) if count == 1 || is_needed(name) => return Err(error.context(format!("in `{name}`"))),
+            Err(error) if count == 1 || is_needed(name) => return Err(malformed(format!("in `{name}`: {error}"))),
             Err(_) => {}
         }
     }
@@ -101,7 +148,7 @@ pub(super) fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result
 }
 
 /// Of several arrays with one name, which are the same output listed twice, the first is written.
-pub(crate) fn write_npz(file: impl Write, arrays: &[(String, Array)]) -> Result<()> {
+pub fn write_npz(file: impl Write, arrays: &[(String, Array)]) -> Result<()> {
     let mut archive = ZipWriter::new_stream(file);
     for (position, (name, array)) in arrays.iter().enumerate() {
         if arrays[..position].iter().any(|(earlier, _)| earlier == name) {

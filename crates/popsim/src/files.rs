@@ -1,7 +1,5 @@
 //! Reading arrays from files, and writing them.
 
-mod numpy;
-
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::Write;
@@ -9,9 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-pub(crate) use numpy::write_npz;
 use popart_ir::{Array, folder_of};
-use popsim_jobs::Progress;
+use popsim_jobs::{Progress, numpy};
 use popsim_report::text::size;
 
 use crate::{console, interrupt};
@@ -19,12 +16,12 @@ use crate::{console, interrupt};
 /// The arrays in a `.npy`, `.npz` or ONNX `.pb` file, which is known by its contents. A `.npy` has no name.
 /// An array of a `.npz` that cannot be read is left out, unless it `is_needed`.
 pub(crate) fn read_arrays(path: &Path, is_needed: impl Fn(&str) -> bool) -> Result<Vec<(String, Array)>> {
-    let read = || {
+    let read = || -> Result<_> {
         let bytes = std::fs::read(path)?;
         ensure!(!bytes.is_empty(), "the file is empty");
-        if bytes.starts_with(b"PK") {
-            numpy::read_npz(&bytes, &is_needed)
-        } else if bytes.starts_with(b"\x93NUMPY") {
+        if bytes.starts_with(numpy::NPZ_SIGNATURE) {
+            Ok(numpy::read_npz(&bytes, &is_needed)?)
+        } else if bytes.starts_with(numpy::NPY_SIGNATURE) {
             Ok(vec![(String::new(), numpy::read_npy(std::io::Cursor::new(bytes))?)])
         } else {
             Ok(vec![

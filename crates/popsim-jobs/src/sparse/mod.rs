@@ -1,11 +1,13 @@
 //! A static or dynamic sparse layer on its own, to compare with the dense one.
 #![allow(missing_docs)]
 
+mod files;
+
 use popart_ir::{Array, Result};
 use poplar_sim::{Cx, DType, Data, Graph, Program, Target, Tensor, ensure};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
 use popsparse::{
-    DynamicParams, DynamicPlan, DynamicWeights, Pattern, Product, SparseMatrix, StaticParams, StaticPlan,
+    DynamicParams, DynamicPlan, DynamicWeights, Pattern, Product, SampledParams, SampledPlan, SparseMatrix, StaticParams, StaticPlan,
 };
 
 use crate::{invalid, random};
@@ -59,12 +61,11 @@ impl Weights {
         Ok(Self { shape, block, blocks: matrix.pattern().positions().len(), matrix: Some(matrix) })
     }
 
-    /// Those of a Matrix Market file.
+    /// Those of a Matrix Market, `.npz` or `.npy` file.
     pub fn read(path: &std::path::Path, side: usize) -> Result<Self> {
         let read = || {
             let bytes = std::fs::read(path).map_err(|error| error.to_string())?;
-            let matrix = SparseMatrix::from_matrix_market(&String::from_utf8_lossy(&bytes));
-            Self::of_matrix(&matrix.map_err(|error| error.to_string())?, side)
+            Self::of_matrix(&files::read(&bytes).map_err(|error| error.to_string())?, side)
                 .map_err(|error| error.to_string())
         };
         read().map_err(|problem| invalid(format!("cannot use {}", path.display()), problem))
@@ -97,8 +98,7 @@ pub struct Layer {
     pub graph: Graph,
     pub program: Program,
     pub description: String,
-    /// If the plan covers every pass.
-    pub predicted_cycles: Option<u64>,
+    pub predicted_cycles: u64,
     pub dynamic: Option<(DynamicPlan, DynamicWeights)>,
 }
 
@@ -115,14 +115,15 @@ impl Layer {
             graph: graph.clone(),
             program,
             description: String::new(),
-            predicted_cycles: None,
+            predicted_cycles: 0,
             dynamic: None,
         };
         let ([rows, columns], dtype, batch) = (problem.weights.shape, problem.dtype, problem.batch);
         let Some(matrix) = problem.weights.matrix.as_ref().filter(|_| !problem.dynamic) else {
             let params = DynamicParams::new(dtype, rows, columns, batch, 1.0)
                 .max_blocks(problem.weights.blocks)
-                .block(problem.weights.block);
+                .block(problem.weights.block)
+.partials(problem.partials);
             let plan = DynamicPlan::new(
                 &graph,
                 params.gradients(problem.train, problem.train).memory_proportion(problem.memory_proportion),
@@ -139,13 +140,13 @@ impl Layer {
             }
             return Ok(Self {
                 description: format!("dynamic; {plan}"),
-                predicted_cycles: Some(plan.cycles()),
+                predicted_cycles: plan.cycles(),
                 dynamic: Some((plan, weights)),
                 ..layer
             });
         };
         let plan_for = |product| {
-            let params = StaticParams::new(dtype, matrix.pattern(), product, batch);
+            let params = StaticParams::new(dtype, matrix.pattern(), product, batch).partials(problem.partials);
             StaticPlan::new(&graph, params.memory_proportion(problem.memory_proportion))
         };
         let plan = plan_for(Product::SparseDense)?;
@@ -153,17 +154,18 @@ impl Layer {
             (plan.create_sparse(&graph, "weights")?, layer.fed(plan.create_dense(&graph, OPERANDS[0])?, 0)?);
         graph.set_initial_value(&weights, Array::from(Data::from(matrix.values())).to_device(dtype)?)?;
         layer.add_pass(0, |cx| plan.build(cx, &weights, &x))?;
+        let mut predicted = plan.cycles();
         if problem.train {
             let backward = plan_for(Product::TransposedSparseDense)?;
             let dy = layer.fed(backward.create_dense(&graph, OPERANDS[1])?, 1)?;
             layer.add_pass(1, |cx| backward.build(cx, &weights, &dy))?;
-            layer.add_pass(2, |cx| popsparse::sampled_matmul(cx, matrix.pattern(), &dy, &x, true))?;
+            let params = SampledParams::new(dtype, matrix.pattern(), batch).transposed(false, true);
+            let sampled =
+                SampledPlan::new(&graph, params.partials(problem.partials).memory_proportion(problem.memory_proportion))?;
+            layer.add_pass(2, |cx| sampled.build(cx, &dy, &x))?;
+            predicted += backward.cycles() + sampled.cycles();
         }
-        Ok(Self {
-            description: format!("static; in the forward pass, {plan}"),
-            predicted_cycles: (!problem.train).then(|| plan.cycles()),
-            ..layer
-        })
+        Ok(Self { description: format!("static; in the forward pass, {plan}"), predicted_cycles: predicted, ..layer })
     }
 
     fn fed(&mut self, tensor: Tensor, operand: usize) -> Result<Tensor> {

@@ -1,0 +1,161 @@
+//! Pruning the weights of products by magnitude.
+
+use std::sync::Arc;
+
+use poplar_sim::kit::scramble;
+use poplar_sim::{DType, ensure};
+use rustc_hash::FxHashMap;
+
+use crate::ir::Mask;
+use crate::onnx::is_standard;
+use crate::onnx::proto::{NodeProto, ValueInfoProto};
+use crate::{Array, Model, Result};
+
+/// The blocks that all random patterns may have together. Compiling takes about 50 bytes for each.
+const MAX_RANDOM_BLOCKS: usize = 1 << 26;
+
+/// How much of each product's weights to keep.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pruning {
+    density: f64,
+    block: usize,
+    seed: u64,
+}
+
+impl Pruning {
+    /// This share of the elements.
+    pub fn new(density: f64) -> Self {
+        Self { density, block: 1, seed: 0 }
+    }
+
+    /// That share of square blocks with this side, instead.
+    pub fn block(self, block: usize) -> Self {
+        Self { block, ..self }
+    }
+
+    /// The seed of the patterns that fills get.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    fn grid(self, shape: [usize; 2]) -> [usize; 2] {
+        shape.map(|size| size.div_ceil(self.block))
+    }
+
+    /// How many blocks a matrix keeps.
+    fn kept(self, shape: [usize; 2]) -> usize {
+        ((self.grid(shape).iter().product::<usize>() as f64 * self.density).round() as usize).max(1)
+    }
+
+    /// The blocks with the highest `scores`, and of equal ones the first.
+    fn best(self, shape: [usize; 2], scores: &[f64]) -> Mask {
+        let count = self.kept(shape);
+        let least = *scores.to_vec().select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1;
+        let that_are = |order| (0..scores.len()).filter(move |&block| scores[block].total_cmp(&least) == order);
+        let ranked = that_are(std::cmp::Ordering::Greater).chain(that_are(std::cmp::Ordering::Equal));
+        Mask::new(shape, self.block, ranked.take(count))
+    }
+
+    /// By the sum of a block's squares.
+    fn largest(self, weights: &Array) -> Mask {
+        let shape = [weights.shape()[0], weights.shape()[1]];
+        let [down, across] = self.grid(shape);
+        let mut scores = vec![0.0; down * across];
+        for (row, values) in weights.to_f64().rows().into_iter().enumerate() {
+            let scores = &mut scores[row / self.block * across..];
+            values.iter().enumerate().for_each(|(column, value)| scores[column / self.block] += value * value);
+        }
+        self.best(shape, &scores)
+    }
+
+    /// It depends on the name, so that files which share a weight give it the same pattern.
+    fn random(self, name: &str, shape: [usize; 2]) -> Mask {
+        let key = xxhash_rust::xxh3::xxh3_64_with_seed(name.as_bytes(), self.seed);
+        let blocks = 0..self.grid(shape).iter().product::<usize>() as u64;
+        self.best(shape, &Vec::from_iter(blocks.map(|block| scramble(key.wrapping_add(block)) as f64)))
+    }
+}
+
+impl Model {
+    /// A copy in which each product's weights keep only their blocks of largest magnitude. Weights that are fills keep a
+    /// random choice. Those that have other uses too, as a tied embedding has, stay whole.
+    ///
+    /// To gain from the zeros, run it with [`sparse_weights`](crate::SessionOptions::sparse_weights).
+    pub fn pruned(&self, pruning: Pruning) -> Result<Self> {
+        let Pruning { density, block, .. } = pruning;
+        ensure!(density > 0.0 && density <= 1.0, "the density", "must be above 0 and at most 1, not {density}");
+        ensure!((1..1 << 16).contains(&block), "the block", "must be at least 1 and below 65536, not {block}");
+        // PyTorch's fills are tensors that its code made, and never weights.
+        let is_exported = self.0.header.producer_name == "pytorch";
+        let model = if is_exported { self.clone() } else { self.with_fills_as_weights()? };
+        let names = model.product_weights();
+        ensure!(!names.is_empty(), "pruning", "needs a product whose weights are an initializer of f32 or f16");
+
+        let (mut pruned, mut masks, mut random_blocks) = (Vec::new(), Vec::new(), 0);
+        for name in names {
+            let weights = &model.0.initializers[name];
+            if !matches!(weights, Array::Device(values) if values.as_splat().is_some()) {
+                pruned.push((name.to_owned(), pruning.largest(weights).apply_to(weights)));
+                continue;
+            }
+            let shape = [weights.shape()[0], weights.shape()[1]];
+            random_blocks += pruning.kept(shape);
+            ensure!(
+                random_blocks.max(pruning.grid(shape).iter().product::<usize>() / 4) <= MAX_RANDOM_BLOCKS,
+                "the model's fills",
+                "have too many blocks to make random patterns of; choose a larger block"
+            );
+            masks.push((name.to_owned(), Arc::new(pruning.random(name, shape))));
+        }
+        Ok(model.with_initializers(pruned).edited(|contents| contents.masks.extend(masks)))
+    }
+
+    /// The initializers that are matrices of f32 or f16, and that only products use.
+    pub(crate) fn product_weights(&self) -> Vec<&str> {
+        let mut uses = Uses::default();
+        uses.add(&self.0.nodes, &self.0.graph.output);
+        let is_matrix = |array: &Array| {
+            let is_float = [DType::F32, DType::F16].contains(&array.element_type().on_device());
+            is_float && matches!(array.shape(), [(2..), (2..)])
+        };
+        let matrices = self.0.initializers.iter().filter(|(_, array)| is_matrix(array));
+        matrices.map(|(name, _)| &**name).filter(|name| uses.are_products(name)).collect()
+    }
+}
+
+/// For each tensor, the nodes that read it and at which position. Nothing stands for an output of a graph.
+#[derive(Default)]
+struct Uses<'a>(FxHashMap<&'a str, Vec<Option<(&'a NodeProto, usize)>>>);
+
+impl<'a> Uses<'a> {
+    fn add(&mut self, nodes: &'a [NodeProto], outputs: &'a [ValueInfoProto]) {
+        outputs.iter().for_each(|output| self.0.entry(&output.name).or_default().push(None));
+        for node in nodes {
+            for (position, input) in node.input.iter().enumerate() {
+                self.0.entry(input).or_default().push(Some((node, position)));
+            }
+            for graph in node.graphs() {
+                self.add(&graph.node, &graph.output);
+            }
+        }
+    }
+
+    fn are_products(&self, name: &'a str) -> bool {
+        const MAX_FOLLOWED: usize = 1 << 12;
+        let (mut pending, mut has_product) = (vec![name], false);
+        for _ in 0..MAX_FOLLOWED {
+            let Some(name) = pending.pop() else { return has_product };
+            for &user in self.0.get(name).into_iter().flatten() {
+                let Some((node, position)) = user else { return false };
+                match (&*node.op_type, position) {
+                    ("MatMul" | "FusedMatMul" | "Gemm", 0 | 1) => has_product = true,
+                    ("Attention", 1) if !is_standard(&node.domain) => has_product = true,
+                    ("Transpose" | "Identity" | "Cast" | "CastLike", 0) => pending.extend(node.output.iter().map(String::as_str)),
+                    ("Shape" | "Size", 0) | ("CastLike", 1) => {}
+                    _ => return false,
+                }
+            }
+        }
+        false
+    }
+}
