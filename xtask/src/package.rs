@@ -19,6 +19,7 @@ const TOOLS: &[&str] = &[
     "onnx==1.24.0",
     "onnxruntime==1.32.0",
     "playwright==1.66.1",
+    "scipy==1.17.1",
     "ray==2.61.0",
 ];
 const EXPORT_TOOLS: &[&str] = &["pytest==9.2.0", "onnx==1.24.0", "onnxruntime==1.32.0", "onnxscript==0.7.2"];

@@ -64,8 +64,8 @@ pub use half;
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
 pub use ndarray;
 pub use profile::{
-    Cycles, Event, FIT_MARGIN, IpuProfile, LiveItem, Memory, OpProfile, Profile, SparseChoice, SparseLayer, Sparsity, StageProfile, StepProfile,
-    TensorMemory, TileMemory,
+    Cycles, Event, FIT_MARGIN, IpuProfile, LiveItem, Memory, OpProfile, Profile, SparseChoice, SparseLayer,
+    Sparsity, StageProfile, StepProfile, TensorMemory, TileMemory,
 };
 pub use program::{Function, Program, Stage};
 pub use replicas::ReplicaGroups;

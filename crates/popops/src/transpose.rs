@@ -50,12 +50,20 @@ pub fn transpose(cx: &mut Cx<'_>, tensor: &Tensor) -> Result<Tensor> {
 pub fn transpose_cycles(graph: &Graph, dtype: DType, shape: [usize; 3]) -> u64 {
     let [groups, rows, columns] = transpose_block(shape, graph.tiles());
     let bytes = groups * rows * columns * dtype.size();
-    graph.target().step_cycles(bytes as u64, transpose_block_cycles(graph.target(), dtype, groups, rows, columns))
+    graph
+        .target()
+        .step_cycles(bytes as u64, transpose_block_cycles(graph.target(), dtype, groups, rows, columns))
 }
 
 /// The cycles of a vertex that transposes so many blocks. They are the vendor's estimates: a fast path for whole squares of
 /// one vector's width, and a slow one for odd shapes.
-pub fn transpose_block_cycles(target: &Target, dtype: DType, blocks: usize, rows: usize, columns: usize) -> u64 {
+pub fn transpose_block_cycles(
+    target: &Target,
+    dtype: DType,
+    blocks: usize,
+    rows: usize,
+    columns: usize,
+) -> u64 {
     let side = target.vector_width(dtype);
     if rows.is_multiple_of(side) && columns.is_multiple_of(side) {
         let slots_per_square = if dtype.size() == 2 { 4 } else { 3 };

@@ -69,18 +69,23 @@ fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
         "its header is not that of a plain array; arrays of records are not supported"
     );
     let words = String::from_utf8_lossy(&text);
-    let shape = words.split(['(', '[', ')', ']']).nth(1).ok_or_else(|| malformed("its header has no shape"))?;
+    let shape =
+        words.split(['(', '[', ')', ']']).nth(1).ok_or_else(|| malformed("its header has no shape"))?;
     let sizes = shape.split(',').map(str::trim).filter(|size| !size.is_empty()).map(str::parse);
-    let sizes: Vec<usize> =
-        sizes.collect::<Result<_, _>>().map_err(|_| malformed(format!("its shape ({shape}) is not valid")))?;
+    let sizes: Vec<usize> = sizes
+        .collect::<Result<_, _>>()
+        .map_err(|_| malformed(format!("its shape ({shape}) is not valid")))?;
     poplar_sim::element_count(&sizes)?;
-    NpyHeader::from_reader(&*[start, len_bytes, text].concat()).map_err(|error| malformed(format!("its header is not valid: {error}")))
+    NpyHeader::from_reader(&*[start, len_bytes, text].concat())
+        .map_err(|error| malformed(format!("its header is not valid: {error}")))
 }
 
 /// The array of a `.npy` file.
 pub fn read_npy(mut file: impl Read) -> Result<Array> {
     let header = read_header(&mut file)?;
-    let npyz::DType::Plain(element) = header.dtype() else { return Err(malformed("arrays of records are not supported")) };
+    let npyz::DType::Plain(element) = header.dtype() else {
+        return Err(malformed("arrays of records are not supported"));
+    };
     let shape: Vec<usize> = header.shape().iter().map(|&size| size as usize).collect();
     let read = match (element.type_char(), element.size_field()) {
         (TypeChar::Bool, 1) => elements::<bool>,
@@ -140,7 +145,9 @@ pub fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result<Vec<(S
         let name = name.strip_suffix(".npy").unwrap_or(&name);
         match read_npy(file) {
             Ok(array) => arrays.push((name.to_owned(), array)),
-            Err(error) if count == 1 || is_needed(name) => return Err(malformed(format!("in `{name}`: {error}"))),
+            Err(error) if count == 1 || is_needed(name) => {
+                return Err(malformed(format!("in `{name}`: {error}")));
+            }
             Err(_) => {}
         }
     }

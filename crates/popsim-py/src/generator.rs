@@ -87,7 +87,8 @@ impl Generator {
         let (options, text) = (Options::new(options)?, model.text.clone());
         // One that does not fit still has a profile, so `run` sees to refusing it.
         let settings = options.for_model(text.model.decoder()).map_err(raise)?.allow_out_of_memory(true);
-        let generator = Arc::new(Mutex::new(text.generator(settings, options.pruning().map_err(raise)?).map_err(raise)?));
+        let generator =
+            Arc::new(Mutex::new(text.generator(settings, options.pruning().map_err(raise)?).map_err(raise)?));
         Ok(Self { generator, text, workers: Workers::new(options.threads()?)?, title: model.title.clone() })
     }
 

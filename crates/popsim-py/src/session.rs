@@ -26,8 +26,8 @@ impl Session {
     fn new(py: Python<'_>, model: &Model, options: &str) -> PyResult<Self> {
         let (options, title, model) = (Options::new(options)?, model.title.clone(), model.model.clone());
         let workers = Workers::new(options.threads()?)?;
-        let session =
-            workers.run(py, move || popart_ir::Session::new(options.pruned(&model)?, options.for_model(&model)?))?;
+        let session = workers
+            .run(py, move || popart_ir::Session::new(options.pruned(&model)?, options.for_model(&model)?))?;
         Ok(Self { session: Arc::new(Mutex::new(session)), workers, title })
     }
 
@@ -61,7 +61,11 @@ pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options
     Workers::new(options.threads()?)?.run(py, move || {
         let settings = options.for_model(&model)?.allow_out_of_memory(true);
         let settings = options.training()?.into_iter().fold(settings, SessionOptions::training);
-        to_json(popart_ir::Session::new(options.pruned(&model)?, settings)?.compile(&inputs.borrowed())?.clone(), &title, &[])
+        to_json(
+            popart_ir::Session::new(options.pruned(&model)?, settings)?.compile(&inputs.borrowed())?.clone(),
+            &title,
+            &[],
+        )
     })
 }
 
@@ -98,7 +102,8 @@ pub(crate) fn compare_f32(
     let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
     let model = model.model.clone();
     Workers::new(options.threads()?)?.run(py, move || {
-        let comparison = options.for_model(&model)?.compare_f32(&options.pruned(&model)?, &inputs.borrowed())?;
+        let comparison =
+            options.for_model(&model)?.compare_f32(&options.pruned(&model)?, &inputs.borrowed())?;
         Ok(popsim_jobs::comparison_json(&comparison).to_string())
     })
 }

@@ -33,8 +33,9 @@ impl Trainer {
         let workers = Workers::new(options.threads()?)?;
         let training =
             options.training().map_err(raise)?.ok_or_else(|| raise(invalid("training", "needs a `loss`")))?;
-        let session = workers
-            .run(py, move || TrainingSession::new(options.pruned(&model)?, training, options.for_model(&model)?))?;
+        let session = workers.run(py, move || {
+            TrainingSession::new(options.pruned(&model)?, training, options.for_model(&model)?)
+        })?;
         Ok(Self { state: Arc::new(Mutex::new(State { session, losses: Vec::new() })), workers, title })
     }
 
@@ -82,7 +83,10 @@ impl Trainer {
     fn set_pattern(&self, py: Python<'_>, pattern: Given) -> PyResult<()> {
         let pattern = Arrays::new(vec![pattern])?;
         self.workers.with(py, &self.state, move |state, _| {
-            pattern.borrowed().iter().try_for_each(|(weight, pattern)| state.session.set_pattern(weight, pattern))
+            pattern
+                .borrowed()
+                .iter()
+                .try_for_each(|(weight, pattern)| state.session.set_pattern(weight, pattern))
         })
     }
 

@@ -26,13 +26,17 @@ pub(crate) fn row(layer: &SparseLayer) -> [String; 6] {
 pub(crate) fn sentence(profile: &Profile, sparsity: &Sparsity) -> String {
     let Sparsity { layers, dense_cycles, dense_fits } = sparsity;
     if layers.is_empty() {
-        return "The model has no product with a matrix of weights and no attention, so nothing runs sparse.".into();
+        return "The model has no product with a matrix of weights and no attention, so nothing runs sparse."
+            .into();
     }
     let sparse = layers.iter().filter(|layer| layer.choice != SparseChoice::Dense).count();
     let mut text = format!("Sparse layers: {sparse} of {}.", layers.len());
     if let Some(dense) = *dense_cycles {
         let speed_up = dense as f64 / profile.cycles.total.max(1) as f64;
-        text += &format!(" With all of them dense the model takes {} cycles, so the speed-up is {speed_up:.2}×.", grouped(dense));
+        text += &format!(
+            " With all of them dense the model takes {} cycles, so the speed-up is {speed_up:.2}×.",
+            grouped(dense)
+        );
     }
     if *dense_fits == Some(false) {
         text += " The dense model does not fit.";

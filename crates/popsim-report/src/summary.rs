@@ -148,6 +148,7 @@ fn sparse_layers(profile: &Profile) -> Option<String> {
         row[0] = format!("  {}", short_name(&layer.name));
         row
     });
-    let table = (!found.layers.is_empty()).then(|| table(sparsity::HEADS, sparsity::TEXT_COLUMNS, rows) + "\n");
+    let table =
+        (!found.layers.is_empty()).then(|| table(sparsity::HEADS, sparsity::TEXT_COLUMNS, rows) + "\n");
     Some(table.unwrap_or_default() + &sparsity::sentence(profile, found))
 }

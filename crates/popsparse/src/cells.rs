@@ -96,7 +96,8 @@ impl<'a> Lines<'a> {
     fn new_cuts(&self, cells: usize) -> Vec<Cut> {
         let lens = (0..self.occupied.len()).map(|line| self.occupied[line].end - self.before(line));
         let whole_lines = self.evenest(cells, 1, lens.max().unwrap_or(0));
-        let across = CUTS.into_iter().filter(|&terms| terms <= cells).map(|terms| self.evenest(cells, terms, 0));
+        let across =
+            CUTS.into_iter().filter(|&terms| terms <= cells).map(|terms| self.evenest(cells, terms, 0));
         [whole_lines].into_iter().chain(across).collect()
     }
 
@@ -201,7 +202,8 @@ impl<'a> Lines<'a> {
             placed.push((block, [line - band.lines.start, (runs.len() - 1) * run + across % run]));
         }
         placed.sort_unstable();
-        let as_features = |runs: &[usize]| runs[0] * run * side..features.min((runs[0] + runs.len()) * run * side);
+        let as_features =
+            |runs: &[usize]| runs[0] * run * side..features.min((runs[0] + runs.len()) * run * side);
         let (blocks, positions) = placed.into_iter().unzip();
         Cell {
             own: band.lines.start * own_side..band.lines.end * own_side,
@@ -257,7 +259,8 @@ impl Tiling {
             parts.push(part(0..cell.blocks.len()));
         }
         let narrow: Result<Vec<u16>, _> = positions.iter().map(|&index| index.try_into()).collect();
-        let constant = graph.add_constant(narrow.map_or_else(|_| Data::from(positions), Data::from), "positions");
+        let constant =
+            graph.add_constant(narrow.map_or_else(|_| Data::from(positions), Data::from), "positions");
         graph.set_tile_parts(&constant, &homes)?;
         Ok((constant, parts))
     }

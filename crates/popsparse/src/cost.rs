@@ -39,28 +39,41 @@ impl Unit {
 
     /// A vertex that clears `outputs` rows of sums and applies `blocks` to a `batch`. A dynamic kernel finds each block's
     /// operands as it runs.
-    pub(crate) fn apply_cycles(self, target: &Target, is_dynamic: bool, [blocks, outputs, batch]: [usize; 3]) -> u64 {
+    pub(crate) fn apply_cycles(
+        self,
+        target: &Target,
+        is_dynamic: bool,
+        [blocks, outputs, batch]: [usize; 3],
+    ) -> u64 {
         const SLOTS_PER_WORKER: u64 = 30;
         let side = self.kernel_side();
         let squares = blocks * self.area() / (side * side);
         let work = match side {
-            1 => self.element_cycles(target, squares, outputs, batch),
+            1 => self.element_cycles(target, is_dynamic, [squares, outputs, batch]),
             _ => squares as u64 * self.square_cycles(target, is_dynamic, batch),
         };
         fill_cycles(target, self.partials, outputs * batch) + SLOTS_PER_WORKER * target.workers + work
     }
 
-    fn element_cycles(self, target: &Target, elements: usize, outputs: usize, batch: usize) -> u64 {
+    fn element_cycles(
+        self,
+        target: &Target,
+        is_dynamic: bool,
+        [elements, outputs, batch]: [usize; 3],
+    ) -> u64 {
         let vector = target.vector_width(self.dtype);
         let (pairs, rest) = (batch / (2 * vector), batch % (2 * vector));
         let per_element = 3 * pairs + 2 * (rest / vector + rest % vector);
-        // One vector and one pair have loops of their own.
-        let per_row = match rest {
-            _ if batch == vector || batch == 2 * vector => 14,
-            0 => 26,
-            _ => 37,
+        // One vector and one pair have loops of their own. The static kernel starts a row anew for each pair.
+        let is_special = batch == vector || batch == 2 * vector;
+        let per_pair = if self.dtype == DType::F16 { 11 } else { 7 };
+        let per_row = match (is_dynamic, is_special) {
+            (true, true) => 14,
+            (true, false) => 26 + 11 * rest.min(1),
+            (false, true) => 5,
+            (false, false) => 12 + per_pair * pairs + 8 * rest.min(1),
         };
-        target.worker_cycles(elements, per_element as u64) + target.worker_cycles(outputs, per_row)
+        target.worker_cycles(elements, per_element as u64) + target.worker_cycles(outputs, per_row as u64)
     }
 
     fn square_cycles(self, target: &Target, is_dynamic: bool, batch: usize) -> u64 {
@@ -127,7 +140,8 @@ impl Price {
 
     /// Within the budget, faster is better. Beyond it, smaller is, unless the difference is slight.
     pub(crate) fn rank(self) -> (u64, u64, u64) {
-        let excess = if self.is_over_budget() { 1.0 + 8.0 * (self.temporary_bytes as f64).log2() } else { 0.0 };
+        let excess =
+            if self.is_over_budget() { 1.0 + 8.0 * (self.temporary_bytes as f64).log2() } else { 0.0 };
         (excess as u64, self.cycles, self.temporary_bytes)
     }
 }

@@ -28,10 +28,13 @@ impl Dense {
         let widths = block_sizes(self.features, RUN, rows);
         let width = widths.min_by(|&a, &b| load(a).total_cmp(&load(b)).then(a.cmp(&b))).unwrap_or(1);
 
-        let grid = Grid::new(&self.order.arrange([self.features, batch]), &self.order.arrange([width, self.share]))?;
+        let grid =
+            Grid::new(&self.order.arrange([self.features, batch]), &self.order.arrange([width, self.share]))?;
         graph.add_blocked_variable(self.dtype, &grid, name, |block: &Block| {
             let [row, share] = self.order.arrange([block.position()[0], block.position()[1]]);
-            (row * homes(width)..(row + 1) * homes(width)).map(move |cell| tiling.tile(cell, share))
+            // Each part is a message, so none is made very small.
+            let parts = (width * self.share / RUN).clamp(1, homes(width));
+            (row * homes(width)..).take(parts).map(move |cell| tiling.tile(cell, share))
         })
     }
 
@@ -49,7 +52,9 @@ impl Dense {
     pub(crate) fn part(self, batch: usize, features: &[Range<usize>], share: Range<usize>) -> Part {
         match self.order {
             Order::FeaturesFirst => {
-                let block = |rows: &Range<usize>| Part::block(&[self.features, batch], &[rows.clone(), share.clone()]);
+                let block = |rows: &Range<usize>| {
+                    Part::block(&[self.features, batch], &[rows.clone(), share.clone()])
+                };
                 features.iter().map(block).collect()
             }
             Order::BatchFirst => {

@@ -2,9 +2,10 @@
 //!
 //! It sees a dense operand *grouped*: as `[features / side, batch, side]`, so that each block meets one small matrix.
 
+use bytemuck::cast_slice_mut;
 use poplar_sim::half::f16;
 use poplar_sim::kit::{Scratch, dot};
-use poplar_sim::{DType, Fault, HalfUnit, InstructionSet, Vertex};
+use poplar_sim::{DType, HalfUnit, InstructionSet, Vertex};
 
 /// The AMP unit sums so many terms before it rounds half partials.
 const TERMS_PER_ROUNDING: usize = 16;
@@ -86,23 +87,22 @@ pub(crate) struct Sums {
 }
 
 impl Sums {
-    /// Has `add` add to the sums, which it sees as f32.
+    /// Has `add` add to the sums in these `bytes`, which it sees as f32.
     pub(crate) fn update(
         self,
         vertex: &mut Vertex<'_>,
-        field: usize,
+        bytes: &mut [u8],
         add: impl FnOnce(&mut Kernel<'_>, &mut [f32]),
-    ) -> Result<(), Fault> {
+    ) {
         let set = vertex.instructions();
         if self.dtype == DType::F32 {
-            let sums = vertex.output::<f32>(field)?;
+            let sums = cast_slice_mut(bytes);
             if !self.accumulates {
                 sums.fill(0.0);
             }
-            add(&mut Kernel { set, rounding: None }, sums);
-            return Ok(());
+            return add(&mut Kernel { set, rounding: None }, sums);
         }
-        let halves = vertex.output::<f16>(field)?;
+        let halves: &mut [f16] = cast_slice_mut(bytes);
         let mut sums = Scratch::new(halves.len());
         if self.accumulates {
             vertex.half().widen(halves, &mut sums);
@@ -112,7 +112,6 @@ impl Sums {
         let rounding = (self.partials == DType::F16).then(|| vertex.half());
         add(&mut Kernel { set, rounding }, &mut sums);
         vertex.half().narrow(&sums, halves);
-        Ok(())
     }
 }
 
@@ -217,7 +216,13 @@ fn in_lanes<const LANES: usize>(lhs: &[f32], stride: usize, rhs: &[f32], n: usiz
 }
 
 #[inline(always)]
-fn in_rows<const ROWS: usize, const LANES: usize>(lhs: &[f32], stride: usize, rhs: &[f32], n: usize, sums: &mut [f32]) {
+fn in_rows<const ROWS: usize, const LANES: usize>(
+    lhs: &[f32],
+    stride: usize,
+    rhs: &[f32],
+    n: usize,
+    sums: &mut [f32],
+) {
     let lanes_at = |values: &[f32], start: usize| values[start..].as_chunks::<LANES>().0[0];
     for first in (0..n).step_by(LANES) {
         let mut rows: [_; ROWS] = std::array::from_fn(|row| lanes_at(sums, row * n + first));

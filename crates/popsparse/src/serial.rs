@@ -36,7 +36,10 @@ impl Passes {
         if price(&whole).cycles == fastest && !price(&whole).is_over_budget() {
             return Some(whole);
         }
-        let split = COUNTS.into_iter().filter(|&count| count <= len).map(|count| Self { len, step: len.div_ceil(count) });
+        let split = COUNTS
+            .into_iter()
+            .filter(|&count| count <= len)
+            .map(|count| Self { len, step: len.div_ceil(count) });
         [whole].into_iter().chain(split.flat_map(search)).min_by_key(|plan| price(plan).rank())
     }
 
@@ -66,7 +69,8 @@ impl Passes {
         if self.count() == 1 {
             return layout(graph, self.len);
         }
-        let slices = (0..self.len).step_by(self.step).map(|start| layout(graph, self.step.min(self.len - start)));
+        let slices =
+            (0..self.len).step_by(self.step).map(|start| layout(graph, self.step.min(self.len - start)));
         Tensor::concat(&slices.collect::<Result<Vec<_>>>()?, axis)
     }
 
@@ -83,7 +87,8 @@ impl Passes {
         let full = self.len / self.step;
         let (mut current, mut choices, mut rest) = (Vec::new(), Vec::new(), Vec::new());
         for (tensor, axis, layout) in operands {
-            let slices = (0..full).map(|number| tensor.slice(axis, number * self.step..(number + 1) * self.step));
+            let slices =
+                (0..full).map(|number| tensor.slice(axis, number * self.step..(number + 1) * self.step));
             let own = layout(cx, self.step)?;
             choices.push(mapped_like(cx, slices.collect::<Result<_>>()?, &own)?);
             current.push(own);
@@ -110,7 +115,8 @@ impl Passes {
         if self.count() == 1 {
             return body(cx, tensor);
         }
-        let mut results = (0..self.len / self.step).map(|_| layout(cx, self.step)).collect::<Result<Vec<_>>>()?;
+        let mut results =
+            (0..self.len / self.step).map(|_| layout(cx, self.step)).collect::<Result<Vec<_>>>()?;
         zero(cx, &Tensor::concat(&results, axis)?)?;
         self.for_each(cx, [operand], |cx, slices, counter| {
             let result = body(cx, &slices[0])?;

@@ -34,7 +34,7 @@ impl Family {
             Self::Reduction => ("Reductions", Some(20.0)),
             Self::MatMul => ("Matmul", Some(15.0)),
             Self::Convolution => ("Convolutions", Some(25.0)),
-            Self::Sparse => ("Sparse matmul", Some(30.0)),
+            Self::Sparse => ("Sparse matmul", Some(20.0)),
             Self::ModelMatMul => ("Matmul and fully-connected cycles", Some(20.0)),
             Self::ModelConvolution => ("Convolution cycles", Some(25.0)),
             Self::ModelReduction => ("Reduction cycles", None),

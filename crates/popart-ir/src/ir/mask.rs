@@ -93,7 +93,11 @@ impl Mask {
             let in_row = move |row| columns.clone().map(move |column| row * across + column);
             (rows.start / side..rows.end.div_ceil(side)).flat_map(in_row)
         };
-        Self::new(self.shape, side, self.positions().map(|position| self.extent(position)).flat_map(overlapped))
+        Self::new(
+            self.shape,
+            side,
+            self.positions().map(|position| self.extent(position)).flat_map(overlapped),
+        )
     }
 
     pub(crate) fn shape(&self) -> [usize; 2] {
@@ -117,7 +121,10 @@ impl Mask {
         if self.shape.iter().all(|size| size.is_multiple_of(self.side)) {
             return self.blocks() * self.side * self.side;
         }
-        self.positions().map(|position| self.extent(position)).map(|[rows, columns]| rows.len() * columns.len()).sum()
+        self.positions()
+            .map(|position| self.extent(position))
+            .map(|[rows, columns]| rows.len() * columns.len())
+            .sum()
     }
 
     pub(crate) fn density(&self) -> f64 {
@@ -137,7 +144,8 @@ impl Mask {
 
     /// For the matrix or its transpose, padded to whole blocks.
     pub(crate) fn pattern(&self, is_transposed: bool) -> Result<Pattern> {
-        let oriented = |[rows, columns]: [usize; 2]| if is_transposed { [columns, rows] } else { [rows, columns] };
+        let oriented =
+            |[rows, columns]: [usize; 2]| if is_transposed { [columns, rows] } else { [rows, columns] };
         let padded = self.shape.map(|size| size.next_multiple_of(self.side));
         Ok(Pattern::new(oriented(padded), [self.side; 2], self.positions().map(oriented))?)
     }
@@ -158,7 +166,8 @@ impl Mask {
         let mut kept = vec![0; all.len()];
         for [rows, columns] in self.positions().map(|position| self.extent(position)) {
             for row in rows {
-                let run = (row * self.shape[1] + columns.start) * size..(row * self.shape[1] + columns.end) * size;
+                let run =
+                    (row * self.shape[1] + columns.start) * size..(row * self.shape[1] + columns.end) * size;
                 kept[run.clone()].copy_from_slice(&all[run]);
             }
         }

@@ -41,7 +41,9 @@ impl Packing {
             Form::Dense | Form::Kept => true,
             Form::Blocks(_) => false,
             // Each element of a block that is there would be trained.
-            Form::Buckets { side, .. } => mask.with_side(*side).elements() == mask.elements() && new.buckets().is_ok(),
+            Form::Buckets { side, .. } => {
+                mask.with_side(*side).elements() == mask.elements() && new.buckets().is_ok()
+            }
         };
         serves.then_some(new)
     }
@@ -61,12 +63,16 @@ impl Packing {
         match self.form {
             Form::Dense => return self.mask.apply(values),
             Form::Kept => return self.mask.to_bools(),
-            Form::Buckets { part: part @ 1.., .. } => return Ok(self.buckets()?.parts()[part].reshape(shape)?),
+            Form::Buckets { part: part @ 1.., .. } => {
+                return Ok(self.buckets()?.parts()[part].reshape(shape)?);
+            }
             Form::Blocks(_) | Form::Buckets { .. } => {}
         }
         let (dense, size) = (self.mask.apply(values)?.to_bytes(), values.dtype().size());
         let mut packed = zeroed(shape.iter().product::<usize>() * size)?;
-        self.for_each_element(|from, to| packed[to * size..][..size].copy_from_slice(&dense[from * size..][..size]))?;
+        self.for_each_element(|from, to| {
+            packed[to * size..][..size].copy_from_slice(&dense[from * size..][..size])
+        })?;
         Ok(Data::from_bytes(values.dtype(), shape, packed)?)
     }
 
@@ -77,7 +83,9 @@ impl Packing {
         }
         let (packed, size, shape) = (values.to_bytes(), values.dtype().size(), self.mask.shape());
         let mut dense = zeroed(shape[0] * shape[1] * size)?;
-        self.for_each_element(|to, from| dense[to * size..][..size].copy_from_slice(&packed[from * size..][..size]))?;
+        self.for_each_element(|to, from| {
+            dense[to * size..][..size].copy_from_slice(&packed[from * size..][..size])
+        })?;
         Ok(Data::from_bytes(values.dtype(), &shape, dense)?)
     }
 
@@ -92,10 +100,14 @@ impl Packing {
         let [row_stride, column_stride] = if is_transposed { [1, side] } else { [side, 1] };
         for (number, &[first, second]) in blocks.pattern(is_transposed)?.positions().iter().enumerate() {
             let start = side * side * buckets.as_ref().map_or(number, |buckets| buckets.places(0)[number]);
-            let [rows, columns] = blocks.extent(if is_transposed { [second, first] } else { [first, second] });
+            let [rows, columns] =
+                blocks.extent(if is_transposed { [second, first] } else { [first, second] });
             for (down, row) in rows.enumerate() {
                 for (across, column) in columns.clone().enumerate() {
-                    visit(row * blocks.shape()[1] + column, start + down * row_stride + across * column_stride);
+                    visit(
+                        row * blocks.shape()[1] + column,
+                        start + down * row_stride + across * column_stride,
+                    );
                 }
             }
         }

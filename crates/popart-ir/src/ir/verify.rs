@@ -22,7 +22,8 @@ impl Ir {
             let is_defined = match &self[value].origin {
                 Origin::Input | Origin::State | Origin::Total => true,
                 Origin::Constant(values) | Origin::Weight(values) => {
-                    self[value].is_written_on_load() || Type::new(values.dtype(), values.shape()) == self[value].ty
+                    self[value].is_written_on_load()
+                        || Type::new(values.dtype(), values.shape()) == self[value].ty
                 }
                 Origin::Node(node) => self.contains(*node) && self[*node].outputs.contains(&value),
             };

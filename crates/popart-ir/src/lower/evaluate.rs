@@ -69,7 +69,11 @@ pub(crate) fn evaluate(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)])
 }
 
 /// As [`evaluate`], for a caller that has a limit of its own.
-pub(crate) fn evaluate_at_any_cost(ir: &mut Ir, values: &[ValueId], given: &[(&str, Array)]) -> Result<Vec<Data>> {
+pub(crate) fn evaluate_at_any_cost(
+    ir: &mut Ir,
+    values: &[ValueId],
+    given: &[(&str, Array)],
+) -> Result<Vec<Data>> {
     let (graph, mut program) = (one_tile()?, Program::new());
     let nodes = ir.schedule_for(values.iter().copied());
     let mut lowering = Lowering::new(ir, std::slice::from_ref(&graph), MatMulOptions::default());

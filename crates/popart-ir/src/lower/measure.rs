@@ -18,7 +18,10 @@ pub(crate) fn follows_from_data(ir: &Ir, value: ValueId) -> bool {
     let nodes = ir.schedule_for([value]);
     let used = || nodes.iter().flat_map(|&node| ir[node].inputs()).copied();
     let is_data = |value: ValueId| {
-        ir[value].ty.len() > MAX_BOUND_ELEMENTS || ir.is_weight(value) || ir[value].packing.is_some() || ir[value].name == RANDOM_SEED
+        ir[value].ty.len() > MAX_BOUND_ELEMENTS
+            || ir.is_weight(value)
+            || ir[value].packing.is_some()
+            || ir[value].name == RANDOM_SEED
     };
     let has_loop = nodes.iter().any(|&node| ir[node].op.runs().is_none());
     used().any(|value| ir.is_input(value)) && (has_loop || used().any(is_data))

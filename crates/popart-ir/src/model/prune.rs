@@ -51,7 +51,8 @@ impl Pruning {
     fn best(self, shape: [usize; 2], scores: &[f64]) -> Mask {
         let count = self.kept(shape);
         let least = *scores.to_vec().select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1;
-        let that_are = |order| (0..scores.len()).filter(move |&block| scores[block].total_cmp(&least) == order);
+        let that_are =
+            |order| (0..scores.len()).filter(move |&block| scores[block].total_cmp(&least) == order);
         let ranked = that_are(std::cmp::Ordering::Greater).chain(that_are(std::cmp::Ordering::Equal));
         Mask::new(shape, self.block, ranked.take(count))
     }
@@ -63,7 +64,10 @@ impl Pruning {
         let mut scores = vec![0.0; down * across];
         for (row, values) in weights.to_f64().rows().into_iter().enumerate() {
             let scores = &mut scores[row / self.block * across..];
-            values.iter().enumerate().for_each(|(column, value)| scores[column / self.block] += value * value);
+            values
+                .iter()
+                .enumerate()
+                .for_each(|(column, value)| scores[column / self.block] += value * value);
         }
         self.best(shape, &scores)
     }
@@ -83,13 +87,25 @@ impl Model {
     /// To gain from the zeros, run it with [`sparse_weights`](crate::SessionOptions::sparse_weights).
     pub fn pruned(&self, pruning: Pruning) -> Result<Self> {
         let Pruning { density, block, .. } = pruning;
-        ensure!(density > 0.0 && density <= 1.0, "the density", "must be above 0 and at most 1, not {density}");
-        ensure!((1..1 << 16).contains(&block), "the block", "must be at least 1 and below 65536, not {block}");
+        ensure!(
+            density > 0.0 && density <= 1.0,
+            "the density",
+            "must be above 0 and at most 1, not {density}"
+        );
+        ensure!(
+            (1..1 << 16).contains(&block),
+            "the block",
+            "must be at least 1 and below 65536, not {block}"
+        );
         // PyTorch's fills are tensors that its code made, and never weights.
         let is_exported = self.0.header.producer_name == "pytorch";
         let model = if is_exported { self.clone() } else { self.with_fills_as_weights()? };
         let names = model.product_weights();
-        ensure!(!names.is_empty(), "pruning", "needs a product whose weights are an initializer of f32 or f16");
+        ensure!(
+            !names.is_empty(),
+            "pruning",
+            "needs a product whose weights are an initializer of f32 or f16"
+        );
 
         let (mut pruned, mut masks, mut random_blocks) = (Vec::new(), Vec::new(), 0);
         for name in names {
@@ -150,7 +166,9 @@ impl<'a> Uses<'a> {
                 match (&*node.op_type, position) {
                     ("MatMul" | "FusedMatMul" | "Gemm", 0 | 1) => has_product = true,
                     ("Attention", 1) if !is_standard(&node.domain) => has_product = true,
-                    ("Transpose" | "Identity" | "Cast" | "CastLike", 0) => pending.extend(node.output.iter().map(String::as_str)),
+                    ("Transpose" | "Identity" | "Cast" | "CastLike", 0) => {
+                        pending.extend(node.output.iter().map(String::as_str))
+                    }
                     ("Shape" | "Size", 0) | ("CastLike", 1) => {}
                     _ => return false,
                 }

@@ -59,7 +59,8 @@ pub(crate) fn visit_model(model: &mut ModelProto, is_chosen: Choose, visit: Visi
 }
 
 fn visit_graph(graph: &mut GraphProto, is_chosen: Choose, visit: Visit<'_>) -> Result<()> {
-    let sparse = graph.sparse_initializer.iter_mut().flat_map(|sparse| [&mut sparse.values, &mut sparse.indices]);
+    let sparse =
+        graph.sparse_initializer.iter_mut().flat_map(|sparse| [&mut sparse.values, &mut sparse.indices]);
     for tensor in graph.initializer.iter_mut().chain(sparse.flatten()).filter(|tensor| is_chosen(tensor)) {
         visit(tensor).map_err(|error| error.within(format!("initializer `{}`", tensor.name)))?;
     }

@@ -29,7 +29,13 @@ impl SparseMatMul {
         dense.shape[usize::from(!self.product.is_batch_first())]
     }
 
-    pub(crate) fn plan(&self, graph: &Graph, dtype: DType, batch: usize, options: MatMulOptions) -> Result<StaticPlan> {
+    pub(crate) fn plan(
+        &self,
+        graph: &Graph,
+        dtype: DType,
+        batch: usize,
+        options: MatMulOptions,
+    ) -> Result<StaticPlan> {
         let (partials, proportion) = options.settings();
         let params = StaticParams::new(dtype, &self.pattern, self.product, batch);
         StaticPlan::new(graph, params.partials(partials).memory_proportion(proportion))
@@ -103,9 +109,16 @@ impl SampledMatMul {
         dense.shape[usize::from(!self.is_batch_first)]
     }
 
-    pub(crate) fn plan(&self, graph: &Graph, dtype: DType, batch: usize, options: MatMulOptions) -> Result<SampledPlan> {
+    pub(crate) fn plan(
+        &self,
+        graph: &Graph,
+        dtype: DType,
+        batch: usize,
+        options: MatMulOptions,
+    ) -> Result<SampledPlan> {
         let (partials, proportion) = options.settings();
-        let params = SampledParams::new(dtype, &self.pattern, batch).transposed(self.is_batch_first, !self.is_batch_first);
+        let params = SampledParams::new(dtype, &self.pattern, batch)
+            .transposed(self.is_batch_first, !self.is_batch_first);
         SampledPlan::new(graph, params.partials(partials).memory_proportion(proportion))
     }
 
@@ -135,7 +148,9 @@ impl Op for SampledMatMul {
     }
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
-        g.each_input(|g, position, gradient| g.add(self.gradient_of(position), &[g.input(1 - position), gradient]))
+        g.each_input(|g, position, gradient| {
+            g.add(self.gradient_of(position), &[g.input(1 - position), gradient])
+        })
     }
 
     fn multiply_adds(&self, inputs: &[&Type], result: &Type) -> f64 {
@@ -178,7 +193,9 @@ impl Op for SparseSoftmax {
     }
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
-        g.each_input(|g, _, gradient| g.add(Self { is_gradient: true, ..self.clone() }, &[g.output(0), gradient]))
+        g.each_input(|g, _, gradient| {
+            g.add(Self { is_gradient: true, ..self.clone() }, &[g.output(0), gradient])
+        })
     }
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -250,7 +267,8 @@ impl Op for DynamicMatMul {
 
     fn lower(&self, cx: &mut Cx<'_>, _: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let weights = self.plan.weights_of([1, 2, 3].map(|position| inputs[position].clone()));
-        let mut operand = |matrix: &Tensor| self.turned(cx, &matrix.reshape(&[&[1], matrix.shape()].concat())?);
+        let mut operand =
+            |matrix: &Tensor| self.turned(cx, &matrix.reshape(&[&[1], matrix.shape()].concat())?);
         let dense = operand(&inputs[0])?;
         let result = match self.pass {
             DynamicPass::Forward => self.plan.forward(cx, &weights, &dense)?,
@@ -269,7 +287,9 @@ impl Op for DynamicMatMul {
 
     fn create_input(&self, graph: &Graph, site: &Site<'_>, position: usize, name: &str) -> Result<Tensor> {
         match position {
-            0 if self.is_batch_first => graph.add_linear_variable(site.inputs[0].dtype, &site.inputs[0].shape, name),
+            0 if self.is_batch_first => {
+                graph.add_linear_variable(site.inputs[0].dtype, &site.inputs[0].shape, name)
+            }
             0 => self.plan.create_input(graph, name)?.index(0),
             _ => self.plan.create_part(graph, position - 1, name),
         }

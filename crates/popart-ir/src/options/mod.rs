@@ -254,7 +254,11 @@ impl SessionOptions {
         ensure!(!self.fp8 || self.target.amp_units_fp8 > 0, target, "has no fp8 unit; ipu21 has one");
         ensure!(!self.fp8 || self.training.is_none(), "fp8", "is for inference, and has no gradients");
         let is_narrow = self.fp8 || self.weight_format.is_some();
-        ensure!(!(is_narrow && self.is_sparse()), "sparse weights", "have kernels for f32 and f16 only, so they cannot be quantized too");
+        ensure!(
+            !(is_narrow && self.is_sparse()),
+            "sparse weights",
+            "have kernels for f32 and f16 only, so they cannot be quantized too"
+        );
         self.data_flow.validate()
     }
 

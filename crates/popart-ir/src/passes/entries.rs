@@ -47,8 +47,7 @@ pub(super) fn share_constants(ir: &mut Ir) {
     }
     // An encoder's file and its decoder's may each hold the table that they have in common.
     for own in unmatched {
-        let is_weight =
-            |values: &&Data| values.len() >= MIN_WEIGHT_LEN && values.as_splat().is_none();
+        let is_weight = |values: &&Data| values.len() >= MIN_WEIGHT_LEN && values.as_splat().is_none();
         let Some(values) = ir.constant(own).filter(is_weight) else { continue };
         if let Some(&other) = first.iter().find(|&&other| ir.constant(other) == Some(values)) {
             ir.replace_uses(own, other);

@@ -211,7 +211,11 @@ impl<'a> Job<'a> {
 fn as_trained(weights: &Weights, options: &SessionOptions) -> Result<Model> {
     let masks = options.sparse.masks.clone().map_or_else(|| weights.first_masks(options.is_sparse()), Ok)?;
     let running = &weights.trainable.running;
-    Ok(if masks.is_empty() { running.clone() } else { running.edited(|contents| contents.masks.extend(masks)) })
+    Ok(if masks.is_empty() {
+        running.clone()
+    } else {
+        running.edited(|contents| contents.masks.extend(masks))
+    })
 }
 
 impl Ir {
@@ -233,7 +237,8 @@ impl Ir {
         options.validate()?;
         let model = &model.with_elements_of(inputs);
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
-        let model = &weights.as_ref().map_or_else(|| Ok(model.clone()), |weights| as_trained(weights, options))?;
+        let model =
+            &weights.as_ref().map_or_else(|| Ok(model.clone()), |weights| as_trained(weights, options))?;
         let job = Job::new(model, options, weights.as_ref(), inputs)?;
         let mut ir = job.import()?;
         for (number, &pass) in Pass::ALL.iter().enumerate() {

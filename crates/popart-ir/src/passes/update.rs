@@ -72,7 +72,8 @@ fn within_pattern(ir: &mut Ir, weight: ValueId, gradient: ValueId) -> Result<Val
     ir[kept].laid_out_like = Some(weight);
     ir[kept].packing = Some(Packing { form: Form::Kept, ..packing });
     let ipu = ir.home(weight);
-    at(ir, &format!("update {}", own.name), ipu, Phase::Update).map(arg(0).select(arg(1), 0), &[kept, gradient])
+    at(ir, &format!("update {}", own.name), ipu, Phase::Update)
+        .map(arg(0).select(arg(1), 0), &[kept, gradient])
 }
 
 /// Whether each replica updates only its slice of a weight of `len` elements.

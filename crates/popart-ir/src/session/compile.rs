@@ -59,7 +59,11 @@ impl Compiled {
     }
 
     /// Keeps spare copies of constants if there is room for them.
-    pub(super) fn with_best_layouts(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
+    pub(super) fn with_best_layouts(
+        model: &Model,
+        options: &SessionOptions,
+        batch: &[(&str, Array)],
+    ) -> Result<Self> {
         let ir = Ir::prepare(model, options, batch)?;
         if !ir.has_spare_copies {
             return Self::from_ir(ir, model, options, batch);
@@ -141,7 +145,18 @@ impl Compiled {
         shapes.extend(ir.added_labels.clone());
         let (copies, shards) = (options.copies(), options.tensor_parallel);
         let generation = options.generation.clone();
-        Ok(Self { ir, executable, feeds, state, written_on_load, weights, generation, shapes, copies, shards })
+        Ok(Self {
+            ir,
+            executable,
+            feeds,
+            state,
+            written_on_load,
+            weights,
+            generation,
+            shapes,
+            copies,
+            shards,
+        })
     }
 
     /// An engine on which the sources have their first values.

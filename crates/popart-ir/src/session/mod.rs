@@ -206,7 +206,9 @@ impl Session {
         self.options.sizing.seed = self.seed(0);
         let compiled = match self.compiled.take() {
             Some(compiled) => compiled,
-            None => Compiled::new(&self.flattened, &self.options, batch).inspect(|_| self.compilations += 1)?,
+            None => {
+                Compiled::new(&self.flattened, &self.options, batch).inspect(|_| self.compilations += 1)?
+            }
         };
         Ok(self.compiled.insert(compiled))
     }

@@ -21,7 +21,11 @@ impl TrainingSession {
     /// smaller blocks than the one that was compiled, or so many more that they find no room.
     pub fn set_pattern(&mut self, weight: &str, pattern: &Array) -> Result<()> {
         self.check_weight(weight, pattern)?;
-        ensure!(matches!(pattern.shape(), [(1..), (1..)]), format!("weight `{weight}`"), "is no matrix, so it has no pattern");
+        ensure!(
+            matches!(pattern.shape(), [(1..), (1..)]),
+            format!("weight `{weight}`"),
+            "is no matrix, so it has no pattern"
+        );
         let bools = Data::from(pattern.to_f64().mapv(|value| value != 0.0));
         let mask = Arc::new(Mask::of_bools(&bools));
 

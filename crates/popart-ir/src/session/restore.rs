@@ -23,7 +23,12 @@ pub(super) struct Restored {
     pub checkpoint: Checkpoint,
 }
 
-pub(super) fn restore(given: &Model, training: &Training, is_sparse: bool, mut checkpoint: Checkpoint) -> Result<Restored> {
+pub(super) fn restore(
+    given: &Model,
+    training: &Training,
+    is_sparse: bool,
+    mut checkpoint: Checkpoint,
+) -> Result<Restored> {
     let patterns = Vec::from_iter(checkpoint.tensors.extract_if(.., |name, _| name.starts_with(PATTERN)));
     let saved = &checkpoint.optimizer;
     let own = training.optimizer.describe_state();
@@ -47,7 +52,11 @@ pub(super) fn restore(given: &Model, training: &Training, is_sparse: bool, mut c
         let weight = &name[PATTERN.len()..];
         check_shape(&name, pattern.shape(), checkpoint.tensors.get(weight).map(|values| values.shape()))?;
         let is_pattern = pattern.dtype() == DType::Bool && matches!(pattern.shape(), [(1..), (1..)]);
-        ensure!(is_pattern && weights.names.contains(weight), PLACE, "has `{name}`, which is no pattern of a weight");
+        ensure!(
+            is_pattern && weights.names.contains(weight),
+            PLACE,
+            "has `{name}`, which is no pattern of a weight"
+        );
         masks.insert(weight.into(), Arc::new(Mask::of_bools(&pattern)));
     }
     masks.keys().try_for_each(|name| check_covered(&masks, name, &checkpoint.tensors[name]))?;

@@ -10,7 +10,11 @@ use crate::{Array, Model, Result, Session, SessionOptions};
 
 impl Compiled {
     /// A layer's layout bears on those around it, so the model is compiled dense too, and the better of the two is kept.
-    pub(super) fn with_best_sparsity(model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
+    pub(super) fn with_best_sparsity(
+        model: &Model,
+        options: &SessionOptions,
+        batch: &[(&str, Array)],
+    ) -> Result<Self> {
         if !options.is_sparse() {
             return Self::with_best_layouts(model, options, batch);
         }
@@ -82,9 +86,12 @@ impl Session {
         let had_compiled = self.compiled.is_some();
         let is_dynamic = self.options.sparse.is_dynamic;
         let may_serve = is_dynamic && self.masks().keys().all(|name| masks.contains_key(name));
-        self.compiled = self.compiled.take().filter(|_| may_serve).and_then(|compiled| compiled.with_masks(&masks));
+        self.compiled =
+            self.compiled.take().filter(|_| may_serve).and_then(|compiled| compiled.with_masks(&masks));
         if is_dynamic && had_compiled && self.compiled.is_none() {
-            tracing::warn!("a new pattern does not suit the blocks that were planned for, so the model is compiled again");
+            tracing::warn!(
+                "a new pattern does not suit the blocks that were planned for, so the model is compiled again"
+            );
         }
         self.options.sparse.masks = Some(masks);
     }

@@ -34,7 +34,9 @@ impl Compiled {
             None => of_copy(shard),
         };
         let whole = match value.shard {
-            Some(split) => combine(&(0..self.shards).map(of_shard).collect::<Result<Vec<_>>>()?, Spread::Split(split))?,
+            Some(split) => {
+                combine(&(0..self.shards).map(of_shard).collect::<Result<Vec<_>>>()?, Spread::Split(split))?
+            }
             None => of_shard(0)?,
         };
         match &value.packing {

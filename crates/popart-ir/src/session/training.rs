@@ -190,7 +190,12 @@ impl TrainingSession {
             return Err(unknown("weight", name, self.weights.names.iter().map(String::as_str)));
         }
         let shape = self.weights.initializers()[name].shape();
-        ensure!(array.shape() == shape, format!("weight `{name}`"), "has the shape {shape:?}, not {:?}", array.shape());
+        ensure!(
+            array.shape() == shape,
+            format!("weight `{name}`"),
+            "has the shape {shape:?}, not {:?}",
+            array.shape()
+        );
         Ok(())
     }
 
@@ -248,8 +253,8 @@ impl TrainingSession {
     pub fn load_checkpoint(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let path = path.as_ref();
         let bytes = std::fs::read(path).map_err(|error| Error::io(path.display(), error))?;
-        let restored =
-            Checkpoint::decode(bytes.into()).and_then(|read| restore(&self.given, &self.training, self.session.options.is_sparse(), read));
+        let restored = Checkpoint::decode(bytes.into())
+            .and_then(|read| restore(&self.given, &self.training, self.session.options.is_sparse(), read));
         let Restored { model, training, weights, masks, checkpoint } =
             restored.map_err(|error| error.within(path.display()))?;
         let session = &mut self.session;

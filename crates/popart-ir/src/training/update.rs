@@ -19,8 +19,17 @@ pub(crate) const MOMENTS: [&str; 2] = ["Accl1___", "Accl2___"];
 pub(crate) const MASTER: &str = "Master___";
 /// What comes before a pruned weight's name in that of its pattern.
 pub(crate) const PATTERN: &str = "Pattern___";
-pub(crate) const RESERVED: [&str; 9] =
-    [PATTERN, LEARNING_RATE, BIASES[0], BIASES[1], MOMENTS[0], MOMENTS[1], MASTER, "Loss___", super::KEPT_ROWS];
+pub(crate) const RESERVED: [&str; 9] = [
+    PATTERN,
+    LEARNING_RATE,
+    BIASES[0],
+    BIASES[1],
+    MOMENTS[0],
+    MOMENTS[1],
+    MASTER,
+    "Loss___",
+    super::KEPT_ROWS,
+];
 
 pub(crate) struct Update {
     pub weight: ValueId,

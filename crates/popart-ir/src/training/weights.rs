@@ -71,7 +71,9 @@ impl Weights {
         let running = &self.trainable.running;
         let mut masks = running.0.masks.clone();
         masks.retain(|name, _| self.names.contains(name));
-        for name in running.product_weights().into_iter().filter(|name| is_sparse && self.names.contains(*name)) {
+        for name in
+            running.product_weights().into_iter().filter(|name| is_sparse && self.names.contains(*name))
+        {
             let array = &running.0.initializers[name];
             let mask = Mask::of_weights(&array.to_device(array.element_type().on_device())?);
             masks.extend(mask.map(|mask| (name.to_owned(), Arc::new(mask))));

@@ -84,6 +84,15 @@ fn a_sparse_constant_is_made_dense() {
 }
 
 #[test]
+fn a_sparse_initializer_is_made_dense() {
+    let (values, indices) =
+        (tensor(6, &[number(5, 7), number(5, 9)]), tensor(7, &[number(7, 1), number(7, 2)]));
+    let sparse = field(15, [field(1, values), field(2, indices), number(3, 2), number(3, 2)].concat());
+    let model = Model::from_bytes(file(&[node("Neg", &["w"], "y"), sparse]));
+    assert_eq!(output_of(model).unwrap(), array![[0, -7], [-9, 0]].into());
+}
+
+#[test]
 fn nodes_may_come_in_any_order_but_must_make_a_graph() {
     let weight = field(5, tensor(6, &[number(5, 1), number(5, 2)]));
     let model = |nodes: &[Vec<u8>]| Model::from_bytes(file(&[nodes.concat(), weight.clone()]));

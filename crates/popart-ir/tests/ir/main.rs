@@ -24,6 +24,8 @@ mod scaling;
 mod session;
 mod snapshots;
 mod softmax_grad_direct;
+mod sparse_attention;
+mod sparse_weights;
 mod streaming;
 mod tensor_parallel;
 mod training;

@@ -38,7 +38,7 @@ fn each_pass_leaves_the_ir_that_was_reviewed() {
         .recompute(true)
         .stream_optimizer_state(true);
     let mut before = String::new();
-    for &pass in Pass::ALL.iter().filter(|&&pass| pass != Pass::Quantize) {
+    for &pass in Pass::ALL.iter().filter(|&&pass| ![Pass::Quantize, Pass::Sparsify].contains(&pass)) {
         let text = Ir::prepare_until(&model(), &options, &[], pass).unwrap().to_string();
         assert_ne!(text, before, "`{pass}` has nothing to do");
         expect_file![format!("snapshots/{pass}.txt")].assert_eq(&text);

@@ -312,7 +312,7 @@ fn a_built_model_declares_its_outputs_and_imports_again_to_the_same_ir() {
     assert_eq!(first.to_string(), second.to_string());
     assert!(first.to_string().contains("IpuCopy { from: 1 }"));
     assert!(
-        std::fs::read_to_string(folder.path().join("13-place.dot"))
+        std::fs::read_to_string(folder.path().join("14-place.dot"))
             .unwrap()
             .contains(r#"label="MatMul on IPU 1\nproduct""#)
     );

@@ -161,7 +161,8 @@ impl Executable {
 
     /// Gives every later profile its [`sparsity`](Profile::sparsity), unless it has one.
     pub fn note_sparsity(&mut self, sparsity: Sparsity) {
-        Arc::make_mut(&mut self.profile).sparsity = Some(self.compiled.sparsity.get_or_init(|| sparsity).clone());
+        Arc::make_mut(&mut self.profile).sparsity =
+            Some(self.compiled.sparsity.get_or_init(|| sparsity).clone());
     }
 
     /// As [`profile`](Self::profile), for any of the programs.

@@ -30,7 +30,9 @@ pub(super) fn read(bytes: &[u8]) -> Result<SparseMatrix> {
         return match (numpy::read_label(bytes, "format").map_err(unreadable)?, &arrays[..]) {
             (Some(format), _) => Scipy(arrays).matrix(&format),
             (None, [(_, only)]) => of_dense(only),
-            _ => Err(Error::invalid("NumPy's file", "must hold one array, or come from scipy.sparse.save_npz")),
+            _ => {
+                Err(Error::invalid("NumPy's file", "must hold one array, or come from scipy.sparse.save_npz"))
+            }
         };
     }
     let unpacked = bytes.starts_with(GZIP_SIGNATURE).then(|| unpack(bytes)).transpose()?;
@@ -46,7 +48,8 @@ fn unpack(packed: &[u8]) -> Result<Vec<u8>> {
 }
 
 fn of_dense(array: &Array) -> Result<SparseMatrix> {
-    let not_a_matrix = |_| Error::invalid("the array", format!("must be a matrix, not of the shape {:?}", array.shape()));
+    let not_a_matrix =
+        |_| Error::invalid("the array", format!("must be a matrix, not of the shape {:?}", array.shape()));
     let matrix = array.to_f64().into_dimensionality::<Ix2>().map_err(not_a_matrix)?;
     let present = matrix.indexed_iter().filter(|(_, value)| **value != 0.0);
     let entries = present.map(|((row, column), &value)| ([row, column], value as f32));
@@ -58,8 +61,9 @@ struct Scipy(Vec<(String, Array)>);
 
 impl Scipy {
     fn matrix(&self, format: &str) -> Result<SparseMatrix> {
-        let shape = <[usize; 2]>::try_from(self.indices("shape")?)
-            .map_err(|shape| Error::invalid(SCIPY, format!("must have two dimensions, not the shape {shape:?}")))?;
+        let shape = <[usize; 2]>::try_from(self.indices("shape")?).map_err(|shape| {
+            Error::invalid(SCIPY, format!("must have two dimensions, not the shape {shape:?}"))
+        })?;
         let data = self.array("data")?;
         let entries = match format {
             "coo" => self.coordinates(&data)?,
@@ -73,7 +77,9 @@ impl Scipy {
 
     fn array(&self, name: &str) -> Result<ArrayD<f64>> {
         let found = self.0.iter().find(|(own, _)| own == name);
-        found.map(|(_, array)| array.to_f64()).ok_or_else(|| Error::invalid(SCIPY, format!("has no array `{name}`")))
+        found
+            .map(|(_, array)| array.to_f64())
+            .ok_or_else(|| Error::invalid(SCIPY, format!("has no array `{name}`")))
     }
 
     fn indices(&self, name: &str) -> Result<Vec<usize>> {
@@ -85,8 +91,17 @@ impl Scipy {
 
     fn coordinates(&self, data: &ArrayD<f64>) -> Result<Entries> {
         let (rows, columns) = (self.indices("row")?, self.indices("col")?);
-        ensure!([rows.len(), columns.len()] == [data.len(); 2], SCIPY, "needs a `row` and a `col` for each value");
-        Ok(rows.into_iter().zip(columns).zip(data).map(|((row, column), &value)| ([row, column], value as f32)).collect())
+        ensure!(
+            [rows.len(), columns.len()] == [data.len(); 2],
+            SCIPY,
+            "needs a `row` and a `col` for each value"
+        );
+        Ok(rows
+            .into_iter()
+            .zip(columns)
+            .zip(data)
+            .map(|((row, column), &value)| ([row, column], value as f32))
+            .collect())
     }
 
     /// Compressed rows, of elements or of blocks.
@@ -97,7 +112,11 @@ impl Scipy {
             _ => [data.len(), 1, 1],
         };
         let is_valid = starts.is_sorted() && starts.first() == Some(&0) && starts.last() == Some(&blocks);
-        ensure!(is_valid && columns.len() == blocks, SCIPY, "its `indptr` and `indices` do not match its {blocks} values");
+        ensure!(
+            is_valid && columns.len() == blocks,
+            SCIPY,
+            "its `indptr` and `indices` do not match its {blocks} values"
+        );
         let entry = |(at, &value): (usize, &f64)| {
             let block = at / (height * width);
             let row = starts.partition_point(|&start| start <= block) - 1;
@@ -110,7 +129,11 @@ impl Scipy {
     /// Each row of `data` is a diagonal, by column. It is padded with whatever lies outside the matrix.
     fn diagonals(&self, data: &ArrayD<f64>, [rows, columns]: [usize; 2]) -> Result<Entries> {
         let offsets = self.array("offsets")?;
-        ensure!(data.ndim() == 2 && data.shape()[0] == offsets.len(), SCIPY, "needs an offset for each diagonal");
+        ensure!(
+            data.ndim() == 2 && data.shape()[0] == offsets.len(),
+            SCIPY,
+            "needs an offset for each diagonal"
+        );
         let mut entries = Vec::new();
         for (diagonal, offset) in data.outer_iter().zip(offsets) {
             for (column, &value) in diagonal.iter().enumerate().take(columns) {

@@ -7,7 +7,8 @@ use popart_ir::{Array, Result};
 use poplar_sim::{Cx, DType, Data, Graph, Program, Target, Tensor, ensure};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
 use popsparse::{
-    DynamicParams, DynamicPlan, DynamicWeights, Pattern, Product, SampledParams, SampledPlan, SparseMatrix, StaticParams, StaticPlan,
+    DynamicParams, DynamicPlan, DynamicWeights, Pattern, Product, SampledParams, SampledPlan, SparseMatrix,
+    StaticParams, StaticPlan,
 };
 
 use crate::{invalid, random};
@@ -123,7 +124,7 @@ impl Layer {
             let params = DynamicParams::new(dtype, rows, columns, batch, 1.0)
                 .max_blocks(problem.weights.blocks)
                 .block(problem.weights.block)
-.partials(problem.partials);
+                .partials(problem.partials);
             let plan = DynamicPlan::new(
                 &graph,
                 params.gradients(problem.train, problem.train).memory_proportion(problem.memory_proportion),
@@ -146,7 +147,8 @@ impl Layer {
             });
         };
         let plan_for = |product| {
-            let params = StaticParams::new(dtype, matrix.pattern(), product, batch).partials(problem.partials);
+            let params =
+                StaticParams::new(dtype, matrix.pattern(), product, batch).partials(problem.partials);
             StaticPlan::new(&graph, params.memory_proportion(problem.memory_proportion))
         };
         let plan = plan_for(Product::SparseDense)?;
@@ -160,12 +162,18 @@ impl Layer {
             let dy = layer.fed(backward.create_dense(&graph, OPERANDS[1])?, 1)?;
             layer.add_pass(1, |cx| backward.build(cx, &weights, &dy))?;
             let params = SampledParams::new(dtype, matrix.pattern(), batch).transposed(false, true);
-            let sampled =
-                SampledPlan::new(&graph, params.partials(problem.partials).memory_proportion(problem.memory_proportion))?;
+            let sampled = SampledPlan::new(
+                &graph,
+                params.partials(problem.partials).memory_proportion(problem.memory_proportion),
+            )?;
             layer.add_pass(2, |cx| sampled.build(cx, &dy, &x))?;
             predicted += backward.cycles() + sampled.cycles();
         }
-        Ok(Self { description: format!("static; in the forward pass, {plan}"), predicted_cycles: predicted, ..layer })
+        Ok(Self {
+            description: format!("static; in the forward pass, {plan}"),
+            predicted_cycles: predicted,
+            ..layer
+        })
     }
 
     fn fed(&mut self, tensor: Tensor, operand: usize) -> Result<Tensor> {

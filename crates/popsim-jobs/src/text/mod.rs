@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use config::Config;
 use files::{Files, read_text};
 use popart_ir::{
-    Array, Data, Dim, Generation, GenerationProfile, Generator, LanguageModel, Largest, Model, Prompts, Pruning,
-    Result, SessionOptions,
+    Array, Data, Dim, Generation, GenerationProfile, Generator, LanguageModel, Largest, Model, Prompts,
+    Pruning, Result, SessionOptions,
 };
 use poplar_sim::ensure;
 use popsim_report::text::{duration, grouped, size};

@@ -10,7 +10,8 @@ use popsim_jobs::{numpy, random};
 
 use crate::fit::FitFlag;
 use crate::flags::{
-    DeviceFlags, InputFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags,
+    DeviceFlags, InputFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags,
+    TrainingFlags,
 };
 use crate::report::{Report, timed};
 use crate::{console, files, interrupt};
@@ -104,7 +105,8 @@ pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
 }
 
 pub(crate) fn run(args: &RunArgs) -> Result<()> {
-    let (mut report, model, options) = args.common.open(&Vec::from_iter(args.out.iter().chain(&args.save)))?;
+    let (mut report, model, options) =
+        args.common.open(&Vec::from_iter(args.out.iter().chain(&args.save)))?;
     let mut inputs = args.common.inputs.read(&model)?;
     if let Some(path) = &args.save {
         let _writing = interrupt::hold_off()?;

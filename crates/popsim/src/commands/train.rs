@@ -7,7 +7,9 @@ use anyhow::{Context, Result, bail, ensure};
 use popart_ir::{Array, Model, TrainingSession};
 
 use crate::fit::FitFlag;
-use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags};
+use crate::flags::{
+    DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags,
+};
 use crate::interrupt::{self, Interrupted};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, prepare, train};

@@ -393,6 +393,20 @@ fn check_compares_gradients() {
 }
 
 #[test]
+fn a_model_can_be_pruned_and_saved() {
+    let folder = Folder::new();
+    let run = |flags: &str| folder.popsim(&format!("run {flags} --dim batch=1 --random-inputs --tiles 2"));
+    let pruned = run("model.onnx --prune 0.25 --save pruned.onnx --json").json(0);
+    let layer = &pruned["sparsity"]["layers"][0];
+    assert_eq!((&layer["name"], &layer["density"]), (&"dense".into(), &0.25.into()));
+    assert_eq!(run("pruned.onnx --sparse-weights --json").json(0)["sparsity"], pruned["sparsity"]);
+    assert!(run("pruned.onnx --sparse-weights").out.contains("25.00%"));
+    run("model.onnx --prune 0.25 --save model.onnx").assert_refused(2, "which is being read");
+    run("model.onnx --prune 1.5").assert_refused(2, "at most 1");
+    run("model.onnx --prune 0.5 --weights int8").assert_refused(2, "cannot be quantized too");
+}
+
+#[test]
 fn sparse_layers_verify_and_are_compared_with_the_dense_one() {
     let folder = Folder::new();
     folder.write("w.mtx", "%%MatrixMarket matrix coordinate pattern symmetric\n8 8 3\n1 1\n5 2\n8 8\n");

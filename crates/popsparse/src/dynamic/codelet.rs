@@ -19,7 +19,13 @@ pub(super) enum Pass {
 }
 
 impl Pass {
-    pub(super) fn cycles(self, target: &Target, unit: Unit, buckets: usize, [blocks, results, batch]: [usize; 3]) -> u64 {
+    pub(super) fn cycles(
+        self,
+        target: &Target,
+        unit: Unit,
+        buckets: usize,
+        [blocks, results, batch]: [usize; 3],
+    ) -> u64 {
         let work = match self {
             Self::WeightGradient => unit.sample_cycles(target, blocks, batch),
             _ => unit.apply_cycles(target, true, [blocks, results, batch]),
@@ -79,7 +85,8 @@ impl Codelet for Serve {
         let words = vertex.input::<u16>(0)?;
         let left = Floats::read(vertex, 1, dtype)?;
         let right = Floats::read(vertex, 2, dtype)?;
-        let results = vertex.output::<u8>(3)?.len() / self.sums.dtype.size();
+        let result = vertex.output::<u8>(3)?;
+        let results = result.len() / self.sums.dtype.size();
         let lens = match self.pass {
             Pass::Forward => [results, right.len()],
             Pass::InputGradient => [right.len(), results],
@@ -90,7 +97,7 @@ impl Codelet for Serve {
         let cycles = |blocks| self.pass.cycles(&self.target, self.unit, buckets, [blocks, 0, batch]);
         vertex.add_cycles(cycles(found.len()).saturating_sub(cycles(self.expected * buckets)));
 
-        self.sums.update(vertex, 3, |kernel, result| {
+        self.sums.update(vertex, result, |kernel, result| {
             if self.pass == Pass::WeightGradient {
                 let columns = ORDER.grouped(&right, batch, block[1]);
                 return kernel.sample(found.into_iter(), block, [&left, &columns], batch, result);
@@ -98,11 +105,19 @@ impl Codelet for Serve {
             let kept = usize::from(self.pass == Pass::InputGradient);
             let oriented = |pair: [usize; 2]| [pair[kept], pair[1 - kept]];
             let (sides, area) = (oriented(block), self.unit.area());
-            let blocks = found.into_iter().map(|(place, position)| (&left[place * area..][..area], oriented(position)));
+            let blocks = found
+                .into_iter()
+                .map(|(place, position)| (&left[place * area..][..area], oriented(position)));
             let mut sums = ORDER.grouped(result, batch, sides[0]);
-            kernel.apply(blocks, (sides, kept == 0), (&ORDER.grouped(&right, batch, sides[1]), batch), &mut sums);
+            kernel.apply(
+                blocks,
+                (sides, kept == 0),
+                (&ORDER.grouped(&right, batch, sides[1]), batch),
+                &mut sums,
+            );
             ORDER.ungroup(&sums, batch, sides[0], result);
-        })
+        });
+        Ok(())
     }
 
     fn estimate(&self, (_, batch): (u16, usize), sizes: &VertexSizes<'_>) -> Cost {

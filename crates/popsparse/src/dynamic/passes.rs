@@ -93,7 +93,12 @@ impl DynamicPlan {
     pub fn create_part(&self, graph: &Graph, part: usize, name: &str) -> Result<Tensor> {
         let (dtype, shape) = &self.part_types()[part];
         let Some(&len) = shape.last() else { return graph.add_linear_variable(*dtype, shape, name) };
-        graph.add_blocked_variable(*dtype, &Grid::new(shape, &[1, 1, 1, len])?, name, |block| [block.number()])
+        graph.add_blocked_variable(
+            *dtype,
+            &Grid::new(shape, &[1, 1, 1, len])?,
+            name,
+            |block| [block.number()],
+        )
     }
 
     /// The weights that have these parts.
@@ -144,9 +149,15 @@ impl DynamicPlan {
             zero(cx, &gradient)?;
         }
         let layouts = [0, 1].map(|axis| self.dense_layout(axis, "slice"));
-        let operands = [(output_gradient, BATCH_AXIS, &layouts[0] as _), (input, BATCH_AXIS, &layouts[1] as _)];
-        self.slices.for_each(cx, operands, |cx, slices, _| self.add_to_gradient(cx, weights, slices, &gradient))?;
-        if gradient.dtype() == self.params.dtype { Ok(gradient) } else { cast(cx, &gradient, self.params.dtype) }
+        let operands =
+            [(output_gradient, BATCH_AXIS, &layouts[0] as _), (input, BATCH_AXIS, &layouts[1] as _)];
+        self.slices
+            .for_each(cx, operands, |cx, slices, _| self.add_to_gradient(cx, weights, slices, &gradient))?;
+        if gradient.dtype() == self.params.dtype {
+            Ok(gradient)
+        } else {
+            cast(cx, &gradient, self.params.dtype)
+        }
     }
 
     /// Each tile takes one bucket and a whole slice of the batch, so no partials have to be exchanged.
@@ -165,7 +176,10 @@ impl DynamicPlan {
             for tile in 0..self.tiles() {
                 let (group, position) = self.position(tile);
                 let [of_output, of_input] = [0, 1].map(|axis| {
-                    Part::block(dense[axis].shape(), &[group..group + 1, self.range(axis, position[axis]), 0..batch])
+                    Part::block(
+                        dense[axis].shape(),
+                        &[group..group + 1, self.range(axis, position[axis]), 0..batch],
+                    )
                 });
                 vertices.add(
                     tile,
@@ -185,7 +199,13 @@ impl DynamicPlan {
         weights.for_each_hop(cx, |cx| rotate(cx, gradient, self.cells() - 1))
     }
 
-    fn product(&self, cx: &mut Cx<'_>, pass: Pass, weights: &DynamicWeights, dense: &Tensor) -> Result<Tensor> {
+    fn product(
+        &self,
+        cx: &mut Cx<'_>,
+        pass: Pass,
+        weights: &DynamicWeights,
+        dense: &Tensor,
+    ) -> Result<Tensor> {
         let kept = usize::from(pass == Pass::InputGradient);
         self.check(weights, 1 - kept, dense)?;
         cx.note_plan(format_args!("dynamic: {self}"));
@@ -211,12 +231,15 @@ impl DynamicPlan {
         let tile_of = |at: &[usize]| {
             self.tile(at[1], if kept == 0 { [at[2], at[0], at[3]] } else { [at[0], at[2], at[3]] })
         };
-        let partials =
-            cx.add_blocked_variable(self.unit.partials, &grid, "partials", |block| [tile_of(block.position())])?;
+        let partials = cx.add_blocked_variable(self.unit.partials, &grid, "partials", |block| {
+            [tile_of(block.position())]
+        })?;
         // Each tile takes its share of the batch through all the buckets of its cell.
         let serve = |cx: &mut Cx<'_>, words: &Tensor, values: &Tensor, has_spilled| {
-            let mut vertices =
-                Vertices::new(self.codelet(cx, pass, partials.dtype(), has_spilled), [words, values, dense, &partials]);
+            let mut vertices = Vertices::new(
+                self.codelet(cx, pass, partials.dtype(), has_spilled),
+                [words, values, dense, &partials],
+            );
             for block in grid.blocks() {
                 let (tile, ranges) = (tile_of(block.position()), block.ranges());
                 let operand = Part::block(

@@ -69,7 +69,8 @@ impl DynamicPlan {
         let price = Price { budget: budget(graph, options, resident, PLACE)?, ..Price::default() };
         let (target, tiles) = (graph.target(), (graph.tiles() / groups).min(MAX_INDEX));
         let sides = |axis: usize, most: usize| {
-            block_sizes(params.sizes[axis], block[axis], most).filter(move |size| size / block[axis] <= MAX_INDEX)
+            block_sizes(params.sizes[axis], block[axis], most)
+                .filter(move |size| size / block[axis] <= MAX_INDEX)
         };
         let mut cells = Vec::new();
         for output in sides(0, tiles) {
@@ -80,7 +81,8 @@ impl DynamicPlan {
             cells.iter().flat_map(move |&(output, input, left)| {
                 unit.shares(target, slices.step, left).map(move |share| {
                     let split = [output, input, share];
-                    let bare = Self { params, unit, split, slices, capacity: 0, words: 0, usual_fill: 0, price };
+                    let bare =
+                        Self { params, unit, split, slices, capacity: 0, words: 0, usual_fill: 0, price };
                     bare.with_buckets().priced(target)
                 })
             })
@@ -133,7 +135,8 @@ impl DynamicPlan {
     fn with_buckets(mut self) -> Self {
         let Self { params, split, .. } = self;
         let cell_blocks = (split[0] * split[1] / params.area()) as f64;
-        let in_cell = params.blocks() as f64 * (split[0] * split[1]) as f64 / (params.sizes[0] * params.sizes[1]) as f64;
+        let in_cell = params.blocks() as f64 * (split[0] * split[1]) as f64
+            / (params.sizes[0] * params.sizes[1]) as f64;
         let rows = (split[0] / params.block[0]) as f64;
         let shares = self.counts()[2] as f64;
         let most = cell_blocks.min(params.blocks() as f64);
@@ -142,7 +145,8 @@ impl DynamicPlan {
         let deviations = 1.2 * (self.cells() as f64).ln().sqrt();
         let fullest = in_cell + deviations * (in_cell * (1.0 - in_cell / cell_blocks).max(0.0)).sqrt();
         self.usual_fill = (fullest.min(most) / shares).ceil() as usize;
-        self.capacity = ((with_headroom(in_cell).min(most) / shares).ceil() as usize).max(self.usual_fill).max(1);
+        self.capacity =
+            ((with_headroom(in_cell).min(most) / shares).ceil() as usize).max(self.usual_fill).max(1);
         let rows_in_bucket = (with_headroom(occupied_rows) / shares).min(rows).ceil() as usize;
         self.words = self.capacity + 2 * rows_in_bucket.min(self.capacity) + SPARE_WORDS;
         self
@@ -172,7 +176,8 @@ impl DynamicPlan {
             let results = split[result] * split[2];
             let buckets = if counts[2] > 1 { counts[2] * (values + index) } else { 0 };
             let received = buckets + if counts[result] > 1 { split[1 - result] * split[2] * size } else { 0 };
-            let work = pass.cycles(target, unit, counts[2], [self.usual_fill * counts[2], split[result], split[2]]);
+            let work =
+                pass.cycles(target, unit, counts[2], [self.usual_fill * counts[2], split[result], split[2]]);
             let (sum, gathered) = unit.summing_cost(target, counts[1 - result], results);
             add(
                 target.step_cycles(received as u64, work) + copy(values) + copy(index) + no_spills + sum,

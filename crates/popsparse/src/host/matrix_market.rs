@@ -15,17 +15,26 @@ struct Banner {
 impl Banner {
     fn parse(place: &str, line: &str) -> Result<Self> {
         let line = line.to_lowercase();
-        let ["%%matrixmarket", "matrix", form, field, symmetry] = line.split_whitespace().collect::<Vec<_>>()[..]
+        let ["%%matrixmarket", "matrix", form, field, symmetry] =
+            line.split_whitespace().collect::<Vec<_>>()[..]
         else {
             return Err(Error::invalid(
                 place,
                 "is not a banner like `%%MatrixMarket matrix coordinate real general`",
             ));
         };
-        ensure!(["coordinate", "array"].contains(&form), place, "the form must be `coordinate` or `array`, not `{form}`");
+        ensure!(
+            ["coordinate", "array"].contains(&form),
+            place,
+            "the form must be `coordinate` or `array`, not `{form}`"
+        );
         let fields = ["real", "double", "integer", "unsigned-integer", "pattern"];
         ensure!(fields.contains(&field), place, "`{field}` values are not supported");
-        ensure!((form, field) != ("array", "pattern"), place, "an `array` must have values, and not be a `pattern`");
+        ensure!(
+            (form, field) != ("array", "pattern"),
+            place,
+            "an `array` must have values, and not be a `pattern`"
+        );
         let mirror = match symmetry {
             "general" => None,
             "symmetric" => Some(1.0),
@@ -43,19 +52,30 @@ impl Banner {
             (Ok(&[rows, columns]), true) => {
                 let all = rows as u128 * columns as u128;
                 let below = all.saturating_sub(rows as u128) / 2;
-                ([rows, columns], self.mirror.map_or(all, |sign| if sign > 0.0 { all - below } else { below }))
+                (
+                    [rows, columns],
+                    self.mirror.map_or(all, |sign| if sign > 0.0 { all - below } else { below }),
+                )
             }
-            (_, false) => return Err(Error::invalid(place, format!("needs rows, columns and entries, not `{line}`"))),
+            (_, false) => {
+                return Err(Error::invalid(place, format!("needs rows, columns and entries, not `{line}`")));
+            }
             (_, true) => return Err(Error::invalid(place, format!("needs rows and columns, not `{line}`"))),
         };
-        ensure!(self.mirror.is_none() || shape[0] == shape[1], place, "a matrix with a symmetry must be square");
+        ensure!(
+            self.mirror.is_none() || shape[0] == shape[1],
+            place,
+            "a matrix with a symmetry must be square"
+        );
         Ok((shape, entries))
     }
 
     /// An array lists its columns in turn. With a symmetry each begins at the diagonal, or if that is zero, below it.
     fn array_positions(&self, [rows, columns]: [usize; 2]) -> impl Iterator<Item = [usize; 2]> {
         let first_row = |column: usize| self.mirror.map_or(0, |sign| column + usize::from(sign < 0.0));
-        (0..columns).take_while(move |_| rows > 0).flat_map(move |column| (first_row(column)..rows).map(move |row| [row, column]))
+        (0..columns)
+            .take_while(move |_| rows > 0)
+            .flat_map(move |column| (first_row(column)..rows).map(move |row| [row, column]))
     }
 
     /// A line of the coordinate form, with its position counted from 0.
@@ -97,7 +117,8 @@ impl SparseMatrix {
         let (place, first) = lines.next().ok_or_else(|| Error::invalid("Matrix Market file", "is empty"))?;
         let banner = Banner::parse(&place, first)?;
         let mut lines = lines.filter(|(_, line)| !line.starts_with('%'));
-        let (place, sizes) = lines.next().ok_or_else(|| Error::invalid(place, "is not followed by the sizes"))?;
+        let (place, sizes) =
+            lines.next().ok_or_else(|| Error::invalid(place, "is not followed by the sizes"))?;
         let (shape, declared) = banner.sizes(&place, sizes)?;
 
         let mut positions = banner.array_positions(shape);

@@ -76,8 +76,14 @@ impl SparseMatrix {
         let (mut positions, mut values) = (Vec::new(), Vec::new());
         for same in entries.chunk_by(|a, b| a.0 == b.0) {
             let sum: f32 = same.iter().map(|(_, value)| value).sum();
-            let problem = if same.len() > 1 { "add up to more than an f32 holds" } else { "are no finite f32" };
-            ensure!(sum.is_finite(), "sparse matrix", "the entries at {:?}, counting from 0, {problem}", same[0].0);
+            let problem =
+                if same.len() > 1 { "add up to more than an f32 holds" } else { "are no finite f32" };
+            ensure!(
+                sum.is_finite(),
+                "sparse matrix",
+                "the entries at {:?}, counting from 0, {problem}",
+                same[0].0
+            );
             positions.push(same[0].0);
             values.push(sum);
         }

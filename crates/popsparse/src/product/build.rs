@@ -36,7 +36,8 @@ impl StaticPlan {
         let [result, operand] = self.dense();
         let (dtype, order, batch) = (self.unit.dtype, operand.order, self.passes.len);
         ensure!(
-            dense.shape() == order.arrange([operand.features, batch]) && [sparse.dtype(), dense.dtype()] == [dtype; 2],
+            dense.shape() == order.arrange([operand.features, batch])
+                && [sparse.dtype(), dense.dtype()] == [dtype; 2],
             "sparse matmul",
             "cannot take {:?} of {}{:?} and {dense:?}",
             self.product,
@@ -62,7 +63,12 @@ impl StaticPlan {
         Lines::new(&self.pattern, self.product.output_axis()).cells(&self.cut)
     }
 
-    fn add_pass(&self, cx: &mut Cx<'_>, described: &Described, [sparse, dense, out]: [&Tensor; 3]) -> Result<()> {
+    fn add_pass(
+        &self,
+        cx: &mut Cx<'_>,
+        described: &Described,
+        [sparse, dense, out]: [&Tensor; 3],
+    ) -> Result<()> {
         let Described { cells, positions, parts } = described;
         let [result, operand] = self.dense();
         let batch = dense.shape()[operand.order.batch_axis()];
@@ -76,11 +82,13 @@ impl StaticPlan {
             let height = cells[cell].own.len();
             starts[cell] + share.start * height..starts[cell] + share.end * height
         };
-        let partials = self.needs_sum().then(|| cx.add_variable(self.unit.partials, &[starts[cells.len()]], "partials"));
+        let partials =
+            self.needs_sum().then(|| cx.add_variable(self.unit.partials, &[starts[cells.len()]], "partials"));
         let partials = partials.transpose()?;
 
         let codelet = Multiply { unit: self.unit, index_type: positions.dtype(), product: self.product };
-        let mut vertices = Vertices::new(codelet, [sparse, positions, dense, partials.as_ref().unwrap_or(out)]);
+        let mut vertices =
+            Vertices::new(codelet, [sparse, positions, dense, partials.as_ref().unwrap_or(out)]);
         let mut homes = Vec::new();
         for (number, cell) in cells.iter().enumerate() {
             let blocks = part_of(&cell.blocks, self.unit.area());
@@ -110,8 +118,14 @@ impl StaticPlan {
                 let sides = result.order.arrange([own.clone(), share]);
                 for (cell, start) in (first..).zip((0..terms.len()).step_by(each)) {
                     let sums = start..terms.len().min(start + each);
-                    let stack = Part::range(sums.clone()).shifted(terms.start).repeated(band.cells, own.len() * batch);
-                    vertices.add(self.tiling.tile(cell, column), [&stack, &within(out.shape(), &sides, sums)], ());
+                    let stack = Part::range(sums.clone())
+                        .shifted(terms.start)
+                        .repeated(band.cells, own.len() * batch);
+                    vertices.add(
+                        self.tiling.tile(cell, column),
+                        [&stack, &within(out.shape(), &sides, sums)],
+                        (),
+                    );
                 }
             }
             first += band.cells;

@@ -58,13 +58,15 @@ impl Codelet for Multiply {
         let positions = widened(self.index_type, vertex.input(1)?);
         let positions = positions.as_chunks().0.iter().map(|position| position.map(|index| index as usize));
         let dense = order.grouped(&Floats::read(vertex, 2, dtype)?, batch, sides[1]);
-        Sums { dtype: partials, partials, accumulates: false }.update(vertex, 3, |kernel, out| {
+        let result = vertex.output(3)?;
+        Sums { dtype: partials, partials, accumulates: false }.update(vertex, result, |kernel, out| {
             let mut sums = Scratch::new(out.len());
             sums.fill(0.0);
             let blocks = values.chunks_exact(self.unit.area()).zip(positions);
             kernel.apply(blocks, (sides, axis == 0), (&dense, batch), &mut sums);
             order.ungroup(&sums, batch, sides[0], out);
-        })
+        });
+        Ok(())
     }
 
     fn estimate(&self, batch: usize, sizes: &VertexSizes<'_>) -> Cost {

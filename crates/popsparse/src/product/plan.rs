@@ -72,7 +72,8 @@ impl StaticPlan {
                 let (pattern, tiling) = (&pattern, Tiling { shares, first, tiles });
                 let price = Price { budget, ..Price::default() };
                 lines.cuts(tiles / shares).into_iter().map(move |cut| {
-                    Self { pattern: pattern.clone(), product, unit, cut, passes, share, tiling, price }.priced(target)
+                    Self { pattern: pattern.clone(), product, unit, cut, passes, share, tiling, price }
+                        .priced(target)
                 })
             };
             let search = |passes: Passes| {
@@ -118,7 +119,8 @@ impl StaticPlan {
         let Self { unit, share, ref cut, .. } = self;
         let [result, operand] = self.dense();
         let size = unit.dtype.size();
-        let sparse = if self.tiling.shares > 1 { cut.blocks * (unit.area() * size + POSITION_BYTES) } else { 0 };
+        let sparse =
+            if self.tiling.shares > 1 { cut.blocks * (unit.area() * size + POSITION_BYTES) } else { 0 };
         let received = sparse + cut.fetched * share * size;
         let codelet = Multiply { unit, index_type: DType::U16, product: self.product };
         let sides = [cut.own, cut.fetched, share];

@@ -21,12 +21,15 @@ impl Sample {
     /// The kernels sum along memory, so an operand whose inner dimension comes first is transposed.
     fn transposed(&self, features: [usize; 2], inner: usize) -> impl Iterator<Item = usize> {
         let operands = features.into_iter().zip(self.orders);
-        operands.filter(move |&(_, order)| order == Order::BatchFirst && inner > 1).map(|(features, _)| features)
+        operands
+            .filter(move |&(_, order)| order == Order::BatchFirst && inner > 1)
+            .map(|(features, _)| features)
     }
 
     pub(super) fn cycles(&self, target: &Target, blocks: usize, features: [usize; 2], inner: usize) -> u64 {
         let transposing = |features| transpose_block_cycles(target, self.unit.dtype, 1, inner, features);
-        self.unit.sample_cycles(target, blocks, inner) + self.transposed(features, inner).map(transposing).sum::<u64>()
+        self.unit.sample_cycles(target, blocks, inner)
+            + self.transposed(features, inner).map(transposing).sum::<u64>()
     }
 
     pub(super) fn scratch_bytes(&self, features: [usize; 2], inner: usize) -> u64 {
@@ -54,9 +57,11 @@ impl Codelet for Sample {
         let positions = positions.as_chunks().0.iter().map(|position| position.map(|index| index as usize));
         let rows = self.orders[0].grouped(&Floats::read(vertex, 1, dtype)?, inner, 1);
         let columns = self.orders[1].grouped(&Floats::read(vertex, 2, dtype)?, inner, block[1]);
-        self.sums.update(vertex, 3, |kernel, sums| {
+        let result = vertex.output(3)?;
+        self.sums.update(vertex, result, |kernel, sums| {
             kernel.sample(positions.enumerate(), block, [&rows, &columns], inner, sums);
-        })
+        });
+        Ok(())
     }
 
     fn estimate(&self, inner: usize, sizes: &VertexSizes<'_>) -> Cost {

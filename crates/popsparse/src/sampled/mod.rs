@@ -41,9 +41,15 @@ impl SampledPlan {
     pub fn build(&self, cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor) -> Result<Tensor> {
         let (unit, operands) = (self.unit, self.operands());
         let fits = [lhs, rhs].into_iter().zip(operands).all(|(tensor, operand)| {
-            tensor.dtype() == unit.dtype && tensor.shape() == operand.order.arrange([operand.features, self.passes.len])
+            tensor.dtype() == unit.dtype
+                && tensor.shape() == operand.order.arrange([operand.features, self.passes.len])
         });
-        ensure!(fits, "sampled_matmul", "{lhs:?} and {rhs:?} do not make a product of {:?}", self.pattern.shape());
+        ensure!(
+            fits,
+            "sampled_matmul",
+            "{lhs:?} and {rhs:?} do not make a product of {:?}",
+            self.pattern.shape()
+        );
         let cells = Lines::new(&self.pattern, 0).cells(&self.cut);
         let out = cx.add_variable(unit.dtype, &self.pattern.tensor_shape(), "out")?;
         self.tiling.map_blocks(cx, &out, &cells)?;
@@ -65,8 +71,12 @@ impl SampledPlan {
             sums: Sums { dtype: sums.dtype(), partials: unit.partials, accumulates },
         };
         let [left, right] = operands;
-        let layouts = operands.map(|operand| move |graph: &Graph, inner| operand.create(graph, self.tiling, inner, "slice"));
-        let sliced = [(lhs, left.order.batch_axis(), &layouts[0] as _), (rhs, right.order.batch_axis(), &layouts[1] as _)];
+        let layouts = operands
+            .map(|operand| move |graph: &Graph, inner| operand.create(graph, self.tiling, inner, "slice"));
+        let sliced = [
+            (lhs, left.order.batch_axis(), &layouts[0] as _),
+            (rhs, right.order.batch_axis(), &layouts[1] as _),
+        ];
         self.passes.for_each(cx, sliced, |cx, slices, _| {
             let inner = slices[0].shape()[left.order.batch_axis()];
             let mut vertices = Vertices::new(codelet, [&positions, &slices[0], &slices[1], &sums]);
@@ -76,7 +86,11 @@ impl SampledPlan {
                     let rows = left.part(inner, std::slice::from_ref(&cell.own), share.clone());
                     let columns = right.part(inner, &cell.fetched, share.clone());
                     let own = blocks.shifted(column * out.len());
-                    vertices.add(self.tiling.tile(number, column), [&parts[number], &rows, &columns, &own], share.len());
+                    vertices.add(
+                        self.tiling.tile(number, column),
+                        [&parts[number], &rows, &columns, &own],
+                        share.len(),
+                    );
                 }
             }
             cx.execute("sample", vertices)
@@ -90,11 +104,13 @@ impl SampledPlan {
     /// The blocks once for each share, on the tiles that compute them.
     fn create_partials(&self, graph: &Graph, cells: &[Cell]) -> Result<Tensor> {
         let [blocks, area] = self.pattern.tensor_shape();
-        let partials = graph.add_variable(self.unit.partials, &[self.tiling.shares, blocks, area], "partials")?;
+        let partials =
+            graph.add_variable(self.unit.partials, &[self.tiling.shares, blocks, area], "partials")?;
         let mut homes = Vec::<(usize, Part)>::new();
         for (number, cell) in cells.iter().enumerate() {
             let own = part_of(&cell.blocks, area);
-            let of_share = |share: usize| (self.tiling.tile(number, share), own.shifted(share * blocks * area));
+            let of_share =
+                |share: usize| (self.tiling.tile(number, share), own.shifted(share * blocks * area));
             homes.extend((0..self.tiling.shares).map(of_share));
         }
         graph.set_tile_parts(&partials, &homes)?;

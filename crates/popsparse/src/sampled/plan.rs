@@ -81,7 +81,8 @@ impl SampledPlan {
                 let (pattern, tiling) = (&pattern, Tiling { shares, first, tiles });
                 let price = Price { budget, ..Price::default() };
                 lines.cuts(tiles / shares).into_iter().map(move |cut| {
-                    Self { pattern: pattern.clone(), orders, unit, cut, passes, share, tiling, price }.priced(target)
+                    Self { pattern: pattern.clone(), orders, unit, cut, passes, share, tiling, price }
+                        .priced(target)
                 })
             };
             let search = |passes: Passes| {
@@ -123,12 +124,14 @@ impl SampledPlan {
             + right.arranging_cycles(target, cut.fetched);
         let temporary_bytes = received as u64 + codelet.scratch_bytes(features, share);
         let slices = [left, right].map(|operand| operand.even_share(self.tiling));
-        let mut price = self.passes.repeat(target, unit.dtype, Price { cycles, temporary_bytes, ..self.price }, &slices);
+        let mut price =
+            self.passes.repeat(target, unit.dtype, Price { cycles, temporary_bytes, ..self.price }, &slices);
         if self.needs_sum() {
             let results = cut.blocks * unit.area();
             let (summing, gathered) = unit.summing_cost(target, self.tiling.shares, results);
             price.cycles += summing;
-            price.temporary_bytes = price.temporary_bytes.max(gathered as u64) + (results * unit.partials.size()) as u64;
+            price.temporary_bytes =
+                price.temporary_bytes.max(gathered as u64) + (results * unit.partials.size()) as u64;
         }
         Self { price, ..self }
     }

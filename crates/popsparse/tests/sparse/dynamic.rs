@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use test_device::{Device, assert_close, error_of, random, seeded};
 
-use crate::typed;
+use crate::{tolerance, typed};
 
 /// All three passes, loaded on both executors.
 struct Layer {
@@ -23,15 +23,29 @@ impl Layer {
         tiles: usize,
         dtype: DType,
         groups: usize,
+        sizes: [usize; 3],
+        block: [usize; 2],
+        blocks: usize,
+    ) -> Self {
+        Self::with(tiles, [dtype, DType::F32], groups, sizes, block, blocks, 0.6)
+    }
+
+    fn with(
+        tiles: usize,
+        [dtype, partials]: [DType; 2],
+        groups: usize,
         [outputs, inputs, batch]: [usize; 3],
         block: [usize; 2],
         blocks: usize,
+        proportion: f64,
     ) -> Self {
         let mut device = Device::new(tiles);
         let params = DynamicParams::new(dtype, outputs, inputs, batch, 1.0)
             .max_blocks(blocks)
             .groups(groups)
             .block(block)
+            .partials(partials)
+            .memory_proportion(proportion)
             .gradients(true, true);
         let (plan, graph) = (DynamicPlan::new(&device.graph, params).unwrap(), device.graph.clone());
         let (weights, x, dy) = (
@@ -57,7 +71,7 @@ impl Layer {
         let engines = [ExecutorKind::Fast, ExecutorKind::Strict].map(|executor| {
             Engine::with_options(executable.clone(), EngineOptions::default().executor(executor)).unwrap()
         });
-        Self { plan, weights, engines, dense, tolerance: if dtype == DType::F16 { 1e-3 } else { 1e-5 } }
+        Self { plan, weights, engines, dense, tolerance: tolerance(dtype, partials) }
     }
 
     /// Writes the matrices, runs, and checks every result. Returns the hops and the profile.
@@ -131,9 +145,10 @@ proptest! {
     fn the_passes_equal_dense_products_as_the_pattern_changes(
         grid in prop::array::uniform2(select(vec![1_usize, 5, 13, 32])), block in select(vec![[1, 1], [1, 1], [4, 4], [8, 8], [2, 3]]),
         batch in select(vec![1, 7, 24]), tiles in select(vec![2, 4, 37, 1472]), groups in 1_usize..3, dtype in select(vec![DType::F32, DType::F16]),
+        partials in select(vec![DType::F32, DType::F16]), proportion in select(vec![0.6, 1e-4]),
     ) {
         let count = (grid[0] * grid[1]).div_ceil(5);
-        let mut layer = Layer::new(tiles, dtype, groups, [grid[0] * block[0], grid[1] * block[1], batch], block, count);
+        let mut layer = Layer::with(tiles, [dtype, partials], groups, [grid[0] * block[0], grid[1] * block[1], batch], block, count, proportion);
         for (count, skewed) in [(count, true), (count, false), (0, false)] {
             layer.check(&(0..groups as u64).map(|group| matrix(group, grid, block, count, skewed)).collect::<Vec<_>>());
         }
@@ -168,7 +183,7 @@ fn spills_cost_cycles_and_a_pattern_that_does_not_fit_changes_nothing() {
 }
 
 #[test]
-fn the_planner_gives_valid_plans_for_large_layers() {
+fn large_layers_get_plans_that_compile_and_fit() {
     let ipu1 = Target::built_in("ipu1").unwrap();
     let mut cases = Vec::new();
     for of_input in [false, true] {
@@ -197,7 +212,9 @@ fn the_planner_gives_valid_plans_for_large_layers() {
             .groups(groups)
             .block([side; 2])
             .gradients(of_input, of_weights);
-        let plan = DynamicPlan::new(&Graph::new(target.clone()).unwrap(), params).unwrap();
+        let mut device = Device::on(target.clone());
+        let graph = device.graph.clone();
+        let plan = DynamicPlan::new(&graph, params).unwrap();
         assert!(
             (0..3).all(|axis| plan.counts()[axis] * plan.split()[axis] >= sizes[axis])
                 && plan.split()[..2].iter().all(|size| size % side == 0),
@@ -208,12 +225,32 @@ fn the_planner_gives_valid_plans_for_large_layers() {
                 && (plan.room() * side * side) as f64 >= (groups * sizes[0] * sizes[1]) as f64 * density,
             "{plan}"
         );
-        assert_eq!(
-            plan.is_over_budget(),
-            plan.temporary_bytes() as f64 > 0.6 * target.tile_bytes as f64,
-            "{plan}"
-        );
+        let (weights, x) =
+            (plan.create_weights(&graph, "w").unwrap(), plan.create_input(&graph, "x").unwrap());
+        let cx = &mut device.cx();
+        graph.create_host_read("y", &plan.forward(cx, &weights, &x).unwrap()).unwrap();
+        if of_input {
+            let dy = plan.create_output(&graph, "dy").unwrap();
+            graph.create_host_read("dx", &plan.input_gradient(cx, &weights, &dy).unwrap()).unwrap();
+            of_weights.then(|| plan.weight_gradient(cx, &weights, &dy, &x).unwrap());
+        }
+        graph.compile(&[device.program]).unwrap_or_else(|error| panic!("{plan}: {error}"));
     }
+}
+
+#[test]
+fn a_batch_in_slices_gives_the_same_results_in_less_memory_even_with_spills() {
+    let [roomy, tight] = [0.6, 0.03].map(|proportion| {
+        let mut layer = Layer::with(16, [DType::F32; 2], 1, [256, 256, 301], [4, 4], 800, proportion);
+        let (hops, profile) = layer.check(&[matrix(0, [64, 64], [4, 4], 800, true)]);
+        assert!(
+            hops > 0 && layer.plan.to_string().contains("passes") == (proportion < 0.1),
+            "{}",
+            layer.plan
+        );
+        profile.memory.max_tile_bytes
+    });
+    assert!(tight < roomy, "{tight} against {roomy}");
 }
 
 #[test]

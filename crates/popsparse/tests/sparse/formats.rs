@@ -93,3 +93,24 @@ fn a_size_that_a_file_only_claims_is_not_allocated() {
     assert!(error_of(huge.with_block([1 << 24; 2])).contains("cannot allocate"));
     assert!(error_of(read("1 1 2\n1 1 3e38\n1 1 3e38")).contains("add up to more than an f32 holds"));
 }
+
+#[test]
+fn a_matrix_market_array_lists_its_columns() {
+    let read = |kind: &str, body: &str| {
+        SparseMatrix::from_matrix_market(&format!("%%MatrixMarket matrix array {kind}\n{body}"))
+    };
+    let general = read("unsigned-integer general", "2 3\n1\n0\n0\n4\n5\n0\n").unwrap();
+    assert_eq!(general.to_dense().unwrap(), array![[1.0, 0.0, 5.0], [0.0, 4.0, 0.0]]);
+    assert_eq!(general.pattern().positions().len(), 3);
+    assert_eq!(
+        read("real symmetric", "2 2\n1\n2\n3").unwrap().to_dense().unwrap(),
+        array![[1.0, 2.0], [2.0, 3.0]]
+    );
+    assert_eq!(
+        read("real skew-symmetric", "2 2\n7").unwrap().to_dense().unwrap(),
+        array![[0.0, -7.0], [7.0, 0.0]]
+    );
+    assert!(error_of(read("real general", "2 2\n1\n2\n3")).contains("declares 4 entries, but 3 follow"));
+    assert!(error_of(read("real general", "1 1\n1\n2")).contains("declares 1 entries, but 2 follow"));
+    assert!(error_of(read("pattern general", "1 1")).contains("must have values"));
+}

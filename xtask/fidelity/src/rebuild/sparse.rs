@@ -29,7 +29,8 @@ fn product(row: &Row, batch: usize) -> Result<Profile> {
             (input, output)
         } else {
             let chosen = rand::seq::index::sample(&mut ChaCha8Rng::seed_from_u64(0), all, blocks);
-            let pattern = Pattern::new(shape, [block; 2], chosen.into_iter().map(|at| [at / across, at % across]))?;
+            let pattern =
+                Pattern::new(shape, [block; 2], chosen.into_iter().map(|at| [at / across, at % across]))?;
             let params = StaticParams::new(dtype, &pattern, Product::SparseDense, batch);
             // PopSparse's static products have no option for their partials, and sum in their operands' type.
             let plan = StaticPlan::new(graph, params.partials(dtype))?;

@@ -24,7 +24,9 @@ pub(super) fn run(ir: &mut Ir, planner: &Planner<'_>) -> Result<Vec<(NodeId, Spa
     let order = schedule.iter().copied().zip(0..).collect();
     let (mut layers, mut constants) = (Vec::new(), Vec::new());
     for node in schedule {
-        let Some(attention) = ir.contains(node).then(|| Attention::at(ir, node, &order)).flatten() else { continue };
+        let Some(attention) = ir.contains(node).then(|| Attention::at(ir, node, &order)).flatten() else {
+            continue;
+        };
         layers.push((node, attention.convert(ir, planner, &mut constants)?));
     }
     Ok(layers)
@@ -32,7 +34,12 @@ pub(super) fn run(ir: &mut Ir, planner: &Planner<'_>) -> Result<Vec<(NodeId, Spa
 
 impl Attention {
     /// `constants` has the masks in blocks that layers before it have made, and gains its own.
-    fn convert(&self, ir: &mut Ir, planner: &Planner<'_>, constants: &mut Vec<ValueId>) -> Result<SparseLayer> {
+    fn convert(
+        &self,
+        ir: &mut Ir,
+        planner: &Planner<'_>,
+        constants: &mut Vec<ValueId>,
+    ) -> Result<SparseLayer> {
         let mut layer = dense_layer(ir, self.first, self.sides());
         let masking = match self.check(ir, &changing(ir)) {
             Ok(()) => self.masking(ir)?,
@@ -50,7 +57,8 @@ impl Attention {
                 candidates.push((self.as_sparse(ir, planner, &blocks)?, blocks.clone()));
             }
         }
-        let Some((sparse, blocks)) = candidates.into_iter().min_by_key(|(estimate, _)| estimate.cycles) else {
+        let Some((sparse, blocks)) = candidates.into_iter().min_by_key(|(estimate, _)| estimate.cycles)
+        else {
             let reason = "its mask bars no whole blocks of 4 to 64 that divide the sequence".into();
             return Ok(SparseLayer { reason, density: masking.live.density(), ..layer });
         };
@@ -72,7 +80,8 @@ impl Attention {
         let scores = &ir.output_types(self.first)[0].shape;
         let last = |shape: &[usize]| shape[shape.len() - 1];
         let groups = scores[..scores.len() - 2].iter().product();
-        let widths = [last(&ir.input_types(self.first)[0].shape), last(&ir.input_types(self.second())[1].shape)];
+        let widths =
+            [last(&ir.input_types(self.first)[0].shape), last(&ir.input_types(self.second())[1].shape)];
         [groups, scores[scores.len() - 2], widths[0], widths[1]]
     }
 
@@ -106,7 +115,8 @@ impl Attention {
         let mut cycles = 0;
         // Each product and its two gradients are the same three operations, of which the forward pass has one.
         for (node, batch, forward) in [(self.first, size, 0), (self.second(), width, 1)] {
-            let (graph, dtype, options) = (&planner.graph, ir.input_types(node)[0].dtype, planner.matmul_options(ir, node));
+            let (graph, dtype, options) =
+                (&planner.graph, ir.input_types(node)[0].dtype, planner.matmul_options(ir, node));
             for operation in (0..3).filter(|&operation| operation == forward || planner.trains()) {
                 cycles += match operation {
                     0 => sampled.plan(graph, dtype, batch, options)?.cycles(),
@@ -117,11 +127,20 @@ impl Attention {
         Ok(self.with_softmax(ir, planner, cycles, self.heads() * blocks.elements()))
     }
 
-    fn rewrite(&self, ir: &mut Ir, blocks: &Mask, masking: &Masking, constants: &mut Vec<ValueId>) -> Result<()> {
+    fn rewrite(
+        &self,
+        ir: &mut Ir,
+        blocks: &Mask,
+        masking: &Masking,
+        constants: &mut Vec<ValueId>,
+    ) -> Result<()> {
         let sampled = SampledMatMul { pattern: self.pattern(ir, blocks)?, is_batch_first: false };
         let flat = sampled.pattern.tensor_shape();
         let by_head = [&self.shape[..self.shape.len() - 2], &[blocks.blocks(), flat[1]]].concat();
-        let groups = ir.output_types(self.first)[0].shape.split_last_chunk::<2>().map_or(Vec::new(), |(groups, _)| groups.into());
+        let groups = ir.output_types(self.first)[0]
+            .shape
+            .split_last_chunk::<2>()
+            .map_or(Vec::new(), |(groups, _)| groups.into());
         let mut in_blocks = FxHashMap::default();
         for (&operand, values) in &masking.constants {
             in_blocks.insert(operand, self.in_blocks(values, blocks)?);
@@ -148,7 +167,8 @@ impl Attention {
         let provenance = ir[self.stretches[0].end].provenance.clone();
         let emit = &mut (&mut *ir, provenance);
         let scores = emit.reshaped(scores, &flat)?;
-        let weights = emit.add(SparseSoftmax { pattern: sampled.pattern.clone(), is_gradient: false }, &[scores])?;
+        let weights =
+            emit.add(SparseSoftmax { pattern: sampled.pattern.clone(), is_gradient: false }, &[scores])?;
         let weights = emit.reshaped(weights, &by_head)?;
         let weights = self.stretches[1].repeat(ir, weights, &mut operand)?;
 
@@ -170,11 +190,17 @@ impl Attention {
         let mut packed = Vec::new();
         for matrix in bytes.chunks(own[0] * own[1] * size) {
             for [rows, columns] in blocks.positions().map(|position| blocks.extent(position)) {
-                let elements = rows.flat_map(|row| columns.clone().map(move |column| row % own[0] * own[1] + column % own[1]));
+                let elements = rows.flat_map(|row| {
+                    columns.clone().map(move |column| row % own[0] * own[1] + column % own[1])
+                });
                 elements.for_each(|at| packed.extend(&matrix[at * size..][..size]));
             }
         }
-        Ok(Data::from_bytes(values.dtype(), &[leading, &[blocks.blocks(), blocks.side().pow(2)]].concat(), packed)?)
+        Ok(Data::from_bytes(
+            values.dtype(),
+            &[leading, &[blocks.blocks(), blocks.side().pow(2)]].concat(),
+            packed,
+        )?)
     }
 }
 

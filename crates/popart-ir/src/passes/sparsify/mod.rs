@@ -54,12 +54,20 @@ impl Planner<'_> {
 
     /// The cycles of the grouped product `[m, k] × [k, n]` at `node`, and of its gradients. Each operand is a matrix of
     /// weights, which may be trained, or else data.
-    fn dense_cycles(&self, ir: &Ir, node: NodeId, [groups, m, k, n]: [usize; 4], weights: [Option<ValueId>; 2]) -> Result<u64> {
+    fn dense_cycles(
+        &self,
+        ir: &Ir,
+        node: NodeId,
+        [groups, m, k, n]: [usize; 4],
+        weights: [Option<ValueId>; 2],
+    ) -> Result<u64> {
         let dtype = ir.input_types(node)[0].dtype;
         let gradients = weights.map(|weights| weights.map_or(self.trains(), |weights| ir.is_weight(weights)));
-        let forward = MatMulParams::new(dtype, m, k, n).created_operands(weights[0].is_some(), weights[1].is_some());
+        let forward =
+            MatMulParams::new(dtype, m, k, n).created_operands(weights[0].is_some(), weights[1].is_some());
         let backward = [[m, n, k], [k, m, n]].into_iter().zip(gradients).filter(|&(_, is_wanted)| is_wanted);
-        let backward = backward.map(|([m, k, n], _)| MatMulParams::new(dtype, m, k, n).created_operands(false, false));
+        let backward =
+            backward.map(|([m, k, n], _)| MatMulParams::new(dtype, m, k, n).created_operands(false, false));
         let cycles = |params: MatMulParams| {
             Ok(MatMulPlan::new(&self.graph, params.groups(groups), self.matmul_options(ir, node))?.cycles())
         };
@@ -67,7 +75,13 @@ impl Planner<'_> {
     }
 
     /// Fills in the choice and what it rests on. Gives whether the layer is to be sparse.
-    fn choose(&self, ir: &mut Ir, layer: &mut SparseLayer, kind: SparseChoice, [dense, sparse]: [Estimate; 2]) -> bool {
+    fn choose(
+        &self,
+        ir: &mut Ir,
+        layer: &mut SparseLayer,
+        kind: SparseChoice,
+        [dense, sparse]: [Estimate; 2],
+    ) -> bool {
         layer.dense_cycles = Some(dense.cycles);
         layer.sparse_cycles = Some(sparse.cycles);
         layer.gain = Some(dense.cycles as f64 / sparse.cycles.max(1) as f64);

@@ -51,7 +51,8 @@ impl Stretch {
     /// What its nodes take from elsewhere.
     fn operands(&self, ir: &Ir) -> Vec<(NodeId, ValueId)> {
         let own = self.values(ir);
-        let inputs = self.nodes.iter().flat_map(|&node| ir[node].inputs().iter().map(move |&input| (node, input)));
+        let inputs =
+            self.nodes.iter().flat_map(|&node| ir[node].inputs().iter().map(move |&input| (node, input)));
         inputs.filter(|(_, input)| !own.contains(input)).collect()
     }
 
@@ -67,7 +68,8 @@ impl Stretch {
             let node = ir[id].clone();
             let twin = |&input: &ValueId| twins.get(&input).copied().map_or_else(|| operand(ir, input), Ok);
             let inputs = node.inputs().iter().map(twin).collect::<Result<Vec<_>>>()?;
-            let result = if is_reshape(ir, id) { inputs[0] } else { ir.add_copy(&node, node.op.clone(), &inputs)?[0] };
+            let result =
+                if is_reshape(ir, id) { inputs[0] } else { ir.add_copy(&node, node.op.clone(), &inputs)?[0] };
             twins.insert(node.outputs()[0], result);
         }
         Ok(twins[&ir[self.end].inputs()[0]])
@@ -135,17 +137,27 @@ impl Attention {
         require(ir[self.stretches[1].start].ty.dtype != DType::F64, "sparse kernels take only f32 and f16")?;
 
         let mut operands = self.operands(ir);
-        require(operands.iter().all(|(_, operand)| !changing.contains(operand)), "its mask is not a constant")?;
+        require(
+            operands.iter().all(|(_, operand)| !changing.contains(operand)),
+            "its mask is not a constant",
+        )?;
         operands.retain(|&(_, operand)| ir[operand].ty.len() > 1);
         require(!operands.is_empty(), "it has no mask")?;
         require(operands.iter().all(|&(node, _)| ir.output_types(node)[0].shape == self.shape), IRREGULAR)?;
-        let shapes = operands.iter().map(|&(_, operand)| &*ir[operand].ty.shape).chain([&self.shape[self.shape.len() - 2..]]);
+        let shapes = operands
+            .iter()
+            .map(|&(_, operand)| &*ir[operand].ty.shape)
+            .chain([&self.shape[self.shape.len() - 2..]]);
         let joint = popops::broadcast_shape(shapes).map_err(|_| IRREGULAR)?;
-        require(joint.iter().product::<usize>() <= MAX_MASK, "its mask is too large to compute while compiling")?;
+        require(
+            joint.iter().product::<usize>() <= MAX_MASK,
+            "its mask is too large to compute while compiling",
+        )?;
 
         // Heads that share their keys may be more rows of one product.
         let [queries, keys] = self.sides();
-        let (scores, weights) = (&ir.output_types(self.first)[0].shape, &ir.input_types(self.second())[0].shape);
+        let (scores, weights) =
+            (&ir.output_types(self.first)[0].shape, &ir.input_types(self.second())[0].shape);
         let (groups, own) = scores.split_at(scores.len() - 2);
         let values = &ir.input_types(self.second())[1].shape;
         let is_regular = scores == weights && own[0].is_multiple_of(queries) && own[1] == keys;
@@ -167,7 +179,9 @@ impl Attention {
         wanted.extend(operands.filter(|&operand| ir[operand].ty.len() > 1));
         let results = evaluate_at_any_cost(&mut scratch, &wanted, &[])?;
 
-        let floats = |probe: usize| Ok(Array::from(results[probe].clone()).to_device(DType::F32)?.to_array::<f32>()?);
+        let floats = |probe: usize| {
+            Ok(Array::from(results[probe].clone()).to_device(DType::F32)?.to_array::<f32>()?)
+        };
         let [low, middle, high, of_zero]: [Result<_>; 4] = std::array::from_fn(floats);
         if of_zero?.iter().any(|&weight| weight != 0.0) {
             return Ok(Err("a weight of 0 does not stay 0 after its softmax"));
@@ -182,12 +196,14 @@ impl Attention {
         let [queries, keys] = self.sides();
         let own = probes[0].shape();
         let shape = [&own[..own.len().saturating_sub(2)], &[queries, keys]].concat();
-        let [low, middle, high] = probes.each_ref().map(|probe| probe.broadcast(&*shape).expect("it broadcasts to the scores"));
+        let [low, middle, high] =
+            probes.each_ref().map(|probe| probe.broadcast(&*shape).expect("it broadcasts to the scores"));
         let rows = low.rows().into_iter().zip(middle.rows()).zip(high.rows()).enumerate();
         let live = rows.flat_map(|(row, ((low, middle), high))| {
             let least = |key: usize| low[key].min(middle[key]).min(high[key]);
             let threshold = (0..keys).map(least).fold(f32::NEG_INFINITY, f32::max) - NEGLIGIBLE;
-            let is_barred = move |key: usize| [low[key], middle[key], high[key]].iter().all(|&score| score < threshold);
+            let is_barred =
+                move |key: usize| [low[key], middle[key], high[key]].iter().all(|&score| score < threshold);
             (0..keys).filter(move |&key| !is_barred(key)).map(move |key| row % queries * keys + key)
         });
         Mask::new([queries, keys], 1, live)
@@ -209,7 +225,9 @@ pub(super) fn as_scalar_if_one(ir: &mut Ir, operand: ValueId) -> Result<ValueId>
 /// All values that are not known when compiling.
 pub(super) fn changing(ir: &Ir) -> FxHashSet<ValueId> {
     let is_unknown = |&value: &ValueId| match ir[value].origin {
-        Origin::Node(node) => ir.contains(node) && (!ir[node].op.is_foldable() || ir[node].op.is_provisional()),
+        Origin::Node(node) => {
+            ir.contains(node) && (!ir[node].op.is_foldable() || ir[node].op.is_provisional())
+        }
         _ => ir.constant(value).is_none() || ir.wants_gradient(value),
     };
     ir.descendants(ir.value_ids().filter(is_unknown))

@@ -97,7 +97,11 @@ impl Matrix {
         let is_right = inputs[1] == value;
         let terms = ir[inputs[0]].ty.shape.last().copied().unwrap_or(1).max(1);
         let batch = ir[inputs[usize::from(!is_right)]].ty.len() / terms;
-        self.uses.push(Use { node, product: Product::new(usize::from(is_right != is_transposed), is_right), batch });
+        self.uses.push(Use {
+            node,
+            product: Product::new(usize::from(is_right != is_transposed), is_right),
+            batch,
+        });
         self.obstacle = self.obstacle.or(scale_of(ir, node).err());
     }
 
@@ -105,14 +109,18 @@ impl Matrix {
     fn mask(&self, ir: &Ir) -> Option<Arc<Mask>> {
         let own = ir[self.source].packing.as_ref().map(|packing| packing.mask.clone());
         let values = stored(ir, self.source).filter(|_| !ir.is_weight(self.source));
-        own.or_else(|| Mask::of_weights(values?).map(Arc::new)).filter(|mask| mask.blocks() > 0 && !mask.is_full())
+        own.or_else(|| Mask::of_weights(values?).map(Arc::new))
+            .filter(|mask| mask.blocks() > 0 && !mask.is_full())
     }
 
     fn convert(&self, ir: &mut Ir, planner: &Planner<'_>) -> Result<SparseLayer> {
         let name = ir[self.source].name.clone();
         let shape = stored(ir, self.source).and_then(|values| as_matrix(values.shape())).unwrap_or_default();
-        let mut layer = SparseLayer { weight: Some(name.clone()), ..dense_layer(ir, self.uses[0].node, shape) };
-        let Some(mask) = self.mask(ir) else { return Ok(SparseLayer { reason: "it is not pruned".into(), ..layer }) };
+        let mut layer =
+            SparseLayer { weight: Some(name.clone()), ..dense_layer(ir, self.uses[0].node, shape) };
+        let Some(mask) = self.mask(ir) else {
+            return Ok(SparseLayer { reason: "it is not pruned".into(), ..layer });
+        };
         (layer.density, layer.block) = (mask.density(), mask.side());
         if let Some(obstacle) = self.obstacle {
             return Ok(SparseLayer { reason: obstacle.into(), ..layer });
@@ -129,8 +137,12 @@ impl Matrix {
                 candidates.push((packing(Form::Blocks(side)), self.as_static(ir, planner, &blocks)?));
             }
         }
-        let Some((packing, sparse)) = candidates.into_iter().min_by_key(|(_, estimate)| estimate.cycles) else {
-            return Ok(SparseLayer { reason: "no one dynamic plan serves its products and its pattern".into(), ..layer });
+        let Some((packing, sparse)) = candidates.into_iter().min_by_key(|(_, estimate)| estimate.cycles)
+        else {
+            return Ok(SparseLayer {
+                reason: "no one dynamic plan serves its products and its pattern".into(),
+                ..layer
+            });
         };
         let kind = if is_dynamic { SparseChoice::Dynamic } else { SparseChoice::Static };
         let dense = self.as_dense(ir, planner)?;
@@ -154,10 +166,15 @@ impl Matrix {
         let ty = &ir[self.source].ty;
         let mut cycles = 0;
         for &Use { node, product, batch } in &self.uses {
-            let [outputs, inputs] = [product.output_axis(), 1 - product.output_axis()].map(|axis| ty.shape[axis]);
+            let [outputs, inputs] =
+                [product.output_axis(), 1 - product.output_axis()].map(|axis| ty.shape[axis]);
             cycles += match product.is_batch_first() {
-                true => planner.dense_cycles(ir, node, [1, batch, inputs, outputs], [None, Some(self.source)])?,
-                false => planner.dense_cycles(ir, node, [1, outputs, inputs, batch], [Some(self.source), None])?,
+                true => {
+                    planner.dense_cycles(ir, node, [1, batch, inputs, outputs], [None, Some(self.source)])?
+                }
+                false => {
+                    planner.dense_cycles(ir, node, [1, outputs, inputs, batch], [Some(self.source), None])?
+                }
             };
         }
         Ok(Estimate { cycles, bytes: ty.len() * ty.dtype.size() })
@@ -205,15 +222,25 @@ impl Matrix {
             .partials(partials)
             .memory_proportion(proportion);
         let Ok(plan) = DynamicPlan::new(&planner.graph, params).map(Arc::new) else { return Ok(None) };
-        let packing = packing(Form::Buckets { plan: plan.clone(), side, is_transposed: product.output_axis() == 1, part: 0 });
+        let packing = packing(Form::Buckets {
+            plan: plan.clone(),
+            side,
+            is_transposed: product.output_axis() == 1,
+            part: 0,
+        });
         let Ok(buckets) = packing.buckets() else { return Ok(None) };
 
         let passes = 1 + u64::from(planner.trains()) + u64::from(ir.is_weight(self.source));
         let transposing = |features| transpose_cycles(&planner.graph, dtype, [1, batch, features]);
-        let turning = if product.is_batch_first() { passes * (transposing(outputs) + transposing(inputs)) } else { 0 };
+        let turning =
+            if product.is_batch_first() { passes * (transposing(outputs) + transposing(inputs)) } else { 0 };
         // Each hop of a spill takes about as long again.
         let cycles = self.uses.len() as u64 * (plan.cycles() * (1 + buckets.hops() as u64) + turning);
-        let bytes = plan.part_types().iter().map(|(dtype, shape)| Type::new(*dtype, shape).len() * dtype.size()).sum();
+        let bytes = plan
+            .part_types()
+            .iter()
+            .map(|(dtype, shape)| Type::new(*dtype, shape).len() * dtype.size())
+            .sum();
         Ok(Some((packing, Estimate { cycles, bytes })))
     }
 
@@ -225,8 +252,17 @@ impl Matrix {
                 ir[self.source].ty.shape = values.1;
                 for (part, (dtype, shape)) in (1..).zip(rest) {
                     let origin = Origin::Constant(Data::zeros(dtype, &shape)?);
-                    let index = ir.add_value(&format!("{} pattern", packing.weight), Type::new(dtype, &shape), origin);
-                    let form = Form::Buckets { plan: plan.clone(), side: *side, is_transposed: *is_transposed, part };
+                    let index = ir.add_value(
+                        &format!("{} pattern", packing.weight),
+                        Type::new(dtype, &shape),
+                        origin,
+                    );
+                    let form = Form::Buckets {
+                        plan: plan.clone(),
+                        side: *side,
+                        is_transposed: *is_transposed,
+                        part,
+                    };
                     ir[index].packing = Some(Packing { form, ..packing.clone() });
                     sources.push(index);
                 }
@@ -247,7 +283,8 @@ impl Matrix {
             let (dense, old) = (ir[node].inputs()[usize::from(!is_batch_first)], ir[node].outputs()[0]);
             let provenance = ir[node].provenance.clone();
             let emit = &mut (&mut *ir, provenance);
-            let inputs = [&[as_operand(emit, dense, is_batch_first, batch, features[1])?], &sources[..]].concat();
+            let inputs =
+                [&[as_operand(emit, dense, is_batch_first, batch, features[1])?], &sources[..]].concat();
             let result = match &packing.form {
                 Form::Buckets { plan, .. } => {
                     let pass = DynamicPass::Forward;
@@ -267,11 +304,18 @@ impl Matrix {
 
 /// A product's outputs and inputs, padded to whole blocks.
 fn features(blocks: &Mask, product: Product) -> [usize; 2] {
-    [product.output_axis(), 1 - product.output_axis()].map(|axis| blocks.shape()[axis].next_multiple_of(blocks.side()))
+    [product.output_axis(), 1 - product.output_axis()]
+        .map(|axis| blocks.shape()[axis].next_multiple_of(blocks.side()))
 }
 
 /// The dense operand of a MatMul as one matrix, padded to so many `features`.
-fn as_operand(emit: &mut impl Emit, dense: ValueId, is_batch_first: bool, batch: usize, features: usize) -> Result<ValueId> {
+fn as_operand(
+    emit: &mut impl Emit,
+    dense: ValueId,
+    is_batch_first: bool,
+    batch: usize,
+    features: usize,
+) -> Result<ValueId> {
     let own = emit.ty(dense).len() / batch;
     let matrix = if is_batch_first {
         emit.reshaped(dense, &[batch, own])?
@@ -283,12 +327,18 @@ fn as_operand(emit: &mut impl Emit, dense: ValueId, is_batch_first: bool, batch:
 }
 
 /// The reverse of [`as_operand`], for a result that the MatMul gave in this `shape`.
-fn as_result(emit: &mut impl Emit, matrix: ValueId, is_batch_first: bool, shape: &[usize]) -> Result<ValueId> {
+fn as_result(
+    emit: &mut impl Emit,
+    matrix: ValueId,
+    is_batch_first: bool,
+    shape: &[usize],
+) -> Result<ValueId> {
     let axis = shape.len() - if is_batch_first { 1 } else { 2 };
     let unpadded = emit.sliced(matrix, usize::from(is_batch_first), 0..shape[axis])?;
     if is_batch_first {
         return emit.reshaped(unpadded, shape);
     }
-    let by_feature = emit.reshaped(unpadded, &[&shape[axis..=axis], &shape[..axis], &shape[axis + 1..]].concat())?;
+    let by_feature =
+        emit.reshaped(unpadded, &[&shape[axis..=axis], &shape[..axis], &shape[axis + 1..]].concat())?;
     emit.moved(by_feature, 0, axis)
 }
