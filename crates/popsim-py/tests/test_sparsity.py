@@ -21,15 +21,21 @@ def test_a_pruned_model_gives_what_onnxruntime_does_for_the_saved_file(tmp_path,
     session = popsim.InferenceSession(mlp(SIZES), prune=1 / 8, block=16, tiles=8, executor=executor)
     outputs = session.run(None, {"x": X})
     session.save(tmp_path / "pruned.onnx")
-    for own, expected in zip(outputs, onnxruntime.InferenceSession(tmp_path / "pruned.onnx").run(None, {"x": X}), strict=True):
+    for own, expected in zip(
+        outputs, onnxruntime.InferenceSession(tmp_path / "pruned.onnx").run(None, {"x": X}), strict=True
+    ):
         np.testing.assert_allclose(own, expected, atol=1e-5)
     profile = session.profile()
-    assert [(row["density"], row["block"], row["choice"]) for row in profile.sparse_layers] == [(1 / 8, 16, "static")] * 2
+    assert [(row["density"], row["block"], row["choice"]) for row in profile.sparse_layers] == [
+        (1 / 8, 16, "static")
+    ] * 2
     assert profile.sparse_speedup > 2
     assert "Sparse layers: 2 of 2" in str(profile)
     assert "Sparse layers: 2 of 2" in profile.to_html()
 
-    before, after = (numpy_helper.to_array(model.graph.initializer[0]) for model in (mlp(SIZES), onnx.load(tmp_path / "pruned.onnx")))
+    before, after = (
+        numpy_helper.to_array(model.graph.initializer[0]) for model in (mlp(SIZES), onnx.load(tmp_path / "pruned.onnx"))
+    )
     norms = np.square(before).reshape(8, 16, 16, 16).sum((1, 3))
     kept = norms >= np.sort(norms.ravel())[-16]
     np.testing.assert_array_equal(after, before * np.kron(kept, np.ones((16, 16))))
@@ -40,7 +46,9 @@ def test_a_sparse_initializer_loads_and_runs_sparse():
     matrix = scipy.sparse.random_array(SIZES[:2], density=0.01, dtype=np.float32, rng=0)
     positions = numpy_helper.from_array(np.sort(matrix.row.astype(np.int64) * SIZES[1] + matrix.col))
     del model.graph.initializer[0]
-    model.graph.sparse_initializer.append(helper.make_sparse_tensor(numpy_helper.from_array(matrix.data, "w0"), positions, SIZES[:2]))
+    model.graph.sparse_initializer.append(
+        helper.make_sparse_tensor(numpy_helper.from_array(matrix.data, "w0"), positions, SIZES[:2])
+    )
     session = popsim.InferenceSession(model, sparse_weights=True, tiles=4)
     (expected,) = onnxruntime.InferenceSession(model.SerializeToString()).run(["y"], {"x": X})
     np.testing.assert_allclose(session.run(["y"], {"x": X})[0], expected, atol=1e-5)

@@ -67,7 +67,9 @@ def _failure(error: BaseException) -> Record:
 
 def _figures(profile: Profile) -> Record:
     figures = vars(profile) | profile.memory
-    record = {"fits": profile.fits, "error": None} | flat_cycles(profile.cycles) | {key: figures[key] for key in _FIGURES}
+    record = (
+        {"fits": profile.fits, "error": None} | flat_cycles(profile.cycles) | {key: figures[key] for key in _FIGURES}
+    )
     return record if profile.sparse_speedup is None else record | {"sparse_speedup": profile.sparse_speedup}
 
 
