@@ -2,7 +2,7 @@
 #![no_main]
 
 #[allow(dead_code)]
-#[path = "../../crates/popsim-jobs/src/numpy.rs"]
+#[path = "../../crates/popsim-inputs/src/numpy.rs"]
 mod numpy;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -1,12 +1,13 @@
 //! Makes ONNX models in code.
 
+use indexmap::IndexSet;
 use poplar_sim::DType;
 
 use crate::ir::Type;
 use crate::onnx::proto::{
     AttributeProto, GraphProto, ModelProto, NodeProto, OperatorSetId, attribute_kind as kind,
 };
-use crate::onnx::tensor;
+use crate::onnx::{is_standard, tensor};
 use crate::ops::GRAPHCORE;
 use crate::passes::import;
 use crate::{Array, Dim, Model, Result, ValueInfo, VirtualGraphMode};
@@ -138,8 +139,19 @@ impl Builder {
         op_type: &str,
         inputs: impl IntoIterator<Item: AsRef<str>>,
     ) -> NodeBuilder<'_> {
+        self.op_of_domain(GRAPHCORE, op_type, inputs)
+    }
+
+    /// Begins a node of any domain, such as that of an [operator of one's own](crate::register_operator).
+    #[doc(alias = "customOp")]
+    pub fn op_of_domain(
+        &mut self,
+        domain: &str,
+        op_type: &str,
+        inputs: impl IntoIterator<Item: AsRef<str>>,
+    ) -> NodeBuilder<'_> {
         let mut node = self.op(op_type, inputs);
-        node.node.domain = GRAPHCORE.into();
+        node.node.domain = domain.into();
         node
     }
 
@@ -153,9 +165,10 @@ impl Builder {
     #[doc(alias = "getModelProto")]
     pub fn model(&self) -> Result<Model> {
         let mut opset_import = vec![OperatorSetId { domain: String::new(), version: self.opset }];
-        if self.graph.node.iter().any(|node| node.domain == GRAPHCORE) {
-            opset_import.push(OperatorSetId { domain: GRAPHCORE.into(), version: 1 });
-        }
+        let domains: IndexSet<_> =
+            self.graph.node.iter().map(|node| &node.domain).filter(|domain| !is_standard(domain)).collect();
+        opset_import
+            .extend(domains.into_iter().map(|domain| OperatorSetId { domain: domain.clone(), version: 1 }));
         // The oldest version of the file format that has this opset, and that lets initializers not be inputs.
         let ir_version = 8 + [19, 21, 23, 24, 25].iter().filter(|&&first| self.opset >= first).count() as i64;
         let header =

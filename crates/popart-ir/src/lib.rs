@@ -64,19 +64,21 @@ pub use error::{Error, Result};
 #[doc(hidden)]
 pub use files::{check_writable, folder_of, write_whole};
 pub use generation::{Generation, LanguageModel, Prompts};
-pub use ir::{AnchorKind, GRADIENT_PREFIX, Ir, PatternEvent};
-pub use model::{Model, Pruning};
+pub use ir::{AnchorKind, GRADIENT_PREFIX, Ir, PatternEvent, Type};
+pub use model::{Metadata, Model, Pruning};
 pub use onnx::ValueInfo;
 #[doc(hidden)]
 pub use ops::operator_table;
+pub use ops::{AttributeValue, Attributes, GradientOperands, OwnOperator, register_operator};
 pub use options::{DataFlow, Pass, SessionOptions, VirtualGraphMode, WeightFormat};
-pub use patterns::{PatternLevel, Patterns};
+pub use patterns::{Found, OwnPattern, PatternLevel, Patterns, Replacement, Template};
 pub use poplar_sim::{
     self, DType, Data, EngineOptions, ExecutorKind, HalfOverflow, Profile, Rounding, Target, half, ndarray,
 };
 pub use poplin::MatMulOptions;
+pub use popops;
 pub use session::{
-    Attempt, Comparison, Deviation, ErrorGrowth, Fit, GenerationProfile, Generator, Largest, Session,
-    Setting, SettingCost, TrainingSession,
+    Attempt, Comparison, Deviation, ErrorGrowth, Evaluation, Fit, GenerationProfile, Generator, Largest,
+    Session, Setting, SettingCost, TrainingSession,
 };
-pub use training::{Loss, Optimizer, Training};
+pub use training::{Loss, Optimizer, Schedule, Training};

@@ -1,9 +1,14 @@
 //! The error type of the simulator and of the op libraries built on it.
 
+use std::sync::Arc;
+
 use crate::Profile;
 
 /// A result with this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// An error from a user's own code, to be downcast.
+pub type Cause = Arc<dyn std::error::Error + Send + Sync>;
 
 /// Why a graph could not be built, compiled or run.
 #[derive(thiserror::Error)]
@@ -53,7 +58,12 @@ pub enum Error {
         tile: usize,
         /// What happened.
         problem: String,
+        /// What the codelet [gave as its cause](crate::Fault::caused_by).
+        cause: Option<Cause>,
     },
+    /// An operation of one's own has failed with an error of its own.
+    #[error("{0}")]
+    Own(Cause),
     /// The run was [stopped](crate::Engine::stop_when).
     #[error("the run was stopped")]
     Stopped,
@@ -76,7 +86,7 @@ impl Error {
     }
 
     pub(crate) fn fault(step: impl ToString, tile: u32, problem: impl ToString) -> Self {
-        Self::Fault { step: step.to_string(), tile: tile as usize, problem: problem.to_string() }
+        Self::Fault { step: step.to_string(), tile: tile as usize, problem: problem.to_string(), cause: None }
     }
 }
 

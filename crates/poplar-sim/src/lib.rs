@@ -57,15 +57,15 @@ pub use context::Cx;
 pub use data::Data;
 pub use dtype::{DType, Element};
 pub use engine::{Engine, EngineOptions, ExecutorKind, MAX_THREADS};
-pub use error::{Error, Result};
+pub use error::{Cause, Error, Result};
 pub use format::{Codec, Narrowing, PowerRounding};
 pub use graph::{ComputeSet, Graph, RemoteBuffer, Stream, TileMapping};
 pub use half;
 pub use mapping::{Block, Grid, Grouping, LinearMapping};
 pub use ndarray;
 pub use profile::{
-    Cycles, Event, FIT_MARGIN, IpuProfile, LiveItem, Memory, OpProfile, Profile, SparseChoice, SparseLayer,
-    Sparsity, StageProfile, StepProfile, TensorMemory, TileMemory,
+    Cycles, Evaluated, Event, FIT_MARGIN, IpuProfile, LiveItem, Memory, OpProfile, Profile, SparseChoice,
+    SparseLayer, Sparsity, StageProfile, StepProfile, TensorMemory, TileMemory,
 };
 pub use program::{Function, Program, Stage};
 pub use replicas::ReplicaGroups;

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use popart_ir::{Array, ElementType, Result};
 use poplar_sim::{DType, Data};
-use popsim_jobs::invalid;
+use popsim_options::invalid;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::PyByteArray;
@@ -57,13 +57,27 @@ impl Arrays {
     }
 }
 
-fn array((name, type_name, shape, bytes): Given) -> Result<(String, Array)> {
-    let place = format!("array `{name}`");
-    let array = match TYPES.iter().find(|(known, _)| *known == type_name) {
-        Some(&(_, dtype)) => Data::from_bytes(dtype, &shape, Bytes::from_owner(bytes))?.into(),
-        None => return Err(invalid(place, format!("holds {type_name}, which is not supported"))),
-    };
-    Ok((name, array))
+pub(crate) fn dtype_named(name: &str) -> poplar_sim::Result<DType> {
+    let found = TYPES.iter().find(|(known, _)| *known == name).map(|&(_, dtype)| dtype);
+    found.ok_or_else(|| poplar_sim::Error::invalid(format!("the type {name}"), "is not supported"))
+}
+
+/// The name of a given array, and its values.
+pub(crate) fn data((name, type_name, shape, bytes): Given) -> Result<(String, Data)> {
+    let unsupported =
+        |_| invalid(format!("array `{name}`"), format!("holds {type_name}, which is not supported"));
+    let values =
+        Data::from_bytes(dtype_named(&type_name).map_err(unsupported)?, &shape, Bytes::from_owner(bytes))?;
+    Ok((name, values))
+}
+
+fn array(given: Given) -> Result<(String, Array)> {
+    data(given).map(|(name, values)| (name, values.into()))
+}
+
+/// One array, which needs no name.
+pub(crate) fn unnamed(py: Python<'_>, values: Data) -> Returned<'_> {
+    returned(py, vec![(String::new(), values.into())]).swap_remove(0)
 }
 
 pub(crate) fn returned(py: Python<'_>, arrays: Vec<(String, Array)>) -> Vec<Returned<'_>> {

@@ -6,16 +6,15 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use popart_ir::{Array, Result};
-use popsim_jobs::text::{self, Prompt, Request};
+use popsim_inputs::text::{self, Prompt, Request};
+use popsim_options::{GenerationOptions, Keywords, ModelOptions, as_keyword};
 use pyo3::prelude::*;
 use serde_json::{Map, json};
 
 use crate::arrays::{Arrays, Given};
 use crate::model::{Model, showing};
-use crate::options::Options;
 use crate::profiles::to_json;
-use crate::session::as_option;
-use crate::worker::{Workers, detached, raise};
+use crate::worker::{Workers, detached, keywords, raise};
 
 #[pyclass(frozen)]
 pub(crate) struct TextModel {
@@ -34,7 +33,7 @@ impl TextModel {
     ) -> PyResult<Self> {
         detached(py, move |stop| {
             let text = text::TextModel::load(&name, tokenizer.as_deref(), &mut showing(show_progress, stop))?;
-            Ok(Self { text: Arc::new(text), title: popsim_jobs::title(&name) })
+            Ok(Self { text: Arc::new(text), title: popsim_inputs::title(&name) })
         })
     }
 
@@ -61,22 +60,17 @@ pub(crate) struct Generator {
     title: String,
 }
 
-fn request(options: &Options, features: Option<Array>) -> Result<Request> {
-    let texts = options.or("texts", Vec::new())?.into_iter().map(Prompt::Text);
-    let ids = options.or("ids", Vec::new())?.into_iter().map(Prompt::Ids);
+fn request(keywords: &Keywords, features: Option<Array>) -> Result<Request> {
+    let (model, options): (ModelOptions, GenerationOptions) = (keywords.parse()?, keywords.parse()?);
+    let texts = keywords.or("texts", Vec::new())?.into_iter().map(Prompt::Text);
+    let ids = keywords.or("ids", Vec::new())?.into_iter().map(Prompt::Ids);
     Ok(Request {
-        prompts: texts.chain(ids).chain(options.get("prompt_length")?.map(Prompt::Length)).collect(),
+        prompts: texts.chain(ids).chain(options.lengths.prompt_length.map(Prompt::Length)).collect(),
         features,
-        batch_size: options.get("batch_size")?,
-        max_new_tokens: options.get("max_new_tokens")?,
-        context: options.get("context")?,
-        prefill_chunk: options.get("prefill_chunk")?,
-        temperature: options.get("temperature")?,
-        top_k: options.get("top_k")?,
-        top_p: options.get("top_p")?,
-        end_tokens: options.get("end_tokens")?,
-        seed: options.get("seed")?,
-        profile_only: options.or("profile_only", false)?,
+        batch_size: model.shapes.batch_size,
+        options,
+        seed: model.device.engine.seed,
+        profile_only: keywords.or("profile_only", false)?,
     })
 }
 
@@ -84,17 +78,17 @@ fn request(options: &Options, features: Option<Array>) -> Result<Request> {
 impl Generator {
     #[new]
     fn new(model: &TextModel, options: &str) -> PyResult<Self> {
-        let (options, text) = (Options::new(options)?, model.text.clone());
+        let (keywords, text) = (keywords(options)?, model.text.clone());
+        let options: ModelOptions = keywords.parse().map_err(raise)?;
         // One that does not fit still has a profile, so `run` sees to refusing it.
         let settings = options.for_model(text.model.decoder()).map_err(raise)?.allow_out_of_memory(true);
-        let generator =
-            Arc::new(Mutex::new(text.generator(settings, options.pruning().map_err(raise)?).map_err(raise)?));
-        Ok(Self { generator, text, workers: Workers::new(options.threads()?)?, title: model.title.clone() })
+        let generator = Arc::new(Mutex::new(text.generator(settings, options.pruning()).map_err(raise)?));
+        Ok(Self { generator, text, workers: Workers::new(&keywords)?, title: model.title.clone() })
     }
 
     /// Gives JSON with the figures, the tokens and the text, and then the profiles of prefill and decode.
     fn run(&self, py: Python<'_>, options: &str, features: Vec<Given>) -> PyResult<(String, String, String)> {
-        let (options, features) = (Options::new(options)?, Arrays::new(features)?);
+        let (options, features) = (keywords(options)?, Arrays::new(features)?);
         let (text, title) = (self.text.clone(), self.title.clone());
         self.workers.with(py, &self.generator, move |generator, stop| {
             let request = request(&options, features.borrowed().pop().map(|(_, array)| array))?;
@@ -106,12 +100,12 @@ impl Generator {
                         .best
                         .changes
                         .into_iter()
-                        .map(as_option),
+                        .map(as_keyword),
                 );
             }
             let profile = generator.compile(&job.prompts, &job.generation)?;
             let search = || generator.largest(&job.prompts, &job.generation);
-            let largest = options.or("find_largest", false)?.then(search).transpose()?;
+            let largest = request.options.find_largest.then(search).transpose()?;
             let mut tokens = Vec::new();
             if !request.profile_only {
                 if !(profile.decode.fits || options.or("allow_out_of_memory", false)?) {
@@ -132,8 +126,8 @@ impl Generator {
             object["answers"] = json!(text.answers(&profile, largest));
             Ok((
                 object.to_string(),
-                to_json(profile.prefill, &format!("{title}, prefill"), &[])?,
-                to_json(profile.decode, &title, &[])?,
+                to_json(profile.prefill, &format!("{title}, prefill"))?,
+                to_json(profile.decode, &title)?,
             ))
         })
     }

@@ -5,7 +5,8 @@
 mod arrays;
 mod generator;
 mod model;
-mod options;
+mod own_operator;
+mod poplar;
 mod profiles;
 mod session;
 mod sparse;
@@ -20,6 +21,10 @@ mod _native {
     use super::generator::{Generator, TextModel};
     #[pymodule_export]
     use super::model::Model;
+    #[pymodule_export]
+    use super::own_operator::register_operator;
+    #[pymodule_export]
+    use super::poplar::{ComputeSet, Cx, Engine, Expr, Graph, Program, Stream, Tensor};
     #[pymodule_export]
     use super::profiles::{
         comparison, generation_html, html, load_target, read_profile, summary, target_from_toml,

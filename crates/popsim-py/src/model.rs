@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytes::Bytes;
 use popart_ir::{Dim, ValueInfo};
-use popsim_jobs::Progress;
+use popsim_inputs::Progress;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 use serde_json::{Value, json};
@@ -40,8 +40,8 @@ impl Model {
     #[staticmethod]
     fn load(py: Python<'_>, name: PathBuf, show_progress: Py<PyAny>) -> PyResult<Self> {
         detached(py, move |stop| {
-            let file = popsim_jobs::model_file(&name, &mut showing(show_progress, stop))?;
-            Ok(Self { model: popart_ir::Model::load(file)?, title: popsim_jobs::title(&name) })
+            let file = popsim_inputs::model_file(&name, &mut showing(show_progress, stop))?;
+            Ok(Self { model: popart_ir::Model::load(file)?, title: popsim_inputs::title(&name) })
         })
     }
 
@@ -52,11 +52,24 @@ impl Model {
         })
     }
 
+    fn with_title(&self, title: String) -> Self {
+        Self { model: self.model.clone(), title }
+    }
+
     fn to_bytes(&self, py: Python<'_>) -> Vec<u8> {
         py.detach(|| self.model.to_bytes())
     }
 
-    /// As JSON: the inputs and the outputs, each with its name, NumPy's name for its type, its shape, and whether
+    /// As JSON.
+    fn metadata(&self) -> String {
+        json!(self.model.metadata()).to_string()
+    }
+
+    fn tensor_names(&self) -> Vec<&str> {
+        self.model.tensor_names()
+    }
+
+    /// As JSON: the inputs, the outputs and the initializers that may be fed, each with its name, NumPy's name for its type, its shape, and whether
     /// it is a sequence and optional.
     fn signature(&self) -> String {
         let dim = |dim: &Dim| match dim {
@@ -69,7 +82,7 @@ impl Model {
             json!([info.name, info.element_type.map(numpy_name), shape, info.is_sequence, info.is_optional])
         };
         json!(
-            [self.model.inputs(), self.model.outputs()]
+            [self.model.inputs(), self.model.outputs(), &self.model.overridable_initializers()]
                 .map(|infos| Value::from_iter(infos.iter().map(describe)))
         )
         .to_string()

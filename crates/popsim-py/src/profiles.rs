@@ -4,14 +4,13 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use poplar_sim::{Profile, Target};
-use popsim_jobs::invalid;
+use popsim_options::invalid;
 use pyo3::prelude::*;
 
 use crate::worker::raise;
 
-pub(crate) fn to_json(mut profile: Profile, title: &str, losses: &[f64]) -> popart_ir::Result<String> {
+pub(crate) fn to_json(mut profile: Profile, title: &str) -> popart_ir::Result<String> {
     profile.title = title.into();
-    popsim_jobs::add_losses(&mut profile, losses);
     Ok(profile.to_json()?)
 }
 
@@ -72,7 +71,7 @@ pub(crate) fn write_text(py: Python<'_>, path: PathBuf, text: &str) -> PyResult<
 
 #[pyfunction]
 pub(crate) fn load_target(name: &str) -> PyResult<String> {
-    Ok(serde_json::json!(popsim_jobs::load_target(name).map_err(raise)?).to_string())
+    Ok(serde_json::json!(popsim_options::load_target(name).map_err(raise)?).to_string())
 }
 
 #[pyfunction]

@@ -3,15 +3,24 @@
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use popart_ir::{Attempt, SessionOptions, Setting};
+use popart_ir::{Attempt, SessionOptions};
+use popsim_options::{Keywords, ModelOptions, TrainingOptions, as_keyword};
 use pyo3::prelude::*;
-use serde_json::{Map, Value, json};
+use serde_json::{Map, json};
 
 use crate::arrays::{Arrays, Given, Returned, returned};
 use crate::model::Model;
-use crate::options::Options;
 use crate::profiles::to_json;
-use crate::worker::Workers;
+use crate::worker::{Workers, keywords};
+
+/// The model as it is to run, and the options for that. With a loss, a run is a step of training.
+fn prepare(
+    model: &popart_ir::Model,
+    keywords: &Keywords,
+) -> popart_ir::Result<(popart_ir::Model, SessionOptions)> {
+    let (options, training): (ModelOptions, TrainingOptions) = (keywords.parse()?, keywords.parse()?);
+    Ok((options.pruned(model)?, training.one_step(&options.device, options.for_model(model)?)?))
+}
 
 #[pyclass(frozen)]
 pub(crate) struct Session {
@@ -24,10 +33,11 @@ pub(crate) struct Session {
 impl Session {
     #[new]
     fn new(py: Python<'_>, model: &Model, options: &str) -> PyResult<Self> {
-        let (options, title, model) = (Options::new(options)?, model.title.clone(), model.model.clone());
-        let workers = Workers::new(options.threads()?)?;
-        let session = workers
-            .run(py, move || popart_ir::Session::new(options.pruned(&model)?, options.for_model(&model)?))?;
+        let (options, title, model) = (keywords(options)?, model.title.clone(), model.model.clone());
+        let workers = Workers::new(&options)?;
+        let session = workers.run(py, move || {
+            prepare(&model, &options).and_then(|(model, options)| popart_ir::Session::new(model, options))
+        })?;
         Ok(Self { session: Arc::new(Mutex::new(session)), workers, title })
     }
 
@@ -35,10 +45,17 @@ impl Session {
         self.workers.to_the_end(py, &self.session, |session| session.model().save(path))
     }
 
-    fn run<'py>(&self, py: Python<'py>, inputs: Vec<Given>) -> PyResult<Vec<Returned<'py>>> {
+    /// Gives the outputs, and the other `tensors`.
+    fn run<'py>(
+        &self,
+        py: Python<'py>,
+        inputs: Vec<Given>,
+        tensors: Vec<String>,
+    ) -> PyResult<Vec<Returned<'py>>> {
         let inputs = Arrays::new(inputs)?;
         let outputs = self.workers.with(py, &self.session, move |session, stop| {
             session.stop_when(stop);
+            session.also_return(&tensors)?;
             session.run(&inputs.borrowed())
         });
         Ok(returned(py, outputs?))
@@ -48,7 +65,7 @@ impl Session {
     fn profile(&self, py: Python<'_>) -> PyResult<String> {
         let title = self.title.clone();
         self.workers.with(py, &self.session, move |session, _| {
-            to_json(session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?, &title, &[])
+            to_json(session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?, &title)
         })
     }
 }
@@ -56,30 +73,25 @@ impl Session {
 /// Compiles only. A model that does not fit has a profile too.
 #[pyfunction]
 pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &str) -> PyResult<String> {
-    let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
+    let (options, inputs) = (keywords(options)?, Arrays::new(inputs)?);
     let (title, model) = (model.title.clone(), model.model.clone());
-    Workers::new(options.threads()?)?.run(py, move || {
-        let settings = options.for_model(&model)?.allow_out_of_memory(true);
-        let settings = options.training()?.into_iter().fold(settings, SessionOptions::training);
-        to_json(
-            popart_ir::Session::new(options.pruned(&model)?, settings)?.compile(&inputs.borrowed())?.clone(),
-            &title,
-            &[],
-        )
+    Workers::new(&options)?.run(py, move || {
+        let (model, options) = prepare(&model, &options)?;
+        let mut session = popart_ir::Session::new(model, options.allow_out_of_memory(true))?;
+        to_json(session.compile(&inputs.borrowed())?.clone(), &title)
     })
 }
 
 /// Searches for settings that fit. It gives JSON: whether there are any, the options that differ, and the limits met.
 #[pyfunction]
 pub(crate) fn fit(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &str) -> PyResult<String> {
-    let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
+    let (options, inputs) = (keywords(options)?, Arrays::new(inputs)?);
     let model = model.model.clone();
-    Workers::new(options.threads()?)?.run(py, move || {
-        let settings =
-            options.training()?.into_iter().fold(options.for_model(&model)?, SessionOptions::training);
-        let fit = settings.fit(&options.pruned(&model)?, &inputs.borrowed(), |_| {})?;
+    Workers::new(&options)?.run(py, move || {
+        let (model, options) = prepare(&model, &options)?;
+        let fit = options.fit(&model.with_overrides(&inputs.borrowed()), &inputs.borrowed(), |_| {})?;
         let changes = |attempt: &Attempt| {
-            attempt.changes.iter().map(|&change| as_option(change)).collect::<Map<_, _>>()
+            attempt.changes.iter().map(|&change| as_keyword(change)).collect::<Map<_, _>>()
         };
         let streamed = fit
             .streamed
@@ -99,28 +111,10 @@ pub(crate) fn compare_f32(
     inputs: Vec<Given>,
     options: &str,
 ) -> PyResult<String> {
-    let (options, inputs) = (Options::new(options)?, Arrays::new(inputs)?);
+    let (options, inputs) = (keywords(options)?, Arrays::new(inputs)?);
     let model = model.model.clone();
-    Workers::new(options.threads()?)?.run(py, move || {
-        let comparison =
-            options.for_model(&model)?.compare_f32(&options.pruned(&model)?, &inputs.borrowed())?;
-        Ok(popsim_jobs::comparison_json(&comparison).to_string())
+    Workers::new(&options)?.run(py, move || {
+        let (model, options) = prepare(&model, &options)?;
+        Ok(json!(options.compare_f32(&model, &inputs.borrowed())?).to_string())
     })
-}
-
-pub(crate) fn as_option(setting: Setting) -> (String, Value) {
-    let (name, value) = match setting {
-        Setting::Ipus(count) => ("ipus", count.into()),
-        Setting::TensorParallel(count) => ("tensor_parallel", count.into()),
-        Setting::Pipeline(is_on) => ("pipeline", is_on.into()),
-        Setting::Accumulate(count) => ("accumulate", count.into()),
-        Setting::Recompute(is_on) => ("recompute", is_on.into()),
-        Setting::ShardOptimizerState(is_on) => ("shard_optimizer_state", is_on.into()),
-        Setting::StreamOptimizerState(is_on) => ("stream_optimizer_state", is_on.into()),
-        Setting::StreamWeights(is_on) => ("stream_weights", is_on.into()),
-        Setting::Partials(dtype) => ("partials", dtype.to_string().into()),
-        Setting::MemoryProportion(share) => ("memory_proportion", share.into()),
-        other => unreachable!("{other:?} has no option"),
-    };
-    (name.into(), value)
 }

@@ -3,17 +3,16 @@
 use std::path::PathBuf;
 
 use popart_ir::Result;
-use poplar_sim::{CompileOptions, DType, ensure};
-use popsim_jobs::invalid;
-use popsim_jobs::sparse::{Layer, Problem, Weights, dense_cycles};
+use poplar_sim::{CompileOptions, ensure};
+use popsim_inputs::sparse::{Layer, Problem, Weights, dense_cycles};
+use popsim_options::{DeviceOptions, Keywords, invalid};
 use popsparse::{Pattern, SparseMatrix};
 use pyo3::prelude::*;
 
-use crate::options::Options;
 use crate::profiles::to_json;
-use crate::worker::Workers;
+use crate::worker::{Workers, keywords};
 
-fn weights(options: &Options, is_dynamic: bool) -> Result<Weights> {
+fn weights(options: &Keywords, is_dynamic: bool) -> Result<Weights> {
     let side = options.or("block", 1)?;
     if let Some(path) = options.get::<PathBuf>("file")? {
         return Weights::read(&path, side);
@@ -32,28 +31,25 @@ fn weights(options: &Options, is_dynamic: bool) -> Result<Weights> {
 /// Gives the plan in words, the dense layer's cycles, and the profile.
 #[pyfunction]
 pub(crate) fn plan_sparse(py: Python<'_>, options: &str) -> PyResult<(String, Option<u64>, String)> {
-    let options = Options::new(options)?;
-    Workers::new(0)?.run(py, move || {
-        let (target, batch, dynamic) =
-            (options.target()?, options.or("batch", 1)?, options.or("dynamic", false)?);
+    let options = keywords(options)?;
+    Workers::new(&options)?.run(py, move || {
+        let device: DeviceOptions = options.parse()?;
+        device.refuse_formats()?;
+        let (batch, dynamic) = (options.or("batch", 1)?, options.or("dynamic", false)?);
         ensure!(batch > 0, "`batch`", "must be at least 1");
         let problem = Problem {
             weights: weights(&options, dynamic)?,
             batch,
-            dtype: if options.or("half", false)? { DType::F16 } else { DType::F32 },
+            dtype: device.float_type(),
             dynamic,
             train: options.or("train", false)?,
-            target,
-            partials: options.partials()?,
-            memory_proportion: options.memory_proportion()?,
+            target: device.target.target()?,
+            partials: device.partials(),
+            memory_proportion: device.memory_proportion,
         };
         let Layer { graph, program, description, .. } = Layer::new(&problem)?;
         let executable =
             graph.compile_with(&[program], CompileOptions::default().allow_out_of_memory(true))?;
-        Ok((
-            description,
-            dense_cycles(&problem)?,
-            to_json(executable.profile().clone(), "Sparse layer", &[])?,
-        ))
+        Ok((description, dense_cycles(&problem)?, to_json(executable.profile().clone(), "Sparse layer")?))
     })
 }

@@ -4,18 +4,19 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use popart_ir::TrainingSession;
-use popsim_jobs::invalid;
+use poplar_sim::Evaluated;
+use popsim_options::{ModelOptions, TrainingOptions};
 use pyo3::prelude::*;
 
 use crate::arrays::{Arrays, Given, Returned, returned};
 use crate::model::Model;
-use crate::options::Options;
 use crate::profiles::to_json;
-use crate::worker::{Workers, raise};
+use crate::worker::{Workers, keywords};
 
 struct State {
     session: TrainingSession,
     losses: Vec<f64>,
+    evaluations: Vec<Evaluated>,
 }
 
 #[pyclass(frozen)]
@@ -29,14 +30,15 @@ pub(crate) struct Trainer {
 impl Trainer {
     #[new]
     fn new(py: Python<'_>, model: &Model, options: &str) -> PyResult<Self> {
-        let (options, title, model) = (Options::new(options)?, model.title.clone(), model.model.clone());
-        let workers = Workers::new(options.threads()?)?;
-        let training =
-            options.training().map_err(raise)?.ok_or_else(|| raise(invalid("training", "needs a `loss`")))?;
+        let (keywords, title, model) = (keywords(options)?, model.title.clone(), model.model.clone());
+        let workers = Workers::new(&keywords)?;
         let session = workers.run(py, move || {
+            let options: ModelOptions = keywords.parse()?;
+            let training = keywords.parse::<TrainingOptions>()?.training(&options.device, None)?;
             TrainingSession::new(options.pruned(&model)?, training, options.for_model(&model)?)
         })?;
-        Ok(Self { state: Arc::new(Mutex::new(State { session, losses: Vec::new() })), workers, title })
+        let state = State { session, losses: Vec::new(), evaluations: Vec::new() };
+        Ok(Self { state: Arc::new(Mutex::new(state)), workers, title })
     }
 
     /// Gives the loss from before the update.
@@ -47,6 +49,39 @@ impl Trainer {
             state.losses.push(loss);
             Ok(loss)
         })
+    }
+
+    /// Gives the loss, the accuracy, the steps so far and the examples.
+    fn evaluate(&self, py: Python<'_>, data: Vec<Given>) -> PyResult<(f64, Option<f64>, u64, usize)> {
+        let data = Arrays::new(data)?;
+        self.workers.with(py, &self.state, move |state, _| {
+            let evaluation = state.session.evaluate(&data.borrowed())?;
+            state.evaluations.push(evaluation.into());
+            Ok((evaluation.loss, evaluation.accuracy, evaluation.step, evaluation.examples))
+        })
+    }
+
+    fn evaluate_as(&self, py: Python<'_>, model: &Model) -> PyResult<()> {
+        let model = model.model.clone();
+        self.workers.with(py, &self.state, move |state, _| {
+            state.session.evaluate_as(model);
+            Ok(())
+        })
+    }
+
+    fn read_tensors<'py>(
+        &self,
+        py: Python<'py>,
+        tensors: Vec<String>,
+        inputs: Vec<Given>,
+    ) -> PyResult<Vec<Returned<'py>>> {
+        let inputs = Arrays::new(inputs)?;
+        let read = move |state: &mut State, _| state.session.read_tensors(&tensors, &inputs.borrowed());
+        Ok(returned(py, self.workers.with(py, &self.state, read)?))
+    }
+
+    fn loss_scale(&self, py: Python<'_>) -> PyResult<Option<f32>> {
+        self.workers.with(py, &self.state, |state, _| Ok(state.session.loss_scale()))
     }
 
     fn steps(&self, py: Python<'_>) -> PyResult<u64> {
@@ -104,14 +139,19 @@ impl Trainer {
 
     fn load_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
         self.workers.with(py, &self.state, |state, _| {
-            state.session.load_checkpoint(path).map(|()| state.losses.clear())
+            state.session.load_checkpoint(path)?;
+            state.losses.clear();
+            state.evaluations.clear();
+            Ok(())
         })
     }
 
     fn profile(&self, py: Python<'_>) -> PyResult<String> {
         let title = self.title.clone();
-        self.workers.with(py, &self.state, move |State { session, losses }, _| {
-            to_json(session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?, &title, losses)
+        self.workers.with(py, &self.state, move |State { session, losses, evaluations }, _| {
+            let mut profile = session.profile().map_or_else(|| session.compile(&[]).cloned(), Ok)?;
+            profile.record_training(losses, evaluations);
+            to_json(profile, &title)
         })
     }
 }

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::time::Duration;
 
 use popart_ir::Error;
-use poplar_sim::MAX_THREADS;
-use popsim_jobs::invalid;
+use poplar_sim::Cause;
+use popsim_options::{EngineOptions, Keywords, invalid};
 use pyo3::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use tracing::field::Field;
@@ -27,6 +27,16 @@ pyo3::import_exception!(popsim._errors, DoesNotFitError);
 pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     match &error {
+        Error::Device(poplar_sim::Error::Own(cause)) if let Some(own) = raised(cause) => own,
+        Error::Device(poplar_sim::Error::Fault { step, tile, problem, cause: Some(cause), .. })
+            if let Some(own) = raised(cause) =>
+        {
+            Python::attach(|py| {
+                let locate = py.import("popsim._errors")?.getattr("locate")?;
+                locate.call1((own.value(py), problem, tile, step)).map(drop)
+            })
+            .map_or_else(|other| other, |()| own)
+        }
         Error::Device(poplar_sim::Error::OutOfMemory(profile)) => {
             DoesNotFitError::new_err((error.to_string(), profile.to_json().ok()))
         }
@@ -37,12 +47,22 @@ pub(crate) fn raise(error: impl Into<Error>) -> PyErr {
     }
 }
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+/// The exception behind an error, if Python code has raised it.
+fn raised(cause: &Cause) -> Option<PyErr> {
+    cause.downcast_ref::<PyErr>().map(|error| Python::attach(|py| error.clone_ref(py)))
+}
+
+/// Reads the keyword options, which Python gives as JSON.
+pub(crate) fn keywords(json: &str) -> PyResult<Keywords> {
+    Keywords::from_json(json).map_err(raise)
+}
+
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Threads for compiling and running. A forked process lacks its parent's, so it starts its own.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Workers {
     threads: usize,
     pool: Arc<Mutex<Option<OwnedPool>>>,
@@ -57,12 +77,10 @@ enum Message<T> {
 }
 
 impl Workers {
-    /// With 0, there is one for each core.
-    pub(crate) fn new(threads: usize) -> PyResult<Self> {
-        if threads > MAX_THREADS {
-            return Err(raise(invalid("threads", format!("{threads} is more than {MAX_THREADS}"))));
-        }
-        Ok(Self { threads, pool: Arc::default() })
+    /// As many as `threads` says, or else one for each core.
+    pub(crate) fn new(keywords: &Keywords) -> PyResult<Self> {
+        let options: EngineOptions = keywords.parse().map_err(raise)?;
+        Ok(Self { threads: options.threads.unwrap_or(0), ..Self::default() })
     }
 
     fn pool(&self) -> popart_ir::Result<Arc<ThreadPool>> {
@@ -119,7 +137,10 @@ impl Workers {
         py.detach(run).map_err(raise)
     }
 
-    fn install<T: Send>(&self, work: impl FnOnce() -> popart_ir::Result<T> + Send) -> popart_ir::Result<T> {
+    pub(crate) fn install<T: Send>(
+        &self,
+        work: impl FnOnce() -> popart_ir::Result<T> + Send,
+    ) -> popart_ir::Result<T> {
         let logger = tracing::dispatcher::get_default(Clone::clone);
         self.pool()?.install(|| tracing::dispatcher::with_default(&logger, work))
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use popart_ir::{Array, folder_of};
-use popsim_jobs::{Progress, numpy};
+use popsim_inputs::{Progress, numpy};
 use popsim_report::text::size;
 
 use crate::{console, interrupt};
@@ -45,7 +45,7 @@ pub(crate) fn write(path: &Path, fill: impl FnOnce(&mut File) -> std::io::Result
 
 /// The file of a model, which is downloaded first if it is on Hugging Face.
 pub(crate) fn model_file(name: &Path) -> Result<PathBuf> {
-    with_downloads(|progress| popsim_jobs::model_file(name, progress))
+    with_downloads(|progress| popsim_inputs::model_file(name, progress))
 }
 
 /// Shows the progress of whatever `work` downloads.

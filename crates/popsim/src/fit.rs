@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use popart_ir::{Array, Attempt, Fit, Model, SessionOptions, Setting, SettingCost};
+use popsim_options::as_flag;
 use serde_json::json;
 
 use crate::console;
@@ -64,27 +65,11 @@ impl FitFlag {
     }
 }
 
-fn flag(setting: Setting) -> (&'static str, Option<String>) {
-    match setting {
-        Setting::Ipus(count) => ("--ipus", Some(count.to_string())),
-        Setting::TensorParallel(count) => ("--tensor-parallel", Some(count.to_string())),
-        Setting::Pipeline(_) => ("--pipeline", None),
-        Setting::Accumulate(count) => ("--accumulate", Some(count.to_string())),
-        Setting::Recompute(_) => ("--recompute", None),
-        Setting::ShardOptimizerState(_) => ("--shard-optimizer-state", None),
-        Setting::StreamOptimizerState(_) => ("--stream-optimizer-state", None),
-        Setting::StreamWeights(_) => ("--stream-weights", None),
-        Setting::Partials(dtype) => ("--partials", Some(dtype.to_string())),
-        Setting::MemoryProportion(share) => ("--memory-proportion", Some(share.to_string())),
-        other => unreachable!("{other:?} has no flag"),
-    }
-}
-
 fn flags(changes: &[Setting]) -> Vec<String> {
     changes
         .iter()
-        .map(|&change| flag(change))
-        .flat_map(|(name, value)| [name.to_owned()].into_iter().chain(value))
+        .map(|&change| as_flag(change))
+        .flat_map(|(name, value)| [name].into_iter().chain(value))
         .collect()
 }
 
@@ -97,7 +82,7 @@ fn command_line(mut given: impl Iterator<Item = String>, changes: &[Setting]) ->
     let mut words = vec!["popsim".to_owned()];
     while let Some(word) = given.next() {
         let name = word.split('=').next();
-        if changes.iter().any(|&change| Some(flag(change).0) == name) {
+        if changes.iter().any(|&change| Some(&*as_flag(change).0) == name) {
             if !word.contains('=') {
                 given.next();
             }

@@ -34,7 +34,7 @@ enum Command {
     /// Compute a model's outputs and summarise its profile
     Run(run::RunArgs),
     /// Compile only: does the model fit, and how many cycles does it take
-    Profile(run::ProfileArgs),
+    Profile(run::CommonArgs),
     /// Train a model's weights on the simulated device
     Train(train::Args),
     /// Generate text with a language model, whose key-value cache stays on the device

@@ -4,11 +4,12 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use popart_ir::Session;
-use poplar_sim::Profile;
+use poplar_sim::{Evaluated, Profile};
+use popsim_options::DeviceOptions;
 use serde::Serialize;
 use serde_json::json;
 
-use crate::flags::{DeviceFlags, OutputFlags};
+use crate::flags::OutputFlags;
 use crate::{console, files, summary};
 
 /// Seconds on the host, and its instructions.
@@ -34,6 +35,7 @@ pub(crate) struct Report<'a> {
     pub wall: Wall,
     /// One for each step of training, if this is a training run.
     pub losses: Option<Vec<f64>>,
+    pub evaluations: Vec<Evaluated>,
     /// More keys for the JSON summary.
     pub extra: serde_json::Map<String, serde_json::Value>,
     /// More lines for the summary that people read.
@@ -41,13 +43,14 @@ pub(crate) struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub(crate) fn new(flags: &'a OutputFlags, device: &DeviceFlags, title: String) -> Result<Self> {
+    pub(crate) fn new(flags: &'a OutputFlags, device: &DeviceOptions, title: String) -> Result<Self> {
         files::check_writable(flags.files())?;
         Ok(Self {
             flags,
             title,
             losses: None,
-            wall: Wall { instruction_set: device.instruction_set.to_string(), ..Wall::default() },
+            evaluations: Vec::new(),
+            wall: Wall { instruction_set: device.engine.instruction_set.to_string(), ..Wall::default() },
             extra: serde_json::Map::new(),
             lines: Vec::new(),
         })
@@ -81,7 +84,7 @@ impl<'a> Report<'a> {
 
     fn show(&self, mut profile: Profile) -> Result<()> {
         profile.title.clone_from(&self.title);
-        popsim_jobs::add_losses(&mut profile, self.losses.as_deref().unwrap_or_default());
+        profile.record_training(self.losses.as_deref().unwrap_or_default(), &self.evaluations);
         write_files(self.flags, &profile, None)?;
         if !self.flags.json {
             return console::print(summary::text(&profile, &self.wall, &self.lines));
@@ -91,6 +94,7 @@ impl<'a> Report<'a> {
         self.extra.iter().for_each(|(key, value)| object[key] = value.clone());
         if self.losses.is_some() {
             object["losses"] = json!(profile.losses);
+            object["evaluations"] = json!(self.evaluations);
         }
         console::print(format_args!("{object:#}"))
     }

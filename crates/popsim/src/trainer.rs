@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use popart_ir::{Array, TrainingSession};
-use popsim_jobs::random;
+use popsim_inputs::random;
 use popsim_report::text::grouped;
 use rand::seq::SliceRandom;
 
@@ -120,7 +120,7 @@ pub(crate) fn train(
     batches: &mut Batches,
     steps: u64,
     report: &mut Report<'_>,
-    mut after_step: impl FnMut(&TrainingSession) -> Result<()>,
+    mut after_step: impl FnMut(&mut TrainingSession, &mut Report<'_>) -> Result<()>,
 ) -> Result<()> {
     let bar = ProgressBar::new(steps)
         .with_style(ProgressStyle::with_template("{bar:30} step {pos}/{len}  loss {msg}  {eta} left")?);
@@ -148,12 +148,42 @@ pub(crate) fn train(
         bar.inc(1);
         losses.push(loss);
         report.wall.run_s.push(seconds);
-        after_step(session)?;
+        let evaluations = report.evaluations.len();
+        after_step(session, report)?;
+        if let Some(line) =
+            report.lines.last().filter(|_| report.evaluations.len() > evaluations && !bar.is_hidden())
+        {
+            bar.println(line);
+        }
     }
     bar.finish_and_clear();
     if let (Some(first), Some(last)) = (losses.first(), losses.last()) {
         report.lines.push(format!("Trained for {steps} steps: the loss went from {first:.4} to {last:.4}."));
     }
+    if let Some(scale) = session.loss_scale() {
+        report.lines.push(format!("The automatic loss scale ended at {scale}."));
+        report.extra.insert("loss_scale".into(), scale.into());
+    }
     report.losses = Some(losses);
+    Ok(())
+}
+
+/// Adds the loss and accuracy on held-out data to the report.
+pub(crate) fn evaluate(
+    session: &mut TrainingSession,
+    data: &[(&str, Array)],
+    steps_per_epoch: u64,
+    report: &mut Report<'_>,
+) -> Result<()> {
+    let evaluation = session.evaluate(data).context("--eval-data")?;
+    let when = match evaluation.step {
+        0 => "before training".to_owned(),
+        step if step.is_multiple_of(steps_per_epoch) => format!("after epoch {}", step / steps_per_epoch),
+        step => format!("after step {step}"),
+    };
+    let accuracy =
+        evaluation.accuracy.map(|share| format!(", accuracy {:.1}%", 100.0 * share)).unwrap_or_default();
+    report.lines.push(format!("Evaluation {when}: loss {:.4}{accuracy}.", evaluation.loss));
+    report.evaluations.push(evaluation.into());
     Ok(())
 }

@@ -158,7 +158,7 @@ mod tests {
             "fn main() { let _ = || {\nGraph::new()?;\nOk::<(), Error>(())\n}; }"
         );
 
-        for path in ["crates/popsim-jobs/src/lib.rs", "crates/popops/tests/map.rs"] {
+        for path in ["crates/popsim-inputs/src/lib.rs", "crates/popops/tests/map.rs"] {
             assert!(manual_of(path, source).words.is_empty());
         }
         assert!(manual_of("crates/popops/examples/sum.rs", source).words.contains("Cx"));

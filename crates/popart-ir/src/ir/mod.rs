@@ -55,14 +55,18 @@ impl ValueId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct NodeId(u32);
 
+/// What is known of a tensor before it is computed.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Type {
+pub struct Type {
+    /// The type of its elements.
     pub dtype: DType,
+    /// The size of each dimension.
     pub shape: Vec<usize>,
 }
 
 impl Type {
-    pub(crate) fn new(dtype: DType, shape: &[usize]) -> Self {
+    /// That of a tensor with these elements and this shape.
+    pub fn new(dtype: DType, shape: &[usize]) -> Self {
         Self { dtype, shape: shape.to_vec() }
     }
 

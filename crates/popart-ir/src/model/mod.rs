@@ -2,6 +2,8 @@
 
 mod containers;
 mod fills;
+mod metadata;
+mod overrides;
 pub(crate) mod parameters;
 mod prune;
 mod save;
@@ -14,6 +16,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use indexmap::{IndexMap, IndexSet};
+pub use metadata::Metadata;
 use poplar_sim::ensure;
 use poplar_sim::host_memory::filled;
 use prost::Message;
@@ -46,6 +49,8 @@ pub(crate) struct Contents {
     pub initializers: IndexMap<String, Array>,
     /// Some initializers are zero outside a mask, whatever their values say. So a fill stays small when it is pruned.
     pub masks: Masks,
+    /// Whether it runs as in PyTorch's `eval()` mode.
+    pub is_evaluated: bool,
     inputs: Vec<ValueInfo>,
     outputs: Vec<ValueInfo>,
     data_files: Vec<PathBuf>,
@@ -122,6 +127,16 @@ impl Model {
         })
     }
 
+    /// This model with the values that `other` has for initializers of the same name, type and shape.
+    pub(crate) fn with_initializers_of(&self, other: &Self) -> Self {
+        let shared = other.0.initializers.iter().filter(|(name, theirs)| {
+            let is_alike =
+                |own: &Array| (own.element_type(), own.shape()) == (theirs.element_type(), theirs.shape());
+            self.0.initializers.get(*name).is_some_and(is_alike)
+        });
+        self.with_initializers(shared.map(|(name, _)| (name.clone(), other.initializer(name))).collect())
+    }
+
     /// An initializer's values, with the zeros that its mask gives it.
     pub(crate) fn initializer(&self, name: &str) -> Array {
         let array = &self.0.initializers[name];
@@ -144,7 +159,7 @@ impl Model {
             .initializer
             .extend(added.map(|name| TensorProto { name: name.clone(), ..TensorProto::default() }));
         let mut runnable = graph.clone();
-        Functions::of(&self.0.header)?.inline(&mut runnable)?;
+        Functions::of(&self.0.header)?.without(ops::is_registered).inline(&mut runnable)?;
         order::sort(&mut runnable, false)?;
         Ok(self.edited(|contents| {
             // Before version 4 of the format, every initializer had to be an input too.
@@ -155,7 +170,7 @@ impl Model {
         }))
     }
 
-    /// The inputs that must be fed. Initializers are not among them, even if the file lists them.
+    /// The inputs that must be fed. Initializers are not among them, even if they [may be fed](Self::overridable_initializers).
     pub fn inputs(&self) -> &[ValueInfo] {
         &self.0.inputs
     }
@@ -175,7 +190,7 @@ impl Model {
         let count = graph.node.len();
         ensure!(count <= MAX_NODES, "the graph", "has {count} nodes, and the limit is {MAX_NODES}");
         let mut runnable = graph.clone();
-        Functions::of(&header)?.inline(&mut runnable)?;
+        Functions::of(&header)?.without(ops::is_registered).inline(&mut runnable)?;
         let mut missing = IndexSet::new();
         find_unsupported(&runnable, opset, &mut missing);
         if !missing.is_empty() {
@@ -228,6 +243,7 @@ impl Model {
             nodes,
             initializers,
             masks: Masks::new(),
+            is_evaluated: false,
             inputs,
             outputs,
             data_files,

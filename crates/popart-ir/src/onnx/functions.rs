@@ -37,6 +37,14 @@ impl Functions {
         Ok(Self { by_name: model.functions.iter().map(decode).collect::<Result<_>>()? })
     }
 
+    /// Without those for which there is a kernel, so that their nodes stay as they are.
+    pub(crate) fn without(mut self, has_kernel: impl Fn(&NodeProto) -> bool) -> Self {
+        self.by_name.retain(|(domain, name, _), _| {
+            !has_kernel(&NodeProto { domain: domain.clone(), op_type: name.clone(), ..NodeProto::default() })
+        });
+        self
+    }
+
     pub(crate) fn inline(&self, graph: &mut GraphProto) -> Result<()> {
         if !self.by_name.is_empty() {
             graph.node = self.expanded(std::mem::take(&mut graph.node), 0, &mut 0)?;

@@ -51,10 +51,11 @@ fn import(node: &mut Import<'_>) -> Values {
     let fit = given.iter().all(|&value| node.ty(value).len() == channels && node.dtype(value).is_real());
     ensure!(fit, "scale, bias, mean and variance", "must each have a float for each of {channels} channels");
 
-    let mut results = if is_training(node.proto(), opset) {
-        by_batch(node, framed, given, momentum.into(), is_unbiased)?
-    } else {
-        vec![by_running(node, framed, given)?]
+    let [.., mean, variance] = given;
+    let mut results = match (is_training(node.proto(), opset), node.is_evaluating()) {
+        (true, false) => by_batch(node, framed, given, momentum.into(), is_unbiased)?,
+        (true, true) => vec![by_running(node, framed, given)?, mean, variance, mean, variance],
+        (false, _) => vec![by_running(node, framed, given)?],
     };
     results[0] = node.reshaped(results[0], &shape)?;
     results.truncate(if opset < 14 { 5 } else { 3 });

@@ -115,7 +115,7 @@ fn dropout(node: &mut Import<'_>) -> Values {
         _ => node.known_number("ratio", 1)?.unwrap_or(0.5),
     };
     ensure!((0.0..1.0).contains(&ratio), "ratio", "is {ratio}, but must be at least 0 and below 1");
-    let (y, is_kept) = if ratio == 0.0 {
+    let (y, is_kept) = if ratio == 0.0 || node.is_evaluating() {
         (x, node.constant(Data::scalar(true).splat(&node.shape(x))?))
     } else {
         let is_kept = random(node, Distribution::Bernoulli((1.0 - ratio) as f32), DType::Bool, seed, x)?;

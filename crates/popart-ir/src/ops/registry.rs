@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use poplar_sim::DType;
 
-use super::{REGISTRY, Values};
+use super::{REGISTRY, Values, is_registered, own};
 use crate::onnx::proto::NodeProto;
 use crate::onnx::{NEWEST_OPSET, is_standard};
 use crate::ops::import::Import;
@@ -122,11 +122,11 @@ pub(crate) fn is_conduit(node: &NodeProto) -> bool {
 
 pub(crate) fn find(node: &NodeProto) -> Option<&'static Operator> {
     let domain = if is_standard(&node.domain) { "" } else { &node.domain };
-    REGISTRY
-        .iter()
-        .copied()
-        .flatten()
-        .find(|operator| operator.name == node.op_type && operator.domain == domain)
+    find_built_in(domain, &node.op_type).or_else(|| is_registered(node).then_some(&own::OPERATOR))
+}
+
+pub(super) fn find_built_in(domain: &str, name: &str) -> Option<&'static Operator> {
+    REGISTRY.iter().copied().flatten().find(|operator| operator.name == name && operator.domain == domain)
 }
 
 /// A Markdown table of every operator: its opsets, the element types of its first input, and whether it has a gradient.

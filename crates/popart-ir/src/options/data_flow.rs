@@ -13,6 +13,8 @@ use crate::{AnchorKind, Result};
 pub struct DataFlow {
     pub(crate) batches_per_step: usize,
     anchors: IndexMap<String, AnchorKind>,
+    /// Tensors that come back after those.
+    pub(crate) extras: Vec<String>,
 }
 
 impl Default for DataFlow {
@@ -24,13 +26,19 @@ impl Default for DataFlow {
 impl DataFlow {
     /// Until an anchor is added, a run returns the model's outputs, or the loss if it trains.
     pub fn new(batches_per_step: usize) -> Self {
-        Self { batches_per_step, anchors: IndexMap::new() }
+        Self { batches_per_step, anchors: IndexMap::new(), extras: Vec::new() }
     }
 
     /// Returns a tensor: any input, initializer or node's output, or `Gradient___` and the name of one. A weight is
     /// returned as it was before the batch's update.
     pub fn anchor(mut self, tensor: &str, kind: AnchorKind) -> Self {
         self.anchors.insert(tensor.into(), kind);
+        self
+    }
+
+    /// Returns a tensor, of every batch, after the anchors or whatever comes back without any.
+    pub fn also(mut self, tensor: &str) -> Self {
+        self.extras.push(tensor.into());
         self
     }
 

@@ -259,6 +259,19 @@ impl SessionOptions {
             "sparse weights",
             "have kernels for f32 and f16 only, so they cannot be quantized too"
         );
+        if self.scales_loss_automatically() {
+            let place = "automatic loss scaling";
+            ensure!(
+                !self.engine.hides_or_traps_overflow(),
+                place,
+                "must see gradients overflow, so they can neither saturate nor trap"
+            );
+            ensure!(
+                self.data_flow.batches_per_step == 1,
+                place,
+                "needs one batch per step, which it may have to repeat"
+            );
+        }
         self.data_flow.validate()
     }
 
@@ -309,6 +322,14 @@ impl SessionOptions {
     /// Binds the first dimension of every input.
     pub fn batch_size(self, batch_size: usize) -> Self {
         Self { batch_size: Some(batch_size), ..self }
+    }
+
+    pub(crate) fn updates_weights(&self) -> bool {
+        self.training.as_ref().is_some_and(|training| !training.is_evaluating)
+    }
+
+    pub(crate) fn scales_loss_automatically(&self) -> bool {
+        self.training.as_ref().is_some_and(|training| training.optimizer.loss_scaling.is_none())
     }
 
     /// The name of the array that an added loss needs.

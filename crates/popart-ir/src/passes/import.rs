@@ -26,8 +26,16 @@ pub(crate) fn import(
     }
     let placement = (mode != VirtualGraphMode::Off).then_some(model.0.placement);
     let is_training = weights.is_some();
-    let settings =
-        Settings { opset: model.0.opset, placement, is_training, parts, given, past: None, sizing };
+    let settings = Settings {
+        opset: model.0.opset,
+        placement,
+        is_training,
+        is_evaluating: model.0.is_evaluated,
+        parts,
+        given,
+        past: None,
+        sizing,
+    };
     let names = add_model(&mut ir, model, names, weights, settings)?;
     Ok((ir, names))
 }

@@ -211,11 +211,13 @@ impl<'a> Job<'a> {
 fn as_trained(weights: &Weights, options: &SessionOptions) -> Result<Model> {
     let masks = options.sparse.masks.clone().map_or_else(|| weights.first_masks(options.is_sparse()), Ok)?;
     let running = &weights.trainable.running;
-    Ok(if masks.is_empty() {
-        running.clone()
-    } else {
-        running.edited(|contents| contents.masks.extend(masks))
-    })
+    if masks.is_empty() && options.updates_weights() {
+        return Ok(running.clone());
+    }
+    Ok(running.edited(|contents| {
+        contents.masks.extend(masks);
+        contents.is_evaluated = !options.updates_weights();
+    }))
 }
 
 impl Ir {

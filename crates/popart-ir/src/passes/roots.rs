@@ -3,7 +3,7 @@
 use poplar_sim::ensure;
 use rustc_hash::FxHashMap;
 
-use crate::ir::{Ir, Origin, Output, Sink};
+use crate::ir::{Ir, Origin, Output, Sink, ValueId};
 use crate::ops::import::Names;
 use crate::{AnchorKind, Array, ElementType, GRADIENT_PREFIX, Model, Result, SessionOptions};
 
@@ -17,24 +17,23 @@ pub(super) fn add(
     options.data_flow.validate()?;
     let mut defaults: Vec<_> = model.outputs().iter().map(|output| &*output.name).collect();
     if let Some(training) = &options.training {
-        let (name, loss) = (training.loss.name(), training.loss.import(ir, names, model, given)?);
-        names.insert(name, loss);
-        defaults = vec![name];
-        ir.add_output(Output::new(name, loss, Sink::Loss));
-        for weight in ir.value_ids() {
-            if matches!(ir[weight].origin, Origin::Weight(_)) && !ir.is_assigned(weight) {
-                let update = Output::new(&ir[weight].name, weight, Sink::Update(weight));
-                ir.add_output(Output { wants_gradient: true, ..update });
-            }
+        let measures = training.loss.import(ir, names, model, given, training.is_evaluating)?;
+        measures.iter().for_each(|&(name, value)| names.insert(name, value));
+        defaults = measures.iter().map(|&(name, _)| name).collect();
+        if !training.is_evaluating {
+            add_updates(ir, measures[0]);
         }
     }
 
-    let chosen: Vec<_> = options.data_flow.anchors().collect();
-    let anchors = if chosen.is_empty() {
-        defaults.into_iter().map(|name| (name, AnchorKind::All)).collect()
-    } else {
-        chosen
-    };
+    let mut anchors: Vec<_> = options.data_flow.anchors().collect();
+    if anchors.is_empty() {
+        anchors.extend(defaults.into_iter().map(|name| (name, AnchorKind::All)));
+    }
+    for name in &options.data_flow.extras {
+        if anchors.iter().all(|(anchored, _)| anchored != name) {
+            anchors.push((name, AnchorKind::All));
+        }
+    }
     let infos = model.outputs().iter().chain(model.inputs());
     let declared: FxHashMap<_, _> = infos.map(|info| (&*info.name, info.element_type)).collect();
     let mut tensors = Vec::new();
@@ -83,4 +82,14 @@ pub(super) fn add(
         });
     }
     Ok(())
+}
+
+fn add_updates(ir: &mut Ir, (name, loss): (&str, ValueId)) {
+    ir.add_output(Output::new(name, loss, Sink::Loss));
+    for weight in ir.value_ids() {
+        if matches!(ir[weight].origin, Origin::Weight(_)) && !ir.is_assigned(weight) {
+            let update = Output::new(&ir[weight].name, weight, Sink::Update(weight));
+            ir.add_output(Output { wants_gradient: true, ..update });
+        }
+    }
 }

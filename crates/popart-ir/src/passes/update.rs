@@ -24,6 +24,8 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
         }
     }
 
+    let spares = options.training.as_ref().is_some_and(|training| training.optimizer.spares_biases_and_norms);
+    let spared = weights.filter(|_| spares).map(Weights::biases_and_norms).unwrap_or_default();
     let mut updates = Vec::new();
     for (weight, terms) in gradients {
         let ipu = ir.home(weight);
@@ -34,7 +36,8 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
             .map(|weights| weights.initializers()[&ir[weight].name].to_device(DType::F32))
             .transpose()?;
         let is_sliced = is_sliced(ir[weight].ty.len(), master.is_some(), options);
-        let mut update = Update { weight, gradient, ipu, master, is_sliced };
+        let decays = !spared.contains(&*ir[weight].name);
+        let mut update = Update { weight, gradient, ipu, master, is_sliced, decays };
         if is_sliced {
             let (name, slice) = (
                 format!("reduce-scatter {}", ir[weight].name),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use popops::arg;
 
-use super::{Miss, Pattern, Rewrite, Stage, require_private};
+use super::{Miss, Pattern, Rewrite, Stage, require_mergeable, require_private};
 use crate::ir::{Ir, NodeId, ValueId};
 use crate::ops::Emit;
 use crate::ops::{BATCH_NORM, Conv, Elementwise};
@@ -41,7 +41,7 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
     }
     require_private(ir, x, &[node])?;
     require_private(ir, product, &[node, before])?;
-    PATTERN.require_mergeable(ir, node, before)?;
+    require_mergeable(PATTERN.name, ir, node, before)?;
 
     let edit = move |ir: &mut Ir| {
         let provenance = ir[host].provenance.clone();

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use popops::{Expr, arg};
 
-use super::{Miss, Pattern, Rewrite, Stage, require_private};
+use super::{Miss, Pattern, Rewrite, Stage, require_mergeable, require_private};
 use crate::ir::{Ir, NodeId, ValueId};
 use crate::ops::Fused;
 
@@ -54,7 +54,7 @@ fn can_absorb(ir: &Ir, consumer: NodeId, own: &Fused, input: ValueId) -> Result<
     let producer = ir.producer(input).ok_or(Miss::NoMatch)?;
     let expr = Fused::of(&ir[producer]).ok_or(Miss::NoMatch)?.expr;
     require_private(ir, input, &[consumer])?;
-    PATTERN.require_mergeable(ir, consumer, producer)?;
+    require_mergeable(PATTERN.name, ir, consumer, producer)?;
     if ir[input].ty.len() < ir[ir[consumer].outputs()[0]].ty.len() {
         return Err(Miss::Declined(format!(
             "`{}` is broadcast, so it would be computed many times",

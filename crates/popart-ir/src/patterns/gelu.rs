@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use popops::arg;
 
-use super::template::{Any, Number, Template, either, op};
+use super::template::{Template, either, op};
 use super::{Miss, Pattern, Rewrite, Stage};
 use crate::ir::{Ir, NodeId};
 use crate::ops::Fused;
@@ -13,12 +13,14 @@ use crate::ops::Fused;
 pub(super) const PATTERN: Pattern = Pattern { name: "Gelu", stage: Stage::Recognize, rewrite };
 
 static TEMPLATE: LazyLock<Template> = LazyLock::new(|| {
-    let (x, half) = (&Any("x"), &Number(0.5));
-    let scaled = either([op("Div", [x, &Number(SQRT_2)]), op("Mul", [x, &Number(FRAC_1_SQRT_2)])]);
-    let cube = either([op("Pow", [x, &Number(3.0)]), op("Mul", [&op("Mul", [x, x]), x])]);
-    let cubic = op("Add", [x, &op("Mul", [&cube, &Number(0.044_715)])]);
-    let by_tanh = op("Tanh", [&op("Mul", [&cubic, &Number(FRAC_2_SQRT_PI * FRAC_1_SQRT_2)])]).named("tanh");
-    let gate = &op("Add", [&either([op("Erf", [&scaled]), by_tanh]), &Number(1.0)]);
+    let (x, half) = (&Template::any("x"), &Template::number(0.5));
+    let scaled =
+        either([op("Div", [x, &Template::number(SQRT_2)]), op("Mul", [x, &Template::number(FRAC_1_SQRT_2)])]);
+    let cube = either([op("Pow", [x, &Template::number(3.0)]), op("Mul", [&op("Mul", [x, x]), x])]);
+    let cubic = op("Add", [x, &op("Mul", [&cube, &Template::number(0.044_715)])]);
+    let by_tanh =
+        op("Tanh", [&op("Mul", [&cubic, &Template::number(FRAC_2_SQRT_PI * FRAC_1_SQRT_2)])]).named("tanh");
+    let gate = &op("Add", [&either([op("Erf", [&scaled]), by_tanh]), &Template::number(1.0)]);
     either(
         [(x, gate, half), (x, half, gate), (gate, half, x)]
             .map(|(a, b, c)| op("Mul", [&op("Mul", [a, b]), c])),

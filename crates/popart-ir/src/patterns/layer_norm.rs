@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use popnn::Norm;
 
-use super::template::{Any, Match, Number, Template, either, op};
+use super::template::{Match, Template, either, op};
 use super::{Miss, Pattern, Rewrite, Stage};
 use crate::ir::{Ir, NodeId};
 use crate::ops::{Normalize, Reduce, broadcasts_to};
@@ -12,13 +12,15 @@ use crate::ops::{Normalize, Reduce, broadcasts_to};
 pub(super) const PATTERN: Pattern = Pattern { name: "LayerNorm", stage: Stage::Recognize, rewrite };
 
 static TEMPLATE: LazyLock<Template> = LazyLock::new(|| {
-    let centred = &op("Sub", [&Any("x"), &op("ReduceMean", [&Any("x")]).named("mean")]);
-    let squares = either([op("Pow", [centred, &Number(2.0)]), op("Mul", [centred, centred])]);
-    let deviation =
-        op("Sqrt", [&op("Add", [&op("ReduceMean", [&squares]).named("variance"), &Any("epsilon")])]);
+    let centred = &op("Sub", [&Template::any("x"), &op("ReduceMean", [&Template::any("x")]).named("mean")]);
+    let squares = either([op("Pow", [centred, &Template::number(2.0)]), op("Mul", [centred, centred])]);
+    let deviation = op(
+        "Sqrt",
+        [&op("Add", [&op("ReduceMean", [&squares]).named("variance"), &Template::any("epsilon")])],
+    );
     let normalised = op("Div", [centred, &deviation]);
-    let scaled = op("Mul", [&normalised, &Any("scale")]);
-    either([op("Add", [&scaled, &Any("bias")]), scaled, normalised])
+    let scaled = op("Mul", [&normalised, &Template::any("scale")]);
+    either([op("Add", [&scaled, &Template::any("bias")]), scaled, normalised])
 });
 
 fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {

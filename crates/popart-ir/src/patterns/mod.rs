@@ -6,13 +6,17 @@ mod gelu;
 mod identities;
 mod in_place;
 mod layer_norm;
+mod own;
 mod softmax_grad;
 mod template;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+pub use own::{Found, OwnPattern, Replacement};
+use poplar_sim::ensure;
 use rustc_hash::FxHashSet;
+pub use template::Template;
 
 use crate::Result;
 use crate::error::unknown;
@@ -62,6 +66,8 @@ type Edit = Box<dyn FnOnce(&mut Ir) -> Result<()>>;
 enum Rewrite {
     /// Another operation, which also does the work of the `absorbed` nodes.
     Replace { op: Arc<dyn Op>, inputs: Vec<ValueId>, absorbed: Vec<NodeId> },
+    /// As `Replace`, for a user's operation, which may not take half precision.
+    Own { op: Arc<dyn Op>, inputs: Vec<ValueId>, absorbed: Vec<NodeId>, keeps_precision: bool },
     /// Whatever `edit` makes of it and of one other node, for a change that needs new nodes.
     Edit { partner: NodeId, edit: Edit },
     /// Nothing: its input stands in for its output, and may take that one's name.
@@ -78,7 +84,7 @@ impl Rewrite {
     /// The other nodes whose work it moves.
     fn partners(&self) -> &[NodeId] {
         match self {
-            Self::Replace { absorbed, .. } => absorbed,
+            Self::Replace { absorbed, .. } | Self::Own { absorbed, .. } => absorbed,
             Self::Bypass { .. } => &[],
             Self::MergeInto { host, .. } | Self::Edit { partner: host, .. } => std::slice::from_ref(host),
         }
@@ -88,6 +94,10 @@ impl Rewrite {
         let old = ir[node].outputs()[0];
         let (new, takes_name) = match self {
             Self::Replace { op, inputs, .. } => return ir.replace_node(node, op, &inputs),
+            Self::Own { op, inputs, keeps_precision, .. } => {
+                ir[node].provenance.keeps_precision |= keeps_precision;
+                return ir.replace_node(node, op, &inputs);
+            }
             Self::Edit { edit, .. } => return edit(ir),
             Self::Bypass { takes_name } => (ir[node].inputs()[0], takes_name),
             Self::MergeInto { host, op, inputs } => {
@@ -128,6 +138,7 @@ pub enum PatternLevel {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Patterns {
     enabled: BTreeSet<&'static str>,
+    own: Vec<OwnPattern>,
 }
 
 impl Default for Patterns {
@@ -146,19 +157,32 @@ impl Patterns {
             }
             PatternLevel::Default | PatternLevel::All => Self::names().collect(),
         };
-        Self { enabled }
+        Self { enabled, own: Vec::new() }
     }
 
-    /// The name of every pattern.
+    /// Adds a pattern of one's own, which is tried before the built-in ones look for layers.
+    pub fn with_own(mut self, pattern: OwnPattern) -> Result<Self> {
+        let is_new = self.all_names().all(|known| known != pattern.name);
+        ensure!(is_new, format!("pattern `{}`", pattern.name), "exists already");
+        self.enabled.insert(pattern.name);
+        self.own.push(pattern);
+        Ok(self)
+    }
+
+    fn all_names(&self) -> impl Iterator<Item = &'static str> {
+        Self::names().chain(self.own.iter().map(|pattern| pattern.name))
+    }
+
+    /// The name of every built-in pattern.
     pub fn names() -> impl Iterator<Item = &'static str> {
         PATTERNS.iter().map(|pattern| pattern.name).chain([PRUNE])
     }
 
     /// Switches one pattern on or off.
     pub fn with(mut self, name: &str, enabled: bool) -> Result<Self> {
-        let name = Self::names()
-            .find(|&known| known == name)
-            .ok_or_else(|| unknown("pattern", name, Self::names()))?;
+        let found = self.all_names().find(|&known| known == name);
+        let name =
+            found.ok_or_else(|| unknown("pattern", name, self.all_names().map(|name| -> &str { name })))?;
         if enabled {
             self.enabled.insert(name)
         } else {
@@ -190,10 +214,9 @@ impl Patterns {
     pub(crate) fn apply(&self, ir: &mut Ir, stage: Stage) -> Result<()> {
         loop {
             let (fired_before, mut declined) = (ir.events.len(), Vec::new());
-            for pattern in PATTERNS
-                .iter()
-                .filter(|pattern| pattern.stage == stage && self.enabled.contains(pattern.name))
-            {
+            let own = self.own.iter().filter(|_| stage == Stage::Recognize).map(Rule::Own);
+            let built_in = PATTERNS.iter().filter(|pattern| pattern.stage == stage).map(Rule::BuiltIn);
+            for pattern in own.chain(built_in).filter(|pattern| self.enabled.contains(pattern.name())) {
                 // From the last node to the first, so that the longest match is found first.
                 for node in ir.schedule().into_iter().rev() {
                     // What is recognized has no f64 form, or has constants that match only to f32's digits.
@@ -215,12 +238,32 @@ impl Patterns {
     }
 }
 
-impl Pattern {
+#[derive(Clone, Copy)]
+enum Rule<'a> {
+    BuiltIn(&'a Pattern),
+    Own(&'a OwnPattern),
+}
+
+impl Rule<'_> {
+    fn name(self) -> &'static str {
+        match self {
+            Self::BuiltIn(pattern) => pattern.name,
+            Self::Own(pattern) => pattern.name,
+        }
+    }
+
+    fn rewrite(self, ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
+        match self {
+            Self::BuiltIn(pattern) => (pattern.rewrite)(ir, node),
+            Self::Own(pattern) => pattern.rewrite(ir, node),
+        }
+    }
+
     /// Rewrites one node for as long as it matches. Returns the event if it then declines.
     fn apply(&self, ir: &mut Ir, node: NodeId) -> Result<Option<PatternEvent>> {
         while ir.contains(node) {
             let event = |declined| PatternEvent {
-                pattern: self.name,
+                pattern: self.name(),
                 node: ir[node].provenance.name.clone(),
                 declined,
             };
@@ -228,15 +271,15 @@ impl Pattern {
                 [node]
                     .iter()
                     .chain(rewrite.partners())
-                    .try_for_each(|&other| self.require_mergeable(ir, node, other))
+                    .try_for_each(|&other| require_mergeable(self.name(), ir, node, other))
                     .map(|()| rewrite)
             };
-            match (self.rewrite)(ir, node).and_then(allowed) {
+            match self.rewrite(ir, node).and_then(allowed) {
                 Ok(rewrite) => {
                     let event = event(None);
-                    rewrite
-                        .make(ir, node)
-                        .map_err(|error| error.within(format!("internal error in pattern {}", self.name)))?;
+                    rewrite.make(ir, node).map_err(|error| {
+                        error.within(format!("internal error in pattern {}", self.name()))
+                    })?;
                     ir.events.push(event);
                 }
                 Err(Miss::Declined(reason)) => return Ok(Some(event(Some(reason)))),
@@ -245,22 +288,22 @@ impl Pattern {
         }
         Ok(None)
     }
+}
 
-    /// Declines if `other` excludes this pattern, or is not on the IPU and in the stage of `node`.
-    fn require_mergeable(&self, ir: &Ir, node: NodeId, other: NodeId) -> Result<(), Miss> {
-        let (own, other) = (&ir[node].provenance, &ir[other].provenance);
-        let here = own.ipu;
-        if other.excluded_patterns.iter().any(|excluded| excluded == self.name) {
-            return Err(Miss::Declined(format!("`{}` excludes this pattern", other.name)));
-        }
-        if other.phase != own.phase {
-            return Err(Miss::Declined(format!("`{}` is in another stage", other.name)));
-        }
-        if other.ipu == here {
-            Ok(())
-        } else {
-            Err(Miss::Declined(format!("`{}` is on IPU {}, not {here}", other.name, other.ipu)))
-        }
+/// Declines if `other` excludes the pattern, or is not on the IPU and in the stage of `node`.
+fn require_mergeable(pattern: &str, ir: &Ir, node: NodeId, other: NodeId) -> Result<(), Miss> {
+    let (own, other) = (&ir[node].provenance, &ir[other].provenance);
+    let here = own.ipu;
+    if other.excluded_patterns.iter().any(|excluded| excluded == pattern) {
+        return Err(Miss::Declined(format!("`{}` excludes this pattern", other.name)));
+    }
+    if other.phase != own.phase {
+        return Err(Miss::Declined(format!("`{}` is in another stage", other.name)));
+    }
+    if other.ipu == here {
+        Ok(())
+    } else {
+        Err(Miss::Declined(format!("`{}` is on IPU {}, not {here}", other.name, other.ipu)))
     }
 }
 

@@ -4,26 +4,16 @@ use super::{Miss, require_private};
 use crate::ir::{Ir, NodeId, ValueId};
 
 /// Describes how a value is computed.
-#[derive(Clone)]
-pub(super) enum Template {
-    /// Any value. The same name is the same value throughout.
+#[derive(Clone, Debug)]
+pub struct Template(Form);
+
+#[derive(Clone, Debug)]
+enum Form {
     Any(&'static str),
-    /// A constant of one element that is this number, to the precision that exporters write.
     Number(f64),
-    /// The result of a node of this kind. The operands of `Add` and `Mul` may come in either order.
     Op(&'static str, Vec<Template>),
     Either(Vec<Template>),
     Named(&'static str, Box<Template>),
-}
-
-pub(super) use Template::{Any, Number};
-
-pub(super) fn op<const N: usize>(kind: &'static str, operands: [&Template; N]) -> Template {
-    Template::Op(kind, operands.map(Template::clone).to_vec())
-}
-
-pub(super) fn either<const N: usize>(forms: [Template; N]) -> Template {
-    Template::Either(forms.to_vec())
 }
 
 #[derive(Clone, Default)]
@@ -63,8 +53,30 @@ impl std::ops::Index<&str> for Match {
 }
 
 impl Template {
-    pub(super) fn named(self, name: &'static str) -> Self {
-        Self::Named(name, Box::new(self))
+    /// Any value. The same name is the same value throughout.
+    pub fn any(name: &'static str) -> Self {
+        Self(Form::Any(name))
+    }
+
+    /// A constant of one element that is this number, to the precision that exporters write.
+    pub fn number(number: f64) -> Self {
+        Self(Form::Number(number))
+    }
+
+    /// The result of a node of this kind, as `popsim ir` names it, whatever its settings. The operands of `Add` and `Mul`
+    /// may come in either order.
+    pub fn op<const N: usize>(kind: &'static str, operands: [&Self; N]) -> Self {
+        Self(Form::Op(kind, operands.map(Self::clone).to_vec()))
+    }
+
+    /// The first of these that matches.
+    pub fn either<const N: usize>(forms: [Self; N]) -> Self {
+        Self(Form::Either(forms.to_vec()))
+    }
+
+    /// The same, with a name for its value.
+    pub fn named(self, name: &'static str) -> Self {
+        Self(Form::Named(name, Box::new(self)))
     }
 
     /// The first way in which this describes the result of `node`.
@@ -74,21 +86,21 @@ impl Template {
 
     /// Every way to extend `so_far` so that this describes `value`.
     fn matches(&self, ir: &Ir, value: ValueId, mut so_far: Match) -> Vec<Match> {
-        match self {
-            Self::Any(name) => so_far.bind(name, value).into_iter().collect(),
-            Self::Number(wanted) => {
+        match &self.0 {
+            Form::Any(name) => so_far.bind(name, value).into_iter().collect(),
+            Form::Number(wanted) => {
                 let tolerance = if ir[value].ty.dtype == poplar_sim::DType::F16 { 1e-3 } else { 1e-6 };
                 let is_near =
                     ir.number(value).is_some_and(|found| (found - wanted).abs() <= tolerance * wanted.abs());
                 is_near.then_some(so_far).into_iter().collect()
             }
-            Self::Either(forms) => {
+            Form::Either(forms) => {
                 forms.iter().flat_map(|form| form.matches(ir, value, so_far.clone())).collect()
             }
-            Self::Named(name, inner) => {
+            Form::Named(name, inner) => {
                 so_far.bind(name, value).map(|so_far| inner.matches(ir, value, so_far)).unwrap_or_default()
             }
-            Self::Op(kind, operands) => {
+            Form::Op(kind, operands) => {
                 let fits =
                     |&node: &NodeId| ir[node].op.kind() == *kind && ir[node].inputs().len() == operands.len();
                 let Some(node) = ir.producer(value).filter(fits) else { return Vec::new() };
@@ -104,4 +116,13 @@ impl Template {
             }
         }
     }
+}
+
+/// Short names for the built-in patterns, which are mostly templates.
+pub(super) fn op<const N: usize>(kind: &'static str, operands: [&Template; N]) -> Template {
+    Template::op(kind, operands)
+}
+
+pub(super) fn either<const N: usize>(forms: [Template; N]) -> Template {
+    Template::either(forms)
 }

@@ -12,7 +12,7 @@ use crate::{AnchorKind, Array, DataFlow, Ir, Model, Pass, Result, Session, Sessi
 const NODES_LISTED: usize = 5;
 
 /// How one tensor differs from that of the f32 run.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Deviation {
     /// The tensor.
@@ -26,7 +26,7 @@ pub struct Deviation {
 }
 
 /// A node whose result is further from f32's than any of its inputs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct ErrorGrowth {
     /// The node's name.
@@ -40,7 +40,7 @@ pub struct ErrorGrowth {
 }
 
 /// What [`SessionOptions::compare_f32`] found.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize)]
 #[non_exhaustive]
 pub struct Comparison {
     /// One for each of the model's outputs.

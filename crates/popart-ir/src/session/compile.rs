@@ -127,7 +127,7 @@ impl Compiled {
             written_on_load.extend(value.is_written_on_load().then_some(source));
         }
         let is_updating = ir.outputs().iter().any(|output| matches!(output.sink, Sink::Update(_)));
-        if options.training.is_some() && !is_updating && !state.is_empty() {
+        if options.updates_weights() && !is_updating && !state.is_empty() {
             tracing::warn!("no gradient reaches any weight, so training changes nothing");
         }
 
@@ -161,9 +161,9 @@ impl Compiled {
 
     /// An engine on which the sources have their first values.
     pub(super) fn load(&self, options: &SessionOptions) -> Result<Engine> {
-        // The hardware's own modes have no infinities, which masks and ONNX's float16 need.
-        let natural =
-            if self.ir.has_own_halves { HalfOverflow::Infinity } else { HalfOverflow::SaturateFinite };
+        // The hardware's own modes have no infinities, which masks, ONNX's float16 and the search for a loss scale need.
+        let shows_overflow = self.ir.has_own_halves || options.scales_loss_automatically();
+        let natural = if shows_overflow { HalfOverflow::Infinity } else { HalfOverflow::SaturateFinite };
         let overflow = options.engine.chosen_half_overflow().unwrap_or(natural);
         let mut engine =
             Engine::with_options(self.executable.clone(), options.engine.half_overflow(overflow))?;

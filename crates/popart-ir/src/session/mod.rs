@@ -4,10 +4,12 @@ mod anchors;
 mod checkpoint;
 mod compare;
 mod compile;
+mod evaluation;
 mod fit;
 mod generator;
 mod inputs;
 mod largest;
+mod loss_scale;
 mod program;
 mod pruned;
 mod restore;
@@ -24,6 +26,7 @@ use std::sync::atomic::AtomicBool;
 use anchors::Anchors;
 pub use compare::{Comparison, Deviation, ErrorGrowth};
 use compile::Compiled;
+pub use evaluation::Evaluation;
 pub use fit::{Attempt, Fit, Setting, SettingCost};
 pub use generator::{GenerationProfile, Generator};
 use indexmap::IndexMap;
@@ -34,7 +37,7 @@ use sizes::Outcome;
 pub use training::TrainingSession;
 
 use crate::ir::Sink;
-use crate::{Array, Ir, Model, Result, SessionOptions};
+use crate::{Array, GRADIENT_PREFIX, Ir, Model, Result, SessionOptions};
 
 /// A model on a simulated device.
 ///
@@ -134,11 +137,31 @@ impl Session {
 
     /// Computes the anchors, which by default are the model's outputs, in the model's own types.
     pub fn run(&mut self, inputs: &[(&str, Array)]) -> Result<Vec<(String, Array)>> {
-        let inputs = inputs::in_declared_types(&self.model.with_elements_of(inputs), &self.options, inputs)?;
+        let inputs = inputs::in_declared_types(&self.model_for(inputs), &self.options, inputs)?;
         let batches = inputs::batches(&inputs, self.options.data_flow.batches_per_step)?;
-        let anchors = self.run_with_right_sizes(&batches)?;
+        let anchors = self.run_at_right_scale(&batches)?;
         self.runs += 1;
         Ok(anchors)
+    }
+
+    /// From now on, runs also return these tensors: any input, initializer or node's output, or while training,
+    /// `Gradient___` and the name of one. It compiles again if they are others than before.
+    pub fn also_return(&mut self, tensors: &[impl AsRef<str>]) -> Result<()> {
+        let tensors = Vec::from_iter(tensors.iter().map(|name| name.as_ref().to_owned()));
+        if tensors != self.options.data_flow.extras {
+            self.unload()?;
+            self.compiled = None;
+            self.options.data_flow.extras = tensors;
+        }
+        Ok(())
+    }
+
+    /// The model whose inputs are just the tensors that can be fed. Training keeps the initializers for itself.
+    fn model_for(&self, inputs: &[(&str, Array)]) -> Model {
+        match self.options.training {
+            Some(_) => self.model.with_elements_of(inputs),
+            None => self.model.with_overrides(inputs).with_elements_of(inputs),
+        }
     }
 
     /// That of the random numbers of one batch of the next run.
@@ -175,7 +198,13 @@ impl Session {
             let values = Anchors::collect(engine, options, number, output, kind)?;
             outcome.add(output, Array::from(values).convert(element_type)?)?;
         }
-        if let Some(step) = engine.first_overflow().filter(|_| !had_overflowed) {
+        let overflow = engine.first_overflow().filter(|_| !had_overflowed).map(String::from);
+        // Gradients that overflow are tried again with a smaller scale.
+        let is_retried =
+            self.has_skipped() && overflow.as_ref().is_some_and(|step| step.contains(GRADIENT_PREFIX));
+        if is_retried {
+            self.engine.iter_mut().for_each(Engine::clear_overflow);
+        } else if let Some(step) = overflow {
             // A float16 model's own overflow gives what ONNX says, and may be meant.
             let is_as_written = !options.half && options.engine.chosen_half_overflow().is_none();
             if !is_as_written
@@ -191,7 +220,7 @@ impl Session {
 
     /// Drops the program unless it serves `batch`, as far as that can be told before running.
     fn keep_if_right(&mut self, batch: &[(&str, Array)]) -> Result<()> {
-        let model = self.model.with_elements_of(batch);
+        let model = self.model_for(batch);
         let shapes = self.options.input_shapes(&model, batch)?;
         let serves = |compiled: &Compiled| compiled.serves(&shapes, self.options.labels(), batch);
         if model.inputs() != self.flattened.inputs() || !self.compiled.as_ref().is_some_and(serves) {

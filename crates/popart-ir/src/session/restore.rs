@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use indexmap::IndexMap;
-use poplar_sim::{DType, ensure};
+use poplar_sim::{DType, Data, ensure};
 
 use super::checkpoint::{Checkpoint, FORMAT};
 use super::pruned::check_covered;
 use crate::ir::{Mask, Masks};
 use crate::training::Weights;
-use crate::training::update::{BIASES, LEARNING_RATE, MOMENTS, PATTERN};
+use crate::training::update::{MOMENTS, PATTERN, SCALARS, STEPS};
 use crate::{Array, Error, Model, Result, Training};
 
 const PLACE: &str = "checkpoint";
@@ -47,6 +47,12 @@ pub(super) fn restore(
     }
     checkpoint.format = FORMAT;
     check(&checkpoint, &weights)?;
+    // A run without a schedule does not count its steps on the device.
+    if training.optimizer.schedule.is_constant() {
+        checkpoint.tensors.shift_remove(STEPS);
+    } else {
+        checkpoint.tensors.entry(STEPS.into()).or_insert(Data::scalar(checkpoint.steps as f32));
+    }
     let mut masks = weights.first_masks(is_sparse)?;
     for (name, pattern) in patterns {
         let weight = &name[PATTERN.len()..];
@@ -64,7 +70,7 @@ pub(super) fn restore(
 }
 
 fn is_scalar_state(name: &str) -> bool {
-    name == LEARNING_RATE || BIASES.contains(&name)
+    SCALARS.contains(&name)
 }
 
 /// The prefix and the weight, if `name` is that of a moment.

@@ -9,12 +9,12 @@ use poplar_sim::{Data, ensure};
 use super::inputs;
 use crate::options::batched_inputs;
 use crate::training::KEPT_ROWS;
-use crate::{Array, Error, Result, Session, SessionOptions};
+use crate::{Array, Error, Model, Result, Session, SessionOptions};
 
 type Inputs<'a> = [(&'a str, Array)];
 
 pub(super) struct ShortBatch {
-    session: Session,
+    pub session: Session,
     sizes: Sizes,
     is_padded: bool,
 }
@@ -22,8 +22,8 @@ pub(super) struct ShortBatch {
 /// How many examples a batch has, and how many a full one has.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Sizes {
-    given: usize,
-    full: usize,
+    pub given: usize,
+    pub full: usize,
 }
 
 /// What a step has done, before it is taken over.
@@ -46,23 +46,48 @@ impl Session {
         sizes.given.is_multiple_of(self.options.parts())
             && self.options.input_shapes(&self.flattened, inputs).is_ok()
     }
+
+    /// Does `work` with the weights and the state that `main` has now, and then frees the device.
+    pub(super) fn on_copy_of<T>(
+        &mut self,
+        main: &Self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        self.set_masks(main.masks());
+        self.parked = main.state()?;
+        self.runs = main.runs;
+        let result = work(self);
+        self.engine = None;
+        self.parked.clear();
+        result
+    }
+
+    pub(super) fn run_on_copy_of(&mut self, main: &Self, inputs: &Inputs<'_>) -> Result<Outcome> {
+        self.on_copy_of(main, |own| Ok(Outcome { anchors: own.run(inputs)?, state: own.state()? }))
+    }
 }
 
 impl ShortBatch {
-    pub(super) fn new(main: &Session, inputs: &Inputs<'_>, sizes: Sizes) -> Result<Self> {
-        let mut exact = Session::new(main.model.clone(), options_for(&main.options, sizes))?;
+    /// `usual` are the options for a full batch.
+    pub(super) fn new(
+        model: &Model,
+        usual: &SessionOptions,
+        inputs: &Inputs<'_>,
+        sizes: Sizes,
+    ) -> Result<Self> {
+        let mut exact = Session::new(model.clone(), options_for(usual, sizes))?;
         match exact.compile(inputs) {
-            Err(Error::Invalid { .. }) => {}
+            Err(Error::Invalid { .. }) if sizes.given < sizes.full => {}
             compiled => return compiled.map(drop).map(|()| Self { session: exact, sizes, is_padded: false }),
         }
         ensure!(
-            main.options.labels().is_some(),
+            usual.labels().is_some(),
             sizes.place(),
             "does not fit the model, whose batch size is fixed, and its own loss cannot leave padding out"
         );
-        let mut options = main.options.clone();
+        let mut options = usual.clone();
         options.training.iter_mut().for_each(|training| training.loss.is_padded = true);
-        Ok(Self { session: Session::new(main.model.clone(), options)?, sizes, is_padded: true })
+        Ok(Self { session: Session::new(model.clone(), options)?, sizes, is_padded: true })
     }
 
     pub(super) fn serves(&self, sizes: Sizes) -> bool {
@@ -77,29 +102,22 @@ impl ShortBatch {
         other: &Inputs<'_>,
     ) -> Result<Outcome> {
         if !self.is_padded {
-            return self.run(main, inputs);
+            return self.session.run_on_copy_of(main, inputs);
         }
         // The padding is harmless only if the model keeps its examples apart, so two different ones must agree.
-        let outcome = self.run(main, &self.padded(inputs, inputs)?)?;
-        let is_apart = outcome.state == self.run(main, &self.padded(inputs, other)?)?.state;
+        let [padded, otherwise] = [self.padded(inputs, inputs)?, self.padded(inputs, other)?];
+        let outcome = self.session.run_on_copy_of(main, &padded)?;
+        let second = self.session.run_on_copy_of(main, &otherwise)?;
+        let is_apart = match self.session.options.updates_weights() {
+            true => outcome.state == second.state,
+            false => outcome.anchors == second.anchors,
+        };
         ensure!(
             is_apart,
             self.sizes.place(),
             "does not fit the model, whose batch size is fixed, and padding it would change the other examples"
         );
         Ok(outcome)
-    }
-
-    fn run(&mut self, main: &Session, inputs: &Inputs<'_>) -> Result<Outcome> {
-        self.session.set_masks(main.masks());
-        self.session.parked = main.state()?;
-        self.session.runs = main.runs;
-        let outcome = self
-            .session
-            .run(inputs)
-            .and_then(|anchors| Ok(Outcome { anchors, state: self.session.state()? }));
-        self.session.engine = None;
-        outcome
     }
 
     /// `inputs` with rows of `filler` after its own.
@@ -131,7 +149,7 @@ impl Sizes {
 }
 
 /// If the usual parts do not divide the examples, one replica takes them in parts that are no larger.
-fn options_for(usual: &SessionOptions, Sizes { given, full }: Sizes) -> SessionOptions {
+pub(super) fn options_for(usual: &SessionOptions, Sizes { given, full }: Sizes) -> SessionOptions {
     let mut options = usual.clone();
     options.batch_size = None;
     options.dims.clear();

@@ -7,6 +7,7 @@ use std::path::Path;
 use poplar_sim::{DType, Data, Profile, ensure};
 
 use super::checkpoint::{Checkpoint, FORMAT};
+use super::evaluation::Evaluator;
 use super::pruned::check_covered;
 use super::restore::{Restored, restore};
 use super::short_batch::{Outcome, ShortBatch};
@@ -14,8 +15,8 @@ use crate::error::unknown;
 use crate::training::Weights;
 use crate::training::update::{LEARNING_RATE, PATTERN};
 use crate::{
-    Array, Error, Model, Optimizer, Result, Session, SessionOptions, Training, as_inputs, check_writable,
-    write_whole,
+    Array, DataFlow, Error, Model, Optimizer, Result, Session, SessionOptions, Training, as_inputs,
+    check_writable, write_whole,
 };
 
 /// Trains a model on a simulated device. Weights and optimizer state stay in tile memory from step to step, and
@@ -43,13 +44,16 @@ use crate::{
 pub struct TrainingSession {
     pub(super) session: Session,
     given: Model,
-    training: Training,
-    weights: Weights,
+    pub(super) training: Training,
+    pub(super) weights: Weights,
     /// What a checkpoint has put in the place of the given model's initializers.
     replaced: Vec<(String, Array)>,
     short: Option<ShortBatch>,
     /// The last full batch.
-    full_batch: Vec<(String, Array)>,
+    pub(super) full_batch: Vec<(String, Array)>,
+    pub(super) evaluator: Evaluator,
+    /// The program that last gave [`read_tensors`](Self::read_tensors) its values.
+    reader: Option<Session>,
 }
 
 impl std::fmt::Debug for TrainingSession {
@@ -80,6 +84,8 @@ impl TrainingSession {
             replaced: Vec::new(),
             short: None,
             full_batch: Vec::new(),
+            evaluator: Evaluator::default(),
+            reader: None,
         })
     }
 
@@ -102,6 +108,7 @@ impl TrainingSession {
         if self.session.shortage(inputs).is_some_and(|sizes| !self.session.takes(inputs, sizes)) {
             return self.step_aside(inputs);
         }
+        self.warn_after_schedule();
         let anchors = self.session.run(inputs)?;
         self.full_batch = inputs.iter().map(|(name, array)| ((*name).into(), array.clone())).collect();
         Ok(anchors)
@@ -115,6 +122,37 @@ impl TrainingSession {
         Ok(anchors)
     }
 
+    /// Tensors as the next step would compute them, without taking it: any input, initializer or node's output, or
+    /// `Gradient___` and the name of one.
+    pub fn read_tensors(
+        &mut self,
+        tensors: &[impl AsRef<str>],
+        inputs: &[(&str, Array)],
+    ) -> Result<Vec<(String, Array)>> {
+        let mut reader = match self.reader.take() {
+            Some(reader) => reader,
+            None => Session::new(
+                self.model().clone(),
+                self.session.options.clone().data_flow(DataFlow::default()),
+            )?,
+        };
+        reader.also_return(tensors)?;
+        let mut anchors =
+            self.reader.insert(reader).on_copy_of(&self.session, |reader| reader.run(inputs))?;
+        let loss = self.training.loss.name();
+        anchors.retain(|(name, _)| name != loss || tensors.iter().any(|wanted| wanted.as_ref() == loss));
+        Ok(anchors)
+    }
+
+    fn warn_after_schedule(&self) {
+        if self.training.optimizer.schedule.total_steps() == Some(self.steps()) {
+            tracing::warn!(
+                "the schedule has ended after {} steps, so the learning rate is 0 from here on",
+                self.steps()
+            );
+        }
+    }
+
     /// Finds now whatever would stop [`step_aside`](Self::step_aside) later, without changing any weight.
     pub fn check_aside(&mut self, inputs: &[(&str, Array)]) -> Result<()> {
         self.try_aside(inputs).map(drop)
@@ -124,7 +162,7 @@ impl TrainingSession {
         let Some(sizes) = self.session.shortage(inputs) else { return Ok(None) };
         let short = match self.short.take().filter(|short| short.serves(sizes)) {
             Some(short) => short,
-            None => ShortBatch::new(&self.session, inputs, sizes)?,
+            None => ShortBatch::new(self.model(), &self.session.options, inputs, sizes)?,
         };
         self.short.insert(short).step(&self.session, inputs, &as_inputs(&self.full_batch)).map(Some)
     }
@@ -143,7 +181,7 @@ impl TrainingSession {
         self.session.runs
     }
 
-    /// Changes the learning rate without compiling again.
+    /// Changes the learning rate without compiling again. A [schedule](Optimizer::schedule) still multiplies it.
     pub fn set_learning_rate(&mut self, learning_rate: f32) -> Result<()> {
         ensure!(
             !self.training.optimizer.is_constant(),
@@ -261,6 +299,8 @@ impl TrainingSession {
         if !self.replaced.is_empty() || !checkpoint.replaced.is_empty() {
             *session = Session::new(model, session.options.clone().training(training))?;
             self.short = None;
+            self.reader = None;
+            self.evaluator.programs = Default::default();
         }
         session.engine = None;
         session.set_masks(masks);

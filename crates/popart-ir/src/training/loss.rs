@@ -2,7 +2,7 @@
 
 use poplar_sim::{DType, ensure};
 use popnn::{Nll, Reduction};
-use popops::{ReduceOp, arg};
+use popops::{Expr, ReduceOp, arg};
 
 use super::classes::{class_axis, log_probabilities};
 use crate::ir::{Ir, Origin, Provenance, Type, ValueId};
@@ -13,6 +13,9 @@ use crate::{Array, Error, Model, Result};
 
 /// The input of a padded batch that tells its examples from the padding.
 pub(crate) const KEPT_ROWS: &str = "KeptRows___";
+/// While evaluating a cross-entropy: how many labels are not ignored, and how many of those name the likeliest class.
+pub(crate) const COUNTED: &str = "Loss___counted";
+pub(crate) const RIGHT: &str = "Loss___right";
 /// The label that PyTorch's losses ignore, and that Hugging Face's collators write for padding.
 const IGNORED_LABEL: i64 = -100;
 
@@ -69,15 +72,18 @@ impl Loss {
         (self.kind != Kind::Tensor).then_some(&self.array)
     }
 
-    /// Finds or adds the loss's value.
+    /// Finds or adds the loss's value, and `with_accuracy` then any [`COUNTED`] and [`RIGHT`].
     pub(crate) fn import(
         &self,
         ir: &mut Ir,
         names: &Names,
         model: &Model,
         given: &[(&str, Array)],
-    ) -> Result<ValueId> {
-        let Some(name) = self.labels() else { return names.get("loss", self.name()) };
+        with_accuracy: bool,
+    ) -> Result<Vec<(&str, ValueId)>> {
+        let Some(name) = self.labels() else {
+            return Ok(vec![(self.name(), names.get("loss", self.name())?)]);
+        };
         let output = names.get("output", &model.outputs()[0].name)?;
         let ty = ir[output].ty.clone();
         let is_squared = self.kind == Kind::MeanSquaredError;
@@ -108,13 +114,22 @@ impl Loss {
 
         let provenance = Provenance { name: "loss".into(), ipu: ir.home(output), ..Provenance::default() };
         let emit = &mut (&mut *ir, provenance);
+        let mut measures = Vec::new();
         let added = match axis {
-            Some(axis) => cross_entropy(emit, output, axis, labels, kept),
+            Some(axis) => {
+                let labels = without_padding(emit, labels, kept, &shape)?;
+                if with_accuracy {
+                    measures
+                        .extend([COUNTED, RIGHT].into_iter().zip(count_right(emit, output, axis, labels)?));
+                }
+                cross_entropy(emit, output, axis, labels)
+            }
             None => mean_squared_error(emit, output, labels, kept),
         };
         let loss = added.map_err(|error| error.within("loss"))?;
         ir[loss].name = self.name().into();
-        Ok(loss)
+        measures.insert(0, (self.name(), loss));
+        Ok(measures)
     }
 }
 
@@ -156,19 +171,34 @@ fn by_label(emit: &mut impl Emit, kept: ValueId, labels: ValueId) -> Result<Valu
     emit.reshaped(kept, &shape)
 }
 
-fn cross_entropy(
+/// The labels in this `shape`, with those of rows that are not `kept` ignored.
+fn without_padding(
     emit: &mut impl Emit,
-    output: ValueId,
-    axis: usize,
     mut labels: ValueId,
     kept: Option<ValueId>,
+    shape: &[usize],
 ) -> Result<ValueId> {
     if let Some(kept) = kept {
         let kept = by_label(emit, kept, labels)?;
         labels = emit.map(arg(0).select(arg(1).cast(DType::I64), IGNORED_LABEL), &[kept, labels])?;
     }
+    emit.add(ops::Reshape { shape: shape.to_vec() }, &[labels])
+}
+
+fn count_right(emit: &mut impl Emit, output: ValueId, axis: usize, labels: ValueId) -> Result<[ValueId; 2]> {
+    let scores = if emit.dtype(output).is_narrow() { emit.cast(output, DType::F32)? } else { output };
+    let likeliest = emit.add(ops::Position { axis, is_max: true }, &[scores])?;
+    let label = arg(0).cast(DType::I64);
+    let mut count = |holds: Expr| {
+        let ones = emit.map(holds.cast(DType::I32), &[labels, likeliest])?;
+        let axes = (0..emit.rank(ones)).collect();
+        emit.add(ops::Reduce { op: ReduceOp::Sum, axes, keep_dims: false }, &[ones])
+    };
+    Ok([count(!label.clone().equal(IGNORED_LABEL))?, count(label.equal(arg(1)))?])
+}
+
+fn cross_entropy(emit: &mut impl Emit, output: ValueId, axis: usize, labels: ValueId) -> Result<ValueId> {
     let output = if emit.dtype(output).is_narrow() { emit.cast(output, DType::F32)? } else { output };
-    let labels = emit.add(ops::Reshape { shape: without(&emit.shape(output), axis) }, &[labels])?;
     let rank = emit.rank(output);
     let to_last = ops::Transpose::to_last(axis, rank);
     let logarithms = if let Some(logarithms) = log_probabilities(emit, output)? {

@@ -3,12 +3,14 @@
 mod classes;
 mod loss;
 mod optimizer;
+mod schedule;
 pub(crate) mod update;
 mod weights;
 
-pub(crate) use loss::KEPT_ROWS;
 pub use loss::Loss;
+pub(crate) use loss::{COUNTED, KEPT_ROWS, RIGHT};
 pub use optimizer::Optimizer;
+pub use schedule::Schedule;
 pub(crate) use weights::Weights;
 
 /// A loss, an optimizer, and which tensors to train.
@@ -21,6 +23,9 @@ pub struct Training {
     pub(crate) optimizer: Optimizer,
     frozen: Vec<String>,
     chosen: Vec<String>,
+    only: Vec<String>,
+    /// Whether a run only finds the loss, as in PyTorch's `eval()` mode.
+    pub(crate) is_evaluating: bool,
     /// Whether a checkpoint has settled what the file leaves in doubt.
     pub(crate) is_settled: bool,
 }
@@ -28,7 +33,15 @@ pub struct Training {
 impl Training {
     /// Trains every parameter.
     pub fn new(loss: impl Into<Loss>, optimizer: Optimizer) -> Self {
-        Self { loss: loss.into(), optimizer, frozen: Vec::new(), chosen: Vec::new(), is_settled: false }
+        Self {
+            loss: loss.into(),
+            optimizer,
+            frozen: Vec::new(),
+            chosen: Vec::new(),
+            only: Vec::new(),
+            is_evaluating: false,
+            is_settled: false,
+        }
     }
 
     /// Leaves a tensor as it is. In its name, `*` stands for any text.
@@ -42,5 +55,22 @@ impl Training {
     pub fn train(mut self, name: &str) -> Self {
         self.chosen.push(name.into());
         self
+    }
+
+    /// Freezes every parameter that this, and any other call of it, does not name. In the name, `*` stands for any text.
+    pub fn train_only(mut self, name: &str) -> Self {
+        self.only.push(name.into());
+        self
+    }
+
+    /// For a program that only finds the loss, and whose `weights` are given to it.
+    pub(crate) fn evaluating<'a>(&self, weights: impl Iterator<Item = &'a String>) -> Self {
+        Self {
+            frozen: vec!["*".into()],
+            chosen: weights.cloned().collect(),
+            is_evaluating: true,
+            is_settled: true,
+            ..Self::new(self.loss.clone(), Optimizer::const_sgd(0.0))
+        }
     }
 }

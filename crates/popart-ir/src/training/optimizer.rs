@@ -2,6 +2,7 @@
 
 use poplar_sim::ensure;
 
+use super::Schedule;
 use crate::Result;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +28,10 @@ pub struct Optimizer {
     pub(crate) betas: [f32; 2],
     pub(crate) epsilon: f32,
     pub(crate) max_weight_norm: f32,
-    pub(crate) loss_scaling: f32,
+    /// None if it is automatic.
+    pub(crate) loss_scaling: Option<f32>,
+    pub(crate) schedule: Schedule,
+    pub(crate) spares_biases_and_norms: bool,
     pub(crate) clip_norm: Option<f32>,
 }
 
@@ -50,7 +54,9 @@ impl Optimizer {
             betas: [0.9, 0.999],
             epsilon: 1e-6,
             max_weight_norm: 10.0,
-            loss_scaling: 1.0,
+            loss_scaling: Some(1.0),
+            schedule: Schedule::constant(),
+            spares_biases_and_norms: false,
             clip_norm: None,
         }
     }
@@ -108,7 +114,23 @@ impl Optimizer {
     /// Makes every gradient this many times larger until it is used, so that half precision does not lose it.
     /// Anchored gradients are that much larger too.
     pub fn loss_scaling(self, loss_scaling: f32) -> Self {
-        Self { loss_scaling, ..self }
+        Self { loss_scaling: Some(loss_scaling), ..self }
+    }
+
+    /// As [`loss_scaling`](Self::loss_scaling), by the largest power of two with which no gradient overflows. A step in which
+    /// one does is taken again with half the scale. Anchored gradients have their true size.
+    pub fn automatic_loss_scaling(self) -> Self {
+        Self { loss_scaling: None, ..self }
+    }
+
+    /// Multiplies the learning rate by a factor for each step.
+    pub fn schedule(self, schedule: Schedule) -> Self {
+        Self { schedule, ..self }
+    }
+
+    /// Keeps [weight decay](Self::weight_decay) away from biases and from the scales of norms.
+    pub fn spare_biases_and_norms(self, spares_biases_and_norms: bool) -> Self {
+        Self { spares_biases_and_norms, ..self }
     }
 
     /// Shrinks all gradients alike if their joint norm is above this.
@@ -144,7 +166,7 @@ impl Optimizer {
         let positive = [
             ("epsilon", self.epsilon),
             ("maximum weight norm", self.max_weight_norm),
-            ("loss scaling", self.loss_scaling),
+            ("loss scaling", self.loss_scaling.unwrap_or(1.0)),
         ];
         for (name, value) in positive.into_iter().chain(self.clip_norm.map(|norm| ("clipping norm", norm))) {
             ensure!(value.is_normal() && value > 0.0, name, "must be finite and above 0, but is {value}");
@@ -170,7 +192,7 @@ impl Optimizer {
             "momentum",
             "is needed for Nesterov's method and for dampening"
         );
-        Ok(())
+        self.schedule.validate()
     }
 
     pub(crate) fn is_constant(&self) -> bool {

@@ -7,7 +7,7 @@ use poplar_sim::ensure;
 use rustc_hash::FxHashSet;
 use wildmatch::WildMatch;
 
-use super::update::RESERVED;
+use super::update::{RESERVED, SCALARS};
 use crate::error::unknown;
 use crate::ir::{Mask, Masks};
 use crate::model::parameters::{Doubt, Trainable};
@@ -27,7 +27,12 @@ impl Training {
         let trainable = model.trainable()?;
         let Trainable { running, parameters, .. } = &*trainable;
         check_names(running)?;
-        let frozen = matches(&trainable, &self.frozen)?;
+        let mut frozen = matches(&trainable, &self.frozen)?;
+        if !self.only.is_empty() {
+            let mut kept = matches(&trainable, &self.only)?;
+            kept.extend(running_statistics(running));
+            frozen.extend(matches(&trainable, &["*".into()])?.difference(&kept));
+        }
         let chosen = matches(&trainable, &self.chosen)?;
 
         let mut candidates: FxHashSet<_> = parameters.names.iter().map(String::as_str).collect();
@@ -48,10 +53,11 @@ impl Training {
                 doubts.push(doubt.clone());
             }
         }
+        let named: FxHashSet<_> = self.chosen.iter().collect();
         let is_in_doubt = |name: &String| doubts.iter().any(|doubt| doubt.name == *name);
         let may_change = |name: &&String| {
             let is_wanted = chosen.contains(&***name) || !frozen.contains(&***name) || is_in_doubt(name);
-            (candidates.contains(&***name) && is_wanted) || self.chosen.contains(name)
+            (candidates.contains(&***name) && is_wanted) || named.contains(name)
         };
         let floats = running.0.initializers.iter().filter(|(_, array)| array.is_float());
         let names = floats.map(|(name, _)| name).filter(may_change).cloned().collect();
@@ -79,6 +85,24 @@ impl Weights {
             masks.extend(mask.map(|mask| (name.to_owned(), Arc::new(mask))));
         }
         Ok(masks)
+    }
+
+    /// The biases and the scales of norms: what has at most one dimension, is named so, or is used so.
+    pub(crate) fn biases_and_norms(&self) -> FxHashSet<&str> {
+        let initializers = self.initializers();
+        let is_plain = |name: &&String| initializers[*name].shape().len() <= 1 || name.ends_with("bias");
+        let mut found: FxHashSet<_> = self.names.iter().filter(is_plain).map(String::as_str).collect();
+        let is_per_channel = |name: &&String| {
+            initializers.get(*name).is_some_and(|array| array.shape().contains(&array.len()))
+        };
+        for node in &self.trainable.running.0.nodes {
+            if node.op_type.ends_with("Normalization") {
+                found.extend(node.input.iter().skip(1).map(String::as_str));
+            } else if ["Add", "Mul"].contains(&&*node.op_type) {
+                found.extend(node.input.iter().filter(is_per_channel).map(String::as_str));
+            }
+        }
+        found
     }
 
     pub(crate) fn has_doubts(&self) -> bool {
@@ -139,7 +163,11 @@ fn matches<'a>(trainable: &'a Trainable, patterns: &[String]) -> Result<FxHashSe
 fn check_names(model: &Model) -> Result<()> {
     let declared = model.inputs().iter().chain(model.outputs()).map(|info| &info.name);
     for name in declared.chain(model.0.initializers.keys()) {
-        let reserved = [GRADIENT_PREFIX].iter().chain(&RESERVED).find(|reserved| name.contains(**reserved));
+        let reserved = [GRADIENT_PREFIX]
+            .iter()
+            .chain(&RESERVED)
+            .chain(&SCALARS)
+            .find(|reserved| name.contains(**reserved));
         ensure!(
             reserved.is_none(),
             format!("`{name}`"),

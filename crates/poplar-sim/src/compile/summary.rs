@@ -173,6 +173,7 @@ impl Compiled {
             steps,
             timeline: timeline(self, tally, &rows, critical_path.total),
             losses: Vec::new(),
+            evaluations: Vec::new(),
             sparsity: self.sparsity.get().cloned(),
             notes: assumptions.cloned().chain(tally.order.is_cut_short.then_some(cut_short)).collect(),
         }

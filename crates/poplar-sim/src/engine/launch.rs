@@ -8,7 +8,7 @@ use crate::rounding::scramble;
 use crate::vertex::Slice;
 use crate::vertices::{Group, Params};
 use crate::view::Repeats;
-use crate::{DType, Error, Fault, HalfUnit, Result, Vertex};
+use crate::{DType, Fault, HalfUnit, Result, Vertex};
 
 /// What the vertices of a step have to report, if none has a fault.
 #[derive(Clone, Default)]
@@ -154,7 +154,7 @@ impl Outcome {
     }
 
     pub(super) fn finish(self, step: &Label) -> Result<Findings> {
-        self.fault.map_or(Ok(self.findings), |(_, tile, fault)| Err(Error::fault(step, tile, fault)))
+        self.fault.map_or(Ok(self.findings), |(_, tile, fault)| Err(fault.at(step, tile)))
     }
 
     /// The vertex with the lowest number is reported, so that threads do not decide which.

@@ -82,6 +82,11 @@ impl EngineOptions {
         self.half_overflow
     }
 
+    /// Whether a half-precision overflow has been set to give a finite number, or to stop the run.
+    pub fn hides_or_traps_overflow(&self) -> bool {
+        self.trap || matches!(self.half_overflow, Some(HalfOverflow::Saturate | HalfOverflow::SaturateFinite))
+    }
+
     /// The rounding that was set.
     pub fn current_rounding(&self) -> Rounding {
         self.rounding
@@ -228,6 +233,11 @@ impl Engine {
     /// The first step, in any run, in which a half-precision result was too large. Like the hardware's flag, it is sticky.
     pub fn first_overflow(&self) -> Option<&str> {
         self.first_overflow.as_deref()
+    }
+
+    /// Clears the flag of [`first_overflow`](Self::first_overflow).
+    pub fn clear_overflow(&mut self) {
+        self.first_overflow = None;
     }
 
     /// The bytes that tiles have received from other tiles, in all runs. Only the strict executor moves any.

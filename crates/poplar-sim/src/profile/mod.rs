@@ -3,6 +3,7 @@
 mod memory;
 mod migrate;
 mod sparsity;
+mod training;
 mod validate;
 
 use std::ops::AddAssign;
@@ -10,6 +11,7 @@ use std::ops::AddAssign;
 pub use memory::{LiveItem, Memory, TensorMemory, TileMemory};
 use serde::{Deserialize, Serialize};
 pub use sparsity::{SparseChoice, SparseLayer, Sparsity};
+pub use training::Evaluated;
 
 use crate::{DType, Error, Result, Target, ensure};
 
@@ -73,6 +75,9 @@ pub struct Profile {
     pub timeline: Vec<Event>,
     /// The loss at each step of training. It is empty unless the caller sets it.
     pub losses: Vec<f64>,
+    /// How the model did on held-out data while it was trained. It is empty unless the caller sets it.
+    #[serde(default)]
+    pub evaluations: Vec<Evaluated>,
     /// For a model that was compiled with sparse weights, what they gain.
     #[serde(default)]
     pub sparsity: Option<Sparsity>,

@@ -7,8 +7,8 @@ from typing import Any
 from typing_extensions import Unpack
 
 from . import _model, _native
+from ._keywords import Options
 from ._model import Feed, ModelLike
-from ._options import Options, encode
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Comparison:
     """Where the error grows most: the `node`, its `kind`, and the relative error `before` and `after` it."""
 
 
-def compare_f32(model: ModelLike, inputs: Feed, **options: Unpack[Options]) -> Comparison:
+def compare_f32(model: ModelLike, inputs: Feed, *, example_inputs: object = None, **options: Unpack[Options]) -> Comparison:
     """Runs a model with these options, and again without `half`, `weights` and `fp8`."""
-    encoded = encode(options, Options)
-    return Comparison(**json.loads(_native.compare_f32(_model.load(model), _model.given(inputs), encoded)))
+    loaded, encoded = _model.prepare(model, example_inputs, options, Options)
+    return Comparison(**json.loads(_native.compare_f32(loaded, _model.given(inputs), encoded)))

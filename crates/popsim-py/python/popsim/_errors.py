@@ -47,6 +47,12 @@ def warn(message: str) -> None:
     warnings.warn(message, PopsimWarning, stacklevel=3)
 
 
+def locate(error: BaseException, vertex: str, tile: int, step: str) -> None:
+    """Called from native code, with what a codelet has raised."""
+    notes = [*getattr(error, "__notes__", []), f"in the vertex {vertex} on tile {tile}, in the step `{step}`"]
+    vars(error).update(vertex=vertex, tile=tile, __notes__=notes)
+
+
 def nearest(name: str, known: Iterable[str]) -> str:
     """The end of a message about a name that does not exist."""
     return "".join(f"; the nearest is `{match}`" for match in difflib.get_close_matches(str(name), list(known), 1, 0))

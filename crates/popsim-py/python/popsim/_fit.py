@@ -7,8 +7,8 @@ from typing import Any
 from typing_extensions import Unpack
 
 from . import _model, _native
+from ._keywords import TrainingOptions
 from ._model import Feed, ModelLike
-from ._options import TrainingOptions, encode
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ class Fit:
     """Where the changes add IPUs, the `changes` that fit without those by streaming, and their `cycles`, if any do."""
 
 
-def fit(model: ModelLike, *, inputs: Feed | None = None, **options: Unpack[TrainingOptions]) -> Fit:
+def fit(model: ModelLike, *, inputs: Feed | None = None, example_inputs: object = None, **options: Unpack[TrainingOptions]) -> Fit:
     """Searches, by compiling only, for settings that fit on the fewest IPUs. It takes what `profile` does."""
-    encoded = encode(options, TrainingOptions)
-    result = json.loads(_native.fit(_model.load(model), _model.given(inputs or {}), encoded))
+    loaded, encoded = _model.prepare(model, example_inputs, options, TrainingOptions)
+    result = json.loads(_native.fit(loaded, _model.given(inputs or {}), encoded))
     changes = result["changes"]
     return Fit(result["found"], changes, {**options, **changes}, result["limits"], result["streamed"])

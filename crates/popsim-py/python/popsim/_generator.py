@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 from typing_extensions import Unpack
 
 from . import _model, _native
+from ._keywords import Options
 from ._model import ModelLike
-from ._options import GenerationOptions, Options, encode
+from ._options import GenerationOptions, encode
 from ._profile import Profile, framed
 
 Prompts: TypeAlias = str | Sequence[str] | Sequence[int] | Sequence[Sequence[int]]
@@ -83,11 +84,11 @@ class Generator:
     """
 
     def __init__(
-        self, model: ModelLike, *, tokenizer: str | os.PathLike[str] | None = None, **options: Unpack[Options]
+        self, model: ModelLike, *, tokenizer: str | os.PathLike[str] | None = None, example_inputs: object = None, **options: Unpack[Options]
     ) -> None:
         encoded = encode(options, Options)
-        self._shared = {key: options.get(key) for key in ("allow_out_of_memory", "batch_size")}
-        self._generator = _native.Generator(_model.load_text(model, tokenizer), encoded)
+        self._shared = {key: options.get(key) for key in ("allow_out_of_memory", "batch_size", "seed")}
+        self._generator = _native.Generator(_model.load_text(_model.with_examples(model, example_inputs), tokenizer), encoded)
 
     def generate(
         self,

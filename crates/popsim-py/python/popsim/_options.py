@@ -1,101 +1,27 @@
-"""The keyword options. Each means what the command's flag of that name does, but `batch_size` cuts no data."""
+"""Checks the keyword options, and hands them to native code."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 import numpy as np
 
 from ._errors import InvalidError, nearest
+from ._keywords import DecodingOptions, LengthOptions, TrainingOptions
 from ._target import Target
 
 
-class DeviceOptions(TypedDict, total=False):
-    """The machine, and the types that it works in."""
+class GenerationOptions(DecodingOptions, total=False):
+    """What may differ from one call of a generator to the next."""
 
-    target: str | os.PathLike[str] | Target
-    tiles: int
-    half: bool
-    partials: Literal["f16", "f32"]
-    memory_proportion: float
-    seed: int
-
-
-class Options(DeviceOptions, total=False):
-    """How a model is compiled and run."""
-
-    weights: Literal["fp8", "int8", "int4"]
-    fp8: bool
-    sparse_weights: bool
-    prune: float
-    block: int
-    dynamic: bool
-    ipus: int
-    dims: Mapping[str, int]
-    shapes: Mapping[str, Sequence[int]]
     batch_size: int
-    replicas: int
-    tensor_parallel: int
-    accumulate: int
-    pipeline: bool
-    recompute: bool
-    stream_weights: bool
-    stream_optimizer_state: bool
-    shard_optimizer_state: bool
-    io_tiles: int
-    half_overflow: Literal["saturate", "nan", "inf"]
-    stochastic_rounding: bool
-    trap: bool
-    executor: Literal["fast", "strict"]
-    threads: int
-    instruction_set: Literal["avx512", "avx2", "neon", "portable"]
-    allow_out_of_memory: bool
-    patterns: Literal["none", "minimal", "default", "all"]
-    enable_patterns: Sequence[str]
-    disable_patterns: Sequence[str]
-
-
-class TrainingOptions(Options, total=False):
-    """What is trained, and how."""
-
-    loss: str
-    labels: str
-    optimizer: Literal["sgd", "adam", "adamw", "lamb"]
-    lr: float
-    momentum: float
-    nesterov: bool
-    weight_decay: float
-    loss_scaling: float
-    clip_norm: float
-    freeze: Sequence[str]
-    train: Sequence[str]
-
-
-class GenerationOptions(TypedDict, total=False):
-    """The prompts' sizes, and how to go on from them."""
-
-    prompt_length: int
-    batch_size: int
-    max_new_tokens: int
-    context: int
-    prefill_chunk: int
-    temperature: float
-    top_k: int
-    top_p: float
-    end_tokens: Sequence[int]
     seed: int
     fit: bool
-    find_largest: bool
 
 
-class SweepOptions(TrainingOptions, total=False):
-    """With any of these four, a sweep generates."""
-
-    prompt_length: int
-    max_new_tokens: int
-    context: int
-    prefill_chunk: int
+class SweepOptions(TrainingOptions, LengthOptions, total=False):
+    """With any of the lengths, a sweep generates."""
 
 
 def as_target(target: str | os.PathLike[str] | Target | None) -> Target:
@@ -119,7 +45,7 @@ def _plain(value: object) -> object:
 
 
 def encode(options: Mapping[str, Any], kind: type, **more: object) -> str:
-    """Options of one of the kinds above, as native code takes them."""
+    """Options of one `kind`, as native code takes them."""
     check_names(options, kind)
     everything = {**options, **more, "target": as_target(options.get("target")).to_dict()}
     try:

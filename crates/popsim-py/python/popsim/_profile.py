@@ -15,8 +15,8 @@ from typing_extensions import Unpack
 
 from . import _model, _native
 from ._errors import InvalidError
+from ._keywords import TrainingOptions
 from ._model import Feed, ModelLike
-from ._options import TrainingOptions, encode
 from ._target import Target
 
 Record = dict[str, Any]
@@ -64,6 +64,8 @@ class Profile:
     peak_flops_per_second: float
     target: Target
     losses: list[float]
+    evaluations: list[Record]
+    """For each evaluation, the `step` that it followed, the `loss` and the `accuracy`."""
     notes: list[str]
     """What had to be assumed."""
 
@@ -80,6 +82,7 @@ class Profile:
             "flops",
             "peak_flops_per_second",
             "losses",
+            "evaluations",
             "notes",
         ):
             setattr(self, key, self._data[key])
@@ -196,11 +199,11 @@ def _text_of(other: object) -> str:
     return other._text
 
 
-def profile(model: ModelLike, *, inputs: Feed | None = None, **options: Unpack[TrainingOptions]) -> Profile:
+def profile(model: ModelLike, *, inputs: Feed | None = None, example_inputs: object = None, **options: Unpack[TrainingOptions]) -> Profile:
     """Compiles only: does the model fit, and how many cycles does it take? One that does not fit has a profile too.
 
     `dims` or `shapes` bind what the model leaves open. `inputs` is needed only where an input's values decide a shape.
     With a `loss`, it is the profile of a training step.
     """
-    encoded = encode(options, TrainingOptions)
-    return Profile(_native.profile(_model.load(model), _model.given(inputs or {}), encoded))
+    loaded, encoded = _model.prepare(model, example_inputs, options, TrainingOptions)
+    return Profile(_native.profile(loaded, _model.given(inputs or {}), encoded))

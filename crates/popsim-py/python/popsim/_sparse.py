@@ -10,7 +10,8 @@ from typing_extensions import Unpack
 
 from . import _native
 from ._errors import InvalidError
-from ._options import DeviceOptions, encode
+from ._keywords import DeviceOptions
+from ._options import encode
 from ._profile import Profile
 
 

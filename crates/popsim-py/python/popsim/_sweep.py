@@ -12,8 +12,9 @@ from typing_extensions import Unpack
 from . import _model, _native
 from ._errors import InvalidError, PopsimError, nearest
 from ._generator import Generation
+from ._keywords import LengthOptions
 from ._model import ModelLike
-from ._options import SweepOptions, TrainingOptions, as_target, check_names, encode
+from ._options import SweepOptions, as_target, check_names, encode
 from ._profile import Profile, Record, flat_cycles
 from ._target import Target
 
@@ -22,7 +23,7 @@ Point = Mapping[str, Any]
 _KINDS = ("compute", "exchange", "sync", "link", "remote", "waiting", "host")
 _CYCLES = ("cycles", *(f"cycles_{kind}" for kind in _KINDS))
 _FIGURES = ("device_seconds", "max_tile_bytes", "total_bytes", "remote_bytes", "tiles_used", "exchange_bytes", "flops")
-_GENERATING = SweepOptions.__annotations__.keys() - TrainingOptions.__annotations__.keys()
+_GENERATING = LengthOptions.__annotations__.keys()
 _ANSWERS = ("time_to_first_token", "time_per_token", "tokens_per_second", "cache_bytes")
 
 
@@ -36,7 +37,7 @@ def _points(grid: Mapping[str, Any] | Iterable[Point]) -> list[Point]:
     return [dict(zip(grid, values, strict=True)) for values in itertools.product(*axes)]
 
 
-def _options_at(point: Point, fixed: Point, dimensions: set[str]) -> str:
+def _options_at(point: Point, fixed: Point, dimensions: set[str]) -> Point:
     """A key is one of the model's dimensions, else an option, else a figure of the target."""
     options, figures = dict(fixed), {}
     dims = {**(fixed.get("dims") or {}), **(point.get("dims") or {})}
@@ -52,7 +53,7 @@ def _options_at(point: Point, fixed: Point, dimensions: set[str]) -> str:
         else:
             known = [*dimensions, *SweepOptions.__annotations__, *Target.__annotations__]
             raise InvalidError(f"`{key}` is no dimension, option or key of a target{nearest(key, known)}")
-    return encode(options | {"dims": dims, "target": as_target(options.get("target")).replace(**figures)}, SweepOptions)
+    return options | {"dims": dims, "target": as_target(options.get("target")).replace(**figures)}
 
 
 def _label(target: Target) -> str:
@@ -128,6 +129,7 @@ def sweep(
     *,
     backend: Literal["threads", "ray"] = "threads",
     jobs: int | None = None,
+    example_inputs: object = None,
     **options: Unpack[SweepOptions],
 ) -> list[Record]:
     """Profiles each point of `grid`, and returns a flat record for each, in order.
@@ -151,8 +153,11 @@ def sweep(
     check_names(options, SweepOptions)
     points = _points(grid)
     generates = any(key in _GENERATING for keys in (options, *points) for key in keys)
+    trains = any(point.get("loss") is not None for point in (options, *points))
+    model = _model.with_examples(model, example_inputs)
     load = _model.load_text if generates else _model.load
-    loaded, dimensions = load(model), set()
+    loaded = _model.load_text(model) if generates else _model.load(model, trains=trains)
+    dimensions = set()
     if isinstance(loaded, _native.Model):
         dimensions = {dim for given in _model.signature(loaded)[0] for dim in given.shape if isinstance(dim, str)}
     # Points run side by side, so each takes one thread unless there are few.
@@ -163,7 +168,10 @@ def sweep(
     records: dict[int, Record] = {}
     for number, point in enumerate(points):
         try:
-            encoded[number] = _options_at(point, fixed, dimensions)
+            chosen = _options_at(point, fixed, dimensions)
+            if isinstance(loaded, _native.Model):
+                chosen = _model.with_frozen(chosen, model, loaded)
+            encoded[number] = encode(chosen, SweepOptions)
         except (PopsimError, TypeError) as error:
             records[number] = _failure(error)
     if backend == "threads":

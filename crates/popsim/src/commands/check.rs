@@ -9,9 +9,10 @@ use popart_ir::{
     AnchorKind, Array, DataFlow, GRADIENT_PREFIX, Model, Optimizer, Session, SessionOptions, Training,
     ValueInfo, as_inputs,
 };
+use popsim_options::ModelOptions;
 use serde::Deserialize;
 
-use crate::flags::{DeviceFlags, PatternFlags, ScalingFlags};
+use crate::flags::start_threads;
 use crate::{Cli, Command, Failed, console, files};
 
 /// How far below a given folder cases are looked for. It also ends a loop of links.
@@ -29,42 +30,21 @@ pub(crate) struct Args {
     #[arg(long, value_name = "X", value_parser = tolerance)]
     atol: Option<f64>,
     #[command(flatten)]
-    flags: CaseFlags,
+    options: ModelOptions,
 }
 
-/// How cases are run. Each may have more of these in its `flags.txt`.
-#[derive(clap::Args)]
-struct CaseFlags {
-    #[command(flatten)]
-    scaling: ScalingFlags,
-    #[command(flatten)]
-    device: DeviceFlags,
-    #[command(flatten)]
-    patterns: PatternFlags,
-}
-
-impl CaseFlags {
-    fn options_for(&self, model: &Model) -> Result<SessionOptions> {
-        let device = self.device.device()?.with_patterns(&self.patterns)?;
-        Ok(self.scaling.apply(device.options_for(model, self.scaling.copies())))
-    }
-
-    /// The command line's flags followed by the case's own, if it has any.
-    fn of_case(case: &Path) -> Result<Option<Self>> {
-        let Some(text) = read_if_there(&case.join("flags.txt"))? else { return Ok(None) };
-        let own = shlex::split(&text.replace('\r', "\n")).context("a quote is not closed")?;
-        let given = std::env::args_os().filter(|word| word != "--");
-        let command = Cli::command().mut_subcommand("check", |check| check.args_override_self(true));
-        let first_line =
-            |error: clap::Error| anyhow!("{}", error.to_string().lines().next().unwrap_or_default());
-        let matches =
-            command.try_get_matches_from(given.chain(own.into_iter().map(Into::into))).map_err(first_line)?;
-        match (Cli::from_arg_matches(&matches)?.command, Cli::parse().command) {
-            (Command::Check(own), Command::Check(given)) if own.folders == given.folders => {
-                Ok(Some(own.flags))
-            }
-            _ => bail!("it has a word that is neither a flag nor a flag's value"),
-        }
+/// The command line's flags followed by those in a case's `flags.txt`, if it has one.
+fn options_of(case: &Path) -> Result<Option<ModelOptions>> {
+    let Some(text) = read_if_there(&case.join("flags.txt"))? else { return Ok(None) };
+    let own = shlex::split(&text.replace('\r', "\n")).context("a quote is not closed")?;
+    let given = std::env::args_os().filter(|word| word != "--");
+    let command = Cli::command().mut_subcommand("check", |check| check.args_override_self(true));
+    let first_line = |error: clap::Error| anyhow!("{}", error.to_string().lines().next().unwrap_or_default());
+    let matches =
+        command.try_get_matches_from(given.chain(own.into_iter().map(Into::into))).map_err(first_line)?;
+    match (Cli::from_arg_matches(&matches)?.command, Cli::parse().command) {
+        (Command::Check(own), Command::Check(given)) if own.folders == given.folders => Ok(Some(own.options)),
+        _ => bail!("it has a word that is neither a flag nor a flag's value"),
     }
 }
 
@@ -96,7 +76,8 @@ impl Default for Tolerance {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    args.flags.device.open()?.with_patterns(&args.flags.patterns)?;
+    start_threads(&args.options.device)?;
+    args.options.check()?;
     let (mut cases, mut seen) = (Vec::new(), std::collections::HashSet::new());
     for folder in &args.folders {
         let found = find_cases(folder, 0)?;
@@ -190,11 +171,12 @@ fn check_case(case: &Path, args: &Args) -> Result<()> {
         Ok(text.map(|text| serde_json::from_str(&text)).transpose()?.unwrap_or_default())
     };
     let stated = read_tolerance().context("data.json")?;
-    let own_flags = CaseFlags::of_case(case).context("flags.txt")?;
+    let own_flags = options_of(case).context("flags.txt")?;
     let tolerance =
         Tolerance { rtol: args.rtol.unwrap_or(stated.rtol), atol: args.atol.unwrap_or(stated.atol) };
-    let model = Model::load(case.join("model.onnx")).map_err(Refusal)?;
-    let options = own_flags.as_ref().unwrap_or(&args.flags).options_for(&model)?;
+    let flags = own_flags.as_ref().unwrap_or(&args.options);
+    let model = flags.pruned(&Model::load(case.join("model.onnx")).map_err(Refusal)?)?;
+    let options = flags.for_model(&model)?;
     let (mut session, data_sets) = (Session::new(model.clone(), options.clone())?, data_sets(case)?);
     ensure!(!data_sets.is_empty(), "there is no test_data_set_N folder");
     for data_set in data_sets {

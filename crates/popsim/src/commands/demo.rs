@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use popart_ir::ndarray::{Array1, Array2, Axis};
-use popart_ir::{Array, Builder, Model, Optimizer, Session, Training, TrainingSession};
+use popart_ir::ndarray::{Array1, Array2};
+use popart_ir::{Array, Builder, Loss, Model, Optimizer, Training, TrainingSession, as_inputs};
 use poplar_sim::DType;
-use popsim_jobs::random;
+use popsim_inputs::random;
+use popsim_options::{DeviceOptions, PatternOptions};
 
-use crate::flags::{DeviceFlags, OutputFlags, PatternFlags};
+use crate::flags::{OutputFlags, start_threads};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, prepare, train};
 use crate::{console, summary};
@@ -25,9 +26,9 @@ const EPOCHS: u64 = 12;
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
-    device: DeviceFlags,
+    device: DeviceOptions,
     #[command(flatten)]
-    patterns: PatternFlags,
+    patterns: PatternOptions,
     #[command(flatten)]
     output: OutputFlags,
 }
@@ -35,35 +36,34 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<()> {
     let mut output = args.output.clone();
     let page = output.report.get_or_insert_with(default_page).clone();
-    let device = args.device.open()?.with_patterns(&args.patterns)?;
+    start_threads(&args.device)?;
     let mut report =
         Report::new(&output, &args.device, "Demo: a training step of a digit classifier".into())?;
     console::note(
         "Training a classifier of handwritten digits (data: E. Alpaydin and C. Kaynak, CC BY 4.0).\n",
     );
     let [training_set, held_out] = [false, true].map(digits);
-    let model = timed(&mut report.wall.load_s, || classifier(first_weights(args.device.seed)?))?;
-    let options = device.options_for(&model, 1);
+    let model = timed(&mut report.wall.load_s, || classifier(first_weights(args.device.engine.seed)?))?;
+    let options = args.device.for_model(&model, 1)?.patterns(args.patterns.patterns()?);
 
-    let mut session =
-        TrainingSession::new(model, Training::new("loss:0", Optimizer::adam(0.01)), options.clone())?;
-    let mut batches = Batches::new(training_set, Some(BATCH_SIZE), Some(args.device.seed), false)?;
+    let mut session = TrainingSession::new(
+        model,
+        Training::new(Loss::cross_entropy("labels"), Optimizer::adam(0.01)),
+        options,
+    )?;
+    let mut batches = Batches::new(training_set, Some(BATCH_SIZE), Some(args.device.engine.seed), false)?;
     let steps = EPOCHS * batches.per_epoch();
     prepare(&mut session, &mut batches, steps, &mut report)?;
-    train(&mut session, &mut batches, steps, &mut report, |_| Ok(()))?;
+    train(&mut session, &mut batches, steps, &mut report, |_, _| Ok(()))?;
 
-    let outputs = Session::new(session.trained_model()?, options)?.run(&popart_ir::as_inputs(&held_out))?;
-    let (probabilities, labels) = (outputs[0].1.to_f64(), held_out[1].1.to_f64());
-    let is_right = |(row, &label): (popart_ir::ndarray::ArrayViewD<'_, f64>, &f64)| {
-        row.iter().enumerate().all(|(class, &other)| class == label as usize || other < row[label as usize])
-    };
-    let right =
-        probabilities.axis_iter(Axis(0)).zip(&labels).map(is_right).filter(|&is_right| is_right).count();
-    let accuracy = right as f64 / labels.len() as f64;
+    let evaluation = session.evaluate(&as_inputs(&held_out))?;
+    let accuracy = evaluation.accuracy.context("a cross-entropy has an accuracy")?;
+    report.evaluations.push(evaluation.into());
     report.lines.push(format!(
-        "Held-out accuracy: {:.1}% ({right} of {} digits).",
+        "Held-out accuracy: {:.1}% ({:.0} of {} digits).",
         100.0 * accuracy,
-        labels.len()
+        accuracy * evaluation.examples as f64,
+        evaluation.examples
     ));
     report.lines.push(summary::patterns(session.ir().context("nothing was compiled")?));
     report.extra.insert("accuracy".into(), accuracy.into());
@@ -100,11 +100,10 @@ fn first_weights(seed: u64) -> Result<Vec<Array>> {
     LAYERS.into_iter().zip(0..).map(layer).collect()
 }
 
-/// Its outputs are the probabilities and the loss.
+/// It gives each digit's probability.
 fn classifier(weights: Vec<Array>) -> Result<Model> {
     let mut builder = Builder::new(13);
     let mut x = builder.input("pixels", DType::F32, &["batch".into(), PIXELS.into()]);
-    let labels = builder.input("labels", DType::I32, &["batch".into()]);
     for (((name, _, outputs), weight), activation) in LAYERS.into_iter().zip(weights).zip(["Relu", "Softmax"])
     {
         x = builder.scope(name, |b| {
@@ -115,8 +114,6 @@ fn classifier(weights: Vec<Array>) -> Result<Model> {
             b.op(activation, [sum]).name("activation").add()
         });
     }
-    let loss = builder.graphcore_op("Nll", [&x, &labels]).attribute("reduction", "Mean").name("loss").add();
     builder.output(&x);
-    builder.output(&loss);
     Ok(builder.model()?)
 }

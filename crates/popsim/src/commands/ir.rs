@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use popart_ir::{Ir, Model, Pass, SessionOptions};
-use poplar_sim::Target;
+use popart_ir::{Ir, Model, Pass, as_inputs};
+use popsim_options::{ModelOptions, TrainingOptions};
 
-use crate::flags::{InputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags};
+use crate::flags::InputFlags;
 use crate::{console, files, summary};
 
 #[derive(clap::Args)]
@@ -19,39 +19,21 @@ pub(crate) struct Args {
     /// Print a Graphviz graph instead of text
     #[arg(long)]
     dot: bool,
-    /// Run f32 tensors as f16
-    #[arg(long)]
-    half: bool,
-    /// IPUs in all, to shard a model without annotations over [default: one for each replica]
-    #[arg(long, value_name = "N")]
-    ipus: Option<usize>,
-    #[command(flatten)]
-    scaling: ScalingFlags,
-    #[command(flatten)]
-    sparsity: SparsityFlags,
     #[command(flatten)]
     inputs: InputFlags,
     #[command(flatten)]
-    shapes: ShapeFlags,
+    training: TrainingOptions,
     #[command(flatten)]
-    training: TrainingFlags,
-    #[command(flatten)]
-    patterns: PatternFlags,
+    options: ModelOptions,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let target = Target::default().with_ipus(args.ipus.unwrap_or(args.scaling.copies()));
-    let options = args
-        .scaling
-        .apply(SessionOptions::default())
-        .target(target)
-        .half(args.half)
-        .patterns(args.patterns.patterns()?);
-    let (options, model) =
-        (args.training.apply(args.shapes.bind(options)?)?, Model::load(files::model_file(&args.model)?)?);
-    let (options, model) = (args.sparsity.apply(options), args.sparsity.prune(model, 0)?);
-    let ir =
-        Ir::prepare_until(&model, &options, &popart_ir::as_inputs(&args.inputs.read(&model)?), args.after)?;
+    args.options.check()?;
+    let model = args.options.pruned(&Model::load(files::model_file(&args.model)?)?)?;
+    let options = args.training.one_step(&args.options.device, args.options.for_model(&model)?)?;
+    let inputs = args.inputs.read(&model)?;
+    let inputs = as_inputs(&inputs);
+    let ir = Ir::prepare_until(&model.with_overrides(&inputs), &options, &inputs, args.after)?;
     if args.dot {
         return console::print(ir.to_dot().trim_end());
     }

@@ -35,7 +35,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         against.as_mut().zip(args.against.as_ref()).filter(|(other, _)| other.title == profile.title)
     {
         for (profile, path) in [(&mut profile, &args.saved), (other, path)] {
-            profile.title = format!("{} ({})", profile.title, popsim_jobs::title(path)).trim().to_owned();
+            profile.title = format!("{} ({})", profile.title, popsim_inputs::title(path)).trim().to_owned();
         }
     }
     write_files(&args.output, &profile, against.as_ref())?;

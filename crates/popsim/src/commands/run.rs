@@ -4,15 +4,13 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use popart_ir::{Array, Model, Session, SessionOptions, as_inputs};
+use popart_ir::{Array, DataFlow, Model, Session, SessionOptions, as_inputs};
 use poplar_sim::Data;
-use popsim_jobs::{numpy, random};
+use popsim_inputs::{numpy, random};
+use popsim_options::{ModelOptions, TrainingOptions};
 
 use crate::fit::FitFlag;
-use crate::flags::{
-    DeviceFlags, InputFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags,
-    TrainingFlags,
-};
+use crate::flags::{InputFlags, OutputFlags, start_threads};
 use crate::report::{Report, timed};
 use crate::{console, files, interrupt};
 
@@ -21,33 +19,19 @@ use crate::{console, files, interrupt};
 const EARLY_RANDOM_ELEMENTS: usize = 1 << 16;
 
 #[derive(clap::Args)]
-struct CommonArgs {
+pub(crate) struct CommonArgs {
     /// An ONNX file, or hf:OWNER/REPO/PATH on Hugging Face
     model: PathBuf,
     #[command(flatten)]
     inputs: InputFlags,
     #[command(flatten)]
-    shapes: ShapeFlags,
+    training: TrainingOptions,
     #[command(flatten)]
-    scaling: ScalingFlags,
-    #[command(flatten)]
-    sparsity: SparsityFlags,
+    options: ModelOptions,
     #[command(flatten)]
     fit: FitFlag,
     #[command(flatten)]
-    device: DeviceFlags,
-    #[command(flatten)]
-    patterns: PatternFlags,
-    #[command(flatten)]
     output: OutputFlags,
-}
-
-#[derive(clap::Args)]
-pub(crate) struct ProfileArgs {
-    #[command(flatten)]
-    common: CommonArgs,
-    #[command(flatten)]
-    training: TrainingFlags,
 }
 
 #[derive(clap::Args)]
@@ -55,6 +39,9 @@ pub(crate) struct RunArgs {
     /// Make up values for inputs that have none: floats in -1..1, and integers that are 0 or 1
     #[arg(long)]
     random_inputs: bool,
+    /// Give this tensor in place of the outputs: any of the model's, or with --loss, Gradient___ and the name of one
+    #[arg(long = "output", value_name = "NAME")]
+    tensors: Vec<String>,
     /// Write each output under its name
     #[arg(long, value_name = "FILE.npz")]
     out: Option<PathBuf>,
@@ -62,10 +49,10 @@ pub(crate) struct RunArgs {
     #[arg(long, value_name = "FILE.onnx")]
     save: Option<PathBuf>,
     /// Give each output's error against a run in f32, and the nodes where the error grows most
-    #[arg(long)]
+    #[arg(long, conflicts_with = "loss")]
     compare_f32: bool,
     /// Run this many times, and time each
-    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..), conflicts_with = "loss")]
     repeat: u32,
     #[command(flatten)]
     common: CommonArgs,
@@ -75,32 +62,28 @@ impl CommonArgs {
     fn open(&self, outs: &[&PathBuf]) -> Result<(Report<'_>, Model, SessionOptions)> {
         let written = || outs.iter().copied().chain(self.output.files());
         files::check_writable(written())?;
-        files::check_not_read(
-            written(),
-            self.inputs.files().chain([self.model.clone(), self.device.target_file()]),
-        )?;
-        let (device, mut report) = (
-            self.device.open()?.with_patterns(&self.patterns)?,
-            Report::new(&self.output, &self.device, popsim_jobs::title(&self.model))?,
-        );
+        let read = self.inputs.files().chain([self.model.clone()]).chain(self.options.device.target.file());
+        files::check_not_read(written(), read)?;
+        start_threads(&self.options.device)?;
+        self.options.check()?;
+        let mut report = Report::new(&self.output, &self.options.device, popsim_inputs::title(&self.model))?;
         let file = files::model_file(&self.model)?;
         let model = timed(&mut report.wall.load_s, || Model::load(file))?;
         files::check_not_read(written(), model.data_files().to_vec())?;
-        let options =
-            self.shapes.bind(self.scaling.apply(device.options_for(&model, self.scaling.copies())))?;
-        let model = timed(&mut report.wall.load_s, || self.sparsity.prune(model, self.device.seed))?;
-        Ok((report, model, self.sparsity.apply(options)))
+        let options = self.training.one_step(&self.options.device, self.options.for_model(&model)?)?;
+        let model = timed(&mut report.wall.load_s, || self.options.pruned(&model))?;
+        Ok((report, model, options))
     }
 }
 
-pub(crate) fn profile(args: &ProfileArgs) -> Result<()> {
-    let (mut report, model, options) = args.common.open(&[])?;
-    let inputs = args.common.inputs.read(&model)?;
-    let model = model.with_elements_of(&as_inputs(&inputs));
-    let options =
-        args.common.fit.apply(&model, args.training.apply(options)?, &as_inputs(&inputs), &mut report)?;
+pub(crate) fn profile(args: &CommonArgs) -> Result<()> {
+    let (mut report, model, options) = args.open(&[])?;
+    let inputs = args.inputs.read(&model)?;
+    let inputs = as_inputs(&inputs);
+    let model = model.with_overrides(&inputs).with_elements_of(&inputs);
+    let options = args.fit.apply(&model, options, &inputs, &mut report)?;
     let mut session = Session::new(model, options)?;
-    report.compile(|| session.compile(&as_inputs(&inputs)).map(drop))?;
+    report.compile(|| session.compile(&inputs).map(drop))?;
     report.finish(&session)
 }
 
@@ -112,7 +95,9 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         let _writing = interrupt::hold_off()?;
         model.save(path)?;
     }
-    let model = model.with_elements_of(&as_inputs(&inputs));
+    let model = model.with_overrides(&as_inputs(&inputs)).with_elements_of(&as_inputs(&inputs));
+    let options =
+        options.data_flow(args.tensors.iter().fold(DataFlow::default(), |flow, name| flow.also(name)));
     let names =
         |inputs: &[(String, Array)]| inputs.iter().map(|(name, _)| name.clone()).collect::<HashSet<_>>();
     let add_random_inputs = |inputs: &mut Vec<(String, Array)>, max_elements: usize| -> Result<()> {
@@ -124,7 +109,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
             if let Some(element_type) = input.element_type.filter(|_| is_wanted) {
                 inputs.push((
                     input.name.clone(),
-                    random::array(args.common.device.seed, stream, element_type, &shape)?,
+                    random::array(args.common.options.device.engine.seed, stream, element_type, &shape)?,
                 ));
             }
         }
@@ -164,6 +149,13 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         outputs = timed(&mut seconds, || session.run(&inputs))?;
         report.wall.run_s.push(seconds);
     }
+    if !args.tensors.is_empty() {
+        // A sequence comes as `NAME[0]` and so on.
+        let is_part = |tensor: &str, of: &str| {
+            tensor.strip_prefix(of).is_some_and(|rest| rest.is_empty() || rest.starts_with('['))
+        };
+        outputs.retain(|(name, _)| args.tensors.iter().any(|wanted| is_part(name, wanted)));
+    }
     if let Some(path) = &args.out {
         files::write(path, |file| numpy::write_npz(file, &outputs).map_err(std::io::Error::other))?;
     }
@@ -174,7 +166,7 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
     if args.compare_f32 {
         let comparison = fitted.compare_f32(&model, &inputs)?;
         report.lines.push(crate::summary::comparison(&comparison));
-        report.extra.insert("compare_f32".into(), popsim_jobs::comparison_json(&comparison));
+        report.extra.insert("compare_f32".into(), serde_json::json!(comparison));
     }
     report.finish(&session)
 }

@@ -15,7 +15,7 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     if let Some(name) = &args.name {
-        return console::print(popsim_jobs::load_target(name)?.to_toml()?.trim_end());
+        return console::print(popsim_options::load_target(name)?.to_toml()?.trim_end());
     }
     let row = |name: &&str| {
         let target = Target::built_in(name)?;

@@ -4,15 +4,14 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use popart_ir::{Array, Model, TrainingSession};
+use popart_ir::{Array, Loss, Model, TrainingSession, as_inputs};
+use popsim_options::{ModelOptions, TrainingOptions};
 
 use crate::fit::FitFlag;
-use crate::flags::{
-    DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags, TrainingFlags,
-};
+use crate::flags::{OutputFlags, start_threads};
 use crate::interrupt::{self, Interrupted};
 use crate::report::{Report, timed};
-use crate::trainer::{Batches, prepare, train};
+use crate::trainer::{Batches, evaluate, prepare, train};
 use crate::{console, files};
 
 /// How long training goes on between checkpoints.
@@ -25,6 +24,9 @@ pub(crate) struct Args {
     /// Arrays by input name, with examples along axis 0; without --batch-size they are one batch
     #[arg(long, value_name = "FILE.npz")]
     data: Option<PathBuf>,
+    /// Held-out arrays like those, on which the loss and accuracy are found before training and after each epoch
+    #[arg(long, value_name = "FILE.npz")]
+    eval_data: Option<PathBuf>,
     /// Passes over the data [default: 1, or as many as --steps needs]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     epochs: Option<u64>,
@@ -47,67 +49,93 @@ pub(crate) struct Args {
     #[arg(long, value_name = "FILE")]
     resume: Option<PathBuf>,
     #[command(flatten)]
-    training: TrainingFlags,
+    training: TrainingOptions,
     #[command(flatten)]
-    shapes: ShapeFlags,
-    #[command(flatten)]
-    scaling: ScalingFlags,
-    #[command(flatten)]
-    sparsity: SparsityFlags,
+    options: ModelOptions,
     #[command(flatten)]
     fit: FitFlag,
-    #[command(flatten)]
-    device: DeviceFlags,
-    #[command(flatten)]
-    patterns: PatternFlags,
     #[command(flatten)]
     output: OutputFlags,
 }
 
+impl Args {
+    fn written(&self) -> impl Iterator<Item = &PathBuf> {
+        self.save.iter().chain(&self.checkpoint).chain(self.output.files())
+    }
+
+    fn check_files(&self) -> Result<()> {
+        files::check_writable(self.written())?;
+        // A model may be saved over itself, and a checkpoint over the one that was resumed.
+        let data =
+            || self.data.iter().chain(&self.eval_data).cloned().chain(self.options.device.target.file());
+        files::check_not_read(&self.save, data().chain(self.resume.clone()))?;
+        files::check_not_read(&self.checkpoint, data().chain([self.model.clone()]))?;
+        files::check_not_read(
+            self.output.files(),
+            data().chain([self.model.clone()]).chain(self.resume.clone()),
+        )?;
+        self.checkpoint.iter().try_for_each(|path| check_not_in_use(path, self.resume.as_deref()))
+    }
+
+    fn loss(&self) -> Result<Loss> {
+        let needed = "train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME";
+        let loss = self.training.loss()?.context(needed)?;
+        ensure!(
+            loss.labels().is_none() || self.training.labels.is_some(),
+            "an added --loss needs --labels NAME"
+        );
+        let knows_total = self.resume.is_none() || self.training.total_steps.is_some();
+        ensure!(
+            knows_total || !self.training.needs_total_steps(),
+            "a schedule that is resumed needs --total-steps: those before the checkpoint and those after it"
+        );
+        Ok(loss)
+    }
+
+    /// The steps that this run takes.
+    fn steps(&self, per_epoch: u64) -> u64 {
+        let by_epochs = self.epochs.map(|epochs| epochs.saturating_mul(per_epoch));
+        self.steps.into_iter().chain(by_epochs).min().unwrap_or(per_epoch)
+    }
+}
+
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let loss = args
-        .training
-        .loss(true)?
-        .context("train needs --loss TENSOR, or --loss cross-entropy|mse with --labels NAME")?;
-    let (device, mut report) = (
-        args.device.open()?.with_patterns(&args.patterns)?,
-        Report::new(&args.output, &args.device, popsim_jobs::title(&args.model))?,
-    );
-    let written = || args.save.iter().chain(&args.checkpoint).chain(args.output.files());
-    files::check_writable(written())?;
-    // A model may be saved over itself, and a checkpoint over the one that was resumed.
-    let read = || args.data.iter().cloned().chain([args.device.target_file()]);
-    files::check_not_read(&args.save, read().chain(args.resume.clone()))?;
-    files::check_not_read(&args.checkpoint, read().chain([args.model.clone()]))?;
-    files::check_not_read(
-        args.output.files(),
-        read().chain([args.model.clone()]).chain(args.resume.clone()),
-    )?;
-    args.checkpoint.iter().try_for_each(|path| check_not_in_use(path, args.resume.as_deref()))?;
+    let loss = args.loss()?;
+    let device = &args.options.device;
+    start_threads(device)?;
+    args.options.check()?;
+    let mut report = Report::new(&args.output, device, popsim_inputs::title(&args.model))?;
+    args.check_files()?;
     let file = files::model_file(&args.model)?;
     let model = timed(&mut report.wall.load_s, || Model::load(file))?;
-    files::check_not_read(written(), model.data_files().to_vec())?;
-    let model = timed(&mut report.wall.load_s, || args.sparsity.prune(model, args.device.seed))?;
-    let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
-    let mut batches = Batches::new(
-        arrays,
-        args.training.batch_size,
-        args.shuffle.then_some(args.device.seed),
-        args.drop_last,
-    )?;
-    let by_epochs = args.epochs.map(|epochs| epochs.saturating_mul(batches.per_epoch()));
-    let steps = args.steps.into_iter().chain(by_epochs).min().unwrap_or(batches.per_epoch());
+    files::check_not_read(args.written(), model.data_files().to_vec())?;
+    let model = timed(&mut report.wall.load_s, || args.options.pruned(&model))?;
 
-    let options = args.shapes.bind(args.scaling.apply(device.options_for(&model, args.scaling.copies())))?;
-    let options = args.sparsity.apply(options);
-    let training = args.training.training(loss)?;
-    let options = args.fit.apply(&model, options.training(training.clone()), &batches.at(0)?, &mut report)?;
+    let arrays = read_data(args.data.as_deref(), &model, loss.labels())?;
+    let held_out =
+        args.eval_data.as_deref().map(|path| read_data(Some(path), &model, loss.labels())).transpose()?;
+    let order = args.shuffle.then_some(device.engine.seed);
+    let mut batches = Batches::new(arrays, args.options.shapes.batch_size, order, args.drop_last)?;
+    let per_epoch = batches.per_epoch();
+    let steps = args.steps(per_epoch);
+
+    let training = args.training.training(device, Some(steps))?;
+    let options = args.options.for_model(&model)?.training(training.clone());
+    let options = args.fit.apply(&model, options, &batches.at(0)?, &mut report)?;
     let mut session = TrainingSession::new(model, training, options)?;
     if let Some(path) = &args.resume {
         session.load_checkpoint(path)?;
         args.training.lr.into_iter().try_for_each(|rate| session.set_learning_rate(rate))?;
     }
+    let last_step = session.steps().saturating_add(steps);
+    if let Some(total) = args.training.total_steps {
+        ensure!(last_step <= total, "the run would end after step {last_step}, but --total-steps is {total}");
+    }
     prepare(&mut session, &mut batches, steps, &mut report)?;
+    let held_out = held_out.as_deref().map(as_inputs);
+    if let Some(data) = &held_out {
+        evaluate(&mut session, data, per_epoch, &mut report)?;
+    }
     if args.checkpoint.is_some() {
         interrupt::note_the_first()?;
     }
@@ -117,19 +145,27 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
 
     let mut last_checkpoint = Instant::now();
-    train(&mut session, &mut batches, steps, &mut report, |session| {
-        let Some(checkpoint) = &args.checkpoint else { return Ok(()) };
-        let is_interrupted = interrupt::has_come();
-        if is_interrupted || last_checkpoint.elapsed() >= CHECKPOINT_PERIOD {
-            let _writing = interrupt::hold_off()?;
-            write_or_rescue(checkpoint, |path| session.save_checkpoint(path))?;
-            last_checkpoint = Instant::now();
+    train(&mut session, &mut batches, steps, &mut report, |session, report| {
+        if let Some(path) = &args.checkpoint {
+            checkpoint_if_due(session, path, &mut last_checkpoint)?;
         }
-        ensure!(!is_interrupted, Interrupted(session.steps()));
-        Ok(())
+        let ends_epoch = session.steps().is_multiple_of(per_epoch) && session.steps() < last_step;
+        held_out.iter().filter(|_| ends_epoch).try_for_each(|data| evaluate(session, data, per_epoch, report))
     })?;
     save(&session, args)?;
+    held_out.iter().try_for_each(|data| evaluate(&mut session, data, per_epoch, &mut report))?;
     report.finish(&session)
+}
+
+fn checkpoint_if_due(session: &TrainingSession, path: &Path, last: &mut Instant) -> Result<()> {
+    let is_interrupted = interrupt::has_come();
+    if is_interrupted || last.elapsed() >= CHECKPOINT_PERIOD {
+        let _writing = interrupt::hold_off()?;
+        write_or_rescue(path, |path| session.save_checkpoint(path))?;
+        *last = Instant::now();
+    }
+    ensure!(!is_interrupted, Interrupted(session.steps()));
+    Ok(())
 }
 
 /// Refuses to replace the checkpoint of another run.

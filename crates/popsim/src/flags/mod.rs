@@ -1,24 +1,15 @@
-//! Flags that several commands share.
+//! Flags about files, which several commands share. Those about the model and the device are in `popsim-options`.
 
-mod device;
 mod inputs;
 mod output;
-mod patterns;
-mod scaling;
-mod shapes;
-mod sparsity;
-mod training;
 
-use clap::builder::RangedU64ValueParser;
-pub(crate) use device::{Device, DeviceFlags};
+use anyhow::{Context, Result};
 pub(crate) use inputs::InputFlags;
 pub(crate) use output::OutputFlags;
-pub(crate) use patterns::PatternFlags;
-pub(crate) use scaling::ScalingFlags;
-pub(crate) use shapes::ShapeFlags;
-pub(crate) use sparsity::SparsityFlags;
-pub(crate) use training::TrainingFlags;
+use popsim_options::DeviceOptions;
 
-pub(crate) fn at_least_one() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..)
+/// Sets the number of threads, for the compiler as for the engine.
+pub(crate) fn start_threads(device: &DeviceOptions) -> Result<()> {
+    let threads = device.engine.threads.unwrap_or(0);
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build_global().context("cannot start threads")
 }

@@ -58,6 +58,8 @@ pub(crate) struct Settings<'a> {
     /// The annotation that names a node's IPU, unless placement is switched off.
     pub placement: Option<&'static str>,
     pub is_training: bool,
+    /// Whether dropouts and batch norms are to act as in inference, whatever their nodes say.
+    pub is_evaluating: bool,
     /// Into how many parts the batch will be cut.
     pub parts: usize,
     /// These are consulted if an input's value decides a shape.

@@ -99,6 +99,11 @@ impl<'a> Import<'a> {
         self.scope.settings.is_training
     }
 
+    /// Whether the node is to act as in inference, whatever it says.
+    pub(crate) fn is_evaluating(&self) -> bool {
+        self.scope.settings.is_evaluating
+    }
+
     /// What the node's random numbers are drawn from.
     pub(crate) fn random_seed(&self) -> ValueId {
         self.scope.seed

@@ -73,6 +73,7 @@ impl<'a> Programs<'a> {
             opset: model.0.opset,
             placement,
             is_training: false,
+            is_evaluating: false,
             parts: 1,
             given: &[],
             past,

@@ -5,11 +5,11 @@ use super::jobs::Operand;
 use super::memory::Memory;
 use super::raw::Base;
 use super::weights::Weights;
+use crate::Result;
 use crate::compile::Compiled;
 use crate::engine::launch::{Launch, Site};
 use crate::host_memory::zeroed;
 use crate::vertex::Slice;
-use crate::{Error, Result};
 
 /// Runs the vertices of a chain's first step one by one, on copies of their operands, and gives the first's fault.
 pub(super) fn run_again(
@@ -39,7 +39,7 @@ pub(super) fn run_again(
             if field.access.writes() { Slice::Write(bytes) } else { Slice::Read(bytes) }
         });
         let site = Site { group, row, number: row };
-        launch.run(site, &mut slices.collect()).map_err(|fault| Error::fault(&step.label, tile, fault))?;
+        launch.run(site, &mut slices.collect()).map_err(|fault| fault.at(&step.label, tile))?;
     }
     Ok(())
 }

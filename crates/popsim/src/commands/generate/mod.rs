@@ -10,13 +10,14 @@ use std::time::Instant;
 use anyhow::Result;
 use flags::GenerationFlags;
 use popart_ir::{GenerationProfile, Generator, Largest};
-use popsim_jobs::text::{Job, TextModel};
+use popsim_inputs::text::{Job, TextModel};
+use popsim_options::ModelOptions;
 use popsim_report::text::{duration, table};
 use serde_json::{Value, json};
 use stream::Stream;
 
 use crate::fit::FitFlag;
-use crate::flags::{DeviceFlags, OutputFlags, PatternFlags, ScalingFlags, ShapeFlags, SparsityFlags};
+use crate::flags::{OutputFlags, start_threads};
 use crate::report::{Report, main_figures, timed, warn_if_too_large, write_files};
 use crate::{console, files};
 
@@ -27,17 +28,9 @@ pub(crate) struct Args {
     #[command(flatten)]
     generation: GenerationFlags,
     #[command(flatten)]
-    shapes: ShapeFlags,
-    #[command(flatten)]
-    scaling: ScalingFlags,
-    #[command(flatten)]
-    sparsity: SparsityFlags,
+    options: ModelOptions,
     #[command(flatten)]
     fit: FitFlag,
-    #[command(flatten)]
-    device: DeviceFlags,
-    #[command(flatten)]
-    patterns: PatternFlags,
     #[command(flatten)]
     output: OutputFlags,
 }
@@ -53,25 +46,26 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     let (flags, for_prefill) = (&args.generation, prefill_files(&args.output));
     let written = || args.output.files().chain(for_prefill.files());
     files::check_writable(written())?;
-    let device = args.device.open()?.with_patterns(&args.patterns)?;
-    let mut report = Report::new(&args.output, &args.device, popsim_jobs::title(&args.model))?;
+    let device = &args.options.device;
+    start_threads(device)?;
+    args.options.check()?;
+    let mut report = Report::new(&args.output, device, popsim_inputs::title(&args.model))?;
     let load = || {
         files::with_downloads(|progress| TextModel::load(&args.model, flags.tokenizer.as_deref(), progress))
     };
     let text = timed(&mut report.wall.load_s, load)?;
-    let read = flags.inputs.files().chain([args.device.target_file()]).chain(text.files.clone());
+    let read = flags.inputs.files().chain(device.target.file()).chain(text.files.clone());
     files::check_not_read(written(), read)?;
 
-    let options = args.scaling.apply(device.options_for(text.model.decoder(), args.scaling.copies()));
     // One that does not fit still has figures to show.
-    let options = args.sparsity.apply(args.shapes.bind(options)?).allow_out_of_memory(true);
-    let mut generator = text.generator(options, args.sparsity.pruning(args.device.seed))?;
-    let mut job = text.job(&flags.request(&text)?)?;
+    let options = args.options.for_model(text.model.decoder())?.allow_out_of_memory(true);
+    let mut generator = text.generator(options, args.options.pruning())?;
+    let mut job = text.job(&flags.request(&text, &args.options)?)?;
     args.fit.search(&mut report, |progress| generator.fit(&job.prompts, &job.generation, progress))?;
     let mut profile = timed(&mut report.wall.compile_s, || generator.compile(&job.prompts, &job.generation))?;
-    let may_run = profile.decode.fits || args.device.allow_out_of_memory;
+    let may_run = profile.decode.fits || device.engine.allow_out_of_memory;
     let search = || generator.largest(&job.prompts, &job.generation);
-    let largest = flags.find_largest.then(search).transpose()?;
+    let largest = flags.decoding.find_largest.then(search).transpose()?;
 
     let mut made = Made::default();
     if may_run && !flags.profile_only {
@@ -81,7 +75,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         })?;
         made = generate(&mut generator, &text, &job, !args.output.json)?;
     }
-    let title = popsim_jobs::title(&args.model);
+    let title = popsim_inputs::title(&args.model);
     (profile.prefill.title, profile.decode.title) = (format!("{title}, prefill"), title);
     write_files(&OutputFlags { report: None, ..args.output.clone() }, &profile.decode, None)?;
     write_files(&for_prefill, &profile.prefill, None)?;

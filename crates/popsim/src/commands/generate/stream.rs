@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use popart_ir::LanguageModel;
-use popsim_jobs::text::TextModel;
+use popsim_inputs::text::TextModel;
 
 use crate::console;
 

@@ -6,12 +6,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use poplar_sim::Profile;
-use popsim_jobs::sparse::{Layer, Problem, Weights, dense_cycles};
+use popsim_inputs::sparse::{Layer, Problem, Weights, dense_cycles};
+use popsim_options::{DeviceOptions, at_least_one};
 use popsim_report::text::grouped;
 use verify::verify;
 
 use crate::files;
-use crate::flags::{Device, DeviceFlags, OutputFlags, at_least_one};
+use crate::flags::{OutputFlags, start_threads};
 use crate::report::{Report, timed};
 
 #[derive(clap::Args)]
@@ -44,20 +45,20 @@ pub(crate) struct Args {
     #[arg(long)]
     verify: bool,
     #[command(flatten)]
-    device: DeviceFlags,
+    device: DeviceOptions,
     #[command(flatten)]
     output: OutputFlags,
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
     args.device.refuse_formats()?;
-    let (device, mut report) =
-        (args.device.open()?, Report::new(&args.output, &args.device, "Sparse layer".into())?);
+    start_threads(&args.device)?;
+    let mut report = Report::new(&args.output, &args.device, "Sparse layer".into())?;
     files::check_not_read(
         args.output.files(),
-        args.pattern.iter().cloned().chain([args.device.target_file()]),
+        args.pattern.iter().cloned().chain(args.device.target.file()),
     )?;
-    let problem = timed(&mut report.wall.load_s, || args.problem(&device))?;
+    let problem = timed(&mut report.wall.load_s, || args.problem())?;
     let layer = timed(&mut report.wall.compile_s, || Layer::new(&problem))?;
     let dense = dense_cycles(&problem)?;
     report
@@ -65,8 +66,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         .extend([("plan".into(), layer.description.clone().into()), ("dense_cycles".into(), dense.into())]);
     report.extra.insert("predicted_cycles".into(), layer.predicted_cycles.into());
     report.lines.push(format!("Plan: {}.", layer.description));
-    let executable = report
-        .compile(|| Ok(layer.graph.compile_with(std::slice::from_ref(&layer.program), device.compile)?))?;
+    let executable = report.compile(|| {
+        Ok(layer.graph.compile_with(std::slice::from_ref(&layer.program), args.device.engine.compile())?)
+    })?;
 
     // Spills depend on the pattern, so a dynamic layer that is given one is run too.
     let mut profile = executable.profile().clone();
@@ -74,8 +76,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
         problem.weights.matrix.as_ref().filter(|_| args.verify || (args.dynamic && args.pattern.is_some()))
     {
         let mut seconds = 0.0;
-        let (measured, error) =
-            timed(&mut seconds, || verify(&layer, executable, &problem, matrix, &device, args.device.seed))?;
+        let (measured, error) = timed(&mut seconds, || {
+            verify(&layer, executable, &problem, matrix, args.device.engine.engine(), args.device.engine.seed)
+        })?;
         report.wall.run_s.push(seconds);
         report.lines.push(format!(
             "Verified against the host: the largest error is {error:.1e} of the largest value."
@@ -87,21 +90,21 @@ pub(crate) fn run(args: &Args) -> Result<()> {
 }
 
 impl Args {
-    fn problem(&self, device: &Device) -> Result<Problem> {
+    fn problem(&self) -> Result<Problem> {
         let shape = [self.rows, self.cols].map(|size| size.unwrap_or(0));
-        let seed = (self.verify || !self.dynamic).then_some(self.device.seed);
+        let seed = (self.verify || !self.dynamic).then_some(self.device.engine.seed);
         Ok(Problem {
             weights: match &self.pattern {
                 Some(path) => Weights::read(path, self.block)?,
                 None => Weights::of_density(shape, self.block, self.density.unwrap_or(0.0), seed)?,
             },
             batch: self.batch,
-            dtype: device.float_type,
+            dtype: self.device.float_type(),
             dynamic: self.dynamic,
             train: self.train,
-            target: device.target.clone(),
-            partials: device.partials,
-            memory_proportion: device.memory_proportion,
+            target: self.device.target.target()?,
+            partials: self.device.partials(),
+            memory_proportion: self.device.memory_proportion,
         })
     }
 }

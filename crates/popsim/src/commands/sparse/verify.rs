@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result};
 use popart_ir::Array;
-use poplar_sim::{DType, Engine, Executable, Profile};
-use popsim_jobs::random;
-use popsim_jobs::sparse::{Layer, OPERANDS, Problem, RESULTS};
+use poplar_sim::{DType, Engine, EngineOptions, Executable, Profile};
+use popsim_inputs::random;
+use popsim_inputs::sparse::{Layer, OPERANDS, Problem, RESULTS};
 use popsparse::SparseMatrix;
 
-use crate::flags::Device;
 use crate::{Failed, console};
 
 /// Runs on random operands. Returns the run's profile, and the largest error relative to the largest value.
@@ -16,10 +15,10 @@ pub(super) fn verify(
     executable: Executable,
     problem: &Problem,
     matrix: &SparseMatrix,
-    device: &Device,
+    options: EngineOptions,
     seed: u64,
 ) -> Result<(Profile, f64)> {
-    let mut engine = Engine::with_options(executable, device.engine).map_err(popart_ir::Error::from)?;
+    let mut engine = Engine::with_options(executable, options).map_err(popart_ir::Error::from)?;
     let buckets = layer.dynamic.as_ref().map(|(plan, weights)| {
         let buckets = plan.partition(std::slice::from_ref(matrix))?;
         weights.write(&mut engine, &buckets).map(|()| buckets)

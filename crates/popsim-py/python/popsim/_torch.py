@@ -1,0 +1,158 @@
+"""PyTorch's modules as models. Nothing here imports torch until it is given one."""
+
+import logging
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _native
+from ._errors import InvalidError, nearest
+
+
+class Module(Protocol):
+    """A `torch.nn.Module`."""
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]: ...
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]: ...
+
+    def modules(self) -> Iterator[Any]: ...
+
+
+def is_module(model: object) -> bool:
+    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+
+
+@dataclass(frozen=True)
+class TorchModel:
+    """A module, and what to export it with. Only `dynamic_shapes` needs this class; otherwise pass the module itself."""
+
+    module: Module
+    example_inputs: Any
+    """What `forward` takes: a tensor, a tuple of arguments, or a dict of keyword arguments."""
+    dynamic_shapes: Any = None
+    """As for `torch.onnx.export`. Without it, every size is that of the example."""
+
+    def export(self, *, trains: bool) -> _native.Model:
+        """To train, each layer is exported in the mode that it is in. Otherwise all are in `eval()` mode."""
+        import torch
+
+        args, kwargs = _arguments(self.example_inputs)
+        with _in_mode(self.module, trains), _quietly(), torch.enable_grad():
+            try:
+                program = torch.onnx.export(
+                    self.module,
+                    args,
+                    kwargs=kwargs,
+                    dynamic_shapes=self.dynamic_shapes,
+                    dynamo=True,
+                    optimize=False,
+                    verbose=False,
+                )
+            except ModuleNotFoundError as error:
+                raise ImportError("exporting a module needs the extra: pip install 'popsim[torch]'") from error
+        _name_outputs(program)
+        # One message cannot hold more than 2 GiB, so the model goes through files.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = os.path.join(folder, "model.onnx")
+            program.save(path)
+            return _native.Model.load(path, lambda *_: None).with_title(type(self.module).__name__)
+
+    def frozen(self, exported: _native.Model) -> list[str]:
+        """The parameters that need no gradient."""
+        present = set(exported.tensor_names())
+        parameters = self.module.named_parameters(remove_duplicate=False)
+        return [name for name, parameter in parameters if not parameter.requires_grad and name in present]
+
+    def is_training(self) -> bool:
+        return any(layer.training for layer in self.module.modules())
+
+
+def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    import torch
+
+    def as_tensor(value: Any) -> Any:
+        # The exporter takes one tensor that is passed twice for one input.
+        if isinstance(value, torch.Tensor):
+            return value.detach().clone()
+        return torch.tensor(value) if isinstance(value, np.ndarray) else value
+
+    if isinstance(example, Mapping):
+        return (), {name: as_tensor(value) for name, value in example.items()}
+    return tuple(map(as_tensor, example if isinstance(example, tuple | list) else [example])), {}
+
+
+@contextmanager
+def _in_mode(module: Module, trains: bool) -> Iterator[None]:
+    modes = [(layer, layer.training) for layer in module.modules()]
+    try:
+        for layer, is_training in modes:
+            layer.training = is_training and trains
+        yield
+    finally:
+        for layer, is_training in modes:
+            layer.training = is_training
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter warns of training mode, and of packages that it could also support."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Exporting a model while it is in training mode")
+            warnings.simplefilter("ignore", FutureWarning)
+            warnings.simplefilter("ignore", DeprecationWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _name_outputs(program: Any) -> None:
+    """By the keys of a dict that `forward` returns, or else `output`, or `output_0` and so on."""
+    graph = program.model.graph
+    context = program.exported_program.call_spec.out_spec.context
+    names = getattr(context, "_fields", context)
+    count = len(graph.outputs)
+    if not (isinstance(names, list | tuple) and len(names) == count and all(isinstance(key, str) for key in names)):
+        names = ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
+    sources = [*graph.inputs, *graph.initializers.values()]
+    taken = {value.name for value in sources} | {value.name for node in graph for value in node.outputs}
+    for output, name in zip(graph.outputs, names, strict=True):
+        if name not in taken and output.producer() is not None:
+            output.name = name
+
+
+def as_array(value: Any) -> NDArray[Any]:
+    """Also a tensor that has a gradient, or whose type NumPy lacks."""
+    if "torch" not in sys.modules or not isinstance(value, sys.modules["torch"].Tensor):
+        return np.asarray(value)
+    value = value.detach().cpu()
+    if value.dtype == sys.modules["torch"].bfloat16:
+        return np.asarray(value.float().numpy().astype("bfloat16"))
+    return np.asarray(value.numpy(force=True))
+
+
+def copy_weights(weights: Mapping[str, NDArray[Any]], module: Module) -> None:
+    """If any has no place in the module, none is copied."""
+    import torch
+
+    members = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    for name, values in weights.items():
+        if name not in members:
+            raise InvalidError(f"the module has no parameter or buffer `{name}`{nearest(name, members)}")
+        if tuple(members[name].shape) != values.shape:
+            raise InvalidError(f"`{name}` has the shape {tuple(members[name].shape)} in the module, not {values.shape}")
+    with torch.no_grad():
+        for name, values in weights.items():
+            members[name].copy_(torch.from_numpy(values if values.dtype.kind == "f" else values.astype(np.float32)))

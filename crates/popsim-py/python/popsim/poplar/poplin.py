@@ -1,0 +1,30 @@
+"""Matrix products and convolutions."""
+
+from typing import Literal
+
+from .._keywords import DeviceOptions
+from .._options import encode
+from ._context import Cx
+from ._tensor import Shape, Tensor, native_of
+from ._windows import windows
+
+
+def matmul(
+    cx: Cx,
+    lhs: Tensor,
+    rhs: Tensor,
+    *,
+    partials: Literal["f16", "f32"] | None = None,
+    memory_proportion: float | None = None,
+) -> Tensor:
+    """As `numpy.matmul`. A planner shares the work among the tiles."""
+    options = encode({"partials": partials, "memory_proportion": memory_proportion}, DeviceOptions)
+    return Tensor(cx._native.matmul(native_of(lhs), native_of(rhs), options))
+
+
+def convolution(
+    cx: Cx, x: Tensor, weights: Tensor, *, stride: Shape = 1, padding: Shape = 0, dilation: Shape = 1, groups: int = 1
+) -> Tensor:
+    """As PyTorch's: `x` is [batch, channels, ...], and `weights` [outputs, channels / groups, ...]."""
+    operands = native_of(x), native_of(weights)
+    return Tensor(cx._native.convolution(*operands, windows(weights.shape[2:], stride, dilation, padding), groups))
