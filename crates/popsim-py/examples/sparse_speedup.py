@@ -14,7 +14,8 @@ DIVISORS = [64, 32, 16, 8, 4, 2]
 
 
 def main(picture: str, model: str = MINILM) -> None:
-    grid = {"block": [1, 4, 16], "prune": [1 / divisor for divisor in DIVISORS]}
+    densities = [1 / divisor for divisor in DIVISORS]
+    grid = {"block": [1, 4, 16], "prune": densities}
     table = pd.DataFrame(popsim.sweep(model, grid, dims={"batch_size": 1, "sequence_length": 128}))
     print(table.pivot(index="prune", columns="block", values="sparse_speedup"))
 
@@ -22,7 +23,7 @@ def main(picture: str, model: str = MINILM) -> None:
     for block, rows in table.groupby("block"):
         axes.plot(rows.prune, rows.sparse_speedup, marker="o", label=f"blocks of {block}")
     axes.set(xscale="log", xlabel="Density", ylabel="Speed-up of the whole model")
-    axes.set_xticks(grid["prune"], [f"1/{divisor}" for divisor in DIVISORS])
+    axes.set_xticks(densities, [f"1/{divisor}" for divisor in DIVISORS])
     axes.minorticks_off()
     axes.legend()
     figure.savefig(picture, dpi=110)

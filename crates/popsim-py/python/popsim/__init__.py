@@ -5,7 +5,7 @@ from ._compare import Comparison, compare_f32
 from ._errors import DeviceFault, DoesNotFitError, InvalidError, PopsimError, PopsimWarning
 from ._fit import Fit, fit
 from ._generator import Generation, Generator
-from ._inference import InferenceSession
+from ._inference import InferenceSession, IOBinding, replace_onnxruntime
 from ._model import NodeArg
 from ._onnxruntime import (
     ExecutionMode,
@@ -37,6 +37,7 @@ __all__ = [
     "Generator",
     "GradientOperands",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidError",
     "ModelMetadata",
@@ -60,6 +61,7 @@ __all__ = [
     "poplar",
     "profile",
     "register_operator",
+    "replace_onnxruntime",
     "set_default_logger_severity",
     "sweep",
 ]

@@ -21,7 +21,9 @@ class Comparison:
     """Where the error grows most: the `node`, its `kind`, and the relative error `before` and `after` it."""
 
 
-def compare_f32(model: ModelLike, inputs: Feed, *, example_inputs: object = None, **options: Unpack[Options]) -> Comparison:
+def compare_f32(
+    model: ModelLike, inputs: Feed, *, example_inputs: object = None, **options: Unpack[Options]
+) -> Comparison:
     """Runs a model with these options, and again without `half`, `weights` and `fp8`."""
     loaded, encoded = _model.prepare(model, example_inputs, options, Options)
     return Comparison(**json.loads(_native.compare_f32(loaded, _model.given(inputs), encoded)))

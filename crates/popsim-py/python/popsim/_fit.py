@@ -27,7 +27,9 @@ class Fit:
     """Where the changes add IPUs, the `changes` that fit without those by streaming, and their `cycles`, if any do."""
 
 
-def fit(model: ModelLike, *, inputs: Feed | None = None, example_inputs: object = None, **options: Unpack[TrainingOptions]) -> Fit:
+def fit(
+    model: ModelLike, *, inputs: Feed | None = None, example_inputs: object = None, **options: Unpack[TrainingOptions]
+) -> Fit:
     """Searches, by compiling only, for settings that fit on the fewest IPUs. It takes what `profile` does."""
     loaded, encoded = _model.prepare(model, example_inputs, options, TrainingOptions)
     result = json.loads(_native.fit(loaded, _model.given(inputs or {}), encoded))

@@ -84,11 +84,18 @@ class Generator:
     """
 
     def __init__(
-        self, model: ModelLike, *, tokenizer: str | os.PathLike[str] | None = None, example_inputs: object = None, **options: Unpack[Options]
+        self,
+        model: ModelLike,
+        *,
+        tokenizer: str | os.PathLike[str] | None = None,
+        example_inputs: object = None,
+        **options: Unpack[Options],
     ) -> None:
         encoded = encode(options, Options)
         self._shared = {key: options.get(key) for key in ("allow_out_of_memory", "batch_size", "seed")}
-        self._generator = _native.Generator(_model.load_text(_model.with_examples(model, example_inputs), tokenizer), encoded)
+        self._generator = _native.Generator(
+            _model.load_text(_model.with_examples(model, example_inputs), tokenizer), encoded
+        )
 
     def generate(
         self,

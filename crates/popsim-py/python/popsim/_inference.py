@@ -1,11 +1,12 @@
 """Running models."""
 
+import importlib
 import os
 import time
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from typing_extensions import Unpack
 
 from . import _model, _native
@@ -13,6 +14,7 @@ from ._errors import DeviceFault
 from ._keywords import Options
 from ._model import Feed, ModelLike, NodeArg
 from ._onnxruntime import PROVIDER, RunOptions, SessionOptions
+from ._options import check_names
 from ._profile import Profile
 from ._session import Session
 
@@ -65,6 +67,12 @@ class InferenceSession(Session):
         arrays = _model.returned(self._session.run(_model.given(input_feed, self._inputs), inner))
         return [_model.output(arrays, each) for each in wanted]
 
+    def io_binding(self) -> "IOBinding":
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: "IOBinding", run_options: object = None) -> None:
+        iobinding._results = self.run(iobinding._outputs, iobinding._inputs, run_options)
+
     def profile(self) -> Profile:
         """The profile of the last run, or before any, the one that the compiler predicts."""
         return Profile(self._session.profile())
@@ -100,3 +108,39 @@ class InferenceSession(Session):
         path = f"{self._settings.profile_file_prefix}_{time.strftime('%Y-%m-%d_%H-%M-%S')}.json"
         self.profile().save_trace(path)
         return path
+
+
+class IOBinding:
+    """The inputs and outputs of `run_with_iobinding`. It binds arrays, and no addresses."""
+
+    def __init__(self, session: InferenceSession) -> None:
+        self._inputs: dict[str, ArrayLike] = {}
+        self._outputs: list[str] = []
+        self._results: list[NDArray[Any]] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: ArrayLike) -> None:
+        self._inputs[name] = arr_on_cpu
+
+    def bind_output(self, name: str, device_type: str = "cpu") -> None:
+        if name not in self._outputs:
+            self._outputs.append(name)
+
+    def copy_outputs_to_cpu(self) -> list[NDArray[Any]]:
+        return [result.copy() for result in self._results]
+
+    def clear_binding_inputs(self) -> None:
+        self._inputs.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._outputs.clear()
+
+
+def replace_onnxruntime(**options: Unpack[Options]) -> None:
+    """Makes the sessions of a library that imports onnxruntime popsim's, with these options. Call it before importing that."""
+    check_names(options, Options)
+
+    class Replacement(InferenceSession):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **{**options, **kwargs})
+
+    vars(importlib.import_module("onnxruntime")).update(InferenceSession=Replacement, IOBinding=IOBinding)

@@ -199,7 +199,9 @@ def _text_of(other: object) -> str:
     return other._text
 
 
-def profile(model: ModelLike, *, inputs: Feed | None = None, example_inputs: object = None, **options: Unpack[TrainingOptions]) -> Profile:
+def profile(
+    model: ModelLike, *, inputs: Feed | None = None, example_inputs: object = None, **options: Unpack[TrainingOptions]
+) -> Profile:
     """Compiles only: does the model fit, and how many cycles does it take? One that does not fit has a profile too.
 
     `dims` or `shapes` bind what the model leaves open. `inputs` is needed only where an input's values decide a shape.

@@ -1,6 +1,7 @@
 //! The command as a script sees it: flags, JSON keys, files and exit statuses.
 
 mod bad_input;
+mod fine_tuning;
 mod fixtures;
 mod generate;
 mod hub;

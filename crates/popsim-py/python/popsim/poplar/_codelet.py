@@ -88,6 +88,7 @@ class Vertex:
     def __init__(self, codelet: Codelet, tensors: Mapping[str, Tensor]) -> None:
         self.name = type(codelet).__name__
         self._codelet = codelet
+        self._is_new = True
         self.fields = fields_of(codelet)
         for name in tensors.keys() - self.fields.keys():
             raise InvalidError(f"{self.name}: has no field `{name}`{nearest(name, self.fields)}")
@@ -114,15 +115,18 @@ class Vertex:
         arrays = self._compute(read, _FILLERS[0])
         outputs = [name for name, field in self.fields.items() if not field.is_read]
         suspects = {name: _holds(arrays[name], _FILLERS[0]) for name in outputs}
-        if any(suspect.any() for suspect in suspects.values()):
-            # It may have written just those bytes, so it must do that again.
+        # It may have written just those bytes, and an integer has no NaN that would show that it was read.
+        if any(suspects[name].any() or (self._is_new and arrays[name].dtype.kind != "f") for name in outputs):
             again = self._compute(read, _FILLERS[1])
             for name, suspect in suspects.items():
-                if (suspect & _holds(again[name], _FILLERS[1])).any() or again[name].tobytes() != arrays[name].tobytes():
+                if (suspect & _holds(again[name], _FILLERS[1])).any() or again[name].tobytes() != arrays[
+                    name
+                ].tobytes():
                     raise InvalidError(
                         f"`compute` must write every element of the output `{name}`, as in {name}[...] = value, "
                         "and read none. To update it, make it InOut"
                     )
+        self._is_new = False
         return [arrays[name].tobytes() for name, field in self.fields.items() if field.is_written]
 
     def _compute(self, read: list[bytes], filler: int) -> dict[str, NDArray[Any]]:
@@ -130,7 +134,9 @@ class Vertex:
         for (name, field), given in zip(self.fields.items(), read, strict=True):
             tensor = self.tensors[name]
             data = given if field.is_read else bytes([filler]) * (tensor.size * tensor.dtype.itemsize)
-            arrays[name] = np.frombuffer(bytearray(data) if field.is_written else data, tensor.dtype).reshape(tensor.shape)
+            arrays[name] = np.frombuffer(bytearray(data) if field.is_written else data, tensor.dtype).reshape(
+                tensor.shape
+            )
         self._codelet.compute(**arrays)
         return arrays
 

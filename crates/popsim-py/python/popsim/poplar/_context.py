@@ -42,6 +42,8 @@ class Cx:
             raise InvalidError(f"{whole.name}: its result is not all on the tiles of this graph")
         compute_set = self.graph.add_compute_set(whole.name)
         for tile, stretches in mapping.items():
-            own = {name: concat([tensor[each.start : each.stop] for each in stretches]) for name, tensor in flat.items()}
+            own = {
+                name: concat([tensor[each.start : each.stop] for each in stretches]) for name, tensor in flat.items()
+            }
             self.graph.add_vertex(compute_set, tile, codelet, **own)
         self.add(compute_set)

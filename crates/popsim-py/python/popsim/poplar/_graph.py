@@ -60,7 +60,9 @@ class Graph:
         """The same graph, seeing only the tiles from `start` up to `end`."""
         return Graph._of(self._native.virtual_graph(start, end), self)
 
-    def add_variable(self, dtype: DTypeLike, shape: Shape, name: str = "variable", *, tile: int | None = None) -> Tensor:
+    def add_variable(
+        self, dtype: DTypeLike, shape: Shape, name: str = "variable", *, tile: int | None = None
+    ) -> Tensor:
         return self._placed(Tensor(self._native.add_variable(np.dtype(dtype).name, as_shape(shape), name)), tile)
 
     def add_variable_like(self, like: Tensor, dtype: DTypeLike | None = None, name: str = "variable") -> Tensor:
@@ -117,7 +119,8 @@ class Graph:
         """Adds a vertex with a tensor for each of its codelet's fields. What is on other tiles is exchanged for it."""
         vertex = Vertex(codelet, fields)
         operands = [
-            (name, field.is_read, field.is_written, vertex.tensors[name]._native) for name, field in vertex.fields.items()
+            (name, field.is_read, field.is_written, vertex.tensors[name]._native)
+            for name, field in vertex.fields.items()
         ]
         code = (vertex.name, codelet.code_bytes, vertex.run)
         self._native.add_vertex(compute_set._handle, self._checked(tile), code, operands, vertex.cost(self))

@@ -73,7 +73,9 @@ def gather(cx: Cx, table: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
     return Tensor(cx._native.gather(native_of(table), native_of(indices), table._axis(axis)))
 
 
-def scatter(cx: Cx, table: Tensor, indices: Tensor, slices: Tensor, axis: int = 0, op: ReduceOp | None = None) -> Tensor:
+def scatter(
+    cx: Cx, table: Tensor, indices: Tensor, slices: Tensor, axis: int = 0, op: ReduceOp | None = None
+) -> Tensor:
     """A copy of `table` in which `slices` replace what `gather` would take, or with `op`, are combined with that."""
     operands = [native_of(operand) for operand in (table, indices, slices)]
     return Tensor(cx._native.scatter(operands, table._axis(axis), op))
