@@ -70,7 +70,14 @@ fn ci() -> Result<()> {
     run(cargo().args(["doc", "--workspace", "--no-deps"]).env("RUSTDOCFLAGS", "--deny warnings"))?;
     run(cargo().args(["test", "--locked", "--workspace"]))?;
     operators::run(false)?;
-    for example in ["first_graph", "own_codelet", "build_and_train", "own_operator", "causal_attention", "prune_and_regrow"] {
+    for example in [
+        "first_graph",
+        "own_codelet",
+        "build_and_train",
+        "own_operator",
+        "causal_attention",
+        "prune_and_regrow",
+    ] {
         run(&mut built(&format!("examples/{example}"))?)?;
     }
     let Some(baseline) = api::find_commit(api::released()) else {

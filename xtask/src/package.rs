@@ -24,7 +24,15 @@ const TOOLS: &[&str] = &[
     "nbclient==0.11.0",
     "ipykernel==7.4.0",
 ];
-const EXPORT_TOOLS: &[&str] = &["pytest==9.2.0", "onnx==1.24.0", "onnxruntime==1.32.0", "onnxscript==0.7.2", "transformers==4.57.6", "peft==0.22.0", "optimum-onnx==0.1.0"];
+const EXPORT_TOOLS: &[&str] = &[
+    "pytest==9.2.0",
+    "onnx==1.24.0",
+    "onnxruntime==1.32.0",
+    "onnxscript==0.7.2",
+    "transformers==4.57.6",
+    "peft==0.22.0",
+    "optimum-onnx==0.1.0",
+];
 const ESLINT: &[&str] = &["eslint@9", "@eslint/js@9", "globals@16"];
 
 pub(crate) fn check(pytorch: Option<&Path>) -> Result<()> {

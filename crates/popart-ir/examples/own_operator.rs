@@ -5,8 +5,8 @@ use popart_ir::ndarray::{Array1, Array2, arr1};
 use popart_ir::poplar_sim::{self, Cx, Tensor, ensure};
 use popart_ir::popops::{self, ReduceOp, arg};
 use popart_ir::{
-    Builder, DType, GradientOperands, Loss, Optimizer, OwnOperator, Result, SessionOptions, Training, TrainingSession, Type,
-    register_operator,
+    Builder, DType, GradientOperands, Loss, Optimizer, OwnOperator, Result, SessionOptions, Training,
+    TrainingSession, Type, register_operator,
 };
 
 /// `x + sin²(a × x) × strength`, with a frequency `a` for each column.
@@ -30,7 +30,11 @@ impl OwnOperator for Snake {
         true
     }
 
-    fn lower_gradient(&self, cx: &mut Cx<'_>, from: &GradientOperands<'_>) -> poplar_sim::Result<Vec<Option<Tensor>>> {
+    fn lower_gradient(
+        &self,
+        cx: &mut Cx<'_>,
+        from: &GradientOperands<'_>,
+    ) -> poplar_sim::Result<Vec<Option<Tensor>>> {
         let operands = [&from.inputs[0], &from.inputs[1], &from.output_gradients[0]];
         let (x, a, gradient) = (arg(0), arg(1), arg(2));
         let slope = (x.clone() * a.clone() * 2.0).sin() * self.strength;

@@ -1,61 +1,12 @@
-"""The report, in Chromium. Every test also fails on a console message, a dialog or a request."""
-
-import shutil
+"""The report's figures and controls, in Chromium."""
 
 import decoders
 import numpy as np
 import popsim
-import pytest
 from models import FLOAT, mlp, model
 from onnx import helper
-from playwright.sync_api import expect, sync_playwright
-
-QUIET = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    assert shutil.which("chromium"), "these tests need chromium"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    page, path, trouble = browser.new_page(), tmp_path / "report.html", []
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda what: trouble.append(what))
-    page.on("request", lambda request: request.url == path.as_uri() or trouble.append(request.url))
-
-    def show(html):
-        path.write_text(html, encoding="utf-8")
-        page.goto(path.as_uri())
-        return page
-
-    yield show
-    page.close()
-    assert trouble == []
-
-
-@pytest.fixture(scope="module")
-def profile():
-    return popsim.profile(mlp((256, 512, 64)), dims={"batch": 32})
-
-
-def rows(page, container):
-    return page.locator(f"{container} tbody tr").evaluate_all(
-        "rows => rows.map(row => [...row.cells].map(cell => cell.textContent))"
-    )
-
-
-def picture(page, canvas):
-    return page.locator(canvas).evaluate("canvas => canvas.toDataURL()")
+from pages import picture, rows
+from playwright.sync_api import expect
 
 
 def test_the_figures_equal_the_json(show, profile):
@@ -168,7 +119,7 @@ def test_names_are_text(show):
     page = show(nasty.to_html(against=nasty))
     assert set(names) <= {row[0] for row in rows(page, "#node-table")}
     assert "<b>0" in {row[0] for row in rows(page, "#tile-contents")}
-    expect(page.locator("h1")).to_have_text("Fits <i>")
+    expect(page.locator("h1")).to_have_text("Fits <i> cut to 1 tile")
     assert page.locator("img").count() == 0 and page.locator("script").count() == 3
     expect(show(nasty._repr_html_()).frame_locator("iframe").locator("#node-table")).to_contain_text(names[0])
 
@@ -176,7 +127,7 @@ def test_names_are_text(show):
 def test_two_profiles_stand_side_by_side(show, profile):
     small = popsim.profile(mlp((256, 512, 64)), dims={"batch": 32}, target=popsim.Target(tile_bytes=65536), tiles=4)
     page = show(small.to_html(against=profile))
-    expect(page.locator("h1")).to_have_text("Does not fit custom ipu2")
+    expect(page.locator("h1")).to_have_text("Does not fit custom ipu2 cut to 4 tiles")
     expect(page.locator("#findings li").first).to_contain_text(f"Tile {small.memory['fullest_tile']} is")
     own, other = small.cycles["total"], profile.cycles["total"]
     assert ["total cycles", f"{own:,}", f"{other:,}", f"{own / other - 1:+.1%}"] in rows(page, "#comparison")

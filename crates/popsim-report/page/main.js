@@ -1,40 +1,63 @@
 // Builds the sections for the profile that is shown, and draws them again when the width or the theme changes.
 
 const profiles = JSON.parse(byId("profiles").textContent);
-let drawers = [];
+const leads = [byId("lead"), byId("other-lead").content.firstElementChild];
 
-function drawAll() {
-  if (byId("both-tiles")) drawBothTiles(profiles);
-  drawers.forEach((draw) => draw());
+function showSide() {
+  const side = viewNumber("side", 0, profiles.length - 1, 0);
+  const profile = profiles[side];
+  listeners.clear();
+  document.querySelectorAll("#sides input").forEach((input) => (input.checked = Number(input.value) === side));
+  document.querySelector("main").className = profiles.length > 1 ? `side-${side}` : "";
+  byId("lead").replaceWith(leads[side]);
+  byId("details").replaceChildren(byId("details-template").content.cloneNode(true));
+  if (byId("both-tiles")) follow([], () => drawBothTiles(profiles));
+  lossSection(profile);
+  memorySection(profile);
+  liveSection(profile);
+  rooflineSection(profile);
+  nodesSection(profile, timelineSection(profile));
 }
 
-function showProfile(profile) {
-  byId("details").replaceChildren(byId("details-template").content.cloneNode(true));
-  const live = liveSection(profile);
-  drawers = [lossSection(profile), memorySection(profile, live.showTile), live.draw, timelineSection(profile)];
-  nodesSection(profile);
-  drawAll();
+// Names and tiles mean the same on both sides, but steps and cycles do not.
+function switchSide({ target }) {
+  const scrolled = scrollY;
+  listeners.clear();
+  change({ side: target.value, step: undefined, event: undefined, from: undefined, to: undefined });
+  showSide();
+  scrollTo(0, scrolled);
+}
+
+// Where the clipboard is closed to the page, as in a notebook, the flags are left selected.
+async function copyFlags(button) {
+  const flags = button.previousElementSibling;
+  getSelection().selectAllChildren(flags);
+  const copying = location.protocol === "about:" ? Promise.reject() : navigator.clipboard?.writeText(flags.textContent);
+  button.textContent = (await copying?.then(() => "Copied", () => undefined)) ?? "Selected";
 }
 
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-prefersDark.onchange = drawAll;
+prefersDark.onchange = redraw;
 byId("theme").hidden = false;
 byId("theme").onclick = () => {
   const { dataset } = document.documentElement;
-  dataset.theme = (dataset.theme ? dataset.theme === "dark" : prefersDark.matches) ? "light" : "dark";
-  drawAll();
+  const isDark = dataset.theme ? dataset.theme === "dark" : prefersDark.matches;
+  dataset.theme = isDark ? "light" : "dark";
+  redraw();
 };
-// Each phase of generating has a verdict of its own.
-const verdicts = [byId("verdict"), byId("other-verdict")?.content.firstElementChild];
-function showSide(side) {
-  byId("verdict").replaceWith(verdicts[side] ?? verdicts[0]);
-  showProfile(profiles[side]);
-}
-byId("sides")?.addEventListener("change", ({ target }) => showSide(target.value));
-showSide(document.querySelector("#sides :checked")?.value ?? 0);
 
 let drawnWidth = document.body.clientWidth;
 addEventListener("resize", () => {
-  if (drawnWidth !== document.body.clientWidth) drawAll();
+  if (drawnWidth !== document.body.clientWidth) redraw();
   drawnWidth = document.body.clientWidth;
 });
+
+function showView() {
+  readView();
+  showSide();
+}
+
+byId("sides")?.addEventListener("change", switchSide);
+addEventListener("click", ({ target }) => target.matches(".copy") && copyFlags(target));
+addEventListener("hashchange", showView);
+showView();

@@ -9,60 +9,59 @@ const PARTS = [
   ["stack", "stacks", "grey"],
 ];
 
-// The tensors that have bytes on a tile, each with just those bytes.
-function tensorsOn(memory, tile) {
-  const bytesOf = ({ first_tile: first, spread }) =>
-    memory.spreads[spread].find(([offset, count]) => tile >= first + offset && tile < first + offset + count)?.[2];
+const chosenTile = ({ memory }) => viewNumber("tile", 0, memory.tiles.length - 1, memory.fullest_tile);
+
+// The tensors that have bytes on the tiles from `first` up to `end`, each with just those bytes.
+function tensorsOn(memory, first, end) {
   return memory.tensors.flatMap((tensor) => {
-    const bytes = bytesOf(tensor);
-    return bytes ? [{ ...tensor, bytes }] : [];
+    const bytes = sum(memory.spreads[tensor.spread], ([offset, count, each]) => {
+      const start = tensor.first_tile + offset;
+      return each * Math.max(0, Math.min(end, start + count) - Math.max(first, start));
+    });
+    return bytes > 0 ? [{ ...tensor, bytes }] : [];
   });
 }
 
-function fillTensors(container, tensors) {
-  const spans = (live) => live.slice(0, 2).map(([first, last]) => (first === last ? first : `${first}–${last}`));
-  const columns = [
-    { head: "Tensor", className: "name", cell: ({ name }) => path(name) },
-    { head: "Bytes", className: "number", cell: ({ bytes }) => grouped(bytes) },
-    { head: "Live at steps", className: "number", cell: ({ live }) => (live ? spans(live).join(", ") + (live.length > 2 ? ", …" : "") : "always") },
-  ];
-  fillTable(container, columns, tensors.toSorted((a, b) => b.bytes - a.bytes));
+function showTile(memory, number) {
+  const tile = memory.tiles[number];
+  const excess = tile.total - memory.tile_bytes;
+  const over = excess > 0 ? `, ${grouped(excess)} over` : "";
+  const width = Math.max(tile.total, memory.tile_bytes);
+  byId("tile").value = number;
+  byId("tile-total").textContent = `${grouped(tile.total)} of ${grouped(memory.tile_bytes)} bytes${over}`;
+  byId("tile-reach").textContent = `It uses ${grouped(memory.tile_used[number])} and spans ${grouped(memory.tile_spans[number])}.`;
+  byId("tile-bar").replaceChildren(...segments(PARTS.map(([part]) => [part, tile[part] / width])));
+  byId("tile-parts").replaceChildren(...PARTS.map(([part, label]) => key(part, `${label} ${size(tile[part])}`)));
+
+  const tensors = tensorsOn(memory, number, number + 1);
+  const peak = peakOf(liveBytes(tensors, memory.moments.length));
+  const when = viewChoice("when", ["peak", "all"]);
+  byId("tile-scope").value = when;
+  fillTensors(byId("tile-contents"), when === "peak" ? liveAt(tensors, peak) : tensors);
 }
 
-// `onChoice` hears of each tile that is chosen, with its tensors.
-function memorySection(profile, onChoice) {
+function memorySection(profile) {
   const { memory } = profile;
-  let [chosen, plot] = [memory.fullest_tile, undefined];
-  const drawChip = chipMap(profile, () => chosen, choose);
+  const parts = [["total", "all memory"], ...PARTS];
+  const chosen = () => chosenTile(profile);
+  // Live memory then finds the peak of the new tile.
+  const choose = (tile) => change({ tile: clamp(tile, 0, memory.tiles.length - 1), step: undefined });
 
-  function choose(number) {
-    chosen = clamp(number, 0, memory.tiles.length - 1);
-    const [tile, tensors] = [memory.tiles[chosen], tensorsOn(memory, chosen)];
-    const over = tile.total > memory.tile_bytes ? `, ${grouped(tile.total - memory.tile_bytes)} over` : "";
-    byId("tile").value = chosen;
-    byId("tile-total").textContent = `${grouped(tile.total)} of ${grouped(memory.tile_bytes)} bytes${over}`;
-    byId("tile-reach").textContent = `It uses ${grouped(memory.tile_used[chosen])} and spans ${grouped(memory.tile_spans[chosen])}.`;
-    byId("tile-bar").replaceChildren(...segments(PARTS.map(([part]) => [part, tile[part] / Math.max(tile.total, memory.tile_bytes)])));
-    byId("tile-parts").replaceChildren(...PARTS.map(([part, label]) => key(part, `${label} ${size(tile[part])}`)));
-    const peak = peakOf(liveBytes(tensors, memory.moments.length));
-    fillTensors(byId("tile-contents"), byId("tile-scope").value === "peak" ? liveAt(tensors, peak) : tensors);
-    drawChip(byId("part").value);
-    plot?.redraw(false);
-    onChoice(chosen, tensors);
-  }
-
-  byId("part").append(...[["total", "all memory"], ...PARTS].map(([value, label]) => element("option", { value }, label)));
-  byId("part").onchange = () => drawChip(byId("part").value);
-  byId("over-key").hidden = profile.fits;
+  byId("part").append(...options(parts));
+  byId("part").onchange = ({ target }) => change({ part: target.value });
   byId("tile").max = memory.tiles.length - 1;
   byId("tile").oninput = ({ target }) => Number.isInteger(target.valueAsNumber) && choose(target.valueAsNumber);
-  byId("tile-scope").onchange = () => choose(chosen);
+  byId("tile-scope").onchange = ({ target }) => change({ when: target.value });
   byId("fullest-tile").onclick = () => choose(memory.fullest_tile);
-  choose(chosen);
+  connectChip(profile, chosen, choose);
 
-  const areas = PARTS.map(([part, label, name]) => ({ label, colour: name, area: true, values: memory.tiles.map((tile) => tile[part]) }));
-  return () => {
-    drawChip(byId("part").value);
-    plot = chart(byId("tiles-chart"), { x: "tile", series: [...areas, limitLine(profile)], height: 200, marked: () => chosen, choose });
-  };
+  const area = ([part, label, name]) => ({ label, colour: name, area: true, values: memory.tiles.map((tile) => tile[part]) });
+  const series = [...PARTS.map(area), limitLine(profile)];
+  follow([], () => chart(byId("tiles-chart"), { x: "tile", series, height: 200, marked: chosen, choose }));
+  follow(["tile", "when"], () => showTile(memory, chosen()));
+  follow(["tile", "part"], () => {
+    byId("part").value = viewChoice("part", parts.map(([part]) => part));
+    drawChip(profile, byId("part").value, chosen());
+    charts.get("tiles-chart").redraw(false);
+  });
 }

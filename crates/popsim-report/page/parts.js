@@ -58,21 +58,7 @@ function onKeys(node, actions) {
   };
 }
 
-// A column has a `head`, a `cell` made from a row, and a class. Long tables are filled as the reader asks.
-function fillTable(container, columns, rows) {
-  const AT_ONCE = 200;
-  const heads = columns.map(({ head, className = "" }) => element("th", { className, scope: "col" }, head));
-  const body = element("tbody");
-  const more = element("button", { type: "button", className: "more", onclick: () => add(10 * AT_ONCE) });
-  function add(count) {
-    for (const row of rows.slice(body.rows.length, body.rows.length + count)) {
-      body.append(element("tr", {}, ...columns.map(({ cell, className = "" }) => element("td", { className }, cell(row)))));
-    }
-    more.textContent = `Show more of the other ${grouped(rows.length - body.rows.length)}`;
-    more.hidden = body.rows.length === rows.length;
-  }
-  add(AT_ONCE);
-  container.replaceChildren(element("table", {}, element("thead", {}, element("tr", {}, ...heads)), body), more);
-  container.scrollTop = 0;
-  return heads;
-}
+// A button that looks like its text.
+const textButton = (onclick, ...children) => element("button", { type: "button", className: "plain", onclick }, ...children);
+
+const options = (pairs) => pairs.map(([value, label]) => element("option", { value }, label));

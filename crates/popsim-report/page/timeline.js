@@ -1,118 +1,148 @@
-// A lane for each IPU. A column of pixels shows how its stretch of time divides, so nothing is too short to count.
+// The timeline's controls: choosing a step, zooming and panning.
 
-const PHASES = [
-  ["waiting", "pale"],
-  ["sync", "grey"],
-  ["exchange", "orange"],
-  ["link", "purple"],
-  ["remote", "yellow"],
-  ["compute", "blue"],
-];
-const endOf = (event) => event.start + sum(PHASES, ([phase]) => event[phase]);
+const MIN_CYCLES_SHOWN = 20;
+const ZOOM = 3;
 
-// The cycles of each phase in each of `width` columns, and last, the compute cycles weighted by their balance.
-function columnsOf(events, steps, [from, to], width) {
-  const [perColumn, sums] = [(to - from) / width, [...PHASES, "balance"].map(() => new Float64Array(width))];
-  const add = (row, start, end, weight) => {
-    const [left, right] = [start, end].map((cycle) => clamp((cycle - from) / perColumn, 0, width));
-    for (let column = Math.floor(left); column < right; column++) {
-      sums[row][column] += weight * (Math.min(right, column + 1) - Math.max(left, column));
-    }
-  };
-  for (const event of events) {
-    let start = event.start;
-    PHASES.forEach(([phase], row) => add(row, start, (start += event[phase]), 1));
-    add(PHASES.length, start - event.compute, start, steps[event.step].balance ?? 0);
-  }
-  return sums;
+const workOf = (event) => endOf(event) - event.start - event.waiting;
+const middleOf = (event) => (event.start + endOf(event)) / 2;
+const longestOf = (events) => events.reduce((longest, event) => (workOf(event) > workOf(longest) ? event : longest), events[0]);
+
+function describeEvent(event, { name, balance, tiles }) {
+  const phases = PHASES.filter(([phase]) => event[phase] > 0).map(([phase]) => key(phase, `${phase} ${grouped(event[phase])}`));
+  const others = event.merged > 1 ? ` and ${grouped(event.merged - 1)} shorter steps` : "";
+  const spread = balance === null ? [] : [key("balance", `balance ${percent(balance)}, on ${grouped(tiles)} tiles`)];
+  const where = `${others}, on IPU ${event.ipu} from cycle ${grouped(event.start)}`;
+  return [element("b", {}, name), where, element("br"), ...phases, ...spread];
 }
 
-function timelineSection({ timeline, steps, ipus }) {
-  const [canvas, LEFT, AXIS] = [byId("lanes"), 56, 22];
-  const lanes = ipus.map(() => []);
-  timeline.forEach((event) => lanes[event.ipu].push(event));
-  const [band, strip, gap] = ipus.length <= 2 ? [64, 22, 12] : ipus.length <= 16 ? [24, 8, 7] : [9, 3, 3];
-  const [pitch, end] = [band + 2 + strip + gap, Math.max(1, most(timeline, endOf))];
-  const work = (event) => endOf(event) - event.start - event.waiting;
-  let [view, dragStart] = [[0, end], undefined];
-  let chosen = timeline.reduce((longest, event) => (work(event) > work(longest) ? event : longest), timeline[0]);
-  const width = () => Math.max(1, canvas.clientWidth - LEFT);
-  const xOf = (cycle) => LEFT + ((cycle - view[0]) / (view[1] - view[0])) * width();
-  const cycleAt = (x) => view[0] + clamp((x - LEFT) / width(), 0, 1) * (view[1] - view[0]);
+// The stretch of a run of `end` cycles that is shown, and the ways to move it.
+function timeWindow(end) {
+  const least = Math.min(MIN_CYCLES_SHOWN, end);
 
-  function draw() {
-    const context = surface(canvas, lanes.length * pitch + AXIS);
-    const [colours, faint, sky] = [PHASES.map(([, name]) => colour(name)), colour("faint"), colour("sky")];
-    lanes.forEach((events, ipu) => {
-      const [sums, top] = [columnsOf(events, steps, view, width()), ipu * pitch + 2];
-      const filled = new Float64Array(width());
-      for (let row = PHASES.length - 1; row >= 0; row--) {
-        context.fillStyle = colours[row];
-        sums[row].forEach((share, x) => share && context.fillRect(LEFT + x, top + band * (1 - (filled[x] += share)), 1, band * share));
-      }
-      context.fillStyle = colour("page");
-      context.fillRect(LEFT, top + band + 2, width(), strip);
-      context.fillStyle = sky;
-      sums[PHASES.length].forEach((busy, x) => busy && context.fillRect(LEFT + x, top + band + 2 + strip, 1, (-strip * busy) / sums[PHASES.length - 1][x]));
-      context.fillStyle = faint;
-      context.fillText(`IPU ${ipu}`, 0, top + band / 2 + 5);
-    });
-    const rough = (view[1] - view[0]) / (width() / 110);
-    const tick = Math.max(1, [1, 2, 5, 10].map((digit) => digit * 10 ** Math.floor(Math.log10(rough))).find((step) => step >= rough));
-    const label = view[1] / tick > 1000 ? grouped : compact;
-    context.fillText("cycles", 0, lanes.length * pitch + 12);
-    for (let cycle = Math.ceil(view[0] / tick) * tick; cycle <= view[1] && xOf(cycle) < LEFT + width() - 40; cycle += tick) {
-      context.fillRect(Math.round(xOf(cycle)), lanes.length * pitch - 2, 1, 14);
-      context.fillText(label(cycle), xOf(cycle) + 4, lanes.length * pitch + 12);
-    }
-    if (chosen && endOf(chosen) > view[0] && chosen.start < view[1]) {
-      const [left, right] = [chosen.start, endOf(chosen)].map((cycle) => clamp(xOf(cycle), LEFT, LEFT + width()));
-      Object.assign(context, { strokeStyle: colour("ink"), lineWidth: 2 }).strokeRect(left, chosen.ipu * pitch + 1, right - left, band + strip + 4);
-    }
+  function range() {
+    const from = viewNumber("from", 0, end - least, 0);
+    const to = viewNumber("to", from + least, end, end);
+    return { from, to, span: to - from };
   }
 
-  function show(middle, span) {
-    const half = clamp(span, Math.min(20, end), end) / 2;
-    view = [-half, half].map((offset) => clamp(middle, half, end - half) + offset);
-    draw();
+  function bounds(start, length) {
+    const span = Math.round(clamp(length, least, end));
+    const from = Math.round(clamp(start, 0, end - span));
+    return span === end ? { from: undefined, to: undefined } : { from, to: from + span };
   }
-  const zoom = (factor) => () => {
-    const middle = chosen && (chosen.start + endOf(chosen)) / 2;
-    show(middle > view[0] && middle < view[1] ? middle : (view[0] + view[1]) / 2, (view[1] - view[0]) * factor);
-  };
-  function choose(event) {
-    if (!event) return;
-    chosen = event;
-    const { name, balance, tiles } = steps[event.step];
-    const phases = PHASES.filter(([phase]) => event[phase] > 0).map(([phase]) => key(phase, `${phase} ${grouped(event[phase])}`));
-    const others = event.merged > 1 ? ` and ${grouped(event.merged - 1)} shorter steps` : "";
-    const spread = balance === null ? [] : [key("balance", `balance ${percent(balance)}, on ${grouped(tiles)} tiles`)];
-    const where = `${others}, on IPU ${event.ipu} from cycle ${grouped(event.start)}`;
-    byId("event").replaceChildren(element("b", {}, name), where, element("br"), ...phases, ...spread);
-    const isOutside = endOf(event) <= view[0] || event.start >= view[1];
-    show(isOutside ? (event.start + endOf(event)) / 2 : (view[0] + view[1]) / 2, view[1] - view[0]);
-  }
-  const eventAt = (ipu, cycle) => lanes[ipu]?.findLast(({ start }) => start <= cycle);
-  const along = (by) => () => chosen && choose(lanes[chosen.ipu][lanes[chosen.ipu].indexOf(chosen) + by]);
-  const across = (by) => () => chosen && choose(eventAt(chosen.ipu + by, (chosen.start + endOf(chosen)) / 2));
-  const showAll = () => show(0, end);
 
-  canvas.onpointerdown = ({ offsetX, pointerId }) => {
-    dragStart = offsetX;
+  const show = (start, length) => change(bounds(start, length));
+  // The cycle `fixed` stays where it is on the screen.
+  const zoom = (factor, fixed) => show(fixed - (fixed - range().from) * factor, range().span * factor);
+  const pan = (share) => show(range().from + share * range().span, range().span);
+  const has = (event) => endOf(event) > range().from && event.start < range().to;
+  const around = (event) => (has(event) ? {} : bounds(middleOf(event) - range().span / 2, range().span));
+  return { range, show, zoom, pan, has, around };
+}
+
+// A drag zooms to what it covers, or with Shift, pans. A click chooses.
+function connectPointer(canvas, time, chooseAt) {
+  const cycleAt = (x) => timeScale(canvas, time.range()).cycleAt(x);
+  const shareOf = (pixels) => pixels / (canvas.clientWidth - LANE_LEFT);
+  let drag;
+  canvas.onpointerdown = ({ offsetX, pointerId, shiftKey }) => {
+    drag = { x: offsetX, pans: shiftKey };
     canvas.setPointerCapture(pointerId);
   };
-  canvas.onpointerup = ({ offsetX, offsetY }) => {
-    const [a, b] = [cycleAt(dragStart ?? offsetX), cycleAt(offsetX)];
-    if (Math.abs(offsetX - dragStart) > 5) show((a + b) / 2, Math.abs(a - b));
-    else choose(eventAt(Math.floor(offsetY / pitch), b));
-    dragStart = undefined;
+  canvas.onpointermove = ({ offsetX }) => {
+    if (!drag?.pans) return;
+    time.pan(shareOf(drag.x - offsetX));
+    drag.x = offsetX;
   };
-  canvas.ondblclick = byId("zoom-all").onclick = showAll;
-  byId("zoom-in").onclick = zoom(1 / 3);
-  byId("zoom-out").onclick = zoom(3);
-  onKeys(canvas, { ArrowLeft: along(-1), ArrowRight: along(1), ArrowUp: across(-1), ArrowDown: across(1), "+": zoom(1 / 3), "=": zoom(1 / 3), "-": zoom(3), 0: showAll });
+  canvas.onpointerup = ({ offsetX, offsetY }) => {
+    const { x, pans } = drag ?? { x: offsetX };
+    drag = undefined;
+    if (pans) return;
+    const from = cycleAt(Math.min(x, offsetX));
+    if (Math.abs(offsetX - x) > 5) time.show(from, cycleAt(Math.max(x, offsetX)) - from);
+    else chooseAt(cycleAt(offsetX), offsetY);
+  };
+  canvas.onwheel = (wheel) => {
+    const isSideways = Math.abs(wheel.deltaX) > Math.abs(wheel.deltaY);
+    if (!wheel.ctrlKey && !isSideways) return;
+    wheel.preventDefault();
+    if (isSideways) time.pan(shareOf(wheel.deltaX));
+    else time.zoom(Math.exp(wheel.deltaY / 200), cycleAt(wheel.offsetX));
+  };
+}
+
+// Gives a function that shows a node on the timeline.
+function timelineSection({ timeline, steps, ipus, ops }) {
+  const canvas = byId("lanes");
+  const lanes = ipus.map(() => []);
+  timeline.forEach((event) => lanes[event.ipu].push(event));
+  const end = Math.max(1, most(timeline, endOf));
+  const time = timeWindow(end);
+  const nodeOf = (event) => ops[steps[event.step].op].name;
+  const eventsOf = (node) => timeline.filter((event) => nodeOf(event) === node);
+  const eventAt = (ipu, cycle) => lanes[ipu]?.findLast(({ start }) => start <= cycle);
+
+  function chosen() {
+    const ofNode = view.has("node") ? eventsOf(view.get("node")) : timeline;
+    return timeline[viewNumber("event", 0, timeline.length - 1)] ?? longestOf(ofNode);
+  }
+
+  function choose(event) {
+    if (event) change({ event: timeline.indexOf(event), node: nodeOf(event), ...time.around(event) });
+  }
+
+  function stepBy(ipus, events) {
+    const now = chosen() ?? timeline[0];
+    if (!now) return;
+    const lane = lanes[now.ipu];
+    choose(ipus === 0 ? lane[lane.indexOf(now) + events] : eventAt(now.ipu + ipus, middleOf(now)));
+  }
+
+  function zoom(factor) {
+    const { from, to } = time.range();
+    const event = chosen();
+    time.zoom(factor, event && time.has(event) ? clamp(middleOf(event), from, to) : (from + to) / 2);
+  }
+
+  function draw() {
+    const range = time.range();
+    const event = chosen();
+    drawLanes(canvas, { lanes, steps, range, chosen: event, marked: eventsOf(view.get("node")) });
+    const absent = view.has("node") ? [`${view.get("node")} has no stretch of its own on this timeline.`] : [];
+    byId("event").replaceChildren(...(event ? describeEvent(event, steps[event.step]) : absent));
+    byId("show-node").hidden = !event;
+    byId("shown").textContent = `Cycles ${grouped(range.from)} to ${grouped(range.to)} of ${grouped(end)}`;
+    const step = Math.max(1, Math.floor(range.span / 10));
+    Object.assign(byId("pan"), { max: Math.ceil((end - range.span) / step), disabled: range.span === end });
+    byId("pan").value = Math.round(range.from / step);
+    byId("pan").oninput = ({ target }) => time.show(target.valueAsNumber * step, range.span);
+  }
+
+  const actions = { in: () => zoom(1 / ZOOM), out: () => zoom(ZOOM), all: () => time.show(0, end) };
+  Object.entries(actions).forEach(([name, action]) => (byId(`zoom-${name}`).onclick = action));
+  byId("show-node").onclick = () => revealNode(nodeOf(chosen()));
+  canvas.ondblclick = actions.all;
+  connectPointer(canvas, time, (cycle, y) => choose(eventAt(Math.floor(y / laneSizes(lanes.length).pitch), cycle)));
+  onKeys(canvas, {
+    ArrowLeft: () => stepBy(0, -1),
+    ArrowRight: () => stepBy(0, 1),
+    ArrowUp: () => stepBy(-1, 0),
+    ArrowDown: () => stepBy(1, 0),
+    PageUp: () => time.pan(-0.5),
+    PageDown: () => time.pan(0.5),
+    "+": actions.in,
+    "=": actions.in,
+    "-": actions.out,
+    0: actions.all,
+  });
   const present = PHASES.filter(([phase]) => timeline.some((event) => event[phase] > 0)).reverse();
   byId("timeline-keys").append(...present.map(([phase]) => key(phase, phase)), key("balance", "tile balance"));
-  choose(chosen);
-  return draw;
+  follow(["from", "to", "event", "node"], draw);
+
+  return (node) => {
+    const event = longestOf(eventsOf(node));
+    change({ node, event: undefined, ...(event && time.around(event)) });
+    canvas.focus();
+    byId("timeline").scrollIntoView({ block: "nearest" });
+  };
 }

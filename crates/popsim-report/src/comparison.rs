@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use indexmap::IndexMap;
 use poplar_sim::Profile;
 
-use crate::text::{duration, grouped, harmless, short_name, size, table};
+use crate::text::{duration, grouped, harmless, indented, short_name, size, table};
 use crate::verdict;
 
 const NODES_LISTED: usize = 10;
@@ -31,7 +31,7 @@ pub(crate) fn figures(profiles: [&Profile; 2]) -> Vec<Row> {
         [name.into(), show(own), show(other), change(own as f64, other as f64)]
     };
     let [own, other] = profiles.map(verdict::fit);
-    vec![
+    let mut rows = vec![
         ["verdict".into(), own, other, String::new()],
         real("latency", |profile| profile.device_seconds, duration),
         real("share of peak", verdict::share_of_peak, |share| format!("{:.1}%", 100.0 * share)),
@@ -46,7 +46,20 @@ pub(crate) fn figures(profiles: [&Profile; 2]) -> Vec<Row> {
         whole("fullest tile", |profile| profile.memory.max_tile_bytes, size),
         whole("all tiles", |profile| profile.memory.total_bytes, size),
         whole("Streaming Memory", |profile| profile.memory.remote_bytes, size),
-    ]
+        real("host transfers", |profile| profile.host_seconds, duration),
+    ];
+    let [own, other] = profiles.map(last_loss);
+    if own.is_some() || other.is_some() {
+        rows.insert(
+            1,
+            ["last loss".into(), own.unwrap_or_default(), other.unwrap_or_default(), String::new()],
+        );
+    }
+    rows
+}
+
+fn last_loss(profile: &Profile) -> Option<String> {
+    profile.divergence().map(|_| "diverged".into()).or(profile.losses.last().map(|loss| format!("{loss:.4}")))
 }
 
 /// The nodes whose cycles differ most. Nodes are matched by name.
@@ -67,7 +80,7 @@ pub(crate) fn nodes(profiles: [&Profile; 2]) -> Vec<Row> {
 /// `against` to `profile`.
 pub fn comparison(profile: &Profile, against: &Profile) -> String {
     let profiles = [profile, against];
-    let indented = |rows: Vec<Row>| rows.into_iter().map(|[name, a, b, c]| [format!("  {name}"), a, b, c]);
+    let indented = |rows: Vec<Row>| rows.into_iter().map(indented);
     let mut text = table(["Figure", "this", "against", "change"], 1, indented(figures(profiles)));
     text += "\n\n";
     text += &match nodes(profiles) {

@@ -17,7 +17,10 @@
 #![forbid(unsafe_code)]
 
 mod comparison;
+mod facts;
 mod html;
+mod ipus;
+mod remedies;
 mod sparsity;
 mod summary;
 #[doc(hidden)]
@@ -28,5 +31,6 @@ mod verdict;
 pub use comparison::comparison;
 pub use html::{generation_html, html};
 pub use poplar_sim::{self, Profile};
+pub use remedies::{Remedy, remedies};
 pub use summary::summary;
 pub use trace::trace;

@@ -4,16 +4,15 @@ use std::cmp::Reverse;
 
 use poplar_sim::Profile;
 
-use crate::text::{grouped, harmless, percent, short_name, size, sum, table};
-use crate::{sparsity, verdict};
+use crate::text::{grouped, harmless, indented, percent, short_name, size, sum, table};
+use crate::{ipus, sparsity, verdict};
 
 const NODES_LISTED: usize = 10;
 
 /// Whether it fits, where its cycles and memory go, and its costliest nodes, as plain text.
 pub fn summary(profile: &Profile) -> String {
     let mut sections = vec![verdict::sentences(profile), cycles(profile), memory(profile)];
-    sections.extend((profile.ipus.len() > 1).then(|| ipus(profile)));
-    sections.extend((!profile.stages.is_empty()).then(|| stages(profile)));
+    sections.extend((profile.ipus.len() > 1 || !profile.stages.is_empty()).then(|| ipus(profile)));
     sections.extend(nodes(profile));
     sections.extend(sparse_layers(profile));
     sections.extend((!profile.notes.is_empty()).then(|| profile.notes.join("\n")));
@@ -82,30 +81,13 @@ fn memory(profile: &Profile) -> String {
 }
 
 fn ipus(profile: &Profile) -> String {
-    let rows = profile.ipus.iter().enumerate().map(|(number, ipu)| {
-        let memory = ipu.memory;
-        [
-            format!("  IPU {number}"),
-            grouped(ipu.busy),
-            percent(ipu.waiting, profile.cycles.total),
-            size(memory.total),
-            size(memory.always_live),
-            size(memory.temporaries),
-        ]
-    });
-    table(["Each IPU", "busy cycles", "waiting", "fullest tile", "always live", "temporaries"], 1, rows)
-}
-
-fn stages(profile: &Profile) -> String {
-    let rows = profile.stages.iter().map(|stage| {
-        [
-            format!("  {} on IPU {}", stage.name, stage.ipu),
-            grouped(stage.busy),
-            percent(stage.waiting, profile.cycles.total),
-            size(stage.max_tile_bytes),
-        ]
-    });
-    table(["Each pipeline stage", "busy cycles", "waiting", "fullest tile"], 1, rows)
+    let mut parts = vec![table(ipus::IPU_HEADS, 1, ipus::ipu_rows(profile).map(indented))];
+    parts.extend(
+        (!profile.stages.is_empty())
+            .then(|| table(ipus::STAGE_HEADS, 1, ipus::stage_rows(profile).map(indented))),
+    );
+    parts.push(ipus::explanation(profile).join("\n"));
+    parts.join("\n\n")
 }
 
 fn nodes(profile: &Profile) -> Option<String> {

@@ -58,6 +58,12 @@ pub fn table<const N: usize>(
     table.trim_fmt()
 }
 
+/// A row that stands under its table's title.
+pub(crate) fn indented<const N: usize>(mut row: [String; N]) -> [String; N] {
+    row[0].insert_str(0, "  ");
+    row
+}
+
 /// The end of a name, on one line, and with nothing that could steer a terminal or turn the text around it.
 pub fn short_name(name: &str) -> String {
     let name = harmless(&name.replace('\n', " "));

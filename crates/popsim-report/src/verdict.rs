@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 use indexmap::IndexMap;
 use poplar_sim::{FIT_MARGIN, OpProfile, Profile};
 
+use crate::facts::whole_chip;
 use crate::text::{duration, grouped, percent, rate, short_name, size, sum};
 
 const FINDINGS: usize = 3;
@@ -19,7 +20,15 @@ pub(crate) struct Finding {
 
 pub(crate) fn device(profile: &Profile) -> String {
     let target = &profile.target;
-    if target.ipus > 1 { format!("{} × {}", target.ipus, target.name) } else { target.name.clone() }
+    let count = if target.ipus > 1 { format!("{} × ", target.ipus) } else { String::new() };
+    let cut = whole_chip(target).map(|_| {
+        format!(
+            " cut to {} tile{}",
+            grouped(target.tiles_per_ipu as u64),
+            if target.tiles_per_ipu == 1 { "" } else { "s" }
+        )
+    });
+    format!("{count}{}{}", target.name, cut.unwrap_or_default())
 }
 
 pub(crate) fn fit(profile: &Profile) -> String {

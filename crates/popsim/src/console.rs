@@ -34,16 +34,11 @@ pub(crate) fn note(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "{}", harmless(&text.to_string()));
 }
 
-/// Marks an error of `popsim generate`, for which other remedies apply.
-#[derive(Debug, thiserror::Error)]
-#[error("the model and its cache")]
-pub(crate) struct Generating;
-
 pub(crate) fn error(error: &anyhow::Error) {
     note(format_args!("error: {error:#}"));
     match error.downcast_ref() {
         Some(popart_ir::Error::Device(poplar_sim::Error::OutOfMemory(profile))) => {
-            note(crate::summary::remedies(profile, error.is::<Generating>()))
+            note(crate::summary::remedies(profile))
         }
         Some(popart_ir::Error::Diverged { .. }) => note("  try: a lower --lr, or --clip-norm"),
         Some(popart_ir::Error::UnboundShape { input, unbound, .. }) => {

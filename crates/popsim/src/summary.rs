@@ -62,37 +62,9 @@ pub(crate) fn patterns(ir: &Ir) -> String {
     format!("Patterns that fired: {}.", if fired.is_empty() { "none".into() } else { fired.join(", ") })
 }
 
-/// What might make a model fit, judging by what fills its fullest tile.
-pub(crate) fn remedies(profile: &Profile, is_generating: bool) -> String {
-    let memory = &profile.memory;
-    let fullest = memory.tiles[memory.fullest_tile];
-    let tiles_needed = memory.total_bytes.div_ceil(memory.tile_bytes);
-    let mut remedies = vec!["--fit, which searches for settings that fit".to_owned()];
-    let is_of_a_product = |name: &str| name.ends_with("/multiply") || name.ends_with("/partials");
-    if memory.largest.iter().any(|item| {
-        is_of_a_product(&item.name) && item.bytes >= fullest.total.saturating_sub(memory.tile_bytes) / 2
-    }) {
-        remedies.push("a lower --memory-proportion, to shrink a matrix product's temporaries".to_owned());
-    }
-    if is_generating {
-        remedies.push("a smaller batch or --context, or --weights int8".to_owned());
-    } else if fullest.total.saturating_sub(fullest.temporaries) < memory.tile_bytes
-        || fullest.temporaries > fullest.always_live
-    {
-        remedies.push("--accumulate N or a smaller batch, or when training, --recompute".to_owned());
-    }
-    if profile.target.remote_capacity_bytes > 0
-        && memory.remote_bytes == 0
-        && fullest.always_live > fullest.temporaries
-    {
-        remedies.push("--stream-weights, or when training, --stream-optimizer-state".to_owned());
-    }
-    remedies.push("--half, which halves every f32 tensor".to_owned());
-    remedies.push(if tiles_needed > memory.tiles.len() as u64 {
-        format!("more --ipus or --tiles: it needs about {} tiles", grouped(tiles_needed))
-    } else {
-        "more --ipus or --tiles".to_owned()
-    });
-    remedies.push("--allow-out-of-memory, to run it all the same".to_owned());
-    format!("  try:\n    {}", remedies.join("\n    "))
+/// What might make a model fit.
+pub(crate) fn remedies(profile: &Profile) -> String {
+    let suited = popsim_report::remedies(profile).into_iter().map(|remedy| [remedy.flags, remedy.reason]);
+    let last = ["--allow-out-of-memory", "Runs it all the same."].map(String::from);
+    table(["  try:", ""], 2, suited.chain([last]).map(|[flags, reason]| [format!("    {flags}"), reason]))
 }

@@ -1,6 +1,7 @@
 //! How a model is compiled and run.
 
 mod data_flow;
+mod describe;
 mod pass;
 mod shapes;
 mod sparse;

@@ -96,6 +96,8 @@ impl Compiled {
             );
         }
         let graph = Graph::replicated(options.target.clone(), options.copies())?;
+        let mut shapes = options.input_shapes(model, batch)?;
+        options.note_in(&graph, model, &shapes);
         sizes::note(&ir).into_iter().for_each(|note| graph.note_assumption(note));
         let compute = options.target.compute_tiles();
         let uses_remote = options.streams_weights || options.streams_state;
@@ -141,7 +143,6 @@ impl Compiled {
             CompileOptions::default().allow_out_of_memory(options.allow_out_of_memory),
         )?;
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
-        let mut shapes = options.input_shapes(model, batch)?;
         shapes.extend(ir.added_labels.clone());
         let (copies, shards) = (options.copies(), options.tensor_parallel);
         let generation = options.generation.clone();

@@ -72,6 +72,15 @@ impl Loss {
         (self.kind != Kind::Tensor).then_some(&self.array)
     }
 
+    /// What `--loss` calls it.
+    pub(crate) fn flag(&self) -> &str {
+        match self.kind {
+            Kind::Tensor => &self.array,
+            Kind::CrossEntropy => "cross-entropy",
+            Kind::MeanSquaredError => "mse",
+        }
+    }
+
     /// Finds or adds the loss's value, and `with_accuracy` then any [`COUNTED`] and [`RIGHT`].
     pub(crate) fn import(
         &self,

@@ -120,8 +120,10 @@ fn decay_spares_biases_and_norms_on_request() {
 
 #[test]
 fn train_only_freezes_the_other_parameters_but_no_statistic() {
-    let training = Training::new(Loss::cross_entropy("labels"), Optimizer::sgd(0.1)).train_only("w*").freeze("w0");
-    let mut session = TrainingSession::new(classifier("batch".into(), with_norm), training, options(8)).unwrap();
+    let training =
+        Training::new(Loss::cross_entropy("labels"), Optimizer::sgd(0.1)).train_only("w*").freeze("w0");
+    let mut session =
+        TrainingSession::new(classifier("batch".into(), with_norm), training, options(8)).unwrap();
     session.step(&examples(1, 8)).unwrap();
     assert_eq!(session.trained(), [("w1", FEATURES * CLASSES)]);
     assert!(weight(&session, "mean").sum() > 0.0);
@@ -153,7 +155,8 @@ fn an_automatic_scale_loses_no_step_however_the_model_is_spread() {
     let (exact, _) = trained(Optimizer::sgd(1e-3).clip_norm(30.0), options(8));
     let change = &exact - &random(2, &[FEATURES, CLASSES]).mapv(|value| f64::from(value * 0.3));
     for options in ways_to_spread() {
-        let (found, scale) = trained(Optimizer::sgd(1e-3).clip_norm(30.0).automatic_loss_scaling(), options.half(true));
+        let (found, scale) =
+            trained(Optimizer::sgd(1e-3).clip_norm(30.0).automatic_loss_scaling(), options.half(true));
         assert!((1.0..32768.0).contains(&scale.unwrap()), "{scale:?}");
         assert!((found - &exact).pow2().sum() < 1e-3 * change.pow2().sum());
     }
@@ -202,11 +205,17 @@ fn a_step_that_is_taken_again_moves_running_statistics_once() {
 }
 
 /// The loss and the accuracy on the host. Labels below 0 are ignored.
-fn on_host(session: &TrainingSession, data: &[(&str, Array); 2], between: impl Fn(Array2<f64>) -> Array2<f64>) -> [f64; 2] {
+fn on_host(
+    session: &TrainingSession,
+    data: &[(&str, Array); 2],
+    between: impl Fn(Array2<f64>) -> Array2<f64>,
+) -> [f64; 2] {
     let hidden = matrix(data[0].1.to_f64()).dot(&matrix(weight(session, "w0"))).mapv(|value| value.max(0.0));
     let logits = between(hidden).dot(&matrix(weight(session, "w1"))) + matrix(weight(session, "b"));
     let (mut loss, mut right, mut counted) = (0.0, 0.0, 0.0);
-    for (row, &label) in logits.axis_iter(Axis(0)).zip(&data[1].1.to_f64()).filter(|(_, label)| **label >= 0.0) {
+    for (row, &label) in
+        logits.axis_iter(Axis(0)).zip(&data[1].1.to_f64()).filter(|(_, label)| **label >= 0.0)
+    {
         let own = row[label as usize];
         loss += row.exp().sum().ln() - own;
         right += f64::from(row.iter().all(|&other| other <= own));
@@ -230,9 +239,13 @@ fn an_evaluation_covers_every_example_and_changes_nothing() {
     data[1].1 = labels.into();
     let fixed = (classifier(8.into(), |_, hidden| hidden), options(8));
     for (model, options) in ways_to_spread().map(|options| (plain(), options)).into_iter().chain([fixed]) {
-        let [mut session, mut undisturbed] = [(); 2].map(|()| trainer(model.clone(), Optimizer::adam(0.05), options.clone()));
+        let [mut session, mut undisturbed] =
+            [(); 2].map(|()| trainer(model.clone(), Optimizer::adam(0.05), options.clone()));
         for seed in 0..2 {
-            assert_eq!(session.step(&examples(seed, 8)).unwrap(), undisturbed.step(&examples(seed, 8)).unwrap());
+            assert_eq!(
+                session.step(&examples(seed, 8)).unwrap(),
+                undisturbed.step(&examples(seed, 8)).unwrap()
+            );
             for data in [&data, &examples(4, 3)] {
                 let expected = on_host(&session, data, |hidden| hidden);
                 assert_evaluates_to(&mut session, data, expected);
@@ -251,9 +264,12 @@ fn an_evaluation_has_no_dropout_and_uses_running_statistics() {
     });
     let mut session = trainer(model, Optimizer::sgd(0.1), options(8));
     (0..3).for_each(|seed| drop(session.step(&examples(seed, 8)).unwrap()));
-    let [scale, shift, mean, variance] = ["scale", "shift", "mean", "variance"].map(|name| weight(&session, name));
+    let [scale, shift, mean, variance] =
+        ["scale", "shift", "mean", "variance"].map(|name| weight(&session, name));
     let data = examples(7, 12);
-    let expected = on_host(&session, &data, |hidden| matrix((hidden - &mean) / (&variance + 1e-5).sqrt() * &scale + &shift));
+    let expected = on_host(&session, &data, |hidden| {
+        matrix((hidden - &mean) / (&variance + 1e-5).sqrt() * &scale + &shift)
+    });
     assert_evaluates_to(&mut session, &data, expected);
 
     let uneven = [data[0].clone(), examples(7, 11)[1].clone()];
@@ -263,11 +279,14 @@ fn an_evaluation_has_no_dropout_and_uses_running_statistics() {
 #[test]
 fn any_tensor_or_gradient_is_read_without_a_step() {
     let data = examples(1, 8);
-    for (optimizer, is_half) in [(Optimizer::sgd(1.0), false), (Optimizer::sgd(1.0).automatic_loss_scaling(), true)] {
+    for (optimizer, is_half) in
+        [(Optimizer::sgd(1.0), false), (Optimizer::sgd(1.0).automatic_loss_scaling(), true)]
+    {
         let mut session = trainer(plain(), optimizer, options(8).half(is_half));
         session.step(&examples(0, 8)).unwrap();
         let before = weight(&session, "w1");
-        let hidden = matrix(data[0].1.to_f64()).dot(&matrix(weight(&session, "w0"))).mapv(|value| value.max(0.0));
+        let hidden =
+            matrix(data[0].1.to_f64()).dot(&matrix(weight(&session, "w0"))).mapv(|value| value.max(0.0));
         let read = session.read_tensors(&["hidden", "Gradient___w1"], &data).unwrap();
         assert_eq!((session.steps(), &weight(&session, "w1")), (1, &before));
         session.step(&data).unwrap();

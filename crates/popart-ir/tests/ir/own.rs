@@ -3,8 +3,8 @@
 use popart_ir::ndarray::arr1;
 use popart_ir::popops::{self, ReduceOp, arg};
 use popart_ir::{
-    Array, Builder, DType, GradientOperands, Ir, Loss, Model, Optimizer, OwnOperator, OwnPattern, Patterns, Replacement,
-    SessionOptions, Target, Template, Training, TrainingSession, Type, register_operator,
+    Array, Builder, DType, GradientOperands, Ir, Loss, Model, Optimizer, OwnOperator, OwnPattern, Patterns,
+    Replacement, SessionOptions, Target, Template, Training, TrainingSession, Type, register_operator,
 };
 use poplar_sim::{Cx, Result, Tensor, ensure};
 use test_device::{error_of, random};
@@ -55,7 +55,8 @@ impl OwnOperator for View {
 
 fn layers(middle: impl FnOnce(&mut Builder, [String; 2]) -> String) -> Model {
     let mut b = Builder::new(13);
-    let operands = [b.input("x", DType::F32, &["batch".into(), 6.into()]), b.initializer("first", random(1, &[6, 5]))];
+    let operands =
+        [b.input("x", DType::F32, &["batch".into(), 6.into()]), b.initializer("first", random(1, &[6, 5]))];
     let operands = [b.op("MatMul", operands).add(), b.initializer("w", random(2, &[5]))];
     let y = middle(&mut b, operands);
     b.output(&y);
@@ -88,17 +89,23 @@ fn assert_trains_as_spelled_out(model: Model, own: SessionOptions, tolerance: f6
 
 #[test]
 fn an_own_operator_trains_as_the_same_sum_of_built_in_ones() {
-    register_operator("test", "ScaledSquare", |attributes| Ok(ScaledSquare(attributes.float("factor")?.unwrap_or(1.0).into())))
-        .unwrap();
-    let model = layers(|b, operands| b.op_of_domain("test", "ScaledSquare", operands).attribute("factor", 0.5).add());
+    register_operator("test", "ScaledSquare", |attributes| {
+        Ok(ScaledSquare(attributes.float("factor")?.unwrap_or(1.0).into()))
+    })
+    .unwrap();
+    let model =
+        layers(|b, operands| b.op_of_domain("test", "ScaledSquare", operands).attribute("factor", 0.5).add());
     let model = Model::from_bytes(model.to_bytes()).unwrap();
     let two = SessionOptions::default().target(Target::ipu2().with_tiles_per_ipu(4).with_ipus(2));
-    for options in [options(4), options(4).recompute(true), two.clone().replicas(2), two.accumulate(4).pipeline(true)] {
+    for options in
+        [options(4), options(4).recompute(true), two.clone().replicas(2), two.accumulate(4).pipeline(true)]
+    {
         assert_trains_as_spelled_out(model.clone(), options, 1e-5);
     }
     assert_trains_as_spelled_out(model, options(4).half(true), 1e-2);
 
-    let wrong = layers(|b, operands| b.op_of_domain("test", "ScaledSquare", operands).attribute("factor", 2).add());
+    let wrong =
+        layers(|b, operands| b.op_of_domain("test", "ScaledSquare", operands).attribute("factor", 2).add());
     assert!(error_of(trained(wrong, options(4))).contains("attribute `factor`: must be a float"));
 }
 
@@ -123,7 +130,8 @@ fn what_an_own_operator_gives_is_checked() {
 
     let without_gradient = layers(|b, [x, _]| b.op_of_domain("test", "Same", [x]).add());
     assert!(error_of(trained(without_gradient, options(4))).contains("gradient: is not implemented"));
-    for (domain, name, cause) in [("", "Mine", "a domain of its own"), ("ai.graphcore", "Nll", "is built in")] {
+    for (domain, name, cause) in [("", "Mine", "a domain of its own"), ("ai.graphcore", "Nll", "is built in")]
+    {
         assert!(error_of(register_operator(domain, name, |_| Ok(ScaledSquare(1.0)))).contains(cause));
     }
 }
@@ -134,12 +142,19 @@ fn an_own_pattern_puts_in_an_expression_or_an_operator() {
     let weighted = Template::op("Mul", [&Template::op("Mul", [x, x]), &Template::any("w")]);
     let template = Template::op("Mul", [&weighted, &Template::any("factor")]);
     let with = |replace: fn(f64) -> Replacement| {
-        let pattern = OwnPattern::new("Mine", template.clone(), move |found| found.number("factor").map(replace));
+        let pattern =
+            OwnPattern::new("Mine", template.clone(), move |found| found.number("factor").map(replace));
         Patterns::default().with_own(pattern).unwrap()
     };
     let events = |patterns: &Patterns| {
-        let ir = Ir::prepare(&layers(spelled_out), &options(4).batch_size(8).patterns(patterns.clone()), &[]).unwrap();
-        Vec::from_iter(ir.pattern_events().iter().filter(|event| event.pattern == "Mine").map(|event| event.declined.clone()))
+        let ir = Ir::prepare(&layers(spelled_out), &options(4).batch_size(8).patterns(patterns.clone()), &[])
+            .unwrap();
+        Vec::from_iter(
+            ir.pattern_events()
+                .iter()
+                .filter(|event| event.pattern == "Mine")
+                .map(|event| event.declined.clone()),
+        )
     };
     let as_expr = with(|factor| Replacement::expr(arg(0) * arg(0) * arg(1) * factor, &["x", "w"]));
     let as_operator = with(|factor| Replacement::operator(ScaledSquare(factor), &["x", "w"]));

@@ -70,6 +70,7 @@ impl Compiled {
             let row = StepProfile {
                 name: step.label.to_string(),
                 op: entry.index(),
+                stage: step.stage.map(|stage| self.schedule.stage_names[stage].clone()),
                 balance: balance(usage),
                 runs: by_replica().max().unwrap_or(0),
                 cycles: by_ipu
@@ -153,6 +154,7 @@ impl Compiled {
             stages: stages.into_iter().map(of_stage).collect(),
             format: FORMAT,
             title: String::new(),
+            settings: self.descriptions.get("").map(|whole| whole.settings.clone()).unwrap_or_default(),
             fits: memory.fits(&target),
             fit_is_close: memory.is_close(),
             tiles_used: self.allocation.tiles_used * self.replicas,

@@ -10,6 +10,7 @@ pub(crate) struct Description {
     pub kind: String,
     pub plans: IndexSet<String>,
     pub assumptions: IndexSet<String>,
+    pub settings: Vec<[String; 2]>,
 }
 
 /// By outermost scope.
@@ -30,6 +31,12 @@ impl Graph {
     /// Adds a sentence to the profile's [notes](crate::Profile::notes).
     pub fn note_assumption(&self, assumption: impl ToString) {
         self.describe(|description| _ = description.assumptions.insert(assumption.to_string()));
+    }
+
+    /// Adds to the profile's [settings](crate::Profile::settings), whatever this handle's scope.
+    pub fn note_setting(&self, name: &str, value: impl ToString) {
+        let setting = [name.into(), value.to_string()];
+        self.state().descriptions.entry(String::new()).or_default().settings.push(setting);
     }
 
     fn describe(&self, change: impl FnOnce(&mut Description)) {

@@ -28,6 +28,9 @@ pub struct Profile {
     pub format: u32,
     /// What was profiled. It is empty unless the caller sets it.
     pub title: String,
+    /// How a model was compiled: each flag of the command that is not at its default, without the dashes, and its value.
+    #[serde(default)]
+    pub settings: Vec<[String; 2]>,
     /// The machine.
     #[serde(deserialize_with = "Target::from_stored")]
     pub target: Target,
@@ -245,6 +248,9 @@ pub struct StepProfile {
     pub name: String,
     /// A position in [`Profile::ops`].
     pub op: usize,
+    /// The name of its [stage](Profile::stages), if it is in a pipeline.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
     /// How often it runs.
     pub runs: u64,
     /// Its cycles on the IPU that it keeps busy longest.
@@ -284,6 +290,11 @@ pub struct OpProfile {
 }
 
 impl Profile {
+    /// The value of one of its [settings](Self::settings). That of a switch is empty.
+    pub fn setting(&self, name: &str) -> Option<&str> {
+        self.settings.iter().find(|[own, _]| own == name).map(|[_, value]| &**value)
+    }
+
     /// The type that [`peak_flops_per_second`](Self::peak_flops_per_second) is for.
     pub fn main_type(&self) -> DType {
         Self::type_of_most(self.flops, self.half_flops, self.fp8_flops)

@@ -32,7 +32,9 @@ impl Step<'_> {
             }
         };
         let Some(limit) = self.optimizer.clip_norm.map(f64::from) else { return Ok(unscale) };
-        let squares = self.total(updates, |step, gradient| step.sum_of_squares(gradient, unscale))?;
+        let squares = self.total(updates, |step, gradients| {
+            gradients.iter().map(|&gradient| step.sum_of_squares(gradient, unscale)).collect()
+        })?;
         let clipped =
             self.compute(|args| limit / args.value(squares).sqrt().max(limit) * args.factor(unscale))?;
         Ok(Factor::OnDevice(clipped))
@@ -40,11 +42,13 @@ impl Step<'_> {
 
     /// A mean is finite just if all its terms are, and unlike a test of each it needs no temporary.
     fn skip_unless_finite(&mut self, updates: &[Update]) -> Result<()> {
-        let total = self.total(updates, |step, gradient| {
-            let flat = step.reshaped(gradient, &[step.ty(gradient).len()])?;
-            let op = if step.shape(flat) == [0] { ReduceOp::Sum } else { ReduceOp::Mean };
-            let mean = step.add(Reduce { op, axes: vec![0], keep_dims: false }, &[flat])?;
-            step.cast(mean, step.working)
+        let total = self.total(updates, |step, gradients| {
+            let mut by_type = IndexMap::<_, Vec<_>>::new();
+            for &gradient in gradients {
+                let flat = step.reshaped(gradient, &[step.ty(gradient).len()])?;
+                by_type.entry(step.dtype(flat)).or_default().push(flat);
+            }
+            by_type.values().map(|flats| step.mean_of_all(flats)).collect()
         })?;
         let flag = self.scalar_state(SKIPPED, Data::scalar(0.0_f32));
         self.skipped = Some(self.assign(flag, |old, args| {
@@ -52,6 +56,13 @@ impl Step<'_> {
             total.abs().less(f64::INFINITY).select(0, 1).cast_like(old)
         })?);
         Ok(())
+    }
+
+    fn mean_of_all(&mut self, lists: &[ValueId]) -> Result<ValueId> {
+        let all = self.joined(lists, 0)?;
+        let op = if self.shape(all) == [0] { ReduceOp::Sum } else { ReduceOp::Mean };
+        let mean = self.add(Reduce { op, axes: vec![0], keep_dims: false }, &[all])?;
+        self.cast(mean, self.working)
     }
 
     fn learning_rate(&mut self) -> Result<Factor> {
@@ -86,12 +97,12 @@ impl Step<'_> {
         Ok(corrections)
     }
 
-    /// The sum of a `measure` of each gradient. Each IPU first adds up its own, so that IPUs meet once and not for
+    /// The sum of the numbers that `measure` makes of the gradients. Each IPU first adds up its own, so that IPUs meet once and not for
     /// every weight.
     fn total(
         &mut self,
         updates: &[Update],
-        measure: impl Fn(&mut Self, ValueId) -> Result<ValueId>,
+        measure: impl Fn(&mut Self, &[ValueId]) -> Result<Vec<ValueId>>,
     ) -> Result<ValueId> {
         let home = self.provenance.ipu;
         let mut groups = IndexMap::<_, Vec<_>>::new();
@@ -101,8 +112,7 @@ impl Step<'_> {
         let mut sums = Vec::new();
         for ((ipu, division), gradients) in groups {
             self.provenance.ipu = ipu;
-            let each = gradients.into_iter().map(|gradient| measure(self, gradient));
-            let each = each.collect::<Result<Vec<_>>>()?;
+            let each = measure(self, &gradients)?;
             let list = self.stacked(&each, 0)?;
             let sum = self.sum(list)?;
             sums.extend(self.over_copies(division, &[sum])?);

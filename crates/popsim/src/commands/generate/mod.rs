@@ -93,7 +93,7 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     }
     if !may_run {
         let error = popart_ir::Error::from(poplar_sim::Error::OutOfMemory(Box::new(profile.decode)));
-        return Err(anyhow::Error::from(error).context(console::Generating));
+        return Err(anyhow::Error::from(error).context("the model and its cache"));
     }
     warn_if_too_large(&profile.decode);
     Ok(())
