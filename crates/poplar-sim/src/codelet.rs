@@ -1,10 +1,9 @@
 //! The code that runs on a tile.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use crate::view::Repeats;
-use crate::{Cause, DType, Error, Target, Vertex};
+use crate::{Fault, Field, Target, Vertex};
 
 /// A kind of vertex: its operands, its arithmetic and its cycle estimate.
 ///
@@ -43,74 +42,6 @@ pub trait Codelet: Send + Sync + 'static {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Access {
-    In,
-    Out,
-    InOut,
-}
-
-impl Access {
-    pub(crate) fn reads(self) -> bool {
-        self != Self::Out
-    }
-
-    pub(crate) fn writes(self) -> bool {
-        self != Self::In
-    }
-}
-
-/// Where in a tile's memory an operand may lie.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Banks {
-    Any,
-    Interleaved,
-    Apart,
-}
-
-/// An operand of a [`Codelet`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Field {
-    pub(crate) name: &'static str,
-    pub(crate) dtype: DType,
-    pub(crate) access: Access,
-    pub(crate) is_list: bool,
-    pub(crate) banks: Banks,
-}
-
-impl Field {
-    /// A slice that is only read.
-    pub fn input(name: &'static str, dtype: DType) -> Self {
-        Self { name, dtype, access: Access::In, is_list: false, banks: Banks::Any }
-    }
-
-    /// A slice that is wholly written, and not read.
-    pub fn output(name: &'static str, dtype: DType) -> Self {
-        Self { access: Access::Out, ..Self::input(name, dtype) }
-    }
-
-    /// A slice that is updated in place.
-    pub fn in_out(name: &'static str, dtype: DType) -> Self {
-        Self { access: Access::InOut, ..Self::input(name, dtype) }
-    }
-
-    /// Any number of such slices instead of one.
-    pub fn list(self) -> Self {
-        Self { is_list: true, ..self }
-    }
-
-    /// Its variables must lie in the interleaved region, as for a vertex that loads and stores them in one cycle.
-    pub fn interleaved(self) -> Self {
-        Self { banks: Banks::Interleaved, ..self }
-    }
-
-    /// It is loaded in that same cycle, so its buffer must be in other memory elements than the
-    /// [interleaved](Self::interleaved) operand.
-    pub fn apart(self) -> Self {
-        Self { banks: Banks::Apart, ..self }
-    }
-}
-
 /// What a vertex costs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
@@ -135,38 +66,6 @@ impl Cost {
         Self { scratch_bytes, ..self }
     }
 }
-
-/// Why a vertex cannot go on, such as an index out of range. The engine adds the step and the tile.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{}", .0.0)]
-pub struct Fault(Box<(String, Option<Cause>)>);
-
-impl Fault {
-    /// A fault with this explanation.
-    #[cold]
-    pub fn new(problem: impl ToString) -> Self {
-        Self(Box::new((problem.to_string(), None)))
-    }
-
-    /// Also hands an error of one's own to the engine's caller, as the `cause` of [`Error::Fault`].
-    pub fn caused_by(mut self, cause: impl std::error::Error + Send + Sync + 'static) -> Self {
-        self.0.1 = Some(Arc::new(cause));
-        self
-    }
-
-    pub(crate) fn at(self, step: impl ToString, tile: u32) -> Error {
-        let (problem, cause) = *self.0;
-        Error::Fault { step: step.to_string(), tile: tile as usize, problem, cause }
-    }
-}
-
-impl PartialEq for Fault {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.0 == other.0.0
-    }
-}
-
-impl Eq for Fault {}
 
 /// What a cycle estimate knows of a vertex.
 #[derive(Debug)]

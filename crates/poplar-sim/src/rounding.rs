@@ -5,7 +5,7 @@ use std::hint::select_unpredictable;
 use half::f16;
 
 use crate::InstructionSet;
-use crate::kit::Scratch;
+use crate::scratch::Scratch;
 
 /// The only NaN that the hardware produces.
 const QUIET_NAN: f16 = f16::from_bits(0x7ECE);

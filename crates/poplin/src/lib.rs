@@ -23,11 +23,13 @@
 mod conv;
 pub mod images;
 mod matmul;
+mod options;
 mod product;
 mod window;
 
 pub use conv::{ConvParams, ConvPass, ConvPlan, convolution};
-pub use matmul::{MatMulOptions, MatMulParams, MatMulPlan, block_cycles, matmul, matmul_with};
+pub use matmul::{MatMulParams, MatMulPlan, block_cycles, matmul, matmul_with};
+pub use options::MatMulOptions;
 pub use poplar_sim;
 pub use product::{FP8_SCALE, result_type};
 pub use window::{Reach, Window};

@@ -4,7 +4,7 @@ use poplar_sim::{
     Codelet, Cost, Cx, DType, Fault, Field, Result, Tensor, Vertex, VertexSizes, Vertices, ensure,
 };
 
-use crate::cycles::VERTEX_CYCLES;
+use crate::slots::VERTEX_CYCLES;
 
 /// A copy of `x` whose bits are read as `dtype`, which must be as wide, and at least a byte. It cannot be `Bool`.
 pub fn bit_cast(cx: &mut Cx<'_>, x: &Tensor, dtype: DType) -> Result<Tensor> {

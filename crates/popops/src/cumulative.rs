@@ -129,7 +129,7 @@ impl Codelet for Scan {
         let (target, elements) = (sizes.target(), sizes.elements(0));
         let (width, slots) = match self.from {
             DType::F32 | DType::F16 => (target.vector_width(self.from), 3),
-            DType::F64 => (1, crate::cycles::DOUBLE_ADD_SLOTS),
+            DType::F64 => (1, crate::slots::DOUBLE_ADD_SLOTS),
             _ => (1, 7),
         };
         let chains = elements / (len * inner) * inner.div_ceil(width);

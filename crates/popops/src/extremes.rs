@@ -6,7 +6,7 @@ use poplar_sim::{
 };
 
 use crate::Number;
-use crate::cycles::VERTEX_CYCLES;
+use crate::slots::VERTEX_CYCLES;
 
 /// How many partial results one vertex of a later stage takes.
 const FAN_IN: usize = 96;

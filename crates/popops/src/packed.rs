@@ -5,7 +5,7 @@ use poplar_sim::{
     Vertices, ensure,
 };
 
-use crate::cycles::VERTEX_CYCLES;
+use crate::slots::VERTEX_CYCLES;
 
 /// For each 32 bits of the result: a load, two masks, a shift, a shuffle and a store (inferred).
 const SLOTS_PER_WORD: u64 = 6;

@@ -19,7 +19,7 @@ def test_the_figures_equal_the_json(show, profile):
     # The vendor states 62.4 TFLOP/s in f32.
     expect(page.locator("#peak .figure")).to_have_text(f"{data['flops'] / data['device_seconds'] / 62.41e12:.1%}")
     expect(page.locator("#findings li").first).to_contain_text("2 MatMul nodes take")
-    assert sorted((row[0], row[1], row[2], row[5], row[6], row[8]) for row in rows(page, "#node-table")) == sorted(
+    assert sorted((row[0], row[1], row[2], row[5], row[6], row[9]) for row in rows(page, "#node-table")) == sorted(
         (
             op["name"],
             op["kind"],

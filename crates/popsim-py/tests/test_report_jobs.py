@@ -91,7 +91,7 @@ def test_a_pipeline_says_who_waits_and_why(show, pipeline):
         found = re.search(r"Filling takes (.*)% of the run and draining (.*?)%", str(profile))
         return float(found[1]) + float(found[2])
 
-    assert f"{re.search('Filling takes .*?,', str(pipeline))[0]}" in text
+    assert re.search("Filling takes .*?,", str(pipeline))[0] in text
     # Five stages and 12 micro-batches make 16 rounds, of which 8 are not full. With 48 that is 8 of 52.
     longer = popsim.profile(blocks(5), ipus=3, loss="mse", pipeline=True, accumulate=48, batch_size=384, tiles=16)
     assert 25 < ends(pipeline) < 50 and 7 < ends(longer) < 16
@@ -205,7 +205,7 @@ def test_two_sides_are_told_apart_and_keep_the_search_and_the_selection(show):
 def test_host_transfers_are_shown(show, profile):
     page = show(profile.to_html())
     expect(page.locator("#host .figure")).to_have_text(f"{profile.host_seconds * 1e6:.1f} µs 104.0 KiB")
-    assert sum(int(row[9].replace(",", "") or 0) for row in rows(page, "#node-table")) == profile.cycles["host"]
+    assert sum(int(row[8].replace(",", "") or 0) for row in rows(page, "#node-table")) == profile.cycles["host"]
 
 
 def test_the_maps_key_has_its_colours(show, layered):
@@ -216,7 +216,11 @@ def test_the_maps_key_has_its_colours(show, layered):
     totals, page = profile.tiles["total"], show(profile.to_html())
 
     def colour_of(tile):
-        read = """(canvas, [x, y]) => [...canvas.getContext("2d").getImageData(x, y, 1, 1).data].slice(0, 3)"""
+        read = """(canvas, [x, y]) => {
+            const copy = new OffscreenCanvas(1, 1).getContext("2d");
+            copy.drawImage(canvas, -x, -y);
+            return [...copy.getImageData(0, 0, 1, 1).data].slice(0, 3);
+        }"""
         return page.locator("#chip").evaluate(read, [int(tile) % 5 * 48 + 24, int(tile) // 5 * 48 + 8])
 
     compared = 0

@@ -25,8 +25,8 @@ function nodeColumns(ops, nameCell) {
     number("Bytes exchanged", (op) => op.exchange_bytes),
     number("FLOPs", (op) => op.flops),
     number("Balance", (op) => op.balance, percent),
-    text("Plan", (op) => op.plans.join("\n"), "plan"),
     number("Host cycles", (op) => op.cycles.host || null),
+    text("Plan", (op) => op.plans.join("\n"), "plan"),
   ];
 }
 

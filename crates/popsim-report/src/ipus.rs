@@ -28,8 +28,8 @@ impl Phases {
     fn of(profile: &Profile) -> Option<Self> {
         let mut spans = BTreeMap::<_, Range<u64>>::new();
         for event in &profile.timeline {
-            if let Some(stage) = &profile.steps[event.step].stage {
-                spans.entry((event.ipu, stage)).or_insert(work(event)).end = work(event).end;
+            if let Some(round) = profile.steps[event.step].first_round {
+                spans.entry((event.ipu, round)).or_insert(work(event)).end = work(event).end;
             }
         }
         let listed = profile.timeline.iter().map(|event| work(event).end).max()?;

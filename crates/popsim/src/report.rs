@@ -6,20 +6,11 @@ use anyhow::{Context, Result};
 use popart_ir::Session;
 use poplar_sim::{Evaluated, Profile};
 use popsim_options::DeviceOptions;
-use serde::Serialize;
 use serde_json::json;
 
 use crate::flags::OutputFlags;
+use crate::summary::Wall;
 use crate::{console, files, summary};
-
-/// Seconds on the host, and its instructions.
-#[derive(Default, Serialize)]
-pub(crate) struct Wall {
-    pub load_s: f64,
-    pub compile_s: f64,
-    pub run_s: Vec<f64>,
-    instruction_set: String,
-}
 
 /// Does `work`, and adds the time that it took to `seconds`.
 pub(crate) fn timed<T>(seconds: &mut f64, work: impl FnOnce() -> T) -> T {

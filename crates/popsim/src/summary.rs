@@ -4,7 +4,14 @@ use popart_ir::{Comparison, Ir, Patterns};
 use poplar_sim::Profile;
 use popsim_report::text::{duration, grouped, harmless, short_name, table};
 
-use crate::report::Wall;
+/// Seconds on the host, and its instructions.
+#[derive(Default, serde::Serialize)]
+pub(crate) struct Wall {
+    pub load_s: f64,
+    pub compile_s: f64,
+    pub run_s: Vec<f64>,
+    pub instruction_set: String,
+}
 
 pub(crate) fn text(profile: &Profile, wall: &Wall, lines: &[String]) -> String {
     let mut sections = vec![popsim_report::summary(profile)];

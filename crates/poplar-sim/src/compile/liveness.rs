@@ -4,8 +4,9 @@ use std::ops::{Range, RangeInclusive};
 
 use rustc_hash::FxHashMap;
 
+use super::flow::{Flow, Visit};
 use super::placement::Effect;
-use super::schedule::{Flow, Schedule, Visit};
+use super::schedule::Schedule;
 use crate::graph::{Host, Variables};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -6,7 +6,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::placement::{Address, Place};
 use super::step::{Action, StepView};
-use crate::codelet::{Access, Banks};
+use crate::field::{Access, Banks};
 use crate::view::{Order, Piece, common_run};
 use crate::{DType, Field, Part, Tensor};
 

@@ -7,7 +7,7 @@ use indexmap::IndexSet;
 use super::Compiled;
 use super::clock::Course;
 use super::cost::Phase;
-use super::schedule::{Flow, Visit, stretches};
+use super::flow::{Flow, Visit, stretches};
 use super::step::Step;
 use super::tally::{Order, StepRun};
 

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::operands::{Operand, Operands, locate};
 use super::step::{Action, StepView};
 use crate::Tensor;
-use crate::codelet::Access;
+use crate::field::Access;
 use crate::view::{Piece, common_run};
 
 /// Every variable's share and every buffer begins at a multiple of this.

@@ -8,7 +8,7 @@ use super::liveness::Lifetime;
 use super::pack::{self, Packing, Request, pack};
 use super::placement::ALIGNMENT;
 use super::schedule::Schedule;
-use crate::codelet::Banks;
+use crate::field::Banks;
 use crate::graph::Variables;
 use crate::{Target, TileMemory};
 

@@ -1,12 +1,12 @@
 //! Turns programs into steps and control flow, laid out along one line of time.
 
-use std::collections::BTreeSet;
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 
+use super::flow::{Flow, Visit};
 use super::planner::Planner;
 use super::step::{Action, Step};
 use crate::graph::{Host, Label, Variables};
@@ -16,49 +16,14 @@ use crate::{
     ComputeSet, Error, Program, RemoteBuffer, ReplicaGroups, Result, Stage, Stream, Target, Tensor, ensure,
 };
 
-/// A step at one of its call sites.
-#[derive(Clone, Copy)]
-pub(crate) struct Visit {
-    pub step: usize,
-    pub time: u32,
-}
-
-/// Control flow with calls written out. A loop's `times` span its body, and `times.end` is the moment of leaving.
-#[derive(Clone)]
-pub(crate) enum Flow {
-    Step(Visit),
-    Sequence(Vec<Flow>),
-    /// Runs at least once.
-    Repeat {
-        count: u64,
-        body: Box<Flow>,
-        times: Range<u32>,
-    },
-    /// Each stage runs in its rounds, of which it has at least one.
-    Pipeline {
-        stages: Vec<(Range<u64>, Flow)>,
-        times: Range<u32>,
-    },
-    While {
-        prepare: Box<Flow>,
-        test: Visit,
-        body: Box<Flow>,
-        times: Range<u32>,
-        expected: u64,
-    },
-    /// The last arm, which has no value, is the default.
-    Switch {
-        test: Visit,
-        arms: Vec<(Option<i64>, Flow)>,
-    },
-}
-
 pub(crate) struct Schedule {
     pub steps: Vec<Step>,
     pub programs: Vec<Flow>,
     /// The step at each time. Leaving a loop has a time but no step.
     pub timeline: Vec<Option<usize>>,
     pub stage_names: IndexSet<String>,
+    /// For each step in a named stage, the round in which that begins.
+    pub first_rounds: BTreeMap<usize, u64>,
 }
 
 impl Schedule {
@@ -81,13 +46,20 @@ impl Schedule {
             functions: FxHashMap::default(),
             stage_names: IndexSet::new(),
             stage: None,
+            first_rounds: BTreeMap::new(),
         };
         let programs = programs.iter().map(|program| builder.program(program, &Label::default()));
         let mut programs = programs.collect::<Result<Vec<_>>>()?;
         builder.planner.catch_up(target, replicas, builder.variables)?;
         let mut timeline = Vec::new();
         programs.iter_mut().for_each(|program| program.assign_times(&mut timeline));
-        Ok(Self { steps: builder.planner.steps, programs, timeline, stage_names: builder.stage_names })
+        Ok(Self {
+            steps: builder.planner.steps,
+            programs,
+            timeline,
+            stage_names: builder.stage_names,
+            first_rounds: builder.first_rounds,
+        })
     }
 
     pub(crate) fn program(&self, number: usize) -> Result<&Flow> {
@@ -95,84 +67,6 @@ impl Schedule {
         let missing =
             || Error::invalid(format!("program {number}"), format!("does not exist: {count} were compiled"));
         self.programs.get(number).ok_or_else(missing)
-    }
-}
-
-/// A pipeline's rounds, as stretches in which the same stages run: how many rounds, and those stages.
-pub(crate) fn stretches(stages: &[(Range<u64>, Flow)]) -> Vec<(u64, Vec<&Flow>)> {
-    let bounds: BTreeSet<u64> = stages.iter().flat_map(|(rounds, _)| [rounds.start, rounds.end]).collect();
-    let running = |round: &u64| {
-        stages.iter().filter(|(rounds, _)| rounds.contains(round)).map(|(_, body)| body).collect()
-    };
-    let all = bounds.iter().zip(bounds.iter().skip(1)).map(|(start, end)| (end - start, running(start)));
-    all.filter(|(_, running): &(_, Vec<_>)| !running.is_empty()).collect()
-}
-
-impl Flow {
-    /// What runs in turn, with nested sequences written out.
-    pub(crate) fn flattened(&self) -> Vec<&Self> {
-        match self {
-            Self::Sequence(flows) => flows.iter().flat_map(Self::flattened).collect(),
-            other => vec![other],
-        }
-    }
-
-    /// What a loop or branch controls.
-    pub(crate) fn bodies(&self) -> Vec<&Self> {
-        match self {
-            Self::Step(_) | Self::Sequence(_) => Vec::new(),
-            Self::Repeat { body, .. } => vec![body],
-            Self::Pipeline { stages, .. } => stages.iter().map(|(_, body)| body).collect(),
-            Self::While { prepare, body, .. } => vec![prepare, body],
-            Self::Switch { arms, .. } => arms.iter().map(|(_, arm)| arm).collect(),
-        }
-    }
-
-    fn assign_times(&mut self, timeline: &mut Vec<Option<usize>>) {
-        fn assign(visit: &mut Visit, timeline: &mut Vec<Option<usize>>) {
-            visit.time = timeline.len() as u32;
-            timeline.push(Some(visit.step));
-        }
-        let start = timeline.len() as u32;
-        match self {
-            Self::Step(visit) => assign(visit, timeline),
-            Self::Sequence(flows) => flows.iter_mut().for_each(|flow| flow.assign_times(timeline)),
-            Self::Repeat { body, .. } => body.assign_times(timeline),
-            Self::Pipeline { stages, .. } => {
-                stages.iter_mut().for_each(|(_, body)| body.assign_times(timeline))
-            }
-            Self::While { prepare, test, body, .. } => {
-                prepare.assign_times(timeline);
-                assign(test, timeline);
-                body.assign_times(timeline);
-            }
-            Self::Switch { test, arms } => {
-                assign(test, timeline);
-                arms.iter_mut().for_each(|(_, arm)| arm.assign_times(timeline));
-            }
-        }
-        if let Self::Repeat { times, .. } | Self::Pipeline { times, .. } | Self::While { times, .. } = self {
-            *times = start..timeline.len() as u32;
-            timeline.push(None);
-        }
-    }
-
-    fn collect_ipus(&self, steps: &[Step], ipus: &mut BTreeSet<usize>) {
-        match self {
-            Self::Step(visit) => ipus.extend(steps[visit.step].ipus()),
-            Self::Sequence(flows) => flows.iter().for_each(|flow| flow.collect_ipus(steps, ipus)),
-            Self::Repeat { body, .. } => body.collect_ipus(steps, ipus),
-            Self::Pipeline { stages, .. } => {
-                stages.iter().for_each(|(_, body)| body.collect_ipus(steps, ipus))
-            }
-            // A test reaches every IPU of what it controls.
-            Self::While { test, .. } | Self::Switch { test, .. } => {
-                Self::Step(*test).collect_ipus(steps, ipus);
-                if let Action::Test { ipus: controlled, .. } = &steps[test.step].action {
-                    ipus.extend(controlled);
-                }
-            }
-        }
     }
 }
 
@@ -186,8 +80,9 @@ struct Builder<'a> {
     executed: FxHashMap<ComputeSet, Visit>,
     functions: FxHashMap<*const Program, Flow>,
     stage_names: IndexSet<String>,
-    /// The named stage that is being scheduled.
-    stage: Option<usize>,
+    /// The named stage that is being scheduled, and its first round.
+    stage: Option<(usize, u64)>,
+    first_rounds: BTreeMap<usize, u64>,
 }
 
 impl Builder<'_> {
@@ -273,7 +168,10 @@ impl Builder<'_> {
     fn pipeline(&mut self, stages: &[Stage], scope: &Label) -> Result<Flow> {
         let (outer, mut flows) = (self.stage, Vec::new());
         for Stage { name, rounds, body } in stages.iter().filter(|stage| !stage.rounds.is_empty()) {
-            self.stage = name.as_ref().map(|name| self.stage_names.insert_full(name.clone()).0).or(outer);
+            self.stage = name
+                .as_ref()
+                .map(|name| (self.stage_names.insert_full(name.clone()).0, rounds.start))
+                .or(outer);
             flows.push((rounds.clone(), self.program(body, scope)?));
         }
         self.stage = outer;
@@ -415,6 +313,8 @@ impl Builder<'_> {
     }
 
     fn step(&mut self, label: Label, action: Action) -> Visit {
-        Visit { step: self.planner.add(label, action, self.stage), time: 0 }
+        let step = self.planner.add(label, action, self.stage.map(|(stage, _)| stage));
+        self.first_rounds.extend(self.stage.map(|(_, round)| (step, round)));
+        Visit { step, time: 0 }
     }
 }

@@ -70,7 +70,7 @@ impl Compiled {
             let row = StepProfile {
                 name: step.label.to_string(),
                 op: entry.index(),
-                stage: step.stage.map(|stage| self.schedule.stage_names[stage].clone()),
+                first_round: self.schedule.first_rounds.get(&number).copied(),
                 balance: balance(usage),
                 runs: by_replica().max().unwrap_or(0),
                 cycles: by_ipu

@@ -1,11 +1,15 @@
 //! The graph: variables, their mappings, compute sets, and the ways in and out for the host.
 
+mod blocked;
 mod descriptions;
+mod grouping;
 mod host;
 mod label;
+mod linear;
 mod mapping;
 mod remote;
 mod variables;
+mod vertices;
 
 use std::any::{Any, TypeId, type_name};
 use std::hash::Hash;
@@ -14,9 +18,11 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub(crate) use descriptions::{Description, Descriptions};
+pub use grouping::Grouping;
 pub use host::Stream;
 pub(crate) use host::{Host, StreamInfo};
 pub(crate) use label::Label;
+pub use linear::LinearMapping;
 pub use mapping::TileMapping;
 pub use remote::RemoteBuffer;
 use rustc_hash::FxHashMap;

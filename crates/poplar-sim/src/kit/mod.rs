@@ -9,14 +9,13 @@
 mod floats;
 pub mod integers;
 pub mod math;
-mod scratch;
 mod splits;
 
 pub use floats::{Floats, dot, fold_lanes, sum, write_floats};
 pub use pulp;
-pub use scratch::Scratch;
 pub use splits::{MEMORY_PROPORTION, block_sizes, first_tile, memory_budget};
 
 pub use crate::rounding::scramble;
+pub use crate::scratch::Scratch;
 pub use crate::simd::prefetch;
 pub use crate::view::{Broadcast, Repeats};

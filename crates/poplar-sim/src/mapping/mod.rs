@@ -1,13 +1,9 @@
-//! Which tile is home to each element of a variable, and helpers that choose such mappings.
+//! Which tile is home to each element of a variable, and shapes that are cut into blocks.
 
-mod blocked;
-mod grouping;
+mod grid;
 mod layout;
-mod linear;
 mod runs;
 
-pub use blocked::{Block, Grid};
-pub use grouping::Grouping;
+pub use grid::{Block, Grid};
 pub(crate) use layout::Layout;
-pub use linear::LinearMapping;
 pub(crate) use runs::Runs;

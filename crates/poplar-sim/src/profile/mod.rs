@@ -248,9 +248,9 @@ pub struct StepProfile {
     pub name: String,
     /// A position in [`Profile::ops`].
     pub op: usize,
-    /// The name of its [stage](Profile::stages), if it is in a pipeline.
+    /// If it is in a named stage of a pipeline, the round in which that begins.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub stage: Option<String>,
+    pub first_round: Option<u64>,
     /// How often it runs.
     pub runs: u64,
     /// Its cycles on the IPU that it keeps busy longest.

@@ -7,10 +7,9 @@ use rayon::prelude::*;
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
-use super::group::result_field;
 use super::{Independence, MIN_ROWS_PER_THREAD, Rows, Vertices};
 use crate::view::{Broadcast, Repeats};
-use crate::{Codelet, Error, Graph, Part, Result, Tensor};
+use crate::{Codelet, Part, Result, Tensor};
 
 /// How a field's elements correspond to the result's.
 #[derive(Clone)]
@@ -38,7 +37,7 @@ type FieldRepeats = SmallVec<[Option<Repeats>; 3]>;
 
 /// The ways in which vertices repeat their fields, and each vertex's. Both are empty if no field is repeated.
 #[derive(Default)]
-struct Patterns {
+pub(crate) struct Patterns {
     distinct: Vec<FieldRepeats>,
     of_row: Vec<u32>,
 }
@@ -48,7 +47,7 @@ pub(crate) struct Elements {
     pub forms: Vec<Form>,
     /// That of the result.
     len: usize,
-    patterns: Arc<Patterns>,
+    pub patterns: Arc<Patterns>,
     /// Whether other parts of the result than the vertices' own may be computed at once.
     pub may_merge: bool,
     /// Whether the result is the sum of the first field's stack.
@@ -56,6 +55,11 @@ pub(crate) struct Elements {
 }
 
 impl Elements {
+    pub(crate) fn new(tensors: &[Tensor], result: &Tensor) -> Result<Self> {
+        let forms = tensors.iter().map(|tensor| Form::new(tensor, result)).collect::<Result<_>>()?;
+        Ok(Self { forms, len: result.len(), patterns: Arc::default(), may_merge: true, adds_up: false })
+    }
+
     /// The part of each field that some of the result's elements need, and how each is repeated.
     pub(crate) fn describe(&self, results: &Part) -> (SmallVec<[Part; 3]>, FieldRepeats) {
         let of_field = |form: &Form| match form {
@@ -70,7 +74,7 @@ impl Elements {
         self.forms.iter().map(of_field).unzip()
     }
 
-    fn rows(&self, tile_parts: &[(usize, Part)]) -> (Arc<Rows>, Arc<Patterns>) {
+    pub(crate) fn rows(&self, tile_parts: &[(usize, Part)]) -> (Arc<Rows>, Arc<Patterns>) {
         let describe = |(_, part): &(usize, Part)| self.describe(part);
         let described: Vec<_> =
             tile_parts.par_iter().with_min_len(MIN_ROWS_PER_THREAD).map(describe).collect();
@@ -95,45 +99,6 @@ impl Elements {
 }
 
 impl<C: Codelet> Vertices<C> {
-    /// A vertex on each tile that holds some of the one tensor that `codelet` writes, for those elements.
-    ///
-    /// Each result must depend only on its counterparts in the other tensors. One of those may be
-    /// - as long as the result;
-    /// - one element;
-    /// - broadcast to the result's shape: it reaches a tile once, and [`Vertex::repeats`](crate::Vertex::repeats) says how
-    ///   to repeat it;
-    /// - a stack of tensors like the result: a vertex gets its own elements of each in turn.
-    ///
-    /// The fast executor runs many such vertices as one call, and straight after the call that made their input. So the
-    /// codelet may not [add cycles](crate::Vertex::add_cycles). If it may fault, make the vertices
-    /// [`unmerged`](Self::unmerged).
-    pub fn elementwise<'a>(
-        graph: &Graph,
-        codelet: C,
-        tensors: impl IntoIterator<Item = &'a Tensor>,
-        params: C::Params,
-    ) -> Result<Self> {
-        let mut vertices = Self::new(codelet, tensors);
-        let result = result_field(&vertices.codelet.fields()).and_then(|field| vertices.tensors.get(field));
-        let result = result.ok_or_else(|| {
-            Error::invalid(vertices.codelet.name(), "must write one tensor to be element-wise")
-        })?;
-        if result.is_empty() {
-            return Ok(vertices);
-        }
-        let forms = vertices.tensors.iter().map(|tensor| Form::new(tensor, result)).collect::<Result<_>>()?;
-        let mut elements =
-            Elements { forms, len: result.len(), patterns: Arc::default(), may_merge: true, adds_up: false };
-        let shapes: Vec<_> = vertices.tensors.iter().map(Tensor::shape).collect();
-        let key = (graph.mapping_key(result)?, result.shape(), shapes);
-        let (rows, patterns) =
-            graph.try_cached_plan(&key, || Ok(elements.rows(&graph.tile_parts(result)?)))?;
-        vertices.params = vec![params; rows.tiles.len()];
-        (vertices.rows, elements.patterns) = (rows, patterns);
-        vertices.independence = Independence::Elements(elements);
-        Ok(vertices)
-    }
-
     /// Says of [element-wise](Self::elementwise) vertices, whose fields are a stack and a result, that they only add up
     /// the stack: floats in f32, from its first tensor to its last.
     ///

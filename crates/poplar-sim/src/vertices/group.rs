@@ -60,7 +60,7 @@ pub(crate) struct Table {
 pub(crate) struct Group {
     pub name: String,
     pub fields: Vec<Field>,
-    pub(super) has_lists: bool,
+    pub has_lists: bool,
     pub tensors: Vec<Tensor>,
     pub table: Arc<Table>,
     pub code: Box<dyn Code>,
@@ -117,7 +117,7 @@ impl Group {
     }
 }
 
-pub(super) fn result_field(fields: &[Field]) -> Option<usize> {
+pub(crate) fn result_field(fields: &[Field]) -> Option<usize> {
     let mut written = (0..fields.len()).filter(|&field| fields[field].access.writes());
     written.next().filter(|_| written.next().is_none())
 }

@@ -12,27 +12,27 @@ use crate::fingerprint::{Fingerprint, fingerprint};
 #[derive(Clone)]
 pub(crate) struct Rows {
     /// Counted within the graph's window.
-    pub(super) tiles: Vec<usize>,
+    pub tiles: Vec<usize>,
     /// For each row and field, where its slots begin.
-    pub(super) bounds: Vec<u32>,
+    pub bounds: Vec<u32>,
     /// The part that each slot holds.
     pub slots: Vec<u32>,
     pub parts: IndexSet<Part, FxBuildHasher>,
     /// Whether some row has the wrong number of fields.
-    pub(super) has_broken_row: bool,
+    pub has_broken_row: bool,
     summary: OnceLock<Summary>,
 }
 
 /// What a graph needs to know of the rows. Repeated layers share their rows, and so work it out once.
 #[derive(Clone)]
-pub(super) struct Summary {
+pub(crate) struct Summary {
     pub fields: Vec<Usage>,
     /// Equal for rows that differ only in the tile at which they begin.
     pub fingerprint: Fingerprint,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Usage {
+pub(crate) struct Usage {
     /// Whether some vertex has other than one slice of the field.
     pub has_lists: bool,
     /// One past the highest element of any part.
@@ -78,7 +78,7 @@ impl Rows {
         self.summary.take();
     }
 
-    pub(super) fn summary(&self, fields: usize) -> &Summary {
+    pub(crate) fn summary(&self, fields: usize) -> &Summary {
         self.summary.get_or_init(|| {
             let ends: Vec<usize> = self.parts.iter().map(Part::end).collect();
             let mut usages = vec![Usage::default(); fields];

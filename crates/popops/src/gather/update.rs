@@ -9,7 +9,7 @@ use poplar_sim::{
 
 use super::GatherPlan;
 use super::codelets::{Lookup, LookupParams, lookup_cycles};
-use crate::cycles::fill_cycles;
+use crate::fill::fill_cycles;
 use crate::iota::positions;
 use crate::reduce::reduce_partials;
 use crate::{Number, ReduceOp, arg, map, map_in_place};

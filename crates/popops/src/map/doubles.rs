@@ -47,8 +47,8 @@ pub(super) fn slots(op: Op) -> u64 {
         Op::Neg | Op::Abs | Op::Select => 4,
         Op::Equal | Op::Less | Op::LessEqual | Op::Max | Op::Min => 20,
         Op::Cast(_) | Op::Narrow(..) => 30,
-        Op::Add | Op::Sub | Op::ScoreAdd | Op::ScoreSub => crate::cycles::DOUBLE_ADD_SLOTS,
-        Op::Mul => crate::cycles::DOUBLE_MULTIPLY_SLOTS,
+        Op::Add | Op::Sub | Op::ScoreAdd | Op::ScoreSub => crate::slots::DOUBLE_ADD_SLOTS,
+        Op::Mul => crate::slots::DOUBLE_MULTIPLY_SLOTS,
         Op::Div | Op::Sqrt | Op::Rem => 600,
         // A polynomial of a dozen terms.
         _ => 2000,

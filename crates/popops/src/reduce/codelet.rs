@@ -117,7 +117,7 @@ impl Reduce {
         const CAST_CYCLES: u64 = 92;
         let (width, slots) = match self.from {
             DType::F32 | DType::F16 => (target.vector_width(self.from), 1),
-            DType::F64 => (1, crate::cycles::DOUBLE_ADD_SLOTS),
+            DType::F64 => (1, crate::slots::DOUBLE_ADD_SLOTS),
             _ => (1, 2),
         };
         let work = if terms == 1 {

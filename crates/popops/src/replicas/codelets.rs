@@ -6,8 +6,8 @@ use poplar_sim::kit::integers::{store_integers, widened};
 use poplar_sim::{Codelet, Cost, DType, Fault, Field, HalfUnit, ReplicaGroups, Vertex, VertexSizes};
 
 use crate::Number;
-use crate::cycles::DOUBLE_ADD_SLOTS;
 use crate::fill::fill_cycles;
+use crate::slots::DOUBLE_ADD_SLOTS;
 
 /// A tile's cursor holds its replica's position in the group, and the number of passes so far.
 pub(super) const CURSOR_LEN: usize = 2;

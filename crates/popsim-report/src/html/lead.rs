@@ -138,9 +138,7 @@ fn ipus(profile: &Profile) -> Option<String> {
     if !profile.stages.is_empty() {
         tables += &scrolling("Pipeline stages", &table(ipus::STAGE_HEADS, 1, ipus::stage_rows(profile)));
     }
-    Some(format!(
-        r#"<section id="ipus"><h2>Which IPU waits</h2>{sentences}<div class="pair">{tables}</div></section>"#
-    ))
+    Some(format!(r#"<section id="ipus"><h2>Which IPU waits</h2>{sentences}{tables}</section>"#))
 }
 
 fn sparse_layers(profile: &Profile) -> Option<String> {

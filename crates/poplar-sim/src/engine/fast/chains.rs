@@ -3,8 +3,8 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::DType;
-use crate::codelet::Access;
 use crate::compile::{Action, Compiled, Flow, Lifetime, Step};
+use crate::field::Access;
 use crate::vertices::{Elements, Form, Group, Independence};
 use crate::view::{Inverse, Piece, VarId};
 

@@ -4,8 +4,8 @@
 
 use super::chains::elements_of;
 use super::weights::Weights;
-use crate::codelet::Access;
 use crate::compile::{Action, Compiled, Lifetime, Step};
+use crate::field::Access;
 
 /// What the kept results may take. Later steps run every time.
 const MAX_BYTES: u64 = 1 << 30;

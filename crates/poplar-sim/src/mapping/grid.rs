@@ -1,17 +1,16 @@
-//! Variables that are stored block by block, as planned operations want their operands.
+//! A shape that is cut into blocks.
 
 use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use super::Runs;
 use crate::view::{element_count, row_major_strides};
-use crate::{DType, Graph, Part, Result, Tensor, ensure};
+use crate::{Part, Result, Tensor, ensure};
 
 /// A shape cut into blocks of one size. The last block along an axis may be smaller.
 #[derive(Clone, Debug)]
 pub struct Grid {
-    shape: Vec<usize>,
+    pub(crate) shape: Vec<usize>,
     block: Vec<usize>,
     counts: Vec<usize>,
 }
@@ -85,7 +84,7 @@ impl Grid {
     }
 
     /// Whether one block after another is the same order as one row after another.
-    fn is_row_by_row(&self) -> bool {
+    pub(crate) fn is_row_by_row(&self) -> bool {
         let mut inner = self.block.iter().zip(&self.counts).skip_while(|&(&block, _)| block == 1).skip(1);
         inner.all(|(_, &count)| count == 1)
     }
@@ -123,7 +122,7 @@ impl Grid {
 
     /// The view of `storage` in which the blocks have `extents` along the leading axes. `outer` has the count and
     /// stride of the blocks along those axes, and `offset` is where the first lies.
-    fn view(
+    pub(crate) fn view(
         &self,
         storage: &Tensor,
         offset: usize,
@@ -154,39 +153,5 @@ impl Grid {
                 )
             });
         Tensor::concat(&regions.collect::<Result<Vec<_>>>()?, axis)
-    }
-}
-
-impl Graph {
-    /// A new variable of the grid's shape in which each block is one run, dealt evenly over the tiles that
-    /// `homes` names for it.
-    pub fn add_blocked_variable<T: IntoIterator<Item = usize>>(
-        &self,
-        dtype: DType,
-        grid: &Grid,
-        name: &str,
-        mut homes: impl FnMut(&Block) -> T,
-    ) -> Result<Tensor> {
-        if grid.shape.contains(&0) {
-            return self.add_variable(dtype, &grid.shape, name);
-        }
-        let grain = self.target().vector_width(dtype);
-        let (mut runs, mut tiles) = (Vec::new(), Vec::new());
-        for block in grid.blocks() {
-            tiles.clear();
-            tiles.extend(homes(&block));
-            ensure!(!tiles.is_empty(), name, "block {} has no tile", block.number);
-            let len: usize = block.ranges.iter().map(Range::len).product();
-            let share = len.div_ceil(tiles.len()).next_multiple_of(grain);
-            for (start, &tile) in (0..len).step_by(share).zip(&tiles) {
-                runs.push((share.min(len - start) as i64, self.physical_tile(tile)?));
-            }
-        }
-        let (len, runs) = (grid.shape.iter().product(), Runs::from_lengths(runs));
-        if grid.is_row_by_row() {
-            return self.add_mapped_variable(dtype, len, runs, None, name).reshape(&grid.shape);
-        }
-        let storage = self.add_mapped_variable(dtype, len, runs, Some(grid), name);
-        Ok(grid.view(&storage, 0, &[], &[])?.with_unblocked(&storage))
     }
 }
