@@ -13,7 +13,8 @@ fuzz_mutator!(|data: &mut [u8], size: usize, max: usize, seed: u32| {
 });
 
 fuzz_target!(|message: &[u8]| {
-    let (file, checksum) = (tempfile::NamedTempFile::new().unwrap(), xxhash_rust::xxh3::xxh3_64(message));
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let checksum = xxhash_rust::xxh3::xxh3_64(message);
     std::fs::write(&file, [b"popsim checkpoint\n", message, &checksum.to_le_bytes()].concat()).unwrap();
     let training = Training::new(Loss::mean_squared_error("t"), Optimizer::adam(0.1));
     let mut session =

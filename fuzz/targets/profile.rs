@@ -9,7 +9,8 @@ const NUMBERS: [&str; 7] =
 
 // Half of the turns put another number in the place of one, and so leave the JSON whole.
 fuzz_mutator!(|data: &mut [u8], size: usize, max: usize, seed: u32| {
-    let (choice, seed) = (seed as usize % (2 * NUMBERS.len()), seed as usize / (2 * NUMBERS.len()));
+    let choice = seed as usize % (2 * NUMBERS.len());
+    let seed = seed as usize / (2 * NUMBERS.len());
     let starts: Vec<_> =
         (1..size).filter(|&at| data[at].is_ascii_digit() && b":[,".contains(&data[at - 1])).collect();
     let (Some(number), Some(&start)) = (NUMBERS.get(choice), starts.get(seed % starts.len().max(1))) else {

@@ -14,7 +14,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     let softmax = builder.op("Softmax", [&product]).add();
     let y = builder.op("Conv", [&x, &softmax]).add();
     builder.output(&y);
-    let (ipus, tiles) = (target.ipus.min(3), target.tiles_per_ipu.min(5));
+    let ipus = target.ipus.min(3);
+    let tiles = target.tiles_per_ipu.min(5);
     let options = small_device().target(target.with_ipus(ipus).with_tiles_per_ipu(tiles));
     let _ = compile_and_run(&builder.model().unwrap(), options);
 });

@@ -6,7 +6,8 @@ use crate::shell::{built, root};
 
 /// Rewrites the table, or only checks that it is up to date.
 pub(crate) fn run(writes: bool) -> Result<()> {
-    let (path, output) = (root().join("docs/operators.md"), built("popsim")?.arg("operators").output()?);
+    let path = root().join("docs/operators.md");
+    let output = built("popsim")?.arg("operators").output()?;
     ensure!(output.status.success(), "popsim operators failed: {}", String::from_utf8_lossy(&output.stderr));
     let page = std::fs::read_to_string(&path)?;
     let prose = page.split_once("| Operator | Opsets |").context("the page has lost its table")?.0;

@@ -115,7 +115,8 @@ fn alone_in_a_fresh_environment(wheel: &Path) -> Result<()> {
 
 /// The page's scripts share one scope, so they are linted as one.
 fn lint_page() -> Result<()> {
-    let (page, folder) = (root().join("crates/popsim-report/page"), target_dir().join("eslint"));
+    let page = root().join("crates/popsim-report/page");
+    let folder = target_dir().join("eslint");
     if !folder.join("node_modules/.bin/eslint").exists() {
         run(command("npm")
             .args(["install", "--silent", "--no-audit", "--no-fund", "--prefix"])

@@ -34,7 +34,8 @@ fn install<F: FnOnce(&Path) -> Result<()>>(
     create: F,
 ) -> Result<impl Fn() -> Command + use<F>> {
     let folder = target_dir().join("python").join(name);
-    let (interpreter, receipt) = (folder.join("bin/python"), folder.join("installed.txt"));
+    let interpreter = folder.join("bin/python");
+    let receipt = folder.join("installed.txt");
     let wanted = packages.join("\n");
     if !interpreter.exists() || std::fs::read_to_string(&receipt).ok().as_ref() != Some(&wanted) {
         create(&folder)?;

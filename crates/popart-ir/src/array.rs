@@ -136,7 +136,8 @@ impl Array {
     /// The positions `rows` of the first dimension, in that order.
     #[doc(hidden)]
     pub fn rows(&self, rows: &[usize]) -> Result<Self> {
-        let (shape, count) = (self.shape(), self.shape().first().copied());
+        let shape = self.shape();
+        let count = self.shape().first().copied();
         ensure!(
             count.is_some_and(|count| rows.iter().all(|&row| row < count)),
             format!("array of shape {shape:?}"),
@@ -146,7 +147,8 @@ impl Array {
             Self::Device(data) => data,
             Self::F64(array) => return Ok(array.select(ndarray::Axis(0), rows).into()),
         };
-        let (bytes, width) = (data.to_bytes(), shape[1..].iter().product::<usize>() * data.dtype().size());
+        let bytes = data.to_bytes();
+        let width = shape[1..].iter().product::<usize>() * data.dtype().size();
         let picked = rows.iter().map(|row| &bytes[row * width..][..width]).collect::<Vec<_>>().concat();
         Ok(Data::from_bytes(data.dtype(), &[&[rows.len()], &shape[1..]].concat(), picked)?.into())
     }
@@ -211,7 +213,8 @@ impl Array {
 }
 
 pub(crate) fn from_bytes(element_type: ElementType, shape: &[usize], bytes: Bytes) -> Result<Array> {
-    let (needed, held) = (checked_len(shape)? * element_type.size(), bytes.len());
+    let needed = checked_len(shape)? * element_type.size();
+    let held = bytes.len();
     ensure!(needed == held, format!("{element_type}{shape:?}"), "needs {needed} bytes but has {held}");
     Ok(match element_type {
         ElementType::Device(dtype) => Data::from_bytes(dtype, shape, bytes)?.into(),

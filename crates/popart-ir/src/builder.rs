@@ -124,7 +124,8 @@ impl Builder {
     #[doc(alias = "aiOnnx")]
     pub fn op(&mut self, op_type: &str, inputs: impl IntoIterator<Item: AsRef<str>>) -> NodeBuilder<'_> {
         let name = format!("{}{op_type}_{}", self.scope, self.graph.node.len());
-        let (input, ipu) = (inputs.into_iter().map(|input| input.as_ref().into()).collect(), self.ipu);
+        let input = inputs.into_iter().map(|input| input.as_ref().into()).collect();
+        let ipu = self.ipu;
         let node = NodeBuilder {
             builder: self,
             node: NodeProto { name, op_type: op_type.into(), input, ..NodeProto::default() },

@@ -32,7 +32,8 @@ impl Codelet for RowsTimesVector {
     }
 
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (rows, vector) = (vertex.input::<f32>(0)?, vertex.input::<f32>(1)?);
+        let rows = vertex.input::<f32>(0)?;
+        let vector = vertex.input::<f32>(1)?;
         let out = vertex.output::<f32>(2)?;
         vertex.instructions().vectorize(
             #[inline(always)]

@@ -249,7 +249,8 @@ impl<T: Element, D: Dimension> From<Array<T, D>> for Data {
         if !array.is_standard_layout() {
             return array.view().into();
         }
-        let (shape, len) = (array.shape().to_vec(), array.len());
+        let shape = array.shape().to_vec();
+        let len = array.len();
         let (elements, offset) = array.into_raw_vec_and_offset();
         let start = offset.unwrap_or(0) * size_of::<T>();
         let stored = Bytes::from_owner(Elements(elements)).slice(start..start + len * size_of::<T>());

@@ -139,7 +139,8 @@ impl HalfUnit {
     }
 
     fn rounded_at_random(&mut self, values: &[f32]) -> Scratch<f32> {
-        let (mut rounded, mut state) = (Scratch::new(values.len()), self.random_state);
+        let mut rounded = Scratch::new(values.len());
+        let mut state = self.random_state;
         self.random_state = self.instructions.vectorize(
             #[inline(always)]
             || {

@@ -76,8 +76,8 @@ impl Layer {
         created: bool,
     ) -> (ConvPlan, poplar_sim::Profile) {
         let params = self.params(dtype).created_operands(created, created);
-        let (shapes, plan) =
-            (params.shapes(pass).unwrap(), ConvPlan::new(&device.graph, params, pass, options).unwrap());
+        let shapes = params.shapes(pass).unwrap();
+        let plan = ConvPlan::new(&device.graph, params, pass, options).unwrap();
         let values = [0, 1].map(|side| random(side as u64, &shapes[side]));
         let [first, second] = [0, 1].map(|side| {
             let data: Data =
@@ -169,8 +169,8 @@ fn a_large_convolution_is_spread_as_its_plan_predicts() {
         let params = ConvParams::new(DType::F16, &[4, 64, 56, 56], 64, &[Window::new(3).padding(1, 1); 2])
             .groups(groups);
         let plan = ConvPlan::new(&device.graph, params, pass, MatMulOptions::default()).unwrap();
-        let (first, second) =
-            (plan.create_first(&device.graph, "a").unwrap(), plan.create_second(&device.graph, "b").unwrap());
+        let first = plan.create_first(&device.graph, "a").unwrap();
+        let second = plan.create_second(&device.graph, "b").unwrap();
         plan.build(&mut device.cx(), &first, &second).unwrap();
         let profile = device.graph.compile(&[device.program]).unwrap().profile().clone();
         assert!(profile.flops >= 2 * 4 * 64 * 56 * 56 * 9 * 64 / groups as u64);
@@ -186,7 +186,8 @@ fn a_large_convolution_is_spread_as_its_plan_predicts() {
 #[test]
 fn mistakes_are_named() {
     let mut device = Device::new(4);
-    let (x, w) = (device.input(random(1, &[1, 4, 5])), device.input(random(2, &[6, 4, 3])));
+    let x = device.input(random(1, &[1, 4, 5]));
+    let w = device.input(random(2, &[6, 4, 3]));
     let mut attempt =
         |params: ConvParams| error_of(convolution(&mut device.cx(), &params, ConvPass::Forward, &x, &w));
     let params = |window| ConvParams::new(DType::F32, &[1, 4, 5], 6, &[window]);

@@ -32,7 +32,8 @@ fn check(
 ) -> (MatMulPlan, Profile) {
     let params = MatMulParams::new(dtype, m, k, n).groups(groups).created_operands(created, created);
     let plan = MatMulPlan::new(&device.graph, params, options).unwrap();
-    let (lhs, rhs) = (random(1, &[groups, m, k]), random(2, &[groups, k, n]));
+    let lhs = random(1, &[groups, m, k]);
+    let rhs = random(2, &[groups, k, n]);
     let operands: [Tensor; 2] = if created {
         let operands =
             [plan.create_lhs(&device.graph, "lhs").unwrap(), plan.create_rhs(&device.graph, "rhs").unwrap()];
@@ -78,8 +79,8 @@ fn a_tight_budget_is_met_by_a_loop() {
 fn planned(target: Target, params: MatMulParams, options: MatMulOptions) -> (MatMulPlan, Profile) {
     let mut device = Device::on(target);
     let plan = MatMulPlan::new(&device.graph, params, options).unwrap();
-    let (lhs, rhs) =
-        (plan.create_lhs(&device.graph, "lhs").unwrap(), plan.create_rhs(&device.graph, "rhs").unwrap());
+    let lhs = plan.create_lhs(&device.graph, "lhs").unwrap();
+    let rhs = plan.create_rhs(&device.graph, "rhs").unwrap();
     plan.build(&mut device.cx(), &lhs, &rhs).unwrap();
     (plan, device.graph.compile(&[device.program]).unwrap().profile().clone())
 }
@@ -113,11 +114,13 @@ fn options_trade_memory_and_precision_for_cycles() {
     let profile =
         |dtype, options| planned(Target::ipu2(), MatMulParams::new(dtype, 2048, 2048, 2048), options).1;
     let default = MatMulOptions::default();
-    let (roomy, tight) = (profile(DType::F32, default), profile(DType::F32, default.memory_proportion(0.1)));
+    let roomy = profile(DType::F32, default);
+    let tight = profile(DType::F32, default.memory_proportion(0.1));
     assert!(
         tight.memory.max_tile_bytes < roomy.memory.max_tile_bytes && tight.cycles.total > roomy.cycles.total
     );
-    let (mixed, half) = (profile(DType::F16, default), profile(DType::F16, default.partials(DType::F16)));
+    let mixed = profile(DType::F16, default);
+    let half = profile(DType::F16, default.partials(DType::F16));
     assert!(half.cycles.total < mixed.cycles.total && mixed.cycles.total < roomy.cycles.total);
     // No plan can beat the AMP units' peak of 16 multiply-adds per tile and cycle.
     assert!(roomy.cycles.compute > 2048_u64.pow(3) / 16 / 1472);
@@ -138,10 +141,8 @@ fn half_partials_are_rounded_once_for_each_sixteen_inputs() {
         let row: Vec<_> = (0..64)
             .map(|at| f16::from_f32(if at == 0 { 2048.0 } else { f32::from(ones.contains(&at)) }))
             .collect();
-        let (lhs, rhs) = (
-            device.input(row).reshape(&[1, 64]).unwrap(),
-            device.input(vec![f16::ONE; 64]).reshape(&[64, 1]).unwrap(),
-        );
+        let lhs = device.input(row).reshape(&[1, 64]).unwrap();
+        let rhs = device.input(vec![f16::ONE; 64]).reshape(&[64, 1]).unwrap();
         let out =
             matmul_with(&mut device.cx(), &lhs, &rhs, MatMulOptions::default().partials(partials)).unwrap();
         device.eval(&out).to_vec::<f16>().unwrap()[0].to_f32()
@@ -158,7 +159,8 @@ fn integers_multiply_exactly_and_mismatches_are_errors() {
     let values = Array3::from_shape_fn((2, 9, 9), |(g, row, column)| {
         (1_i64 << 28) + (g * 81 + row * 9 + column) as i64
     });
-    let (x, floats) = (device.scattered_input(values.view()), device.input(random(0, &[2, 9, 9])));
+    let x = device.scattered_input(values.view());
+    let floats = device.input(random(0, &[2, 9, 9]));
     assert!(
         error_of(matmul(&mut device.cx(), &x, &x.slice(1, 0..8).unwrap()))
             .contains("cannot multiply i64[2, 9, 9] by i64[2, 8, 9]")

@@ -169,7 +169,8 @@ impl Nll {
         });
         let scale = scale.transpose()?;
 
-        let (tiles, row_block) = (cx.tiles(), rows.div_ceil(cx.tiles()).max(1));
+        let tiles = cx.tiles();
+        let row_block = rows.div_ceil(cx.tiles()).max(1);
         let class_block = classes.div_ceil(tiles / rows.div_ceil(row_block).max(1)).max(MIN_CLASSES_PER_TILE);
         let grid = Grid::new(&[rows, classes], &[row_block, class_block])?;
         let loss_grid = Grid::new(&[rows, grid.counts()[1]], &[row_block, 1])?;
@@ -186,8 +187,9 @@ impl Nll {
         let mut vertices =
             Vertices::new(codelet, [x, labels].into_iter().chain(&scale).chain(&out).chain(&losses));
         for (block, loss_block) in grid.blocks().zip(loss_grid.blocks()) {
-            let (elements, rows, losses) =
-                (grid.part(&block), Part::range(block.ranges()[0].clone()), loss_grid.part(&loss_block));
+            let elements = grid.part(&block);
+            let rows = Part::range(block.ranges()[0].clone());
+            let losses = loss_grid.part(&loss_block);
             let parts =
                 [&elements, &rows].into_iter().chain(wrt.into_iter().flat_map(|_| [&rows, &elements]));
             vertices.add(
@@ -242,7 +244,8 @@ impl Codelet for Loss {
     }
 
     fn compute(&self, first_class: usize, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (x, label_bytes) = (Floats::read(vertex, 0, self.dtype)?, vertex.input::<u8>(1)?);
+        let x = Floats::read(vertex, 0, self.dtype)?;
+        let label_bytes = vertex.input::<u8>(1)?;
         let mut labels = Scratch::new(label_bytes.len() / self.label_type.size());
         load_integers(self.label_type, label_bytes, &mut labels);
         let is_kept = |label: i64| Some(label) != self.nll.ignore_index;
@@ -272,7 +275,8 @@ impl Codelet for Loss {
             for (((out, row), &label), scale) in
                 out.chunks_mut(width).zip(x.chunks(width)).zip(labels.iter()).zip(scales.iter())
             {
-                let (scale, is_dense) = (scale * self.factor, wrt == Wrt::Logits && is_kept(label));
+                let scale = scale * self.factor;
+                let is_dense = wrt == Wrt::Logits && is_kept(label);
                 out.iter_mut().zip(row).for_each(|(out, p)| *out = if is_dense { p * scale } else { 0.0 });
                 if let Some(column) = column_of(label) {
                     out[column] = match wrt {
@@ -287,7 +291,9 @@ impl Codelet for Loss {
 
     /// A row costs what a lookup does, and a logarithm or a division. A gradient is a fill or a scaling.
     fn estimate(&self, _: usize, sizes: &VertexSizes<'_>) -> Cost {
-        let (target, elements, rows) = (sizes.target(), sizes.elements(0), sizes.elements(1));
+        let target = sizes.target();
+        let elements = sizes.elements(0);
+        let rows = sizes.elements(1);
         let slots_per_vector = self.gradient.map_or(0, |(wrt, _)| if wrt == Wrt::Logits { 2 } else { 1 });
         let slots_per_row = 19 + 12 * u64::from(self.wants_loss) + 10 * u64::from(self.gradient.is_some());
         let dense =

@@ -27,8 +27,8 @@ pub(crate) struct RowWork {
 impl RowWork {
     /// The cycles of a vertex with `rows` rows: either each worker takes some, or all workers share each.
     pub(crate) fn cycles(&self, target: &Target, rows: usize) -> u64 {
-        let (vectors, overhead) =
-            (self.width.div_ceil(target.vector_width(self.dtype)), self.passes * SLOTS_PER_PASS);
+        let vectors = self.width.div_ceil(target.vector_width(self.dtype));
+        let overhead = self.passes * SLOTS_PER_PASS;
         let a_worker_each = target.worker_cycles(rows, self.slots_per_vector * vectors as u64 + overhead);
         let all_workers_each = shared_row_cycles(target, vectors, self.passes, self.slots_per_vector);
         VERTEX_CYCLES + a_worker_each.min(rows as u64 * all_workers_each)

@@ -13,7 +13,8 @@ use crate::rows::RowWork;
 pub fn softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
     ensure!(x.dtype().is_float(), "softmax", "needs floats, not {}", x.dtype());
     ensure!(axis < x.rank(), "softmax", "{x:?} has no axis {axis}");
-    let (dtype, width) = (x.dtype(), x.shape()[axis]);
+    let dtype = x.dtype();
+    let width = x.shape()[axis];
     let work = RowWork { dtype, width, passes: 3, slots_per_vector: softmax_slots(dtype), shared_rows: 0 };
     // Rows that are not the innermost axis would reach their tiles element by element.
     let is_innermost = x.shape()[axis + 1..].iter().all(|&size| size == 1);
@@ -47,7 +48,8 @@ impl Codelet for Softmax {
     }
 
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (rows, width) = (Floats::read(vertex, 0, self.0.dtype)?, self.0.width);
+        let rows = Floats::read(vertex, 0, self.0.dtype)?;
+        let width = self.0.width;
         let set = vertex.instructions();
         write_floats(vertex, 1, self.0.dtype, |out| {
             for (row, out) in rows.chunks_exact(width).zip(out.chunks_exact_mut(width)) {
@@ -77,7 +79,8 @@ impl Codelet for Softmax {
 #[doc(alias = "logSoftmax")]
 pub fn log_softmax(cx: &mut Cx<'_>, x: &Tensor, axis: usize) -> Result<Tensor> {
     ensure!(x.dtype().is_float(), "log_softmax", "needs floats, not {}", x.dtype());
-    let (max, shifted) = (per_row(cx, x, axis, ReduceOp::Max)?, arg(0).cast(DType::F32) - arg(1));
+    let max = per_row(cx, x, axis, ReduceOp::Max)?;
+    let shifted = arg(0).cast(DType::F32) - arg(1);
     let powers = popops::map(cx, &shifted.clone().exp(), &[x, &max])?;
     let total = per_row(cx, &powers, axis, ReduceOp::Sum)?;
     let logarithm = popops::map(cx, &arg(0).log(), &[&total])?;

@@ -19,7 +19,8 @@ pub fn all_reduce(cx: &mut Cx<'_>, replicas: &[Tensor], op: ReduceOp) -> Result<
 #[doc(alias = "reduceScatterCrossReplica")]
 pub fn reduce_scatter(cx: &mut Cx<'_>, replicas: &[Tensor], op: ReduceOp) -> Result<Vec<Tensor>> {
     check("reduce_scatter", replicas)?;
-    let (count, dtype) = (replicas.len(), replicas[0].dtype());
+    let count = replicas.len();
+    let dtype = replicas[0].dtype();
     ensure!(op != ReduceOp::Mean || dtype.is_real(), "reduce_scatter", "a mean needs floats, not {dtype}");
     for step in 1..count {
         let [sent, own] = passed_on(replicas, step + 1)?;

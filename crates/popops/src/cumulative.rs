@@ -33,12 +33,11 @@ fn scan(cx: &mut Cx<'_>, x: &Tensor, axis: usize, op: ReduceOp, exclusive: bool)
     if x.is_empty() {
         return Ok(x.clone());
     }
-    let (outer, len, inner) = (
-        x.shape()[..axis].iter().product::<usize>(),
-        x.shape()[axis],
-        x.shape()[axis + 1..].iter().product::<usize>(),
-    );
-    let (table, tiles) = (x.reshape(&[outer, len, inner])?, cx.tiles());
+    let outer = x.shape()[..axis].iter().product::<usize>();
+    let len = x.shape()[axis];
+    let inner = x.shape()[axis + 1..].iter().product::<usize>();
+    let table = x.reshape(&[outer, len, inner])?;
+    let tiles = cx.tiles();
     let outer_block = outer.div_ceil(tiles);
     let left = tiles / outer.div_ceil(outer_block);
     let inner_block = inner.div_ceil(left).next_multiple_of(cx.target().vector_width(x.dtype())).min(inner);
@@ -126,7 +125,8 @@ impl Codelet for Scan {
 
     /// Each chain is one worker's, at the rate of an addition (inferred).
     fn estimate(&self, [len, inner]: [usize; 2], sizes: &VertexSizes<'_>) -> Cost {
-        let (target, elements) = (sizes.target(), sizes.elements(0));
+        let target = sizes.target();
+        let elements = sizes.elements(0);
         let (width, slots) = match self.from {
             DType::F32 | DType::F16 => (target.vector_width(self.from), 3),
             DType::F64 => (1, crate::slots::DOUBLE_ADD_SLOTS),

@@ -82,7 +82,8 @@ impl Codelet for Extremes {
     /// Two comparisons for each vector. Then one worker combines the pairs of all.
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
         const COMBINING_SLOTS: u64 = 40;
-        let (target, terms) = (sizes.target(), sizes.elements(0));
+        let target = sizes.target();
+        let terms = sizes.elements(0);
         let comparing = target.worker_cycles(terms.div_ceil(target.vector_width(self.0)), 2);
         Cost::cycles(VERTEX_CYCLES + comparing + COMBINING_SLOTS * target.workers).flops(2 * terms as u64)
     }

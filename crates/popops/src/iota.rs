@@ -18,10 +18,8 @@ pub fn iota(cx: &mut Cx<'_>, dtype: DType, len: usize) -> Result<Tensor> {
         _ => u64::MAX >> (65 - 8 * dtype.size()),
     };
     ensure!(len.saturating_sub(1) as u64 <= largest, "iota", "{dtype} cannot count beyond {largest}");
-    let (out, mapping) = (
-        cx.add_variable(dtype, &[len], "iota")?,
-        LinearMapping::default().offset(first_tile(&[len], cx.tiles())),
-    );
+    let out = cx.add_variable(dtype, &[len], "iota")?;
+    let mapping = LinearMapping::default().offset(first_tile(&[len], cx.tiles()));
     cx.map_tensor_linearly_with(&out, mapping)?;
     let mut vertices = Vertices::new(Iota(dtype), [&out]);
     for (tile, range) in cx.linear_shares(dtype, len, mapping)? {

@@ -79,7 +79,8 @@ fn pad_side(
     side: Side,
     padding: &Padding,
 ) -> Result<Tensor> {
-    let (size, count) = (tensor.shape()[axis], amount.unsigned_abs() as usize);
+    let size = tensor.shape()[axis];
+    let count = amount.unsigned_abs() as usize;
     // Positions `from..to`, counted inwards from this side.
     let inwards =
         |from, to| tensor.slice(axis, if side == Side::Low { from..to } else { size - to..size - from });

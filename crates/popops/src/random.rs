@@ -131,11 +131,10 @@ impl Codelet for Random {
     }
 
     fn compute(&self, part: u32, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (seed, part) = (vertex.input::<u64>(0)?, &self.parts[part as usize]);
-        let (key, first) = (
-            split_mix(split_mix(seed[0], 0), self.stream),
-            seed.get(1).map_or(0, |before| before.wrapping_mul(self.len)),
-        );
+        let seed = vertex.input::<u64>(0)?;
+        let part = &self.parts[part as usize];
+        let key = split_mix(split_mix(seed[0], 0), self.stream);
+        let first = seed.get(1).map_or(0, |before| before.wrapping_mul(self.len));
         let mut values = vec![0.0; part.len()];
         for (position, indices) in part.runs() {
             for (value, index) in values[position..].iter_mut().zip(indices) {
@@ -154,7 +153,8 @@ impl Codelet for Random {
     /// Each worker has a generator that gives a vector in one instruction, so this is seeding it, and then a draw, a
     /// scaling and a store (inferred).
     fn estimate(&self, _: u32, sizes: &VertexSizes<'_>) -> Cost {
-        let (target, width) = (sizes.target(), sizes.target().vector_width(self.dtype).min(4));
+        let target = sizes.target();
+        let width = sizes.target().vector_width(self.dtype).min(4);
         Cost::cycles(50 * target.workers + target.worker_cycles(sizes.elements(1).div_ceil(width), 3))
     }
 }

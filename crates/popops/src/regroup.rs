@@ -15,15 +15,18 @@ use crate::transpose::Transpose;
 #[doc(alias = "regroupIfPossible")]
 pub fn regroup_if_possible(cx: &mut Cx<'_>, tensor: &Tensor, grouping: Grouping) -> Result<Tensor> {
     const PLACE: &str = "regroup_if_possible";
-    let (dtype, shape, (to_axis, to_size)) = (tensor.dtype(), tensor.shape(), grouping);
+    let dtype = tensor.dtype();
+    let shape = tensor.shape();
+    let (to_axis, to_size) = grouping;
     if shape.len() < 2 {
         return Ok(tensor.clone());
     }
     ensure!(to_axis < shape.len() && to_size > 0, PLACE, "{grouping:?} is not a grouping of {tensor:?}");
     let grain = (8 / dtype.size()).max(2);
     let innermost = cx.detect_dim_groupings(tensor)?.first().copied();
-    let can_regroup =
-        |&(axis, size): &Grouping| shape[to_axis] % to_size == 0 && axis != to_axis && size % grain == 0;
+    let can_regroup = |&(axis, size): &Grouping| {
+        shape[to_axis].is_multiple_of(to_size) && axis != to_axis && size % grain == 0
+    };
     let Some((from_axis, from_size)) = innermost.filter(can_regroup) else { return Ok(tensor.clone()) };
     ensure!(
         matches!(dtype.size(), 2 | 4),
@@ -39,7 +42,8 @@ pub fn regroup_if_possible(cx: &mut Cx<'_>, tensor: &Tensor, grouping: Grouping)
         .chain([to_axis, from_axis])
         .collect();
     let shuffled = tensor.dim_shuffle(&order)?;
-    let (to_blocks, from_blocks) = (shape[to_axis] / to_size, shape[from_axis] / from_size);
+    let to_blocks = shape[to_axis] / to_size;
+    let from_blocks = shape[from_axis] / from_size;
     let others = tensor.len() / shape[to_axis] / shape[from_axis];
     let blocks = shuffled
         .reshape(&[others, to_blocks, to_size, from_blocks, from_size])?

@@ -50,7 +50,8 @@ pub fn top_k(cx: &mut Cx<'_>, x: &Tensor, axis: usize, k: usize, order: SortOrde
         "top_k",
         "cannot take {k} along axis {axis} of {x:?}"
     );
-    let (len, last) = (x.shape()[axis], x.move_axis(axis, x.rank() - 1)?);
+    let len = x.shape()[axis];
+    let last = x.move_axis(axis, x.rank() - 1)?;
     let shape = [&last.shape()[..x.rank() - 1], &[k]].concat();
     let [values, indices] = if shape.contains(&0) {
         [cx.add_variable(x.dtype(), &shape, "values")?, cx.add_variable(DType::I64, &shape, "indices")?]
@@ -109,7 +110,8 @@ impl Step {
         merges: bool,
         sources: impl Fn(usize) -> (Vec<Range<usize>>, usize),
     ) -> Result<[Tensor; 2]> {
-        let (dtype, tiles) = (from[0].dtype(), cx.tiles());
+        let dtype = from[0].dtype();
+        let tiles = cx.tiles();
         let home = |block: &Block| [(self.first_tile + block.number()) % tiles];
         let out = [
             cx.add_blocked_variable(dtype, &self.grid, "values", home)?,
@@ -118,13 +120,14 @@ impl Step {
         let codelet = Sort { dtype, order: self.order, has_indices: from.len() > 1, merges };
         let mut vertices = Vertices::new(codelet, out.iter().chain(from));
         for block in self.grid.blocks() {
-            let (rows, (columns, skip)) = (block.ranges()[0].clone(), sources(block.position()[1]));
+            let rows = block.ranges()[0].clone();
+            let (columns, skip) = sources(block.position()[1]);
             let first_row = columns
                 .iter()
                 .map(|columns| Part::block(from[0].shape(), &[rows.start..rows.start + 1, columns.clone()]));
             let taken = first_row.collect::<Part>().repeated(rows.len(), from[0].shape()[1]);
-            let (given, params) =
-                (self.grid.part(&block), [rows.len(), columns[0].start, skip].map(|number| number as u32));
+            let given = self.grid.part(&block);
+            let params = [rows.len(), columns[0].start, skip].map(|number| number as u32);
             vertices.add(
                 home(&block)[0],
                 [&given, &given, &taken, &taken].into_iter().take(2 + from.len()),
@@ -149,10 +152,12 @@ impl Sort {
         [rows, first_index, skip]: [usize; 3],
         vertex: &mut Vertex<'_>,
     ) -> Result<(), Fault> {
-        let (bytes, size) = (vertex.input::<u8>(2)?, self.dtype.size());
-        let (keys, given) =
-            (T::load(self.dtype, bytes), self.has_indices.then(|| vertex.input::<u32>(3)).transpose()?);
-        let (values, indices) = (vertex.output::<u8>(0)?, vertex.output::<u32>(1)?);
+        let bytes = vertex.input::<u8>(2)?;
+        let size = self.dtype.size();
+        let keys = T::load(self.dtype, bytes);
+        let given = self.has_indices.then(|| vertex.input::<u32>(3)).transpose()?;
+        let values = vertex.output::<u8>(0)?;
+        let indices = vertex.output::<u32>(1)?;
         let (len, kept) = (keys.len() / rows, indices.len() / rows);
         let index_of = |at: usize| given.map_or((first_index + at % len) as u32, |given| given[at]);
         for row in 0..rows {

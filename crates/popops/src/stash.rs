@@ -83,11 +83,13 @@ impl Codelet for Slot {
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let count = vertex.input::<u32>(0)?[0] as usize;
         if self.writes {
-            let (storage, value) = (vertex.output::<u8>(1)?, vertex.input::<u8>(2)?);
+            let storage = vertex.output::<u8>(1)?;
+            let value = vertex.input::<u8>(2)?;
             let start = count * value.len() % storage.len();
             storage[start..][..value.len()].copy_from_slice(value);
         } else {
-            let (storage, value) = (vertex.input::<u8>(1)?, vertex.output::<u8>(2)?);
+            let storage = vertex.input::<u8>(1)?;
+            let value = vertex.output::<u8>(2)?;
             value.copy_from_slice(&storage[count * value.len() % storage.len()..][..value.len()]);
         }
         Ok(())

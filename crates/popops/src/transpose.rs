@@ -86,7 +86,9 @@ impl Codelet for Transpose {
     }
 
     fn compute(&self, sides: [u32; 2], vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (from, to, sides) = (vertex.input(0)?, vertex.output(1)?, sides.map(|side| side as usize));
+        let from = vertex.input(0)?;
+        let to = vertex.output(1)?;
+        let sides = sides.map(|side| side as usize);
         match self.0.size() {
             1 => transpose_blocks::<u8>(from, to, sides),
             2 => transpose_blocks::<u16>(from, to, sides),

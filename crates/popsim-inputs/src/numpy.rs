@@ -137,7 +137,8 @@ where
 
 /// The arrays of a `.npz` file. One that cannot be read is left out, unless it `is_needed`.
 pub fn read_npz(bytes: &[u8], is_needed: impl Fn(&str) -> bool) -> Result<Vec<(String, Array)>> {
-    let (mut archive, mut arrays) = (ZipArchive::new(Cursor::new(bytes))?, Vec::new());
+    let mut archive = ZipArchive::new(Cursor::new(bytes))?;
+    let mut arrays = Vec::new();
     let count = archive.len();
     for position in 0..count {
         let file = archive.by_index(position)?;
@@ -165,7 +166,8 @@ pub fn write_npz(file: impl Write, arrays: &[(String, Array)]) -> Result<()> {
         let options =
             SimpleFileOptions::default().compression_method(CompressionMethod::Stored).large_file(is_large);
         archive.start_file(format!("{name}.npy"), options)?;
-        let (file, shape) = (BufWriter::new(&mut archive), array.shape());
+        let file = BufWriter::new(&mut archive);
+        let shape = array.shape();
         match array {
             // NumPy's files have no narrow formats.
             Array::Device(data) => poplar_sim::with_element!(data.dtype().working(), T => {

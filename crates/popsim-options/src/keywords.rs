@@ -91,7 +91,8 @@ fn explain(parser: &Command, given: &[(&Arg, Vec<String>)], error: &clap::Error)
     let is_named = |arg: &&Arg| flags.split(' ').any(|word| word.strip_prefix("--") == arg.get_long());
     let named =
         Vec::from_iter(parser.get_arguments().filter(is_named).map(|arg| format!("`{}`", arg.get_id())));
-    let (named, value) = (named.join(" and "), context(ContextKind::InvalidValue));
+    let named = named.join(" and ");
+    let value = context(ContextKind::InvalidValue);
     match (error.kind(), error.source()) {
         (ErrorKind::MissingRequiredArgument, _) => {
             let misses_the_same = |words: &[String]| {

@@ -62,7 +62,8 @@ fn python_has_a_type_for_each_option() {
         ("LengthOptions", "TypedDict", parser::<LengthOptions>()),
         ("DecodingOptions", "LengthOptions", parser::<GenerationOptions>()),
     ];
-    let (mut text, mut declared) = (HEAD.to_owned(), Vec::new());
+    let mut text = HEAD.to_owned();
+    let mut declared = Vec::new();
     for (name, bases, parser) in &classes {
         write!(text, "\n\nclass {name}({bases}, total=False):\n").unwrap();
         for arg in parser.get_arguments() {

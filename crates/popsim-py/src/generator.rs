@@ -78,7 +78,8 @@ fn request(keywords: &Keywords, features: Option<Array>) -> Result<Request> {
 impl Generator {
     #[new]
     fn new(model: &TextModel, options: &str) -> PyResult<Self> {
-        let (keywords, text) = (keywords(options)?, model.text.clone());
+        let keywords = keywords(options)?;
+        let text = model.text.clone();
         let options: ModelOptions = keywords.parse().map_err(raise)?;
         // One that does not fit still has a profile, so `run` sees to refusing it.
         let settings = options.for_model(text.model.decoder()).map_err(raise)?.allow_out_of_memory(true);
@@ -88,11 +89,13 @@ impl Generator {
 
     /// Gives JSON with the figures, the tokens and the text, and then the profiles of prefill and decode.
     fn run(&self, py: Python<'_>, options: &str, features: Vec<Given>) -> PyResult<(String, String, String)> {
-        let (options, features) = (keywords(options)?, Arrays::new(features)?);
+        let options = keywords(options)?;
+        let features = Arrays::new(features)?;
         let (text, title) = (self.text.clone(), self.title.clone());
         self.workers.with(py, &self.generator, move |generator, stop| {
             let request = request(&options, features.borrowed().pop().map(|(_, array)| array))?;
-            let (mut job, mut changes) = (text.job(&request)?, Map::new());
+            let mut job = text.job(&request)?;
+            let mut changes = Map::new();
             if options.or("fit", false)? {
                 changes.extend(
                     generator

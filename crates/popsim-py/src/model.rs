@@ -19,7 +19,8 @@ pub(crate) fn showing(show_progress: Py<PyAny>, stop: Arc<AtomicBool>) -> impl F
     let mut shown = None;
     move |Progress { file, done, total }| {
         let percent = done.saturating_mul(100).checked_div(total).unwrap_or(100);
-        let (state, goes_on) = (Some((file.to_owned(), percent)), !stop.load(Ordering::Relaxed));
+        let state = Some((file.to_owned(), percent));
+        let goes_on = !stop.load(Ordering::Relaxed);
         if goes_on && std::mem::replace(&mut shown, state) != shown {
             Python::try_attach(|py| drop(show_progress.call1(py, (file, percent, total))));
         }

@@ -33,7 +33,9 @@ pub(crate) struct Session {
 impl Session {
     #[new]
     fn new(py: Python<'_>, model: &Model, options: &str) -> PyResult<Self> {
-        let (options, title, model) = (keywords(options)?, model.title.clone(), model.model.clone());
+        let options = keywords(options)?;
+        let title = model.title.clone();
+        let model = model.model.clone();
         let workers = Workers::new(&options)?;
         let session = workers.run(py, move || {
             prepare(&model, &options).and_then(|(model, options)| popart_ir::Session::new(model, options))
@@ -73,7 +75,8 @@ impl Session {
 /// Compiles only. A model that does not fit has a profile too.
 #[pyfunction]
 pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &str) -> PyResult<String> {
-    let (options, inputs) = (keywords(options)?, Arrays::new(inputs)?);
+    let options = keywords(options)?;
+    let inputs = Arrays::new(inputs)?;
     let (title, model) = (model.title.clone(), model.model.clone());
     Workers::new(&options)?.run(py, move || {
         let (model, options) = prepare(&model, &options)?;
@@ -85,7 +88,8 @@ pub(crate) fn profile(py: Python<'_>, model: &Model, inputs: Vec<Given>, options
 /// Searches for settings that fit. It gives JSON: whether there are any, the options that differ, and the limits met.
 #[pyfunction]
 pub(crate) fn fit(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &str) -> PyResult<String> {
-    let (options, inputs) = (keywords(options)?, Arrays::new(inputs)?);
+    let options = keywords(options)?;
+    let inputs = Arrays::new(inputs)?;
     let model = model.model.clone();
     Workers::new(&options)?.run(py, move || {
         let (model, options) = prepare(&model, &options)?;
@@ -97,7 +101,8 @@ pub(crate) fn fit(py: Python<'_>, model: &Model, inputs: Vec<Given>, options: &s
             .streamed
             .as_ref()
             .map(|attempt| json!({ "changes": changes(attempt), "cycles": attempt.cycles }));
-        let (found, limits) = (fit.best.fits, &fit.limits);
+        let found = fit.best.fits;
+        let limits = &fit.limits;
         Ok(json!({ "found": found, "changes": changes(&fit.best), "streamed": streamed, "limits": limits })
             .to_string())
     })
@@ -111,7 +116,8 @@ pub(crate) fn compare_f32(
     inputs: Vec<Given>,
     options: &str,
 ) -> PyResult<String> {
-    let (options, inputs) = (keywords(options)?, Arrays::new(inputs)?);
+    let options = keywords(options)?;
+    let inputs = Arrays::new(inputs)?;
     let model = model.model.clone();
     Workers::new(&options)?.run(py, move || {
         let (model, options) = prepare(&model, &options)?;

@@ -35,7 +35,8 @@ pub(crate) fn plan_sparse(py: Python<'_>, options: &str) -> PyResult<(String, Op
     Workers::new(&options)?.run(py, move || {
         let device: DeviceOptions = options.parse()?;
         device.refuse_formats()?;
-        let (batch, dynamic) = (options.or("batch", 1)?, options.or("dynamic", false)?);
+        let batch = options.or("batch", 1)?;
+        let dynamic = options.or("dynamic", false)?;
         ensure!(batch > 0, "`batch`", "must be at least 1");
         let problem = Problem {
             weights: weights(&options, dynamic)?,

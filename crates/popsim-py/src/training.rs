@@ -30,7 +30,9 @@ pub(crate) struct Trainer {
 impl Trainer {
     #[new]
     fn new(py: Python<'_>, model: &Model, options: &str) -> PyResult<Self> {
-        let (keywords, title, model) = (keywords(options)?, model.title.clone(), model.model.clone());
+        let keywords = keywords(options)?;
+        let title = model.title.clone();
+        let model = model.model.clone();
         let workers = Workers::new(&keywords)?;
         let session = workers.run(py, move || {
             let options: ModelOptions = keywords.parse()?;

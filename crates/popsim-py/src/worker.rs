@@ -84,7 +84,8 @@ impl Workers {
     }
 
     fn pool(&self) -> popart_ir::Result<Arc<ThreadPool>> {
-        let (mut current, process) = (locked(&self.pool), std::process::id());
+        let mut current = locked(&self.pool);
+        let process = std::process::id();
         if let Some((_, pool)) = current.as_ref().filter(|(owner, _)| *owner == process) {
             return Ok(pool.clone());
         }
@@ -152,7 +153,8 @@ pub(crate) fn detached<T: Send + 'static>(
     py: Python<'_>,
     work: impl FnOnce(Arc<AtomicBool>) -> popart_ir::Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    let ((sender, mut receiver), stop) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
+    let (sender, mut receiver) = mpsc::channel();
+    let stop = Arc::new(AtomicBool::new(false));
     let flag = stop.clone();
     let job = move || {
         let logger =

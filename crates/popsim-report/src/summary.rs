@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use poplar_sim::Profile;
 
-use crate::text::{grouped, harmless, indented, percent, short_name, size, sum, table};
+use crate::text::{cycles_by_kind, grouped, harmless, indented, percent, short_name, size, sum, table};
 use crate::{ipus, sparsity, verdict};
 
 const NODES_LISTED: usize = 10;
@@ -21,19 +21,10 @@ pub fn summary(profile: &Profile) -> String {
 
 fn cycles(profile: &Profile) -> String {
     let cycles = profile.cycles;
-    let kinds = [
-        ("compute", cycles.compute),
-        ("exchange", cycles.exchange),
-        ("sync", cycles.sync),
-        ("link", cycles.link),
-        ("remote", cycles.remote),
-        ("total", cycles.total),
-    ];
+    let kinds = cycles_by_kind(cycles).into_iter().chain([("total", cycles.total)]);
     let has_links = profile.target.ipus > 1;
     let has_remote = profile.memory.remote_bytes > 0;
-    let rows = kinds
-        .into_iter()
-        .filter(|&(kind, _)| (kind != "link" || has_links) && (kind != "remote" || has_remote));
+    let rows = kinds.filter(|&(kind, _)| (kind != "link" || has_links) && (kind != "remote" || has_remote));
     let rows = rows.map(|(kind, count)| [format!("  {kind}"), grouped(count), percent(count, cycles.total)]);
     let waiting = has_links.then(|| {
         [
@@ -97,7 +88,9 @@ fn nodes(profile: &Profile) -> Option<String> {
     let all = sum(ops.iter().map(|op| op.cycles.total));
     let (listed, others) = ops.split_at(ops.len().min(NODES_LISTED));
     let rows = listed.iter().map(|op| {
-        let (name, kind, cycles) = (short_name(&op.name), short_name(&op.kind), op.cycles.total);
+        let name = short_name(&op.name);
+        let kind = short_name(&op.kind);
+        let cycles = op.cycles.total;
         [
             format!("  {name}"),
             kind,
@@ -108,8 +101,8 @@ fn nodes(profile: &Profile) -> Option<String> {
         ]
     });
     let rest = (!others.is_empty()).then(|| {
-        let (cycles, bytes) =
-            (sum(others.iter().map(|op| op.cycles.total)), sum(others.iter().map(|op| op.exchange_bytes)));
+        let cycles = sum(others.iter().map(|op| op.cycles.total));
+        let bytes = sum(others.iter().map(|op| op.exchange_bytes));
         [
             format!("  {} more", others.len()),
             String::new(),

@@ -58,6 +58,12 @@ pub fn table<const N: usize>(
     table.trim_fmt()
 }
 
+/// The parts of the total, by name.
+pub(crate) fn cycles_by_kind(cycles: poplar_sim::Cycles) -> [(&'static str, u64); 5] {
+    let poplar_sim::Cycles { compute, exchange, sync, link, remote, .. } = cycles;
+    [("compute", compute), ("exchange", exchange), ("sync", sync), ("link", link), ("remote", remote)]
+}
+
 /// A row that stands under its table's title.
 pub(crate) fn indented<const N: usize>(mut row: [String; N]) -> [String; N] {
     row[0].insert_str(0, "  ");

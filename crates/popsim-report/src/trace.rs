@@ -43,8 +43,8 @@ pub fn trace(profile: &Profile) -> String {
             let mut step = slice(ipu, 1, &row.name, "step", working(event));
             (step["args"]["balance"], step["args"]["merged"]) = (json!(row.balance), json!(event.merged));
             events.push(step);
-            let (&Event { waiting, sync, exchange, link, remote, compute, .. }, mut start) =
-                (event, event.start);
+            let &Event { waiting, sync, exchange, link, remote, compute, .. } = event;
+            let mut start = event.start;
             let phases = [
                 ("waiting", waiting),
                 ("sync", sync),

@@ -87,8 +87,8 @@ pub(crate) fn findings(profile: &Profile) -> Vec<Finding> {
     }
     // IPUs work at the same time, so shares are of the time that nodes take, and are ranked within the busy part.
     let all = sum(profile.ops.iter().map(|op| op.cycles.total));
-    let (waiting, busy) =
-        (sum(profile.ipus.iter().map(|ipu| ipu.waiting)), sum(profile.ipus.iter().map(|ipu| ipu.busy)));
+    let waiting = sum(profile.ipus.iter().map(|ipu| ipu.waiting));
+    let busy = sum(profile.ipus.iter().map(|ipu| ipu.busy));
     let mut ranked: Vec<(f64, Finding)> = by_kind
         .iter()
         .map(|(kind, ops)| {
@@ -149,7 +149,8 @@ fn idleness(profile: &Profile, waiting: u64, busy: u64) -> Finding {
 
 fn of_kind(kind: &str, ops: &[&OpProfile], all: u64, some_wait: bool) -> Finding {
     let total = |part: fn(&OpProfile) -> u64| sum(ops.iter().map(|op| part(op)));
-    let (cycles, compute) = (total(|op| op.cycles.total), total(|op| op.cycles.compute));
+    let cycles = total(|op| op.cycles.total);
+    let compute = total(|op| op.cycles.compute);
     let parts = [
         ("computing", compute),
         ("exchanging between tiles", total(|op| op.cycles.exchange)),
@@ -169,7 +170,8 @@ fn of_kind(kind: &str, ops: &[&OpProfile], all: u64, some_wait: bool) -> Finding
         );
     }
     let costliest = ops.iter().min_by_key(|op| Reverse(op.cycles.total)).expect("a kind has an op");
-    let (kind, name) = (short_name(kind), short_name(&costliest.name));
+    let kind = short_name(kind);
+    let name = short_name(&costliest.name);
     let subject = match ops.len() {
         1 if name.is_empty() => "The program takes".into(),
         1 if name == kind => format!("{name} takes"),

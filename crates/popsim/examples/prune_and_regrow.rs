@@ -29,7 +29,8 @@ fn pattern(blocks: &[usize]) -> Array2<bool> {
 }
 
 fn magnitude(weights: &Array2<f32>, block: usize) -> f32 {
-    let (row, column) = (block / SIDE * BLOCK, block % SIDE * BLOCK);
+    let row = block / SIDE * BLOCK;
+    let column = block % SIDE * BLOCK;
     weights.slice(s![row..row + BLOCK, column..column + BLOCK]).pow2().sum()
 }
 

@@ -53,7 +53,8 @@ pub(crate) fn with_downloads<T>(
     work: impl FnOnce(&mut dyn FnMut(Progress<'_>) -> bool) -> popart_ir::Result<T>,
 ) -> Result<T> {
     let style = ProgressStyle::with_template("{bar:30} {bytes}/{total_bytes}  {bytes_per_sec}  {eta} left")?;
-    let (mut current, mut current_file) = (None::<ProgressBar>, String::new());
+    let mut current = None::<ProgressBar>;
+    let mut current_file = String::new();
     Ok(work(&mut |Progress { file, done, total }| {
         if current_file != file {
             (current, current_file) = (None, file.into());

@@ -41,12 +41,10 @@ impl FitFlag {
         }
         let mut seconds = 0.0;
         let fit = timed(&mut seconds, || search(&|attempt| console::note(progress(attempt))))?;
-        let (flags, command) = (
-            flags(&fit.best.changes),
-            command_line(
-                std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()),
-                &fit.best.changes,
-            ),
+        let flags = flags(&fit.best.changes);
+        let command = command_line(
+            std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()),
+            &fit.best.changes,
         );
         let text = if fit.best.fits { found(&fit, &command) } else { not_found(&fit) };
         if fit.best.fits && !report.is_json() {

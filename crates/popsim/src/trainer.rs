@@ -66,7 +66,8 @@ impl Batches {
     /// The batch of a step. It depends on nothing else, so a resumed run sees the same ones.
     pub(crate) fn at(&mut self, step: u64) -> Result<Vec<(&str, Array)>> {
         let Some((examples, size)) = self.sizes else { return Ok(popart_ir::as_inputs(&self.arrays)) };
-        let (epoch, position) = (step / self.per_epoch(), (step % self.per_epoch()) as usize);
+        let epoch = step / self.per_epoch();
+        let position = (step % self.per_epoch()) as usize;
         self.order.take_if(|(known, _)| *known != epoch);
         let (_, order) = self.order.get_or_insert_with(|| {
             let mut order: Vec<_> = (0..examples).collect();
@@ -126,7 +127,9 @@ pub(crate) fn train(
         .with_style(ProgressStyle::with_template("{bar:30} step {pos}/{len}  loss {msg}  {eta} left")?);
     let mut losses = Vec::new();
     for _ in 0..steps {
-        let (batch, step, mut seconds) = (batches.at(session.steps())?, session.steps() + 1, 0.0);
+        let batch = batches.at(session.steps())?;
+        let step = session.steps() + 1;
+        let mut seconds = 0.0;
         let anchors =
             timed(&mut seconds, || session.step_aside(&batch)).with_context(|| format!("step {step}"))?;
         let loss = anchors[0].1.to_f64().sum();

@@ -49,10 +49,8 @@ fn network(trained: &[(String, Array)]) -> Model {
         x = builder.op("Relu", [x]).add();
         x = builder.op("MaxPool", [x]).attribute("kernel_shape", [2, 2]).attribute("strides", [2, 2]).add();
     }
-    let (flat, head) = (
-        builder.op("Flatten", [x]).add(),
-        tensor(&mut builder, "head".into(), test_device::random(9, &[64, 10]) / 8.0),
-    );
+    let flat = builder.op("Flatten", [x]).add();
+    let head = tensor(&mut builder, "head".into(), test_device::random(9, &[64, 10]) / 8.0);
     let logits = builder.op("Gemm", [flat, head]).add();
     builder.output(&logits);
     builder.model().unwrap()
@@ -63,8 +61,8 @@ fn a_small_cnn_with_batch_norm_reaches_97_percent() {
     const BATCH: usize = 32;
     for half in [false, true] {
         let options = SessionOptions::default().target(Target::ipu2().with_tiles_per_ipu(16)).half(half);
-        let ([pixels, labels], training) =
-            (digits(false), Training::new(Loss::cross_entropy("y"), Optimizer::adam(0.01)));
+        let [pixels, labels] = digits(false);
+        let training = Training::new(Loss::cross_entropy("y"), Optimizer::adam(0.01));
         let mut session = TrainingSession::new(network(&[]), training, options.clone()).unwrap();
         for step in 0..250 {
             let rows: Vec<_> = (0..BATCH).map(|row| (step * BATCH + row) * 101 % labels.shape()[0]).collect();

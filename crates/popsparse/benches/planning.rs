@@ -8,8 +8,8 @@ use poplar_sim::{Graph, Result, Target};
 use popsparse::{DynamicParams, DynamicPlan};
 
 fn main() -> Result<()> {
-    let (small, full) =
-        (Graph::new(Target::ipu2().with_tiles_per_ipu(64))?, Graph::new(Target::built_in("ipu1")?)?);
+    let small = Graph::new(Target::ipu2().with_tiles_per_ipu(64))?;
+    let full = Graph::new(Target::built_in("ipu1")?)?;
     let grouped = DynamicParams::new(F16, 256, 4096, 128, 0.1).groups(2);
     let mut layers = vec![
         ("2 groups 4096→256 batch 128 f16".to_string(), &small, grouped),

@@ -22,7 +22,8 @@ fn main() -> Result<()> {
         Array2::from_shape_fn((TOKENS, WIDTH), |(token, at)| ((token * seed + at * at) as f32).sin() / 3.0)
     });
 
-    let (graph, mut program) = (Graph::new(Target::ipu2())?, Program::new());
+    let graph = Graph::new(Target::ipu2())?;
+    let mut program = Program::new();
     let [queries, keys, values] = [(&q, "queries"), (&k, "keys"), (&v, "values")]
         .map(|(array, name)| graph.add_constant(array.view(), name));
     [&queries, &keys, &values].into_iter().try_for_each(|tensor| graph.map_tensor_linearly(tensor))?;

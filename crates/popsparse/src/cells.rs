@@ -131,9 +131,12 @@ impl<'a> Lines<'a> {
         let lines = self.pattern.grid()[self.axis];
         // Empty lines still have to be cleared and sent.
         let tallest = (2 * terms * lines).div_ceil(cells);
-        let (mut bands, mut start, mut first) = (Vec::new(), 0, 0);
+        let mut bands = Vec::new();
+        let mut start = 0;
+        let mut first = 0;
         while start < lines {
-            let (rest, before) = (&self.occupied[first..], self.before(first));
+            let rest = &self.occupied[first..];
+            let before = self.before(first);
             let fitting = rest.partition_point(|line| line.end - before <= terms * most);
             let end = rest.get(fitting).map_or(lines, |line| line.index).clamp(start + 1, start + tallest);
             first += rest.partition_point(|line| line.index < end);
@@ -149,7 +152,8 @@ impl<'a> Lines<'a> {
     fn measured(&self, bands: Vec<Band>) -> Cut {
         let [own_side, side] = self.sides();
         let run = self.blocks_per_run();
-        let (mut cut, mut rest) = (Cut::default(), &self.occupied[..]);
+        let mut cut = Cut::default();
+        let mut rest = &self.occupied[..];
         for band in &bands {
             let lines;
             (lines, rest) = rest.split_at(rest.partition_point(|line| line.index < band.lines.end));
@@ -195,7 +199,8 @@ impl<'a> Lines<'a> {
         let (mut runs, mut placed) = (Vec::new(), Vec::new());
         for &block in blocks {
             let position = self.pattern.positions()[block];
-            let (line, across) = (position[self.axis], position[1 - self.axis]);
+            let line = position[self.axis];
+            let across = position[1 - self.axis];
             if runs.last() != Some(&(across / run)) {
                 runs.push(across / run);
             }

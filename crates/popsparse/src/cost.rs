@@ -62,7 +62,8 @@ impl Unit {
         [elements, outputs, batch]: [usize; 3],
     ) -> u64 {
         let vector = target.vector_width(self.dtype);
-        let (pairs, rest) = (batch / (2 * vector), batch % (2 * vector));
+        let pairs = batch / (2 * vector);
+        let rest = batch % (2 * vector);
         let per_element = 3 * pairs + 2 * (rest / vector + rest % vector);
         // One vector and one pair have loops of their own. The static kernel starts a row anew for each pair.
         let is_special = batch == vector || batch == 2 * vector;

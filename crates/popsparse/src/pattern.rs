@@ -25,8 +25,8 @@ impl Pattern {
         element_count(&shape)?;
         let divides = (0..2).all(|axis| block[axis] > 0 && shape[axis].is_multiple_of(block[axis]));
         ensure!(divides, "pattern", "{shape:?} cannot be cut into blocks of {block:?}");
-        let (mut positions, grid) =
-            (positions.into_iter().collect::<Vec<_>>(), [0, 1].map(|axis| shape[axis] / block[axis]));
+        let mut positions = positions.into_iter().collect::<Vec<_>>();
+        let grid = [0, 1].map(|axis| shape[axis] / block[axis]);
         positions.sort_unstable();
         for (number, position @ [row, column]) in positions.iter().enumerate() {
             ensure!(
@@ -90,7 +90,8 @@ impl Pattern {
             "{index} is out of range for axis {axis} of {:?}",
             self.shape
         );
-        let (position, offset) = (index / self.block[axis], index % self.block[axis]);
+        let position = index / self.block[axis];
+        let offset = index % self.block[axis];
         let lines = tensor
             .reshape(&[self.positions.len(), self.block[0], self.block[1]])?
             .slice(1 + axis, offset..offset + 1)?;

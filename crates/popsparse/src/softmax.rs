@@ -111,7 +111,8 @@ impl Rows {
     ) -> Result<Self> {
         pattern.check(x, "softmax")?;
         ensure!(x.dtype().is_float(), "softmax", "needs floats, not {}", x.dtype());
-        let (block_rows, [height, _]) = (pattern.grid()[0], pattern.block());
+        let block_rows = pattern.grid()[0];
+        let [height, _] = pattern.block();
         ensure!(
             groups > 0 && block_rows.is_multiple_of(groups),
             "softmax",
@@ -134,7 +135,8 @@ impl Rows {
 
     /// Those of a row's elements in `blocks` that the mask leaves. Columns rise, so they are one range.
     fn unmasked(&self, row: usize, blocks: Range<usize>) -> Range<usize> {
-        let (width, diagonal) = (self.pattern.block()[1], row % self.rows_per_group);
+        let width = self.pattern.block()[1];
+        let diagonal = row % self.rows_per_group;
         let before = |column: usize| {
             self.pattern.positions()[blocks.clone()]
                 .iter()
@@ -151,7 +153,8 @@ impl Rows {
     /// Deals rows out in order, so that each tile has about the same number of elements.
     fn add(self, cx: &mut Cx<'_>, tensors: &[&Tensor]) -> Result<()> {
         let pattern = self.pattern.clone();
-        let (mut vertices, [height, width]) = (Vertices::new(self, tensors.iter().copied()), pattern.block());
+        let mut vertices = Vertices::new(self, tensors.iter().copied());
+        let [height, width] = pattern.block();
         let per_tile = tensors[0].len().div_ceil(cx.tiles());
         for (block_row, blocks) in pattern.rows() {
             let tile_of =
@@ -195,7 +198,8 @@ impl Codelet for Rows {
     type Params = Params;
 
     fn fields(&self) -> Vec<Field> {
-        let (out, rows) = (Field::output("out", self.dtype), Field::input("rows", self.dtype));
+        let out = Field::output("out", self.dtype);
+        let rows = Field::input("rows", self.dtype);
         match self.mode {
             Mode::Forward => vec![out, rows],
             Mode::InPlace => vec![Field::in_out("rows", self.dtype)],
@@ -215,7 +219,8 @@ impl Codelet for Rows {
         }
         let mut read =
             |field, is_there: bool| is_there.then(|| Floats::read(vertex, field, self.dtype)).transpose();
-        let (rows, gradient) = (read(1, self.mode != Mode::InPlace)?, read(2, self.mode == Mode::Gradient)?);
+        let rows = read(1, self.mode != Mode::InPlace)?;
+        let gradient = read(2, self.mode == Mode::Gradient)?;
         write_floats(vertex, 0, self.dtype, |out| {
             rows.iter().for_each(|rows| out.copy_from_slice(rows));
             let Some(gradient) = gradient else { return self.normalise(set, params, out) };
@@ -232,8 +237,9 @@ impl Codelet for Rows {
 
     /// As a dense softmax in which all workers share each row, at the vendor's estimates.
     fn estimate(&self, params: Params, sizes: &VertexSizes<'_>) -> Cost {
-        let (target, elements, width) =
-            (sizes.target(), sizes.elements(0), params.blocks * self.pattern.block()[1]);
+        let target = sizes.target();
+        let elements = sizes.elements(0);
+        let width = params.blocks * self.pattern.block()[1];
         let (passes, slots) =
             if self.mode == Mode::Gradient { (2, 6) } else { (3, cycles::softmax_slots(self.dtype)) };
         let per_row =

@@ -84,7 +84,9 @@ impl Device {
     /// A variable that holds `values`, in runs of random lengths on random tiles.
     pub fn scattered_input(&mut self, values: impl Into<Data>) -> Tensor {
         let tensor = self.unmapped_input(values);
-        let (mut rng, mut parts, mut start) = (rng(self.inputs), Vec::new(), 0);
+        let mut rng = rng(self.inputs);
+        let mut parts = Vec::new();
+        let mut start = 0;
         while start < tensor.len() {
             let end = tensor.len().min(start + rng.random_range(1..tensor.len() / 100 + 8));
             parts.push((rng.random_range(0..self.graph.tiles()), Part::range(start..end)));

@@ -142,7 +142,8 @@ fn main() -> Result<()> {
     let (mut text, mut failed) = whole.unwrap_or_default();
     text += "| Largest square product that fits | popsim | Published | Error |\n|---|---|---|---|\n";
     for (rows, _) in workloads.iter().filter(|(rows, _)| rows[0].metric == "largest_size_that_fits") {
-        let (row, side) = (&rows[0], rebuild::largest_square(&rows[0])?);
+        let row = &rows[0];
+        let side = rebuild::largest_square(&rows[0])?;
         let error = 100.0 * (side as f64 / row.value - 1.0);
         writeln!(
             text,

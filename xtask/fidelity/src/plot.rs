@@ -13,7 +13,8 @@ const COLOURS: [&str; 9] =
 
 fn panel(svg: &mut String, left: f64, title: &str, pairs: &[&Pair]) -> std::fmt::Result {
     let powers = || pairs.iter().flat_map(|pair| [pair.predicted, pair.published]).map(f64::log10);
-    let (low, high) = (powers().fold(f64::MAX, f64::min).floor(), powers().fold(f64::MIN, f64::max).ceil());
+    let low = powers().fold(f64::MAX, f64::min).floor();
+    let high = powers().fold(f64::MIN, f64::max).ceil();
     let place = |power: f64| (power - low) / (high - low) * SIDE;
     write!(
         svg,
@@ -57,7 +58,8 @@ fn panel(svg: &mut String, left: f64, title: &str, pairs: &[&Pair]) -> std::fmt:
 }
 
 pub(crate) fn plot(pairs: &[Pair]) -> Result<String, std::fmt::Error> {
-    let (width, height) = (3.0 * (SIDE + MARGIN) + 20.0, SIDE + 190.0);
+    let width = 3.0 * (SIDE + MARGIN) + 20.0;
+    let height = SIDE + 190.0;
     let mut svg = format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="11"><rect width="100%" height="100%" fill="white"/>"#
     );

@@ -30,7 +30,8 @@ impl Plan {
     pub(crate) fn new(model: &LanguageModel, generation: &Generation, prompts: &Prompts) -> Result<Self> {
         generation.validate()?;
         check_prompts(model, generation, prompts)?;
-        let (own, batch) = (prompts.of_decoder(model, generation), prompts.ids.len());
+        let own = prompts.of_decoder(model, generation);
+        let batch = prompts.ids.len();
         let longest = own.iter().map(|ids| ids.len()).max().unwrap_or(0);
         let context = generation.context.unwrap_or(longest + generation.max_new_tokens);
         ensure!(longest <= context, "the prompt", "has {longest} tokens, but the context is {context}");
@@ -53,7 +54,8 @@ impl Plan {
         };
         let greatest_token =
             prompts.ids.iter().flatten().chain(&generation.start_tokens).copied().max().unwrap_or(0);
-        let (model, choice) = (model.clone(), generation.choice.clone());
+        let model = model.clone();
+        let choice = generation.choice.clone();
         // An axis of size 1 could not be told from one that is broadcast.
         let plan = Self {
             model,
@@ -124,7 +126,8 @@ fn check_prompts(model: &LanguageModel, generation: &Generation, prompts: &Promp
     ensure!(batch > 0, "the batch", "has no prompt");
     match (model.features(), &prompts.features) {
         (Some(input), Some(features)) => {
-            let (dims, shape) = (input.dims.as_deref(), features.shape());
+            let dims = input.dims.as_deref();
+            let shape = features.shape();
             let agrees = |(dim, size): (&Dim, &usize)| !matches!(dim, Dim::Fixed(fixed) if fixed != size);
             let fits =
                 dims.is_none_or(|dims| dims.len() == shape.len() && dims.iter().zip(shape).all(agrees));

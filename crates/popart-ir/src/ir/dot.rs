@@ -24,7 +24,8 @@ impl Ir {
         };
         let is_sharded = self.is_sharded();
         for id in self.schedule() {
-            let (node, name) = (&self[id], format!("n{}", id.0));
+            let node = &self[id];
+            let name = format!("n{}", id.0);
             let kind = if is_sharded {
                 format!("{} on IPU {}", node.op.kind(), node.provenance.ipu)
             } else {

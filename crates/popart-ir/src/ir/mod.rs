@@ -272,7 +272,8 @@ impl Ir {
         op: Arc<dyn Op>,
         inputs: &[ValueId],
     ) -> Result<Vec<ValueId>> {
-        let (id, types) = (NodeId(self.nodes.len() as u32), self.infer(&*op, inputs)?);
+        let id = NodeId(self.nodes.len() as u32);
+        let types = self.infer(&*op, inputs)?;
         let outputs: Vec<_> =
             types.into_iter().map(|ty| self.add_value(&provenance.name, ty, Origin::Node(id))).collect();
         self.nodes.push(None);

@@ -68,7 +68,8 @@ impl Packing {
             }
             Form::Blocks(_) | Form::Buckets { .. } => {}
         }
-        let (dense, size) = (self.mask.apply(values)?.to_bytes(), values.dtype().size());
+        let dense = self.mask.apply(values)?.to_bytes();
+        let size = values.dtype().size();
         let mut packed = zeroed(shape.iter().product::<usize>() * size)?;
         self.for_each_element(|from, to| {
             packed[to * size..][..size].copy_from_slice(&dense[from * size..][..size])
@@ -81,7 +82,9 @@ impl Packing {
         if let Form::Dense = self.form {
             return Ok(values);
         }
-        let (packed, size, shape) = (values.to_bytes(), values.dtype().size(), self.mask.shape());
+        let packed = values.to_bytes();
+        let size = values.dtype().size();
+        let shape = self.mask.shape();
         let mut dense = zeroed(shape[0] * shape[1] * size)?;
         self.for_each_element(|to, from| {
             dense[to * size..][..size].copy_from_slice(&packed[from * size..][..size])

@@ -42,7 +42,8 @@ impl Ir {
 
 impl fmt::Display for Ir {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (mut numbers, is_sharded) = (IndexSet::new(), self.is_sharded());
+        let mut numbers = IndexSet::new();
+        let is_sharded = self.is_sharded();
         for node in self.schedule().into_iter().map(|node| &self[node]) {
             let mut list = |values: &[ValueId]| {
                 let numbered =

@@ -18,7 +18,8 @@ const MAX_WORK: f64 = (1 << 26) as f64;
 
 /// About how many elements a node reads and writes. A loop that ends by a condition might never end.
 fn work(ir: &Ir, id: NodeId) -> f64 {
-    let (node, types) = (&ir[id], ir.input_types(id));
+    let node = &ir[id];
+    let types = ir.input_types(id);
     if node.op.is_view(&types) {
         return 0.0;
     }
@@ -74,7 +75,8 @@ pub(crate) fn evaluate_at_any_cost(
     values: &[ValueId],
     given: &[(&str, Array)],
 ) -> Result<Vec<Data>> {
-    let (graph, mut program) = (one_tile()?, Program::new());
+    let graph = one_tile()?;
+    let mut program = Program::new();
     let nodes = ir.schedule_for(values.iter().copied());
     let mut lowering = Lowering::new(ir, std::slice::from_ref(&graph), MatMulOptions::default());
 

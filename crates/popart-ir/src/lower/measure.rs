@@ -31,7 +31,9 @@ pub(crate) fn follows_from_data(ir: &Ir, value: ValueId) -> bool {
 pub(crate) fn measure(ir: &mut Ir, value: ValueId, given: &[(&str, Array)], seed: u64) -> Result<Data> {
     let graph = one_tile()?;
     let mut lowering = Lowering::new(ir, std::slice::from_ref(&graph), MatMulOptions::default());
-    let (mut nodes, mut seen, mut pending) = (BTreeSet::new(), BTreeSet::new(), vec![value]);
+    let mut nodes = BTreeSet::new();
+    let mut seen = BTreeSet::new();
+    let mut pending = vec![value];
     while let Some(next) = pending.pop() {
         if !seen.insert(next) {
             continue;
@@ -53,10 +55,12 @@ pub(crate) fn measure(ir: &mut Ir, value: ValueId, given: &[(&str, Array)], seed
         lowering.bind(next, constant(&graph, &values, &ir[next].name)?);
     }
     // While importing, nodes are numbered in an order in which they can run.
-    let (nodes, mut program) = (Vec::from_iter(nodes), Program::new());
+    let nodes = Vec::from_iter(nodes);
+    let mut program = Program::new();
     lowering.lower(&nodes, &mut program)?;
 
-    let (mut kept, mut room) = (vec![value], KEPT_ELEMENTS);
+    let mut kept = vec![value];
+    let mut room = KEPT_ELEMENTS;
     for &node in nodes.iter().rev().filter(|&&node| !ir[node].op.is_view(&ir.input_types(node))) {
         for &output in ir[node].outputs().iter().filter(|&&output| output != value) {
             if let Some(left) = room.checked_sub(ir[output].ty.len()) {

@@ -162,7 +162,8 @@ impl<'a> Lowering<'a> {
     }
 
     fn site_alone(&self, node: NodeId) -> Site<'a> {
-        let (ir, inputs) = (self.ir, self.ir[node].inputs());
+        let ir = self.ir;
+        let inputs = self.ir[node].inputs();
         let created = (0..inputs.len()).map(|position| self.claimed.contains(&(node, position))).collect();
         let provenance = &ir[node].provenance;
         Site {
@@ -187,7 +188,8 @@ impl<'a> Lowering<'a> {
             let created = ir[*node].op.create_input(graph, &self.site(*node), *position, &value.name);
             let created = created.map_err(|error| Error::from(error).within(ir[*node].place()))?;
             let unwind = |tensor: Tensor, &view: &NodeId| {
-                let (op, input) = (&ir[view].op, &ir[ir[view].inputs()[0]].ty);
+                let op = &ir[view].op;
+                let input = &ir[ir[view].inputs()[0]].ty;
                 if op.can_unwind() {
                     op.unwind(input, &tensor)
                 } else {
@@ -223,7 +225,8 @@ impl<'a> Lowering<'a> {
 /// widening of quantized weights.
 pub(crate) fn keenest_consumer(ir: &Ir, source: ValueId, users: &[NodeId]) -> Option<Claim> {
     const MAX_VIEWS: usize = 16;
-    let (mut best, mut pending) = (None, vec![(source, Vec::new())]);
+    let mut best = None;
+    let mut pending = vec![(source, Vec::new())];
     while let Some((value, views)) = pending.pop() {
         for &node in if value == source { users } else { ir.consumers(value) } {
             let op = &ir[node].op;

@@ -23,7 +23,8 @@ impl Model {
     /// This model with an initializer for each float fill that is used as a weight, so that it can be trained. If there
     /// are any, so are the fills that are added or multiplied, as biases and scales are.
     pub(crate) fn with_fills_as_weights(&self) -> Result<Self> {
-        let (nodes, mut uses) = (&self.0.graph.node, [FxHashSet::default(), FxHashSet::default()]);
+        let nodes = &self.0.graph.node;
+        let mut uses = [FxHashSet::default(), FxHashSet::default()];
         for node in self.0.nodes.iter().rev() {
             let affine = if ["Add", "Mul"].contains(&&*node.op_type) { &[0, 1][..] } else { &[] };
             for (names, positions) in uses.iter_mut().zip([weight_positions(node), affine]) {

@@ -265,7 +265,8 @@ fn find_unsupported(graph: &GraphProto, of_model: i64, missing: &mut IndexSet<St
     for node in &graph.node {
         let domain =
             if is_standard(&node.domain) { String::new() } else { format!(" of domain {}", node.domain) };
-        let (name, opset) = (&node.op_type, node.opset(of_model));
+        let name = &node.op_type;
+        let opset = node.opset(of_model);
         missing.extend(match ops::find(node) {
             None => Some(format!("{name}{domain}")),
             Some(operator) if operator.since > opset.max(1) => {

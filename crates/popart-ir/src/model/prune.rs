@@ -107,7 +107,9 @@ impl Model {
             "needs a product whose weights are an initializer of f32 or f16"
         );
 
-        let (mut pruned, mut masks, mut random_blocks) = (Vec::new(), Vec::new(), 0);
+        let mut pruned = Vec::new();
+        let mut masks = Vec::new();
+        let mut random_blocks = 0;
         for name in names {
             let weights = &model.0.initializers[name];
             if !matches!(weights, Array::Device(values) if values.as_splat().is_some()) {
@@ -158,7 +160,8 @@ impl<'a> Uses<'a> {
 
     fn are_products(&self, name: &'a str) -> bool {
         const MAX_FOLLOWED: usize = 1 << 12;
-        let (mut pending, mut has_product) = (vec![name], false);
+        let mut pending = vec![name];
+        let mut has_product = false;
         for _ in 0..MAX_FOLLOWED {
             let Some(name) = pending.pop() else { return has_product };
             for &user in self.0.get(name).into_iter().flatten() {

@@ -21,7 +21,8 @@ type Visit<'a> = &'a mut dyn FnMut(&mut TensorProto) -> Result<()>;
 /// Gives the files.
 pub(crate) fn read_all(model: &mut ModelProto, path: &Path) -> Result<Vec<PathBuf>> {
     let folder = folder_of(path);
-    let (allowed, mut files) = (allowed_folders(path, folder), IndexSet::new());
+    let allowed = allowed_folders(path, folder);
+    let mut files = IndexSet::new();
     visit_model(model, TensorProto::is_external, &mut |tensor| {
         tensor.raw_data = Some(read(tensor, folder, &allowed)?);
         files.extend(entry(tensor, "location").map(|location| folder.join(location)));

@@ -38,7 +38,8 @@ fn topological(graph: &GraphProto, is_inner: bool) -> Result<Vec<usize>> {
         );
     }
 
-    let (mut waiting_for, mut readers) = (vec![0; graph.node.len()], vec![Vec::new(); graph.node.len()]);
+    let mut waiting_for = vec![0; graph.node.len()];
+    let mut readers = vec![Vec::new(); graph.node.len()];
     for (position, node) in graph.node.iter().enumerate() {
         for input in node.reads() {
             ensure!(

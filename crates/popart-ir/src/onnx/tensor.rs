@@ -112,7 +112,8 @@ fn stored_bytes(dtype: DType, len: usize) -> usize {
 
 /// A byte for each code.
 fn unpacked(dtype: DType, shape: &[usize], packed: &[u8]) -> Result<Bytes> {
-    let (len, held) = (checked_len(shape)?, packed.len());
+    let len = checked_len(shape)?;
+    let held = packed.len();
     let needed = stored_bytes(dtype, len);
     ensure!(needed == held, format!("{dtype}{shape:?}"), "needs {needed} bytes but has {held}");
     let mask = u8::MAX >> (8 - dtype.bits());
@@ -131,8 +132,8 @@ fn packed(array: &Array) -> Bytes {
 }
 
 pub(crate) fn decode(proto: &TensorProto) -> Result<Array> {
-    let (element_type, shape) =
-        (ElementType::from_onnx(proto.data_type.into())?, sizes("shape", &proto.dims)?);
+    let element_type = ElementType::from_onnx(proto.data_type.into())?;
+    let shape = sizes("shape", &proto.dims)?;
     ensure!(
         !proto.is_external(),
         "external data",
@@ -173,14 +174,16 @@ pub(crate) fn decode_sparse(proto: &SparseTensorProto) -> Result<Array> {
     let part = |part: &Option<TensorProto>| {
         decode(part.as_ref().ok_or_else(|| Error::invalid(PLACE, "lacks values or indices"))?)
     };
-    let (values, indices, shape) =
-        (part(&proto.values)?, part(&proto.indices)?, sizes("shape", &proto.dims)?);
-    let (size, len) = (values.element_type().size(), checked_len(&shape)?);
+    let values = part(&proto.values)?;
+    let indices = part(&proto.indices)?;
+    let shape = sizes("shape", &proto.dims)?;
+    let size = values.element_type().size();
+    let len = checked_len(&shape)?;
     ensure!(len * size <= MAX_BYTES, PLACE, "would take {} bytes, and the limit is {MAX_BYTES}", len * size);
     // Each index is either one flat position or a row of coordinates.
     let radices = if indices.shape().len() == 2 { shape.clone() } else { vec![len] };
-    let (indices, stored) =
-        (integers(&indices.to_device(DType::I64)?).unwrap_or_default(), values.to_bytes());
+    let indices = integers(&indices.to_device(DType::I64)?).unwrap_or_default();
+    let stored = values.to_bytes();
     ensure!(
         indices.len() * size == stored.len() * radices.len() && !radices.is_empty(),
         PLACE,

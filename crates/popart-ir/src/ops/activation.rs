@@ -62,7 +62,8 @@ fn swish(node: &mut Import<'_>, default_alpha: f32) -> Values {
 
 /// A function of the first input plus any second.
 fn after_bias(node: &mut Import<'_>, kind: &'static str, function: fn(Expr) -> Expr) -> Values {
-    let (x, bias) = (node.input(0)?, node.optional_input(1));
+    let x = node.input(0)?;
+    let bias = node.optional_input(1);
     let x = node.plus(x, bias)?;
     Ok(vec![node.add(Fused::named(kind, function(arg(0))), &[x])?])
 }
@@ -115,8 +116,8 @@ fn prelu(node: &mut Import<'_>) -> Values {
 }
 
 fn shrink(node: &mut Import<'_>) -> Values {
-    let (bias, lambda) =
-        (f64::from(node.float("bias")?.unwrap_or(0.0)), f64::from(node.float("lambd")?.unwrap_or(0.5)));
+    let bias = f64::from(node.float("bias")?.unwrap_or(0.0));
+    let lambda = f64::from(node.float("lambd")?.unwrap_or(0.5));
     let x = node.input(0)?;
     if node.dtype(x).is_integer() {
         return unary(node, "Shrink", |x| shrink_integers(x, bias, lambda));
@@ -142,7 +143,8 @@ fn shrink_integers(x: Expr, bias: f64, lambda: f64) -> Expr {
 
 /// A lower bound above the upper one gives the upper one.
 fn clip(node: &mut Import<'_>) -> Values {
-    let (mut expr, mut inputs) = (arg(0), vec![node.input(0)?]);
+    let mut expr = arg(0);
+    let mut inputs = vec![node.input(0)?];
     for (position, name, default) in [(1, "min", f32::MIN), (2, "max", f32::MAX)] {
         let bound = if node.opset() < 11 {
             let bound = node.float(name)?.unwrap_or(default);

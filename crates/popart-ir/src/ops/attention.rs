@@ -15,7 +15,8 @@ pub(super) fn by_head(
     position: usize,
     attribute: &str,
 ) -> crate::Result<(ValueId, [usize; 4])> {
-    let (x, stated) = (node.input(position)?, node.count(attribute)?.filter(|&heads| heads > 0));
+    let x = node.input(position)?;
+    let stated = node.count(attribute)?.filter(|&heads| heads > 0);
     split_heads(node, x, stated).map_err(|error| error.within(format!("input {position} and `{attribute}`")))
 }
 
@@ -85,7 +86,8 @@ fn attention(node: &mut Import<'_>) -> Values {
 fn flexible(node: &mut Import<'_>) -> Values {
     let operands = [node.input(0)?, node.input(1)?, node.input(2)?];
     ensure!(operands.iter().all(|&operand| node.rank(operand) == 4), "inputs", "must have four dimensions");
-    let (dtype, scale) = (node.dtype(operands[0]), node.float("scale")?);
+    let dtype = node.dtype(operands[0]);
+    let scale = node.float("scale")?;
     let precision = node.element_type("softmax_precision")?.unwrap_or(if dtype == DType::F64 {
         dtype
     } else {
@@ -114,7 +116,9 @@ pub(super) fn scores(
     scale: Option<f32>,
 ) -> crate::Result<ValueId> {
     let [batch, heads, queries, size] = [0, 1, 2, 3].map(|axis| node.shape(q)[axis]);
-    let (shared, keys, width) = (node.shape(k)[1], node.shape(k)[2], node.shape(v)[3]);
+    let shared = node.shape(k)[1];
+    let keys = node.shape(k)[2];
+    let width = node.shape(v)[3];
     let agree = node.shape(k) == [batch, shared, keys, size]
         && node.shape(v) == [batch, shared, keys, width]
         && shared > 0
@@ -129,7 +133,8 @@ pub(super) fn scores(
     );
 
     // Heads that share their keys are more rows of one product. Scaling both operands keeps f16 from overflowing.
-    let (scale, rows) = (scale.map_or(1.0 / (size as f64).sqrt(), f64::from), heads / shared * queries);
+    let scale = scale.map_or(1.0 / (size as f64).sqrt(), f64::from);
+    let rows = heads / shared * queries;
     let root = scale.abs().sqrt() as f32;
     let scaled = if node.dtype(q) == DType::F64 {
         [node.map(arg(0) * scale, &[q])?, k]
@@ -170,7 +175,8 @@ pub(super) fn masked_softmax(
     scores: ValueId,
     bias: impl FnOnce(&mut Import<'_>, &[usize]) -> crate::Result<Option<ValueId>>,
 ) -> crate::Result<[ValueId; 2]> {
-    let (softmax, dtype) = (Softmax { axis: 3, log: false }, node.dtype(scores));
+    let softmax = Softmax { axis: 3, log: false };
+    let dtype = node.dtype(scores);
     // Half arithmetic has no infinities.
     let wide = node.widened(scores, |node, wide| {
         let Some(bias) = bias(node, &node.shape(scores))? else { return Ok(None) };
@@ -180,8 +186,8 @@ pub(super) fn masked_softmax(
             .and_then(|bias| node.reduced(bias, ReduceOp::Max, &[node.rank(bias) - 1]))?;
         let is_dead = node.map(arg(0).equal(f64::NEG_INFINITY), &[best])?;
         let sum = arg(1).equal(f64::NEG_INFINITY).select(arg(1), arg(0) + arg(1));
-        let (biased, live) =
-            (node.map(sum.clone(), &[wide, bias])?, node.map(arg(2).select(0, sum), &[wide, bias, is_dead])?);
+        let biased = node.map(sum.clone(), &[wide, bias])?;
+        let live = node.map(arg(2).select(0, sum), &[wide, bias, is_dead])?;
         let weights = node.add(softmax, &[live])?;
         Ok(Some([biased, node.map(arg(1).select(0, arg(0)), &[weights, is_dead])?]))
     })?;
@@ -193,7 +199,9 @@ pub(super) fn masked_softmax(
 
 /// What the mask, the lengths, causality and the window add to scores of `shape`, in f32 at least.
 fn bias(node: &mut Import<'_>, shape: &[usize], past: usize) -> crate::Result<Option<ValueId>> {
-    let (queries, keys, mut terms) = (shape[2], shape[3], Vec::new());
+    let queries = shape[2];
+    let keys = shape[3];
+    let mut terms = Vec::new();
     if let Some(mask) = node.optional_input(3) {
         let mut term = match node.dtype(mask) {
             DType::Bool => node.map(barring(arg(0)), &[mask])?,
@@ -217,8 +225,10 @@ fn bias(node: &mut Import<'_>, shape: &[usize], past: usize) -> crate::Result<Op
         );
         terms.push(if own.is_empty() { node.reshaped(term, &[1])? } else { term });
     }
-    let (mut args, mut rules) = (vec![node.iota(keys, 0)?, node.iota(queries, 1)?], Vec::new());
-    let (key, mut query) = (arg(0), arg(1) + past as i64);
+    let mut args = vec![node.iota(keys, 0)?, node.iota(queries, 1)?];
+    let mut rules = Vec::new();
+    let key = arg(0);
+    let mut query = arg(1) + past as i64;
     if let Some(lengths) = (node.opset() >= 24).then(|| node.optional_input(6)).flatten() {
         ensure!(
             node.shape(lengths) == shape[..1],

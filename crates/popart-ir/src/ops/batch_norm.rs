@@ -27,7 +27,9 @@ fn is_training(node: &NodeProto, opset: i64) -> bool {
 }
 
 fn import(node: &mut Import<'_>) -> Values {
-    let (x, opset, momentum) = (node.input(0)?, node.opset(), node.float("momentum")?.unwrap_or(0.9));
+    let x = node.input(0)?;
+    let opset = node.opset();
+    let momentum = node.float("momentum")?.unwrap_or(0.9);
     let given = [node.input(1)?, node.input(2)?, node.input(3)?, node.input(4)?];
     node.int(if opset < 7 {
         "is_test"
@@ -67,7 +69,8 @@ fn by_running(
     x: ValueId,
     [scale, bias, mean, variance]: [ValueId; 4],
 ) -> crate::Result<ValueId> {
-    let (Type { dtype, shape }, epsilon) = (node.ty(x), f64::from(epsilon(node)?));
+    let Type { dtype, shape } = node.ty(x);
+    let epsilon = f64::from(epsilon(node)?);
     let factor = node.widened(variance, |node, variance| {
         node.map(arg(0).cast_like(arg(1)) / (arg(1) + epsilon).sqrt(), &[scale, variance])
     })?;
@@ -87,12 +90,14 @@ fn by_batch(
     momentum: f64,
     is_unbiased: bool,
 ) -> Values {
-    let (Type { dtype, shape }, epsilon) = (node.ty(x), f64::from(epsilon(node)?));
+    let Type { dtype, shape } = node.ty(x);
+    let epsilon = f64::from(epsilon(node)?);
     let mut as_list =
         |operand| node.cast(operand, dtype).and_then(|converted| node.reshaped(converted, &shape[1..2]));
     let inputs = [x, as_list(scale)?, as_list(bias)?];
     let found = by_channel(node, "BatchNorm", Norm::batch(), inputs)?;
-    let (mut results, mut of_batch) = (vec![found[0]], Vec::new());
+    let mut results = vec![found[0]];
+    let mut of_batch = Vec::new();
     // Each part of a batch has its own statistics.
     let count = (shape[0].div_ceil(node.parts()) * shape[2..].iter().product::<usize>()) as f64;
     let correction = if is_unbiased && count > 1.0 { count / (count - 1.0) } else { 1.0 };

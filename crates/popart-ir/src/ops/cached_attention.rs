@@ -28,7 +28,8 @@ fn import(node: &mut Import<'_>) -> Values {
             Rotation { caches, positions: given_positions.or(Some(cache.positions)), size, is_interleaved };
         (q, k) = (rotate(node, q, rotation)?, rotate(node, k, rotation)?);
     }
-    let (k, v) = (cache.extended(node, 3, k)?, cache.extended(node, 4, v)?);
+    let k = cache.extended(node, 3, k)?;
+    let v = cache.extended(node, 4, v)?;
 
     let scale = node.float("scale")?.filter(|&scale| scale != 0.0);
     let used = [node.sliced(k, 2, 0..cache.least_len)?, node.sliced(v, 2, 0..cache.least_len)?];
@@ -154,7 +155,8 @@ impl Cache {
         let sequences = node.iota(batch, 1)?;
         let row = arg(0) * len as i64 + arg(1).position_in(self.least_len as i64);
         let rows = node.map(row, &[sequences, self.places])?;
-        let (table, updates) = (node.moved(kept, 1, 2)?, node.moved(new, 1, 2)?);
+        let table = node.moved(kept, 1, 2)?;
+        let updates = node.moved(new, 1, 2)?;
         let inputs = [
             node.reshaped(table, &[batch * len, heads, size])?,
             node.reshaped(rows, &[batch * steps])?,

@@ -14,7 +14,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         convert(node, node.dtype(like))
     }),
     operator("BitCast", 26, Any, |node| {
-        let (x, to) = (node.input(0)?, required("to", node.element_type("to")?)?);
+        let x = node.input(0)?;
+        let to = required("to", node.element_type("to")?)?;
         ensure!(
             node.dtype(x).bits() == to.bits(),
             "attribute `to`",

@@ -7,7 +7,8 @@ use super::slice::{Cut, Slice};
 pub(super) const OPERATORS: &[Operator] = &[operator("Concat", 1, Any, import)];
 
 fn import(node: &mut Import<'_>) -> Values {
-    let (inputs, default) = (node.all_inputs()?, (node.opset() < 4).then_some(1));
+    let inputs = node.all_inputs()?;
+    let default = (node.opset() < 4).then_some(1);
     let axis = axis(required("axis", node.int("axis")?.or(default))?, node.shape(inputs[0]).len())?;
     Ok(vec![node.add(Concat { axis }, &inputs)?])
 }

@@ -41,7 +41,8 @@ fn shape(node: &mut Import<'_>) -> Values {
     let shape = node.shape(x);
     let rank = shape.len() as i64;
     let clamp = |bound: i64| (if bound < 0 { bound + rank } else { bound }).clamp(0, rank) as usize;
-    let (start, end) = (clamp(node.int("start")?.unwrap_or(0)), clamp(node.int("end")?.unwrap_or(rank)));
+    let start = clamp(node.int("start")?.unwrap_or(0));
+    let end = clamp(node.int("end")?.unwrap_or(rank));
     let shown = start..end.max(start);
     let sizes = node.constant(shape[shown.clone()].iter().map(|&size| size as i64).collect::<Vec<_>>());
     let Some((past, axis)) = node.past().zip(node.growing_axis(x)) else { return Ok(vec![sizes]) };

@@ -14,15 +14,19 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn import(node: &mut Import<'_>, pass: ConvPass) -> Values {
-    let (x, weights, bias) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let x = node.input(0)?;
+    let weights = node.input(1)?;
+    let bias = node.optional_input(2);
     let y = convolve(node, pass, x, weights)?;
     Ok(vec![bias.map_or(Ok(y), |bias| add_bias(node, y, bias))?])
 }
 
 /// Each channel by itself, over its past and the input. The end of those is the next past.
 fn causal(node: &mut Import<'_>) -> Values {
-    let (x, weights, bias, past) =
-        (node.input(0)?, node.input(1)?, node.optional_input(2), node.optional_input(3));
+    let x = node.input(0)?;
+    let weights = node.input(1)?;
+    let bias = node.optional_input(2);
+    let past = node.optional_input(3);
     let is_gated = node.choice("activation", &[("none", false), ("silu", true), ("swish", true)])?;
     let dilation = node.int("dilation")?.unwrap_or(1);
     ensure!((1..LIMIT).contains(&dilation), "attribute `dilation`", "cannot be {dilation}");
@@ -64,7 +68,9 @@ pub(super) fn convolve(
     x: ValueId,
     weights: ValueId,
 ) -> crate::Result<ValueId> {
-    let (shape, kernel, groups) = (node.shape(x), node.shape(weights), node.count("group")?.unwrap_or(1));
+    let shape = node.shape(x);
+    let kernel = node.shape(weights);
+    let groups = node.count("group")?.unwrap_or(1);
     ensure!(
         shape.len() > 2 && shape.len() == kernel.len(),
         "weights",
@@ -123,14 +129,15 @@ fn transposed_field(
     slides: &[Slide],
     field: &[usize],
 ) -> crate::Result<(Vec<usize>, Vec<Window>)> {
-    let (extra, asked) = (list(node, "output_padding", field.len(), 0)?, node.ints("output_shape")?);
+    let extra = list(node, "output_padding", field.len(), 0)?;
+    let asked = node.ints("output_shape")?;
     let has_its_rank =
         asked.as_ref().is_none_or(|asked| [field.len(), field.len() + 2].contains(&asked.len()));
     ensure!(has_its_rank, "attribute `output_shape`", "must have {} sizes", field.len());
     let along = |(axis, slide): (usize, &Slide)| {
         let span = slide.span(field[axis]);
-        let (full, same) =
-            (span.saturating_add(extra[axis]), (field[axis] as i64).saturating_mul(slide.stride));
+        let full = span.saturating_add(extra[axis]);
+        let same = (field[axis] as i64).saturating_mul(slide.stride);
         let asked = asked.as_ref().map(|asked| asked[asked.len() - field.len() + axis]);
         let size = asked.unwrap_or(if slide.padding == Padding::Given {
             full.saturating_sub(slide.pads[0] + slide.pads[1])
@@ -188,8 +195,10 @@ impl Conv {
         weights: ValueId,
         factors: ValueId,
     ) -> crate::Result<ValueId> {
-        let (shape, groups) = (emit.shape(weights), self.groups);
-        let (rows, taps) = (shape[0] / groups, shape[2..].iter().product());
+        let shape = emit.shape(weights);
+        let groups = self.groups;
+        let rows = shape[0] / groups;
+        let taps = shape[2..].iter().product();
         let by_channel =
             if self.pass == ConvPass::Forward { [groups, rows, 1, 1] } else { [groups, 1, shape[1], 1] };
         let operands =

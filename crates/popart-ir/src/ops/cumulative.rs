@@ -8,10 +8,12 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn import(node: &mut Import<'_>, op: ReduceOp) -> Values {
-    let (x, given) = (node.input(0)?, required("axis", node.ints_or_input("axis", 1, 0)?)?);
+    let x = node.input(0)?;
+    let given = required("axis", node.ints_or_input("axis", 1, 0)?)?;
     ensure!(given.len() == 1, "axis", "must be one integer");
-    let (axis, exclusive, reverse) =
-        (axis(given[0], node.rank(x))?, node.flag("exclusive", false)?, node.flag("reverse", false)?);
+    let axis = axis(given[0], node.rank(x))?;
+    let exclusive = node.flag("exclusive", false)?;
+    let reverse = node.flag("reverse", false)?;
     Ok(vec![node.add(Cumulative { op, axis, exclusive, reverse }, &[x])?])
 }
 
@@ -46,7 +48,8 @@ impl Op for Cumulative {
                 return g.add(over_later, &[gradient]);
             }
             // A factor can be divided out of the later products, except the first zero, for which they are taken again.
-            let (x, is_zero) = (g.input(0), arg(0).equal(0));
+            let x = g.input(0);
+            let is_zero = arg(0).equal(0);
             let ones = g.map(is_zero.clone().cast(DType::I32), &[x])?;
             let zeros = g.add(Self { op: ReduceOp::Sum, exclusive: false, ..*self }, &[ones])?;
             let is_first_zero = is_zero.clone() & arg(1).equal(1);

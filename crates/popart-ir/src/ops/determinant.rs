@@ -33,7 +33,10 @@ fn import(node: &mut Import<'_>) -> Values {
 /// Takes out the row and column of the largest entry that is left. With a pivot from one column only, the gradient at
 /// a singular matrix would be wrong.
 fn eliminate(node: &mut Import<'_>, state: &[ValueId]) -> Values {
-    let (product, matrix, rows_left, columns_left) = (state[0], state[1], state[2], state[3]);
+    let product = state[0];
+    let matrix = state[1];
+    let rows_left = state[2];
+    let columns_left = state[3];
     let (batch, side) = (node.shape(matrix)[0], node.shape(matrix)[1]);
     let sizes = node.map((arg(1) & arg(2)).select(arg(0).abs(), -1), &[matrix, rows_left, columns_left])?;
     let sizes = node.reshaped(sizes, &[batch, 1, 1, side * side])?;

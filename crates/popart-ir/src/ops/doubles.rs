@@ -36,7 +36,8 @@ impl Taps {
             ensure!(len <= MAX_LEN, "float64", "is not supported for a field and a kernel this large");
             let shape = [all.shape[0] * size, all.shape[1] * outputs];
             let position = |entry: usize| {
-                let (tap, output) = (entry / shape[1], entry % shape[1]);
+                let tap = entry / shape[1];
+                let output = entry % shape[1];
                 let outer = all.positions[tap / size * all.shape[1] + output / outputs];
                 let inner = meets(window, [tap % size, output % outputs, inputs].map(|number| number as i64));
                 if outer.min(inner) < 0 { outer.min(inner) } else { outer * inputs as i64 + inner }
@@ -76,7 +77,8 @@ fn forwards(window: &Window, [tap, output, inputs]: [i64; 3]) -> i64 {
 /// As a transposed convolution sees it: its outputs are the window's inputs.
 fn backwards(window: &Window, [tap, output, inputs]: [i64; 3]) -> i64 {
     let ([_, stride, dilation], [low, _]) = window.settings();
-    let (offset, stride) = (output + low - tap * dilation as i64, stride as i64);
+    let offset = output + low - tap * dilation as i64;
+    let stride = stride as i64;
     if offset % stride == 0 && (0..inputs).contains(&(offset / stride)) { offset / stride } else { PADDING }
 }
 
@@ -126,7 +128,8 @@ pub(super) fn pool(
             vec![emit.map(arg(0).pow(1.0 / f64::from(p)), &[sums])?]
         }
         _ => {
-            let (least, outputs) = (if kind == PoolKind::Average { 0 } else { PADDING }, taps.shape[1]);
+            let least = if kind == PoolKind::Average { 0 } else { PADDING };
+            let outputs = taps.shape[1];
             let count = |output: usize| {
                 let own = taps.positions.iter().skip(output).step_by(outputs);
                 own.filter(|&&position| position >= least).count().max(1) as i64

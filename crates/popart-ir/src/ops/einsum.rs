@@ -35,8 +35,8 @@ fn parse(text: &str, hidden: impl FnOnce(usize) -> usize) -> crate::Result<Vec<L
 }
 
 fn import(node: &mut Import<'_>) -> Values {
-    let (inputs, equation) =
-        (node.all_inputs()?, required("equation", node.string("equation")?)?.replace(' ', ""));
+    let inputs = node.all_inputs()?;
+    let equation = required("equation", node.string("equation")?)?.replace(' ', "");
     let (left, right) =
         equation.split_once("->").map_or((&*equation, None), |(left, right)| (left, Some(right)));
     ensure!(
@@ -127,10 +127,8 @@ impl Term {
                 shape[second]
             );
             let others = || (0..shape.len()).filter(|&axis| axis != first && axis != second);
-            let (square, side) = (
-                node.transposed(self.value, &others().chain([first, second]).collect::<Vec<_>>())?,
-                shape[first],
-            );
+            let square = node.transposed(self.value, &others().chain([first, second]).collect::<Vec<_>>())?;
+            let side = shape[first];
             let flat = node.reshaped(
                 square,
                 &others().map(|axis| shape[axis]).chain([side * side]).collect::<Vec<_>>(),

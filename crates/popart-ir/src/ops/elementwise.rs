@@ -39,7 +39,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     operator("Acosh", 9, Floats, |node| unary(node, "Acosh", Expr::acosh)),
     operator("Atanh", 9, Floats, |node| unary(node, "Atanh", Expr::atanh)),
     graphcore("Scale", Floats, |node| {
-        let (x, factor) = (node.input(0)?, node.float("scale")?.unwrap_or(1.0));
+        let x = node.input(0)?;
+        let factor = node.float("scale")?.unwrap_or(1.0);
         Ok(vec![node.add(Elementwise::Scale(factor), &[x])?])
     }),
     graphcore("ScaledAdd", Floats, |node| {
@@ -77,7 +78,8 @@ fn operands(node: &mut Import<'_>) -> crate::Result<[ValueId; 2]> {
     }
     // Only the second operand was broadcast, on request, and could be aligned at any axis.
     let (full, mut shape) = (node.shape(a), node.shape(b));
-    let (broadcasts, first_axis) = (node.flag("broadcast", false)?, node.int("axis")?);
+    let broadcasts = node.flag("broadcast", false)?;
+    let first_axis = node.int("axis")?;
     if let Some(first_axis) = first_axis.filter(|_| broadcasts && !shape.is_empty()) {
         shape.resize(shape.len().max(full.len() - axis(first_axis, full.len())?), 1);
     }

@@ -138,7 +138,8 @@ pub(crate) trait Emit {
 
     /// `value` with so many zeros before and after it along `axis`.
     fn padded(&mut self, value: ValueId, axis: usize, amounts: [usize; 2]) -> Result<ValueId> {
-        let (Type { dtype, mut shape }, mut parts) = (self.ty(value), vec![value]);
+        let Type { dtype, mut shape } = self.ty(value);
+        let mut parts = vec![value];
         for (is_before, amount) in [true, false].into_iter().zip(amounts).filter(|&(_, amount)| amount > 0) {
             shape[axis] = amount;
             parts.insert(if is_before { 0 } else { parts.len() }, self.zeros(dtype, &shape)?);

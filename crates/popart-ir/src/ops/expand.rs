@@ -8,7 +8,8 @@ use super::prelude::*;
 pub(super) const OPERATORS: &[Operator] = &[operator("Expand", 8, Any, import)];
 
 fn import(node: &mut Import<'_>) -> Values {
-    let (x, asked) = (node.input(0)?, required("shape", node.ints_or_input("shape", 1, 8)?)?);
+    let x = node.input(0)?;
+    let asked = required("shape", node.ints_or_input("shape", 1, 8)?)?;
     let sizes = sizes("shape", &asked)?;
     Ok(vec![node.add(Expand { shape: broadcast_shape([&*node.shape(x), &*sizes])? }, &[x])?])
 }

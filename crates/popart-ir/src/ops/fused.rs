@@ -44,7 +44,8 @@ pub(super) fn infer(expr: &Expr, inputs: &[&Type]) -> Result<Type> {
 /// The gradients of a node that is this expression of its inputs.
 pub(super) fn gradient(g: &mut Backward<'_>, expr: &Expr) -> crate::Result<Gradients> {
     g.each_input(|g, position, gradient| {
-        let (inputs, Type { dtype, shape }) = (g.inputs(), g.ty(g.input(position)));
+        let inputs = g.inputs();
+        let Type { dtype, shape } = g.ty(g.input(position));
         let given =
             if g.dtype(gradient) == dtype { arg(inputs.len()) } else { arg(inputs.len()).cast(dtype) };
         match expr.gradient(position, given, Some(arg(inputs.len() + 1))) {

@@ -10,7 +10,8 @@ pub(super) const OPERATORS: &[Operator] = &[operator("Gather", 1, Any, import)];
 
 fn import(node: &mut Import<'_>) -> Values {
     let (table, indices) = (node.input(0)?, node.input(1)?);
-    let (axis, mut shape) = (node.axis(0, table)?, node.shape(table));
+    let axis = node.axis(0, table)?;
+    let mut shape = node.shape(table);
     // One constant index is a slice, which needs no program.
     let size = shape[axis] as f64;
     let index = node
@@ -39,7 +40,8 @@ impl Gather {
     }
 
     fn plan(&self, graph: &Graph, site: &Site<'_>) -> Result<GatherPlan> {
-        let (table, (_, proportion)) = (site.inputs[0], site.matmul.settings());
+        let table = site.inputs[0];
+        let (_, proportion) = site.matmul.settings();
         GatherPlan::within(graph, table.dtype, &table.shape, self.axis, site.inputs[1].len(), proportion)
     }
 
@@ -174,7 +176,8 @@ impl Scatter {
         term: Expr,
         beside: ValueId,
     ) -> crate::Result<ValueId> {
-        let (indices, picked) = (g.input(1), g.add(self.gather(), &[beside, g.input(1)])?);
+        let indices = g.input(1);
+        let picked = g.add(self.gather(), &[beside, g.input(1)])?;
         let terms =
             [g.map(term.clone(), &[g.input(0), beside])?, indices, g.map(term, &[g.input(2), picked])?];
         g.add(Self { op: ScatterOp::Reduce(op), ..self }, &terms)

@@ -21,7 +21,9 @@ fn range(node: &mut Import<'_>) -> Values {
     let (len, wide) = if dtype.is_real() {
         let mut number =
             |name, position| node.known_number(name, position).map(|number| number.unwrap_or_default());
-        let (start, limit, delta) = (number("start", 0)?, number("limit", 1)?, number("delta", 2)?);
+        let start = number("start", 0)?;
+        let limit = number("limit", 1)?;
+        let delta = number("delta", 2)?;
         match dtype {
             DType::F64 => (((limit - start) / delta).ceil(), dtype),
             _ => ((f64::from((limit - start) as f32) / delta).ceil(), DType::F32),
@@ -54,17 +56,18 @@ fn by_diagonal(
 }
 
 fn eye(node: &mut Import<'_>) -> Values {
-    let (like, k) = (node.input(0)?, node.int("k")?.unwrap_or(0));
+    let like = node.input(0)?;
+    let k = node.int("k")?.unwrap_or(0);
     ensure!(node.rank(like) == 2, "input", "must have two dimensions");
-    let (k, dtype) =
-        (node.constant(Data::scalar(k)), node.element_type("dtype")?.unwrap_or(node.dtype(like)));
+    let k = node.constant(Data::scalar(k));
+    let dtype = node.element_type("dtype")?.unwrap_or(node.dtype(like));
     let is_one = by_diagonal(node, &node.shape(like), k, Expr::equal)?;
     Ok(vec![node.cast(is_one, dtype)?])
 }
 
 fn triangle(node: &mut Import<'_>) -> Values {
-    let (x, k) =
-        (node.input(0)?, node.optional_input(1).unwrap_or_else(|| node.constant(Data::scalar(0_i64))));
+    let x = node.input(0)?;
+    let k = node.optional_input(1).unwrap_or_else(|| node.constant(Data::scalar(0_i64)));
     let keeps =
         if node.flag("upper", true)? { |diagonal, k: Expr| k.less_equal(diagonal) } else { Expr::less_equal };
     let is_kept = by_diagonal(node, &node.shape(x), k, keeps)?;
@@ -72,15 +75,16 @@ fn triangle(node: &mut Import<'_>) -> Values {
 }
 
 fn one_hot(node: &mut Import<'_>) -> Values {
-    let (indices, depth, values) =
-        (node.input(0)?, required("depth", node.known_number("depth", 1)?)?, node.input(2)?);
+    let indices = node.input(0)?;
+    let depth = required("depth", node.known_number("depth", 1)?)?;
+    let values = node.input(2)?;
     ensure!(
         depth >= 0.0 && node.shape(values) == [2],
         "inputs",
         "need a depth that is not negative, and two values"
     );
-    let (axis, indices) =
-        (axis(node.int("axis")?.unwrap_or(-1), node.rank(indices) + 1)?, node.cast(indices, DType::I64)?);
+    let axis = axis(node.int("axis")?.unwrap_or(-1), node.rank(indices) + 1)?;
+    let indices = node.cast(indices, DType::I64)?;
     let args = [
         node.add(OneHot { depth: depth as usize, axis }, &[indices])?,
         node.picked(values, 0, 1)?,

@@ -94,7 +94,8 @@ impl Op for IpuCopy {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let (source, copy) = (&inputs[0], cx.add_variable(inputs[0].dtype(), inputs[0].shape(), "out")?);
+        let source = &inputs[0];
+        let copy = cx.add_variable(inputs[0].dtype(), inputs[0].shape(), "out")?;
         if source.contains_aliases() {
             cx.map_tensor_linearly(&copy)?;
         } else {

@@ -58,7 +58,9 @@ fn reached_by(
 
 fn scatter_elements(node: &mut Import<'_>) -> Values {
     let (table, indices, updates) = (node.input(0)?, node.input(1)?, node.input(2)?);
-    let (axis, op, shape) = (node.axis(0, table)?, reduction(node)?, node.shape(table));
+    let axis = node.axis(0, table)?;
+    let op = reduction(node)?;
+    let shape = node.shape(table);
     let corner = reached_by(node, table, indices, axis)?;
     let mut result = node.add(Scatter { axis, per_element: true, op }, &[corner, indices, updates])?;
     // The rest of the table goes back around the corner, one dimension at a time.
@@ -98,13 +100,18 @@ fn as_rows(
 }
 
 fn gather_nd(node: &mut Import<'_>) -> Values {
-    let (table, indices, batch) = (node.input(0)?, node.input(1)?, node.count("batch_dims")?.unwrap_or(0));
+    let table = node.input(0)?;
+    let indices = node.input(1)?;
+    let batch = node.count("batch_dims")?.unwrap_or(0);
     let inputs = as_rows(node, table, indices, batch)?;
     Ok(vec![node.add(Gather::rows(0), &inputs)?])
 }
 
 fn scatter_nd(node: &mut Import<'_>) -> Values {
-    let (table, indices, updates, op) = (node.input(0)?, node.input(1)?, node.input(2)?, reduction(node)?);
+    let table = node.input(0)?;
+    let indices = node.input(1)?;
+    let updates = node.input(2)?;
+    let op = reduction(node)?;
     let [rows, indices] = as_rows(node, table, indices, 0)?;
     let result = node.add(Scatter::rows(0, op), &[rows, indices, updates])?;
     Ok(vec![node.reshaped(result, &node.shape(table))?])
@@ -112,9 +119,11 @@ fn scatter_nd(node: &mut Import<'_>) -> Values {
 
 /// Writes a run of steps into each sequence of a cache.
 fn tensor_scatter(node: &mut Import<'_>) -> Values {
-    let (cache, update, starts) = (node.input(0)?, node.input(1)?, node.optional_input(2));
-    let (axis, wraps) =
-        (node.axis(-2, cache)?, node.choice("mode", &[("linear", false), ("circular", true)])?);
+    let cache = node.input(0)?;
+    let update = node.input(1)?;
+    let starts = node.optional_input(2);
+    let axis = node.axis(-2, cache)?;
+    let wraps = node.choice("mode", &[("linear", false), ("circular", true)])?;
     let (shape, new) = (node.shape(cache), node.shape(update));
     let fits = |at: usize| if at == axis { new[at] <= shape[at] } else { new[at] == shape[at] };
     ensure!(axis > 0, "attribute `axis`", "cannot be the batch's");
@@ -127,7 +136,8 @@ fn tensor_scatter(node: &mut Import<'_>) -> Values {
     let starts = starts.map_or_else(|| node.zeros(DType::I64, &[batch]), Ok)?;
     ensure!(node.shape(starts) == [batch], "write_indices", "must be one for each of {batch} sequences");
     let args = [node.reshaped(starts, &[batch, 1])?, node.iota(new[axis], 0)?, node.iota(batch, 1)?];
-    let (step, len) = (arg(0) + arg(1), slots.max(1) as i64);
+    let step = arg(0) + arg(1);
+    let len = slots.max(1) as i64;
     let slot = if wraps { (step % len + len) % len } else { step.position_in(len) };
     let by_slot = node.moved(cache, axis, 1)?;
     let apart = node.shape(by_slot);
@@ -143,7 +153,8 @@ fn tensor_scatter(node: &mut Import<'_>) -> Values {
 
 fn reverse_sequence(node: &mut Import<'_>) -> Values {
     let (x, lengths) = (node.input(0)?, node.input(1)?);
-    let (time, batch) = (node.count("time_axis")?.unwrap_or(0), node.count("batch_axis")?.unwrap_or(1));
+    let time = node.count("time_axis")?.unwrap_or(0);
+    let batch = node.count("batch_axis")?.unwrap_or(1);
     ensure!(
         matches!((time, batch), (0, 1) | (1, 0)) && node.rank(x) >= 2,
         "time_axis and batch_axis",
@@ -204,7 +215,8 @@ impl Op for Offset {
 /// The input, and for each of the node's axes the positions of its window.
 fn dynamic_windows(node: &mut Import<'_>) -> crate::Result<(ValueId, Vec<(usize, ValueId)>)> {
     let (x, offsets) = (node.input(0)?, node.input(1)?);
-    let (shape, sizes) = (node.shape(x), sizes("sizes", &required("sizes", node.ints("sizes")?)?)?);
+    let shape = node.shape(x);
+    let sizes = sizes("sizes", &required("sizes", node.ints("sizes")?)?)?;
     let axes = axes(&required("axes", node.ints("axes")?)?, shape.len())?;
     ensure!(
         sizes.len() == axes.len() && node.ty(offsets).len() == axes.len(),
@@ -226,7 +238,8 @@ fn dynamic_windows(node: &mut Import<'_>) -> crate::Result<(ValueId, Vec<(usize,
 }
 
 fn dynamic_update(node: &mut Import<'_>, mut op: ScatterOp) -> Values {
-    let ((x, windows), mut update) = (dynamic_windows(node)?, node.input(2)?);
+    let (x, windows) = dynamic_windows(node)?;
+    let mut update = node.input(2)?;
     let mut levels = vec![x];
     for &(axis, indices) in &windows {
         levels.push(node.add(Gather::rows(axis), &[levels[levels.len() - 1], indices])?);

@@ -61,7 +61,8 @@ struct Quantized {
 
 impl Quantized {
     fn read(node: &mut Import<'_>, codes_at: usize, zero_point_at: usize) -> crate::Result<Self> {
-        let (codes, zero_point) = (node.input(codes_at)?, node.optional_input(zero_point_at));
+        let codes = node.input(codes_at)?;
+        let zero_point = node.optional_input(zero_point_at);
         let dtype = node.dtype(codes);
         let place = format!("input {codes_at}");
         ensure!(dtype.bits() == 8 && dtype != DType::Bool, place, "must hold numbers of 8 bits, not {dtype}");
@@ -266,7 +267,8 @@ fn linear_product(node: &mut Import<'_>) -> Values {
     let [a, b] = [Quantized::read(node, 0, 2)?, Quantized::read(node, 3, 5)?];
     let sums = if [a, b].iter().any(|operand| node.dtype(operand.codes).is_real()) {
         node.precisely(|node| {
-            let (a, b) = (a.centred(node, 1, DType::F32)?, b.centred(node, 0, DType::F32)?);
+            let a = a.centred(node, 1, DType::F32)?;
+            let b = b.centred(node, 0, DType::F32)?;
             multiply(node, MatMul::PLAIN, a, b)
         })?
     } else {

@@ -28,7 +28,10 @@ fn by_step(
 }
 
 fn import(node: &mut Import<'_>) -> Values {
-    let (query, key, value, past) = (node.input(0)?, node.input(1)?, node.input(2)?, node.optional_input(3));
+    let query = node.input(0)?;
+    let key = node.input(1)?;
+    let value = node.input(2)?;
+    let past = node.optional_input(3);
     let rules = [
         ("gated_delta", [true, true]),
         ("linear", [false, false]),
@@ -36,8 +39,8 @@ fn import(node: &mut Import<'_>) -> Values {
         ("delta", [false, true]),
     ];
     let [is_gated, is_delta] = node.choice("update_rule", &rules)?;
-    let (decay, beta) =
-        (node.optional_input(4).filter(|_| is_gated), node.optional_input(5).filter(|_| is_delta));
+    let decay = node.optional_input(4).filter(|_| is_gated);
+    let beta = node.optional_input(5).filter(|_| is_delta);
     ensure!(decay.is_some() == is_gated, "decay", "is required by a gated rule");
     ensure!(beta.is_some() == is_delta, "beta", "is required by a delta rule");
     // It is a hint for other runtimes.
@@ -49,8 +52,8 @@ fn import(node: &mut Import<'_>) -> Values {
         return Err(Error::invalid("query", "needs three dimensions"));
     };
     let outer = [batch, steps];
-    let (q, k) =
-        (by_step(node, "query", query, &outer, query_heads)?, by_step(node, "key", key, &outer, key_heads)?);
+    let q = by_step(node, "query", query, &outer, query_heads)?;
+    let k = by_step(node, "key", key, &outer, key_heads)?;
     let v = by_step(node, "value", value, &outer, heads)?;
     let (key_size, value_size) = (node.shape(k)[3], node.shape(v)[3]);
     let agree = query_heads.is_multiple_of(key_heads)
@@ -95,7 +98,8 @@ fn import(node: &mut Import<'_>) -> Values {
     };
 
     let results = scan(node, steps, &[first], &sequences, |node, trip| {
-        let (mut state, [q, k, mut update]) = (trip.state[0], [0, 1, 2].map(|position| trip.items[position]));
+        let mut state = trip.state[0];
+        let [q, k, mut update] = [0, 1, 2].map(|position| trip.items[position]);
         if is_gated {
             state = node.map(arg(0) * arg(1), &[state, trip.items[3]])?;
         }

@@ -37,7 +37,7 @@ fn is_infinite(node: &mut Import<'_>) -> Values {
     // NaN equals nothing.
     let mut wanted =
         |name, infinity| node.flag(name, true).map(|detects| if detects { infinity } else { f64::NAN });
-    let (positive, negative) =
-        (wanted("detect_positive", f64::INFINITY)?, wanted("detect_negative", f64::NEG_INFINITY)?);
+    let positive = wanted("detect_positive", f64::INFINITY)?;
+    let negative = wanted("detect_negative", f64::NEG_INFINITY)?;
     unary(node, "IsInf", |x| x.clone().equal(positive) | x.equal(negative))
 }

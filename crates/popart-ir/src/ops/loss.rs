@@ -16,14 +16,16 @@ pub(super) const OPERATORS: &[Operator] = &[
         Ok(vec![likelihood_loss(node, nll, inputs)?])
     }),
     graphcore("L1", Floats, |node| {
-        let (x, lambda, reduction) =
-            (node.input(0)?, required("lambda", node.float("lambda")?)?, reduction(node, None)?);
+        let x = node.input(0)?;
+        let lambda = required("lambda", node.float("lambda")?)?;
+        let reduction = reduction(node, None)?;
         let magnitudes = node.map(arg(0).abs(), &[x])?;
         let reduced = reduced(node, magnitudes, reduction)?;
         Ok(vec![node.add(Elementwise::Scale(lambda), &[reduced])?])
     }),
     graphcore("IdentityLoss", Floats, |node| {
-        let (x, reduction) = (node.input(0)?, reduction(node, None)?);
+        let x = node.input(0)?;
+        let reduction = reduction(node, None)?;
         Ok(vec![reduced(node, x, reduction)?])
     }),
 ];
@@ -38,10 +40,8 @@ fn reduction(node: &mut Import<'_>, default: Option<&str>) -> crate::Result<Redu
 }
 
 fn reduced(node: &mut Import<'_>, x: ValueId, reduction: Reduction) -> crate::Result<ValueId> {
-    let (op, axes) = (
-        if reduction == Reduction::Mean { ReduceOp::Mean } else { ReduceOp::Sum },
-        (0..node.shape(x).len()).collect(),
-    );
+    let op = if reduction == Reduction::Mean { ReduceOp::Mean } else { ReduceOp::Sum };
+    let axes = (0..node.shape(x).len()).collect();
     if reduction == Reduction::None {
         node.add(Identity, &[x])
     } else {
@@ -51,9 +51,12 @@ fn reduced(node: &mut Import<'_>, x: ValueId, reduction: Reduction) -> crate::Re
 
 /// ONNX has the classes on axis 1, and may weigh them.
 fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
-    let (x, labels, weights) = (node.input(0)?, node.input(1)?, node.optional_input(2));
-    let (reduction, ignored, rank) =
-        (reduction(node, Some("mean"))?, node.int("ignore_index")?, node.shape(x).len());
+    let x = node.input(0)?;
+    let labels = node.input(1)?;
+    let weights = node.optional_input(2);
+    let reduction = reduction(node, Some("mean"))?;
+    let ignored = node.int("ignore_index")?;
+    let rank = node.shape(x).len();
     ensure!(rank >= 2, "input", "needs a batch and a class dimension");
     let to_last = Transpose::to_last(1, rank);
     let back = Transpose { order: inverse(&to_last.order) };
@@ -78,8 +81,8 @@ fn onnx_loss(node: &mut Import<'_>, takes_logits: bool) -> Values {
     // The same operation picks each row's weight, negated, or 0 if the row is ignored.
     let by_row = node.add(Expand { shape: node.shape(logarithms) }, &[weights])?;
     let picked = likelihood_loss(node, nll(Reduction::None), [by_row, labels])?;
-    let (row_weights, unweighted) =
-        (node.map(-arg(0), &[picked])?, likelihood_loss(node, nll(Reduction::None), [logarithms, labels])?);
+    let row_weights = node.map(-arg(0), &[picked])?;
+    let unweighted = likelihood_loss(node, nll(Reduction::None), [logarithms, labels])?;
     // The sums of many rows may be far beyond half precision when their ratio is not.
     let loss = node.in_f32(unweighted, |node, unweighted| {
         let row_weights = node.cast(row_weights, node.dtype(unweighted))?;

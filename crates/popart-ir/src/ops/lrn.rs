@@ -11,7 +11,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn local_response(node: &mut Import<'_>) -> Values {
-    let (x, size) = (node.input(0)?, required("size", node.count("size")?)?);
+    let x = node.input(0)?;
+    let size = required("size", node.count("size")?)?;
     let mut or = |name, default| node.float(name).map(|given| given.unwrap_or(default));
     let [alpha, beta, bias] = [or("alpha", 1e-4)?, or("beta", 0.75)?, or("bias", 1.0)?];
     if node.dtype(x) == DType::F64 {
@@ -25,7 +26,8 @@ fn local_response(node: &mut Import<'_>) -> Values {
 
 /// A row of zeros stays so. Rows are first scaled to at most 1, so that their squares neither overflow nor vanish.
 fn by_length(node: &mut Import<'_>) -> Values {
-    let (x, p) = (node.input(0)?, node.int("p")?.unwrap_or(2));
+    let x = node.input(0)?;
+    let p = node.int("p")?.unwrap_or(2);
     let axes = [node.axis(-1, x)?];
     ensure!(matches!(p, 1 | 2), "attribute `p`", "is {p}, not 1 or 2");
     let result = node.in_f32(x, |node, x| {

@@ -153,8 +153,9 @@ impl Grouped {
         let leading = |keep: &dyn Fn(usize, usize) -> bool| {
             (0..row).filter(|&axis| keep(lhs[axis], rhs[axis])).collect::<Vec<_>>()
         };
-        let (groups, rows, columns) =
-            (leading(&|a, b| a == b), leading(&|a, b| a != b && b == 1), leading(&|a, b| a != b && b != 1));
+        let groups = leading(&|a, b| a == b);
+        let rows = leading(&|a, b| a != b && b == 1);
+        let columns = leading(&|a, b| a != b && b != 1);
         let out = (0..rank)
             .map(|axis| if axis == column || columns.contains(&axis) { rhs[axis] } else { lhs[axis] })
             .collect();

@@ -53,7 +53,8 @@ fn with_projection(node: &mut Import<'_>) -> Values {
             "must hold keys and values, not {}",
             node.ty(past)
         );
-        let (past_k, past_v) = (node.picked(past, 0, 0)?, node.picked(past, 0, 1)?);
+        let past_k = node.picked(past, 0, 0)?;
+        let past_v = node.picked(past, 0, 1)?;
         (k, v) = (node.joined(&[past_k, k], 2)?, node.joined(&[past_v, v], 2)?);
     }
     let y = attend(node, [q, k, v], 3, 5)?;

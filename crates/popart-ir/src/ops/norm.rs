@@ -64,11 +64,13 @@ fn trailing(
     affine: &[ValueId],
 ) -> Values {
     let x = node.input(0)?;
-    let (Type { dtype, shape }, axis) = (node.ty(x), node.axis(-1, x)?);
+    let Type { dtype, shape } = node.ty(x);
+    let axis = node.axis(-1, x)?;
     let is_inside = |&&value: &&ValueId| {
         dtype != DType::F64 && node.dtype(value) == dtype && broadcasts_to(&node.shape(value), &shape[axis..])
     };
-    let (inside, epsilon) = (affine.iter().take_while(is_inside).count(), epsilon(node)?);
+    let inside = affine.iter().take_while(is_inside).count();
+    let epsilon = epsilon(node)?;
     let mut results = if dtype == DType::F64 {
         let found =
             doubles::normalize(node, x, &Vec::from_iter(axis..shape.len()), kind == "LayerNorm", epsilon)?;
@@ -93,7 +95,8 @@ pub(super) fn by_channel(
     norm: Norm,
     inputs: [ValueId; 3],
 ) -> Values {
-    let (shape, norm) = (node.shape(inputs[0]), norm.epsilon(epsilon(node)?));
+    let shape = node.shape(inputs[0]);
+    let norm = norm.epsilon(epsilon(node)?);
     let fit = shape.len() >= 2 && inputs[1..].iter().all(|&operand| node.shape(operand) == shape[1..2]);
     ensure!(fit, "scale and bias", "must have a value for each channel of {shape:?}");
     if node.dtype(inputs[0]) != DType::F64 {
@@ -116,11 +119,10 @@ pub(super) fn by_channel(
 }
 
 fn group(node: &mut Import<'_>, is_affine_per_group: bool) -> Values {
-    let (mut inputs, groups) = (
-        [node.input(0)?, node.input(1)?, node.input(2)?],
-        required("num_groups", node.count("num_groups")?)?,
-    );
-    let (norm, shape) = (Norm::group(groups), node.shape(inputs[0]));
+    let mut inputs = [node.input(0)?, node.input(1)?, node.input(2)?];
+    let groups = required("num_groups", node.count("num_groups")?)?;
+    let norm = Norm::group(groups);
+    let shape = node.shape(inputs[0]);
     norm.statistics_shape(&shape)?;
     for operand in inputs[1..].iter_mut().filter(|_| is_affine_per_group) {
         ensure!(
@@ -164,7 +166,8 @@ impl Op for Normalize {
     }
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
-        let (x, statistics) = (g.input(0), [g.output(1), g.output(2)]);
+        let x = g.input(0);
+        let statistics = [g.output(1), g.output(2)];
         g.each_input(|g, position, gradient| {
             let inputs: Vec<_> =
                 [x, statistics[0], statistics[1], gradient].into_iter().chain(g.optional_input(1)).collect();
@@ -209,7 +212,8 @@ fn through_statistics(g: &mut Backward<'_>, direct: ValueId) -> crate::Result<Va
     // A group norm's statistics have a shape of their own.
     let is_aligned = super::broadcasts_to(&sets.shape, &input.shape) && sets.shape.len() == input.shape.len();
     let frame = if is_aligned { input.shape.clone() } else { vec![sets.shape[0], sets.shape[1], count, 1] };
-    let (x, direct) = (g.reshaped(g.input(0), &frame)?, g.reshaped(direct, &frame)?);
+    let x = g.reshaped(g.input(0), &frame)?;
+    let direct = g.reshaped(direct, &frame)?;
     let args = [direct, x, g.output(1), g.output(2), g.gradient_or_zeros(1)?, g.gradient_or_zeros(2)?];
     let indirect = (arg(4) - arg(5) * arg(3).pow(3) * (arg(1).cast(DType::F32) - arg(2))) / count as f64;
     let total = g.map(arg(0) + indirect.cast(input.dtype), &args)?;

@@ -101,7 +101,8 @@ fn bits_and_bytes(node: &mut Import<'_>) -> Values {
 
 fn gather_blocks(node: &mut Import<'_>) -> Values {
     let (mut codes, indices, scales) = (node.input(0)?, node.input(1)?, node.input(2)?);
-    let (mut zero_points, dtype) = (node.optional_input(3), code_type(node)?);
+    let mut zero_points = node.optional_input(3);
+    let dtype = code_type(node)?;
     let gather_axis = axis(node.int("gather_axis")?.unwrap_or(0), node.rank(codes))?;
     let granularity = Granularity {
         axis: node.int("quantize_axis")?.unwrap_or(1),
@@ -138,7 +139,8 @@ impl Op for Unpack {
     }
 
     fn divide(&self, request: &Request<'_>) -> Option<Division> {
-        let (split, bytes) = (request.split, &request.inputs[0].shape);
+        let split = request.split;
+        let bytes = &request.inputs[0].shape;
         split.fits(bytes, request.parts).then(|| Division::of_view(split, split))
     }
 

@@ -16,7 +16,8 @@ enum Mode {
 /// Negative amounts cut first, and what is left is then padded.
 fn import(node: &mut Import<'_>) -> Values {
     let mut x = node.input(0)?;
-    let (Type { dtype, shape }, pads) = (node.ty(x), required("pads", node.ints_or_input("pads", 1, 11)?)?);
+    let Type { dtype, shape } = node.ty(x);
+    let pads = required("pads", node.ints_or_input("pads", 1, 11)?)?;
     let mode = node.choice(
         "mode",
         &[

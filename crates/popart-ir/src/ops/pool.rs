@@ -21,7 +21,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     }),
     operator("GlobalAveragePool", 1, Floats, |node| global(node, ReduceOp::Mean)),
     operator("GlobalLpPool", 2, Floats, |node| {
-        let (x, p) = (node.input(0)?, node.int("p")?.unwrap_or(2));
+        let x = node.input(0)?;
+        let p = node.int("p")?.unwrap_or(2);
         ensure!(p > 0 && node.rank(x) >= 2, "it", "needs a positive `p`, a batch and channels");
         let norms = node.in_f32(x, |node, x| {
             let powers = node.map(arg(0).abs().pow(p), &[x])?;
@@ -42,8 +43,8 @@ fn global(node: &mut Import<'_>, op: ReduceOp) -> Values {
 }
 
 fn add_pool(node: &mut Import<'_>, kind: PoolKind, locates: bool) -> Values {
-    let (x, kernel) =
-        (node.input(0)?, sizes("kernel_shape", &required("kernel_shape", node.ints("kernel_shape")?)?)?);
+    let x = node.input(0)?;
+    let kernel = sizes("kernel_shape", &required("kernel_shape", node.ints("kernel_shape")?)?)?;
     let shape = node.shape(x);
     ensure!(
         shape.len() == kernel.len() + 2,
@@ -69,7 +70,8 @@ fn max_pool(node: &mut Import<'_>) -> Values {
     let mut results = add_pool(node, PoolKind::Max, node.has_output(1))?;
     if let Some(positions) = results.pop_if(|_| node.has_output(1)) {
         let x = node.input(0)?;
-        let (shape, mut within) = (node.shape(x), arg(0).cast(DType::I64));
+        let shape = node.shape(x);
+        let mut within = arg(0).cast(DType::I64);
         let len = |sizes: &[usize]| sizes.iter().product::<usize>().max(1) as i64;
         if is_column_major {
             let term = |axis: usize| {

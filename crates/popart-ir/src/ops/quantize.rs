@@ -111,7 +111,9 @@ pub(super) fn code_of(steps: Expr, zero_point: Option<Expr>, dtype: DType, satur
 }
 
 fn import_quantize(node: &mut Import<'_>) -> Values {
-    let (x, scale, zero_point) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let x = node.input(0)?;
+    let scale = node.input(1)?;
+    let zero_point = node.optional_input(2);
     let stated = optional_type(node, "output_dtype")?;
     let dtype = zero_point.map(|zero_point| node.dtype(zero_point)).or(stated).unwrap_or(DType::U8);
     ensure!(stated.is_none_or(|stated| stated == dtype), "`output_dtype`", "is not the zero point's {dtype}");
@@ -144,7 +146,9 @@ fn optional_type(node: &mut Import<'_>, name: &str) -> crate::Result<Option<DTyp
 }
 
 fn import_dequantize(node: &mut Import<'_>) -> Values {
-    let (codes, scale, zero_point) = (node.input(0)?, node.input(1)?, node.optional_input(2));
+    let codes = node.input(0)?;
+    let scale = node.input(1)?;
+    let zero_point = node.optional_input(2);
     let dtype = node.dtype(codes);
     let is_alike = zero_point.is_none_or(|zero_point| node.dtype(zero_point) == dtype);
     ensure!(is_alike, "the zero point", "must hold {dtype}, as the input does");

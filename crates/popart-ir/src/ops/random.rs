@@ -41,7 +41,8 @@ fn draw(
         let shape = sizes("shape", &required("shape", node.ints("shape")?)?)?;
         node.zeros(DType::F32, &shape)?
     };
-    let (distribution, dtype) = (read(node)?, node.element_type("dtype")?.unwrap_or(node.dtype(like)));
+    let distribution = read(node)?;
+    let dtype = node.element_type("dtype")?.unwrap_or(node.dtype(like));
     let seed = node.float("seed")?.map(|seed| seed.to_bits().into());
     let drawn_as = if dtype.is_real() && !dtype.is_float() { DType::F32 } else { dtype };
     let drawn = random(node, distribution, drawn_as, seed, like)?;
@@ -66,7 +67,8 @@ fn bernoulli(node: &mut Import<'_>) -> Values {
 
 /// A sample's class is the number of running sums of the chances that its draw has passed.
 fn multinomial(node: &mut Import<'_>) -> Values {
-    let (logits, samples) = (node.input(0)?, node.count("sample_size")?.unwrap_or(1));
+    let logits = node.input(0)?;
+    let samples = node.count("sample_size")?.unwrap_or(1);
     let &[batch, classes @ (1..)] = &node.shape(logits)[..] else {
         return Err(Error::invalid("input", "must have a row of classes for each example"));
     };
@@ -104,7 +106,8 @@ fn random(
 
 /// From opset 7 to 11 nothing in a model says that it is training, so there it follows the session.
 fn dropout(node: &mut Import<'_>) -> Values {
-    let (x, seed) = (node.input(0)?, node.int("seed")?.map(|seed| seed as u64));
+    let x = node.input(0)?;
+    let seed = node.int("seed")?.map(|seed| seed as u64);
     let ratio = match node.opset() {
         ..12 => {
             let ratio = node.float("ratio")?.unwrap_or(0.5);

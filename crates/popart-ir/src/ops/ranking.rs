@@ -25,8 +25,9 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn position(node: &mut Import<'_>, is_max: bool) -> Values {
     let x = node.input(0)?;
-    let (axis, takes_last, mut shape) =
-        (node.axis(0, x)?, node.flag("select_last_index", false)?, node.shape(x));
+    let axis = node.axis(0, x)?;
+    let takes_last = node.flag("select_last_index", false)?;
+    let mut shape = node.shape(x);
     let ordered = if takes_last { node.reversed(x, axis)? } else { x };
     let first = node.add(Position { axis, is_max }, &[ordered])?;
     let size = std::mem::replace(&mut shape[axis], 1) as i64;
@@ -38,7 +39,8 @@ fn top_k(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
     let given =
         if node.opset() < 10 { node.int("k")?.map(|k| vec![k]) } else { node.ints_or_input("k", 1, 10)? };
-    let (k, axis) = (sizes("k", &required("k", given)?)?, node.axis(-1, x)?);
+    let k = sizes("k", &required("k", given)?)?;
+    let axis = node.axis(-1, x)?;
     ensure!(
         k.len() == 1 && k[0] <= node.shape(x)[axis],
         "k",

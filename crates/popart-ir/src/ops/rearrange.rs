@@ -11,9 +11,10 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn split(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
-    let (axis, parts) = (node.axis(0, x)?, node.outputs().max(1));
-    let (size, stated) =
-        (node.shape(x)[axis], if node.opset() >= 18 { node.count("num_outputs")? } else { None });
+    let axis = node.axis(0, x)?;
+    let parts = node.outputs().max(1);
+    let size = node.shape(x)[axis];
+    let stated = if node.opset() >= 18 { node.count("num_outputs")? } else { None };
     ensure!(
         stated.is_none_or(|stated| stated == parts),
         "attribute `num_outputs`",
@@ -53,8 +54,8 @@ pub(super) fn repeated(
 }
 
 fn tile(node: &mut Import<'_>) -> Values {
-    let (x, repeats) =
-        (node.input(0)?, sizes("repeats", &required("repeats", node.ints_or_input("repeats", 1, 6)?)?)?);
+    let x = node.input(0)?;
+    let repeats = sizes("repeats", &required("repeats", node.ints_or_input("repeats", 1, 6)?)?)?;
     ensure!(
         repeats.len() == node.rank(x),
         "repeats",
@@ -67,7 +68,8 @@ fn tile(node: &mut Import<'_>) -> Values {
 
 /// The images, their four sizes, and the side of a block.
 fn blocks(node: &mut Import<'_>) -> crate::Result<(ValueId, [usize; 4], usize)> {
-    let (x, side) = (node.input(0)?, required("blocksize", node.count("blocksize")?)?);
+    let x = node.input(0)?;
+    let side = required("blocksize", node.count("blocksize")?)?;
     ensure!((1..1 << 24).contains(&side), "attribute `blocksize`", "cannot be {side}");
     Ok((x, node.shape(x).try_into().map_err(|_| Error::invalid("input", "must have four dimensions"))?, side))
 }

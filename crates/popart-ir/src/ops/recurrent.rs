@@ -31,8 +31,8 @@ type CellReader = fn(&mut Import<'_>, &[NonLinearity]) -> crate::Result<Cell>;
 fn import(node: &mut Import<'_>, defaults: &[&str], read_cell: CellReader) -> Values {
     let choices: [(_, &[bool]); 3] =
         [("forward", &[false]), ("reverse", &[true]), ("bidirectional", &[false, true])];
-    let (directions, is_batch_first) =
-        (node.choice("direction", &choices)?, node.opset() >= 14 && node.flag("layout", false)?);
+    let directions = node.choice("direction", &choices)?;
+    let is_batch_first = node.opset() >= 14 && node.flag("layout", false)?;
     let (given, recurrence) = (node.input(0)?, node.input(2)?);
     ensure!(node.rank(given) == 3 && node.rank(recurrence) == 3, "X and R", "must have three dimensions");
     let x = node.moved(given, usize::from(is_batch_first), 0)?;
@@ -52,10 +52,8 @@ fn import(node: &mut Import<'_>, defaults: &[&str], read_cell: CellReader) -> Va
         by_direction.push(layer.direction(node, cell, number, directions[number])?);
     }
     let output = |position: usize| {
-        let (parts, axis) = (
-            by_direction.iter().map(|outputs| outputs[position]).collect::<Vec<_>>(),
-            usize::from(position == 0),
-        );
+        let parts = by_direction.iter().map(|outputs| outputs[position]).collect::<Vec<_>>();
+        let axis = usize::from(position == 0);
         let stacked = node.stacked(&parts, axis)?;
         if is_batch_first { node.moved(stacked, axis + 1, 0) } else { Ok(stacked) }
     };
@@ -121,10 +119,8 @@ impl Layer {
         shape: &[usize],
     ) -> crate::Result<Option<ValueId>> {
         let Some(all) = node.optional_input(position) else { return Ok(None) };
-        let (axis, mut wanted) = (
-            usize::from(self.is_batch_first && matches!(position, 5 | 6)),
-            Type::new(node.dtype(self.x), shape),
-        );
+        let axis = usize::from(self.is_batch_first && matches!(position, 5 | 6));
+        let mut wanted = Type::new(node.dtype(self.x), shape);
         wanted.shape.insert(axis, self.directions);
         ensure!(
             node.ty(all) == wanted,
@@ -137,17 +133,22 @@ impl Layer {
 
     /// The hidden state at each step, and then each final state.
     fn direction(&self, node: &mut Import<'_>, cell: Cell, number: usize, is_reversed: bool) -> Values {
-        let (Type { dtype, shape }, hidden) = (node.ty(self.x), self.hidden);
-        let (steps, batch, width) = (shape[0], shape[1], cell.gates().saturating_mul(hidden));
+        let Type { dtype, shape } = node.ty(self.x);
+        let hidden = self.hidden;
+        let steps = shape[0];
+        let batch = shape[1];
+        let width = cell.gates().saturating_mul(hidden);
         let mut matrix = |position, columns| {
             let rows = required("W and R", self.operand(node, position, number, &[width, columns])?)?;
             node.transposed(rows, &[1, 0])
         };
-        let (weights, recurrence) = (matrix(1, shape[2])?, matrix(2, hidden)?);
-        let (mut projected, mut vectors) = (node.add(MatMul::PLAIN, &[self.x, weights])?, None);
+        let weights = matrix(1, shape[2])?;
+        let recurrence = matrix(2, hidden)?;
+        let mut projected = node.add(MatMul::PLAIN, &[self.x, weights])?;
+        let mut vectors = None;
         if let Some(biases) = self.operand(node, 3, number, &[2 * width])? {
-            let (of_input, mut of_state) =
-                (node.sliced(biases, 0, 0..width)?, node.sliced(biases, 0, width..2 * width)?);
+            let of_input = node.sliced(biases, 0, 0..width)?;
+            let mut of_state = node.sliced(biases, 0, width..2 * width)?;
             if let Cell::Gru { linear_before_reset: true, .. } = cell {
                 vectors = Some(node.sliced(of_state, 0, 2 * hidden..width)?);
                 let outside_reset = [node.sliced(of_state, 0, 0..2 * hidden)?, node.zeros(dtype, &[hidden])?];
@@ -248,10 +249,9 @@ impl Op for Recurrence {
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, tensors: &[Tensor]) -> Result<Vec<Tensor>> {
         let (results, given) = tensors.split_at(if self.is_gradient { 2 * self.states } else { 0 });
-        let (mut inputs, mut rest) = (
-            RecurrentInputs::new(given[0].clone(), given[1].clone(), given[2..][..self.states].to_vec()),
-            given[2 + self.states..].iter(),
-        );
+        let mut inputs =
+            RecurrentInputs::new(given[0].clone(), given[1].clone(), given[2..][..self.states].to_vec());
+        let mut rest = given[2 + self.states..].iter();
         inputs.vectors = self.has_vectors.then(|| rest.next().cloned()).flatten();
         inputs.mask = rest.next().cloned();
         if !self.is_gradient {

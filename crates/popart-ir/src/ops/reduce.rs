@@ -18,7 +18,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// The input and its sum. The axes became an input at opset `since`.
 fn read(node: &mut Import<'_>, since: i64) -> crate::Result<(ValueId, Reduce)> {
-    let (x, keep_dims) = (node.input(0)?, node.flag("keepdims", true)?);
+    let x = node.input(0)?;
+    let keep_dims = node.flag("keepdims", true)?;
     let empty_means_none = node.opset() >= since && node.flag("noop_with_empty_axes", false)?;
     let mut axes = axes(&node.ints_or_input("axes", 1, since)?.unwrap_or_default(), node.rank(x))?;
     if axes.is_empty() && !empty_means_none {
@@ -156,7 +157,8 @@ impl Op for Reduce {
 
     fn gradient(&self, g: &mut Backward<'_>) -> crate::Result<Gradients> {
         g.each_input(|g, _, gradient| {
-            let (x, Type { dtype, shape }) = (g.input(0), g.ty(g.input(0)));
+            let x = g.input(0);
+            let Type { dtype, shape } = g.ty(g.input(0));
             let kept = Self { keep_dims: true, ..self.clone() }.shape(&shape);
             let gradient = g.reshaped(gradient, &kept)?;
             let count = |g: &mut Backward<'_>, condition: Expr, args: &[ValueId]| {
@@ -170,8 +172,8 @@ impl Op for Reduce {
                     g.map((wide(arg(0)) / terms as f64).cast(dtype), &[gradient])?
                 }
                 ReduceOp::Product => {
-                    let (zeros, factors) =
-                        (count(g, arg(0).equal(0), &[x])?, g.map(arg(0).equal(0).select(1, arg(0)), &[x])?);
+                    let zeros = count(g, arg(0).equal(0), &[x])?;
+                    let factors = g.map(arg(0).equal(0).select(1, arg(0)), &[x])?;
                     let others = g.reduced(factors, ReduceOp::Product, &self.axes)?;
                     g.map(product_slope(arg(0), arg(1), arg(2)) * arg(3), &[x, zeros, others, gradient])?
                 }

@@ -21,8 +21,8 @@ fn import(node: &mut Import<'_>, rule: ShapeRule) -> Values {
 }
 
 fn reshape(node: &mut Import<'_>, old: Vec<usize>) -> crate::Result<Vec<usize>> {
-    let (asked, zero_is_a_size) =
-        (required("shape", node.ints_or_input("shape", 1, 5)?)?, node.flag("allowzero", false)?);
+    let asked = required("shape", node.ints_or_input("shape", 1, 5)?)?;
+    let zero_is_a_size = node.flag("allowzero", false)?;
     let impossible = || Error::invalid("shape", format!("{old:?} cannot become {asked:?}"));
     let size = |(axis, &size): (usize, &i64)| match size {
         -1 => Some(1),
@@ -90,7 +90,8 @@ impl Op for Reshape {
 
     fn divide(&self, request: &Request<'_>) -> Option<Division> {
         let Request { split, parts, .. } = *request;
-        let (from, to) = (&request.inputs[0].shape, &self.shape);
+        let from = &request.inputs[0].shape;
+        let to = &self.shape;
         Some(match request.operand {
             Operand::Input(_) => Division::of_view(split, split.reshaped(from, to, parts)?),
             Operand::Output(_) => Division::of_view(split.reshaped(to, from, parts)?, split),

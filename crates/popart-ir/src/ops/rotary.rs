@@ -37,7 +37,8 @@ pub(super) fn size_of_cache(node: &Import<'_>, cache: ValueId) -> usize {
 }
 
 fn standard(node: &mut Import<'_>) -> Values {
-    let (x, positions) = (by_head(node, 0, "num_heads")?.0, node.optional_input(3));
+    let x = by_head(node, 0, "num_heads")?.0;
+    let positions = node.optional_input(3);
     let rotation = Rotation::read(node, 1, positions)?;
     let y = rotate(node, x, rotation)?;
     Ok(vec![as_given(node, y)?])

@@ -13,7 +13,8 @@ fn non_zero(node: &mut Import<'_>) -> Values {
     let x = node.input(0)?;
     let is_set = node.cast(x, DType::Bool)?;
     let found = positions(node, is_set)?;
-    let (shape, count) = (node.shape(x), node.ty(found).len());
+    let shape = node.shape(x);
+    let count = node.ty(found).len();
     if shape.is_empty() || count == 0 {
         return Ok(vec![node.zeros(DType::I64, &[shape.len(), count])?]);
     }

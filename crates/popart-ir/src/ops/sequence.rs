@@ -102,7 +102,8 @@ fn erase(node: &mut Import<'_>) -> Values {
 }
 
 fn concatenate(node: &mut Import<'_>) -> Values {
-    let (values, is_new) = (node.sequence_input(0)?, node.flag("new_axis", false)?);
+    let values = node.sequence_input(0)?;
+    let is_new = node.flag("new_axis", false)?;
     ensure!(!values.is_empty(), "the sequence", "is empty");
     let rank = node.rank(values[0]);
     ensure!(
@@ -115,7 +116,9 @@ fn concatenate(node: &mut Import<'_>) -> Values {
 }
 
 fn map(node: &mut Import<'_>) -> Values {
-    let (body, len, inputs) = (node.graph("body")?, node.sequence_input(0)?.len(), node.items_from(0)?);
+    let body = node.graph("body")?;
+    let len = node.sequence_input(0)?.len();
+    let inputs = node.items_from(0)?;
     let mut outputs = vec![Vec::new(); body.output.len()];
     for position in 0..len {
         let element = |input: &Item| match input {

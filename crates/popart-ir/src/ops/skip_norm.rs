@@ -42,7 +42,8 @@ pub(super) fn over_last_axis(
     x: ValueId,
     affine: &[ValueId],
 ) -> Values {
-    let (shape, last) = (node.shape(x), axis(-1, node.rank(x))?);
+    let shape = node.shape(x);
+    let last = axis(-1, node.rank(x))?;
     let fit = affine.iter().all(|&operand| node.shape(operand) == shape[last..]);
     ensure!(fit, "gamma and beta", "must have the shape {:?}", &shape[last..]);
     let norm = norm(last).epsilon(node.float("epsilon")?.unwrap_or(1e-12));

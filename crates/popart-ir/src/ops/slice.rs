@@ -25,13 +25,15 @@ fn import(node: &mut Import<'_>) -> Values {
     ensure!(!steps.contains(&0), "steps", "cannot be 0");
 
     let cut = |(position, &axis): (usize, &usize)| {
-        let (size, step) = (shape[axis] as i64, steps[position]);
+        let size = shape[axis] as i64;
+        let step = steps[position];
         let [start, end] =
             [starts[position], ends[position]].map(|bound| if bound < 0 { bound + size } else { bound });
         // Going backwards, both bounds name the position before the one at which a forward range would be cut.
         let (low, high) =
             if step > 0 { (start, end) } else { (end.saturating_add(1), start.max(0).saturating_add(1)) };
-        let (low, high) = (low.clamp(0, size) as usize, high.clamp(0, size) as usize);
+        let low = low.clamp(0, size) as usize;
+        let high = high.clamp(0, size) as usize;
         Cut { axis, range: low..high.max(low), step }
     };
     let cuts = axes.iter().enumerate().map(cut).collect();

@@ -16,8 +16,10 @@ pub(super) fn by_rows(
     node: &mut Import<'_>,
     apply: impl FnOnce(&mut Import<'_>, ValueId, usize) -> crate::Result<ValueId>,
 ) -> Values {
-    let (x, is_old) = (node.input(0)?, node.opset() < 13);
-    let (shape, axis) = (node.shape(x), node.axis(if is_old { 1 } else { -1 }, x)?);
+    let x = node.input(0)?;
+    let is_old = node.opset() < 13;
+    let shape = node.shape(x);
+    let axis = node.axis(if is_old { 1 } else { -1 }, x)?;
     let rows = if is_old {
         node.reshaped(x, &[&shape[..axis], &[shape[axis..].iter().product()]].concat())?
     } else {

@@ -65,7 +65,8 @@ impl Op for SparseMatMul {
     }
 
     fn infer(&self, inputs: &[&Type]) -> Result<Vec<Type>> {
-        let (outputs, batch) = (self.pattern.shape()[self.product.output_axis()], self.batch(inputs[0]));
+        let outputs = self.pattern.shape()[self.product.output_axis()];
+        let batch = self.batch(inputs[0]);
         let shape = if self.product.is_batch_first() { [batch, outputs] } else { [outputs, batch] };
         Ok(vec![Type::new(inputs[0].dtype, &shape)])
     }

@@ -23,7 +23,8 @@ fn import(node: &mut Import<'_>) -> Values {
     ensure!(count < 1 << 31, "boxes", "must be fewer than 2^31");
     let most = (node.known_number("max_output_boxes_per_class", 2)?.unwrap_or(0.0) as usize).min(count);
     let (most_overlap, least_score) = (threshold(node, 3)?, threshold(node, 4)?);
-    let (corners, scores) = (corners(node, boxes)?, node.cast(scores, DType::F32)?);
+    let corners = corners(node, boxes)?;
+    let scores = node.cast(scores, DType::F32)?;
     let shape = [batch, classes, most];
     if shape.contains(&0) {
         return Ok(vec![node.zeros(DType::I64, &[0, 3])?]);

@@ -10,7 +10,8 @@ use super::{Cumulative, Gather, TopK};
 pub(super) const OPERATORS: &[Operator] = &[operator("Unique", 11, Any, import)];
 
 fn import(node: &mut Import<'_>) -> Values {
-    let (x, is_sorted) = (node.input(0)?, node.flag("sorted", true)?);
+    let x = node.input(0)?;
+    let is_sorted = node.flag("sorted", true)?;
     let (x, axis) = match node.int("axis")? {
         Some(given) => (x, axis(given, node.rank(x))?),
         None => (node.reshaped(x, &[node.ty(x).len()])?, 0),
@@ -57,7 +58,8 @@ struct Ranking {
 }
 
 fn rank(node: &mut Import<'_>, keys: ValueId) -> crate::Result<Ranking> {
-    let ([sorted, order], shape) = (sort(node, keys)?, node.shape(keys));
+    let [sorted, order] = sort(node, keys)?;
+    let shape = node.shape(keys);
     let neighbours = [node.sliced(sorted, 0, 0..shape[0] - 1)?, node.sliced(sorted, 0, 1..shape[0])?];
     let differ = node.map(!(arg(0).equal(arg(1)) | (arg(0).is_nan() & arg(1).is_nan())), &neighbours)?;
     let first = node.constant(Data::scalar(true).splat(&[&[1], &shape[1..]].concat())?);

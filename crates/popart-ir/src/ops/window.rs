@@ -28,7 +28,8 @@ impl Slide {
     pub(super) fn read(node: &mut Import<'_>, kernel: &[usize]) -> crate::Result<Vec<Self>> {
         let rank = kernel.len();
         let kernel: Vec<_> = kernel.iter().map(|&size| size as i64).collect();
-        let (strides, dilations) = (list(node, "strides", rank, 1)?, list(node, "dilations", rank, 1)?);
+        let strides = list(node, "strides", rank, 1)?;
+        let dilations = list(node, "dilations", rank, 1)?;
         let pads = list(node, "pads", 2 * rank, 0)?;
         ensure!(
             kernel.iter().all(|size| (1..LIMIT).contains(size)),

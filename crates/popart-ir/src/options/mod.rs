@@ -278,7 +278,8 @@ impl SessionOptions {
 
     /// Checks what the options need of the target.
     pub(crate) fn check_ipus(&self) -> Result<()> {
-        let (ipus, replicas) = (self.target.ipus, self.replicas);
+        let ipus = self.target.ipus;
+        let replicas = self.replicas;
         ensure!(
             ipus.is_multiple_of(replicas),
             format!("{replicas} replicas"),

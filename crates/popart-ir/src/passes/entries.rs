@@ -60,7 +60,8 @@ pub(super) fn follow_last(ir: &mut Ir) {
     if ir.entries() < 2 {
         return;
     }
-    let (varying, leading) = (ir.varying(), ir.schedule_of(1));
+    let varying = ir.varying();
+    let leading = ir.schedule_of(1);
     let is_varying = |ir: &Ir, node: NodeId| varying.contains(&ir[node].outputs()[0]);
     let mut homes = FxHashMap::<_, BTreeSet<_>>::default();
     for &node in leading.iter().filter(|&&node| is_varying(ir, node)) {
@@ -68,7 +69,8 @@ pub(super) fn follow_last(ir: &mut Ir) {
             homes.entry(source).or_default().insert(ir[node].provenance.ipu);
         }
     }
-    let (own, placed) = (ir.schedule_of(0), FxHashSet::from_iter(leading));
+    let own = ir.schedule_of(0);
+    let placed = FxHashSet::from_iter(leading);
     let (row, rest): (Vec<_>, Vec<_>) = own.into_iter().partition(|&node| is_varying(ir, node));
     for node in row {
         let makers = ir[node].inputs().iter().filter(|input| varying.contains(input));

@@ -96,7 +96,8 @@ impl<'a> Job<'a> {
             shape.iter_mut().take(1).for_each(|rows| *rows /= parts_of(&input.name));
         }
         let first_part = |(name, array): &(&'a str, Array)| {
-            let (parts, rows) = (parts_of(name), array.shape().first().copied().unwrap_or(1));
+            let parts = parts_of(name);
+            let rows = array.shape().first().copied().unwrap_or(1);
             ensure!(
                 rows.is_multiple_of(parts),
                 format!("input `{name}`"),

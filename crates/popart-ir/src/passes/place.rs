@@ -16,9 +16,11 @@ pub(super) fn insert_copies(ir: &mut Ir, is_pipelined: bool) -> Result<()> {
     let origins: FxHashMap<_, _> = used.map(|value| (value, (ir.home(value), ir.phase_of(value)))).collect();
     let mut copies = FxHashMap::default();
     for node in ir.schedule() {
-        let (ipu, mut inputs) = (ir[node].provenance.ipu, ir[node].inputs().to_vec());
+        let ipu = ir[node].provenance.ipu;
+        let mut inputs = ir[node].inputs().to_vec();
         for (position, input) in inputs.iter_mut().enumerate() {
-            let (source, (from, phase)) = (*input, origins[input]);
+            let source = *input;
+            let (from, phase) = origins[input];
             if from == ipu || !ir[node].op.reads(position) {
                 continue;
             }

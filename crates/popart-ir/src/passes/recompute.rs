@@ -111,7 +111,8 @@ fn segment_ends(ir: &Ir, row: &[NodeId], copies: usize) -> Vec<usize> {
             .map(|&value| bytes(ir, value))
             .sum()
     };
-    let (needed, cuts) = (running_sums(row.iter().map(stored)), candidates(ir, row));
+    let needed = running_sums(row.iter().map(stored));
+    let cuts = candidates(ir, row);
     let within = |limit: f64| {
         // For each cut, the least that crosses if a segment ends there, and the cut at which that segment begins.
         let mut best = vec![(0.0, 0)];

@@ -42,7 +42,8 @@ pub(super) fn add(
     }
     for (name, kind) in tensors.iter().map(|(name, kind)| (&**name, *kind)) {
         let differentiated = name.strip_prefix(GRADIENT_PREFIX).filter(|_| !names.contains(name));
-        let (place, tensor) = (format!("anchor `{name}`"), differentiated.unwrap_or(name));
+        let place = format!("anchor `{name}`");
+        let tensor = differentiated.unwrap_or(name);
         let seems_a_gradient = differentiated.is_none() && name.starts_with("Gradient");
         let hint = if seems_a_gradient {
             format!(" (a gradient's name begins with `{GRADIENT_PREFIX}`)")

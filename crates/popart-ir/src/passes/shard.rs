@@ -19,7 +19,8 @@ const STEEPNESS: i32 = 8;
 
 /// Of several programs, it places the last.
 pub(super) fn shard(ir: &mut Ir, options: &SessionOptions) {
-    let (schedule, varying) = (ir.schedule_of(ir.entries() - 1), ir.varying());
+    let schedule = ir.schedule_of(ir.entries() - 1);
+    let varying = ir.varying();
     let is_varying = |ir: &Ir, node: NodeId| ir[node].outputs().iter().any(|output| varying.contains(output));
     let mut row: Vec<_> = schedule.iter().copied().filter(|&node| is_varying(ir, node)).collect();
     if row.is_empty() {
@@ -43,7 +44,8 @@ pub(super) fn shard(ir: &mut Ir, options: &SessionOptions) {
 }
 
 fn cycles(ir: &Ir, node: NodeId, target: &Target) -> f64 {
-    let (inputs, result) = (ir.input_types(node), &ir[ir[node].outputs()[0]].ty);
+    let inputs = ir.input_types(node);
+    let result = &ir[ir[node].outputs()[0]].ty;
     if ir[node].op.is_view(&inputs) {
         return 0.0;
     }
@@ -57,7 +59,8 @@ fn cycles(ir: &Ir, node: NodeId, target: &Target) -> f64 {
 /// The memory of the weights and constants that `node` is the first to use, with the optimizer's share.
 fn new_weights(ir: &Ir, node: NodeId, options: &SessionOptions, seen: &mut FxHashSet<ValueId>) -> f64 {
     let moments = options.training.as_ref().map_or(0, |training| training.optimizer.moments());
-    let (mut total, mut pending) = (0.0, ir[node].inputs().to_vec());
+    let mut total = 0.0;
+    let mut pending = ir[node].inputs().to_vec();
     seen.extend(ir[node].outputs());
     while let Some(value) = pending.pop() {
         match &ir[value].origin {
@@ -75,7 +78,9 @@ fn new_weights(ir: &Ir, node: NodeId, options: &SessionOptions, seen: &mut FxHas
 
 /// For each IPU that is used, how many of the nodes are on it or before it.
 fn best_ends(ir: &Ir, row: &[NodeId], options: &SessionOptions) -> Vec<usize> {
-    let (target, cuts, mut seen) = (&options.target, candidates(ir, row), FxHashSet::default());
+    let target = &options.target;
+    let cuts = candidates(ir, row);
+    let mut seen = FxHashSet::default();
     let cycles = running_sums(row.iter().map(|&node| cycles(ir, node, target)));
     let by_node: Vec<_> = row.iter().map(|&node| new_weights(ir, node, options, &mut seen)).collect();
     let weights = running_sums(by_node.iter().copied());
@@ -96,7 +101,8 @@ fn best_ends(ir: &Ir, row: &[NodeId], options: &SessionOptions) -> Vec<usize> {
             .map(|&node| if is_stored(node) { kept_share * bytes(ir, ir[node].outputs()[0]) } else { 0.0 }),
     );
 
-    let (ipus, all) = (options.ipus_per_copy().min(cuts.len() - 1), row.len());
+    let ipus = options.ipus_per_copy().min(cuts.len() - 1);
+    let all = row.len();
     let in_flight = |ipu: usize| {
         if options.pipeline { (2 * (ipus - 1 - ipu) + 1).min(options.accumulation) as f64 } else { 1.0 }
     };
@@ -114,7 +120,8 @@ fn best_ends(ir: &Ir, row: &[NodeId], options: &SessionOptions) -> Vec<usize> {
         (0..cuts.len()).map(|cut| (if cut == 0 { 0.0 } else { f64::INFINITY }, Vec::new())).collect();
     for ipu in 0..ipus {
         let ending_at = |last: usize| {
-            let (end, mut largest) = (cuts[last].position, 0.0);
+            let end = cuts[last].position;
+            let mut largest = 0.0;
             let with_start = |first: usize| {
                 let start = cuts[first].position;
                 largest = passing[first].max(largest);

@@ -34,11 +34,11 @@ pub(super) fn infer_forward(ir: &mut Ir, options: &SessionOptions) -> Result<()>
             (ir[node].provenance.phase, ir[node].provenance.stage) = (Phase::Setup, None);
             continue;
         }
-        let (own, (bound, producer)) = (
-            &ir[node].provenance,
-            earliest(ir, node, |producer| ir[producer].provenance.stage).unwrap_or((0, node)),
-        );
-        let (stage, other) = (own.stage.unwrap_or(bound.max(own.ipu)), &ir[producer].provenance);
+        let own = &ir[node].provenance;
+        let (bound, producer) =
+            earliest(ir, node, |producer| ir[producer].provenance.stage).unwrap_or((0, node));
+        let stage = own.stage.unwrap_or(bound.max(own.ipu));
+        let other = &ir[producer].provenance;
         ensure!(
             stage >= bound,
             ir[node].place(),

@@ -19,7 +19,8 @@ pub(super) fn insert(ir: &mut Ir, micro_batches: usize) -> Result<()> {
         };
         let mut inputs = ir[node].inputs().to_vec();
         for input in &mut inputs {
-            let (value, made) = (*input, phases[input]);
+            let value = *input;
+            let made = phases[input];
             // What has just been received serves the next stage as it is.
             let is_stale = |&earlier: &usize| stage > earlier + usize::from(made == Phase::Send(earlier));
             let Some(earlier) = made.stage().filter(is_stale) else { continue };
@@ -29,7 +30,8 @@ pub(super) fn insert(ir: &mut Ir, micro_batches: usize) -> Result<()> {
             }
             // Later stages run first in a round, so a place is free again by the time that it is written.
             let depth = (stage - earlier).min(micro_batches);
-            let (written, read) = (counts.of(ir, made, ipu)?, counts.of(ir, phase, ipu)?);
+            let written = counts.of(ir, made, ipu)?;
+            let read = counts.of(ir, phase, ipu)?;
             let stash = bookkeeping(ir, made, ipu).add_with_outputs(Stash { depth }, &[written, value])?;
             *input = bookkeeping(ir, phase, ipu).add(Restore, &[read, stash[0], stash[1]])?;
             ir[stash[0]].name = format!("Stashed___{}", ir[value].name);
@@ -70,7 +72,8 @@ fn copy_what_is_passed_on(ir: &mut Ir) -> Result<()> {
         if let (Phase::Send(stage), true) = (ir[node].provenance.phase, ir[node].op.is_transfer()) {
             received.insert(ir[node].outputs()[0]);
             if has_received {
-                let (ipu, same) = (ir.home(inputs[0]), Fused::new(arg(0).cast(ir[inputs[0]].ty.dtype)));
+                let ipu = ir.home(inputs[0]);
+                let same = Fused::new(arg(0).cast(ir[inputs[0]].ty.dtype));
                 let copy = bookkeeping(ir, Phase::Stage(stage), ipu).add(same, &inputs)?;
                 ir.set_inputs(node, &[copy])?;
             }

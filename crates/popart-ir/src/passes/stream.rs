@@ -15,8 +15,8 @@ const MIN_INTEGERS: usize = 1024;
 /// Sends the model's own weights and constants off the chip. The optimizer's state is not yet there.
 pub(super) fn choose_weights(ir: &mut Ir) {
     for source in ir.value_ids() {
-        let (ty, is_stored) =
-            (&ir[source].ty, matches!(ir[source].origin, Origin::Constant(_) | Origin::Weight(_)));
+        let ty = &ir[source].ty;
+        let is_stored = matches!(ir[source].origin, Origin::Constant(_) | Origin::Weight(_));
         let is_worth_it = ty.len() >= if ty.dtype.is_real() || ty.is_compact() { 2 } else { MIN_INTEGERS };
         ir[source].is_remote = is_stored && is_worth_it && !ir.is_assigned(source);
     }

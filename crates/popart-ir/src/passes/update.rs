@@ -39,10 +39,8 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
         let decays = !spared.contains(&*ir[weight].name);
         let mut update = Update { weight, gradient, ipu, master, is_sliced, decays };
         if is_sliced {
-            let (name, slice) = (
-                format!("reduce-scatter {}", ir[weight].name),
-                ReplicaSlice::ReduceScatter(options.replica_groups()),
-            );
+            let name = format!("reduce-scatter {}", ir[weight].name);
+            let slice = ReplicaSlice::ReduceScatter(options.replica_groups());
             update.gradient = at(ir, &name, ipu, Phase::Update).add(slice, &[gradient])?;
         }
         updates.push(update);
@@ -98,7 +96,8 @@ fn at<'a>(ir: &'a mut Ir, name: &str, ipu: usize, phase: Phase) -> (&'a mut Ir, 
 
 /// Adds each term of a gradient to a sum on its own IPU at once, so that it need not stay. Micro-batches are summed in f32 at least.
 fn accumulate(ir: &mut Ir, weight: ValueId, terms: &[ValueId], options: &SessionOptions) -> Result<ValueId> {
-    let (name, home) = (format!("accumulate {}", ir[weight].name), ir.home(weight));
+    let name = format!("accumulate {}", ir[weight].name);
+    let home = ir.home(weight);
     let own = ir[terms[0]].ty.dtype;
     let dtype = if options.accumulation > 1 && own != DType::F64 { DType::F32 } else { own };
     let ty = Type::new(dtype, &ir[weight].ty.shape);
@@ -166,7 +165,9 @@ fn find_totals(ir: &mut Ir, totals: &[(ValueId, ValueId)], options: &SessionOpti
     }
     let mut sums = Vec::new();
     for &(total, term) in &totals {
-        let (ty, ipu, term) = (ir[total].ty.clone(), ir.home(term), twin(ir, &mut twins, term));
+        let ty = ir[total].ty.clone();
+        let ipu = ir.home(term);
+        let term = twin(ir, &mut twins, term);
         let zeros = at(ir, NAME, ipu, Phase::Start).add(Zeros(ty.clone()), &[term])?;
         let added = at(ir, NAME, ipu, Phase::Totals).add(Assign::accumulate(ty.dtype), &[zeros, term])?;
         sums.push(at(ir, NAME, ipu, Phase::Setup).add(Complete, &[added])?);

@@ -13,7 +13,8 @@ use crate::ops::Fused;
 pub(super) const PATTERN: Pattern = Pattern { name: "Gelu", stage: Stage::Recognize, rewrite };
 
 static TEMPLATE: LazyLock<Template> = LazyLock::new(|| {
-    let (x, half) = (&Template::any("x"), &Template::number(0.5));
+    let x = &Template::any("x");
+    let half = &Template::number(0.5);
     let scaled =
         either([op("Div", [x, &Template::number(SQRT_2)]), op("Mul", [x, &Template::number(FRAC_1_SQRT_2)])]);
     let cube = either([op("Pow", [x, &Template::number(3.0)]), op("Mul", [&op("Mul", [x, x]), x])]);

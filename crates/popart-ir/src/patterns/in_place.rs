@@ -7,7 +7,8 @@ use crate::ops::Fused;
 pub(super) const PATTERN: Pattern = Pattern { name: "InPlace", stage: Stage::Memory, rewrite };
 
 fn rewrite(ir: &Ir, id: NodeId) -> Result<Rewrite, Miss> {
-    let (node, result) = (&ir[id], &ir[ir[id].outputs()[0]].ty);
+    let node = &ir[id];
+    let result = &ir[ir[id].outputs()[0]].ty;
     let fused = Fused::of(node)
         .filter(|fused| fused.in_place.is_none() && !node.op.is_view(&ir.input_types(id)))
         .ok_or(Miss::NoMatch)?;

@@ -48,7 +48,8 @@ fn rewrite(ir: &Ir, node: NodeId) -> Result<Rewrite, Miss> {
 
 fn first_axis(ir: &Ir, found: &Match) -> Option<usize> {
     let reduction = |name| ir[ir.producer(found[name])?].downcast::<Reduce>();
-    let (mean, rank) = (reduction("mean")?, ir[found["x"]].ty.shape.len());
+    let mean = reduction("mean")?;
+    let rank = ir[found["x"]].ty.shape.len();
     let first = *mean.axes.first()?;
     (mean.keep_dims && mean.axes.len() == rank - first && mean == reduction("variance")?).then_some(first)
 }

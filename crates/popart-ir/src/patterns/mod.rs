@@ -196,7 +196,8 @@ impl Patterns {
         let needed: BTreeSet<_> = ir.schedule().into_iter().collect();
         for node in ir.node_ids().into_iter().filter(|node| !needed.contains(node)) {
             // A node whose result was computed to find a shape has been replaced by that result.
-            let (name, result) = (ir[node].provenance.name.clone(), ir[node].outputs()[0]);
+            let name = ir[node].provenance.name.clone();
+            let result = ir[node].outputs()[0];
             if ir.producer(result).is_none() {
                 continue;
             } else if self.enabled.contains(PRUNE)
@@ -213,7 +214,8 @@ impl Patterns {
     /// Applies the stage's patterns until none fires.
     pub(crate) fn apply(&self, ir: &mut Ir, stage: Stage) -> Result<()> {
         loop {
-            let (fired_before, mut declined) = (ir.events.len(), Vec::new());
+            let fired_before = ir.events.len();
+            let mut declined = Vec::new();
             let own = self.own.iter().filter(|_| stage == Stage::Recognize).map(Rule::Own);
             let built_in = PATTERNS.iter().filter(|pattern| pattern.stage == stage).map(Rule::BuiltIn);
             for pattern in own.chain(built_in).filter(|pattern| self.enabled.contains(pattern.name())) {

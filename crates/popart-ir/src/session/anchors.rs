@@ -47,7 +47,8 @@ impl Anchors {
             return Ok(IoTiles::send_out(io, &mut Cx::new(graph, program), Outside::Host, tensor, send)?);
         }
         let graph = &graph.scoped("anchors");
-        let (before, cx) = (&mut Cx::new(graph, &mut self.before), &mut Cx::new(graph, program));
+        let before = &mut Cx::new(graph, &mut self.before);
+        let cx = &mut Cx::new(graph, program);
         if let AnchorKind::EveryN(period) = kind {
             let count = graph.add_linear_variable(DType::U32, &[], "count")?;
             popops::zero(before, &count)?;

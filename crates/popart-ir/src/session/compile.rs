@@ -81,7 +81,8 @@ impl Compiled {
     }
 
     fn from_ir(ir: Ir, model: &Model, options: &SessionOptions, batch: &[(&str, Array)]) -> Result<Self> {
-        let (tiles, ipus) = (options.target.tiles_per_ipu, options.ipus_per_copy());
+        let tiles = options.target.tiles_per_ipu;
+        let ipus = options.ipus_per_copy();
         let owner = match (options.tensor_parallel, options.replicas) {
             (1, 1) => "the target's IPUs",
             (1, _) => "each replica's IPUs",
@@ -115,7 +116,8 @@ impl Compiled {
         let mut state = IndexMap::<_, Vec<_>>::new();
         let mut written_on_load = Vec::new();
         for source in lowering.sources().filter(|&source| !ir.is_input(source)).collect::<Vec<_>>() {
-            let (value, tensor) = (&ir[source], lowering.tensor(source)?);
+            let value = &ir[source];
+            let tensor = lowering.tensor(source)?;
             if ir.is_weight(source) {
                 let name = value.name.strip_prefix(MASTER).unwrap_or(&value.name);
                 state.entry(name.to_owned()).or_default().insert(0, source);
@@ -144,7 +146,8 @@ impl Compiled {
         )?;
         let weights = options.training.as_ref().map(|training| training.weights(model)).transpose()?;
         shapes.extend(ir.added_labels.clone());
-        let (copies, shards) = (options.copies(), options.tensor_parallel);
+        let copies = options.copies();
+        let shards = options.tensor_parallel;
         let generation = options.generation.clone();
         Ok(Self {
             ir,

@@ -69,7 +69,8 @@ impl TrainingSession {
                 |array: &Array| if array.shape().is_empty() { Ok(array.clone()) } else { array.rows(&rows) };
             data.iter().map(|(name, array)| Ok((*name, pick(array)?))).collect::<Result<Vec<_>>>()
         };
-        let (rest, mut totals) = (examples % full, Totals::default());
+        let rest = examples % full;
+        let mut totals = Totals::default();
         if examples >= full {
             self.prepare_evaluation(0, &batch_from(0)?, Sizes { given: full, full })?;
             let program = self.evaluator.programs[0].as_mut().expect("it has just been prepared");

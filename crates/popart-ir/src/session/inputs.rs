@@ -31,7 +31,8 @@ pub(super) fn in_declared_types<'a>(
     options.loss_inputs().for_each(|name| _ = needed.entry(name).or_default());
     let mut converted = IndexMap::new();
     for (name, array) in inputs {
-        let (place, given) = (format!("input `{name}`"), array.element_type());
+        let place = format!("input `{name}`");
+        let given = array.element_type();
         let declared =
             needed.get(name).ok_or_else(|| unknown("input", name, needed.keys().copied()))?.unwrap_or(given);
         ensure!(!converted.contains_key(name), place, "is given twice");
@@ -56,7 +57,8 @@ pub(super) fn stream_items<'a>(
     seed: u64,
 ) -> Result<Vec<(usize, &'a str, Data)>> {
     let arrays: FxHashMap<_, _> = batch.iter().map(|(name, array)| (*name, array)).collect();
-    let (parts, shards) = (options.parts(), options.tensor_parallel);
+    let parts = options.parts();
+    let shards = options.tensor_parallel;
     let mut items = Vec::new();
     for feed in compiled.feeds.iter().filter(|feed| feed.entry == entry) {
         let input = &compiled.ir[feed.input];

@@ -36,7 +36,8 @@ impl Compiled {
 impl Largest {
     /// Lets the cache and the activations grow in proportion, until the fullest tile of some IPU is full.
     pub(super) fn estimate(plan: &Plan, compiled: &Compiled) -> Self {
-        let (profile, ir) = (compiled.executable.profile(), &compiled.ir);
+        let profile = compiled.executable.profile();
+        let ir = &compiled.ir;
         let tiles = profile.target.compute_tiles() as f64;
         let ipus = profile.ipus.len() / compiled.copies;
         // By IPU: the cache, the part of it that follows the context, and the largest of what grows with either.
@@ -95,7 +96,8 @@ impl Generator {
 /// Steps away from the `guess` until the answer changes, and then bisects.
 fn search(least: usize, guess: usize, fits: impl Fn(usize) -> bool) -> usize {
     let (mut fitting, mut failing) = (None, None);
-    let (mut next, mut stride) = (guess.clamp(least, MAX_SIZE), 1.2);
+    let mut next = guess.clamp(least, MAX_SIZE);
+    let mut stride = 1.2;
     loop {
         *if fits(next) { &mut fitting } else { &mut failing } = Some(next);
         next = match (fitting, failing) {

@@ -171,7 +171,8 @@ impl Session {
     }
 
     fn run_once(&mut self, batches: &[Vec<(&str, Array)>]) -> Result<Outcome> {
-        let (options, runs) = (&self.options.clone(), self.runs);
+        let options = &self.options.clone();
+        let runs = self.runs;
         let count = options.data_flow.batches_per_step;
         let seeds = Vec::from_iter((0..count).map(|number| self.seed(number)));
         let (compiled, engine) = self.loaded(&batches[0])?;

@@ -41,7 +41,8 @@ impl<'a> Phases<'a> {
 
     /// The step for one batch of one of the IR's programs.
     pub(super) fn lower(&mut self, entry: usize, options: &SessionOptions) -> Result<Program> {
-        let (ir, schedule) = (self.ir, self.ir.schedule_of(entry));
+        let ir = self.ir;
+        let schedule = self.ir.schedule_of(entry);
         for (number, output) in ir.outputs().iter().enumerate().filter(|(_, output)| output.entry == entry) {
             self.sinks.entry(output.value).or_default().push(number);
         }
@@ -61,7 +62,8 @@ impl<'a> Phases<'a> {
     }
 
     fn feed(&mut self, input: ValueId, entry: usize) -> Result<()> {
-        let (name, tensor) = (&self.ir[input].name, self.lowering.tensor(input)?);
+        let name = &self.ir[input].name;
+        let tensor = self.lowering.tensor(input)?;
         let is_first_of_its_name = self.names.insert(name);
         let stream =
             if is_first_of_its_name { name.clone() } else { format!("{name} (stream {})", self.feeds.len()) };
@@ -79,12 +81,14 @@ impl<'a> Phases<'a> {
     fn sink(&mut self, value: ValueId) -> Result<()> {
         let ir = self.ir;
         for number in self.sinks.remove(&value).into_iter().flatten() {
-            let (output, graph) = (&ir.outputs()[number], &self.ipus[ir.home(value)]);
+            let output = &ir.outputs()[number];
+            let graph = &self.ipus[ir.home(value)];
             let tensor = self.lowering.tensor(value)?;
             let program = self.programs.entry(ir.phase_of(value)).or_default();
             match output.sink {
                 Sink::Anchor(kind, _) => {
-                    let (name, io) = (Anchors::stream(number, &output.name), self.io.get(ir.home(value)));
+                    let name = Anchors::stream(number, &output.name);
+                    let io = self.io.get(ir.home(value));
                     self.anchors.add(graph, io, &name, kind, &tensor, program)?
                 }
                 Sink::Assign(statistic) => {

@@ -20,7 +20,8 @@ pub(super) fn share(values: &Data, split: Option<Split>, member: usize, members:
 
 /// Cuts the elements into so many equal slices, and fills the last up with zeros.
 pub(super) fn slices(values: &Data, count: usize) -> Result<Vec<Data>> {
-    let (dtype, len) = (values.dtype(), values.len().div_ceil(count));
+    let dtype = values.dtype();
+    let len = values.len().div_ceil(count);
     let mut bytes = values.to_bytes().to_vec();
     bytes.resize(count * len * dtype.size(), 0);
     bytes
@@ -52,7 +53,8 @@ fn stretch_bytes(dtype: DType, shape: &[usize], split: Split) -> usize {
 }
 
 fn join(items: &[Data], split: Split) -> Result<Data> {
-    let (dtype, mut shape) = (items[0].dtype(), items[0].shape().to_vec());
+    let dtype = items[0].dtype();
+    let mut shape = items[0].shape().to_vec();
     let width = stretch_bytes(dtype, &shape, split);
     let all: Vec<_> = items.iter().map(Data::to_bytes).collect();
     let stretches =

@@ -62,7 +62,8 @@ impl Session {
 
     fn run_until_sizes_hold(&mut self, batches: &[Vec<(&str, Array)>]) -> Result<Vec<(String, Array)>> {
         self.keep_if_right(&batches[0])?;
-        let (mut is_for_this_data, mut node) = (self.compiled.is_none(), String::new());
+        let mut is_for_this_data = self.compiled.is_none();
+        let mut node = String::new();
         for _ in 0..MAX_COMPILATIONS {
             let (compiled, _) = self.loaded(&batches[0])?;
             if compiled.ir.outputs().iter().all(|output| output.size.is_none()) {

@@ -19,7 +19,8 @@ impl Compiled {
     /// A part of the state.
     pub(super) fn read(&self, engine: &Engine, name: &str) -> Result<Data> {
         let source = self.state[name][0];
-        let (value, handle) = (&self.ir[source], source.handle());
+        let value = &self.ir[source];
+        let handle = source.handle();
         let of_copy = |copy: usize| {
             Ok(if value.is_remote {
                 engine.read_remote(copy, &handle)
@@ -51,7 +52,8 @@ impl Compiled {
     }
 
     fn write_source(&self, engine: &mut Engine, source: ValueId, values: &Data) -> Result<()> {
-        let (value, handle) = (&self.ir[source], source.handle());
+        let value = &self.ir[source];
+        let handle = source.handle();
         let mut values = Array::from(values.clone()).to_device(value.ty.dtype)?;
         if let Some(packing) = &value.packing {
             values = packing.pack(&values, value.sliced_from.as_ref().unwrap_or(&value.ty.shape))?;

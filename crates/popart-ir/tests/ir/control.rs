@@ -31,10 +31,8 @@ fn a_branch_is_taken_on_the_device_and_sees_outer_values() {
         let inputs = [arr0(condition).into(), arr1(&[1.0_f32, -2.0]).into()];
         let model = model_of(16, &inputs, |b| {
             let doubled = b.op("Add", ["b", "b"]).add();
-            let (then, otherwise) = (
-                body("then", &[], |b| vec![b.op("Mul", [&doubled, "b"]).add()]),
-                body("else", &[], |_| vec!["b".into()]),
-            );
+            let then = body("then", &[], |b| vec![b.op("Mul", [&doubled, "b"]).add()]);
+            let otherwise = body("else", &[], |_| vec!["b".into()]);
             b.op("If", ["a"]).attribute("then_branch", then).attribute("else_branch", otherwise).add()
         });
         let model = model.unwrap();
@@ -49,7 +47,8 @@ fn a_branch_is_taken_on_the_device_and_sees_outer_values() {
 /// Swaps two values and adds them, for at most `a` iterations and while the sum is below 100.
 fn fibonacci(b: &mut Builder, limit: &str, is_conditional: bool, stacks: bool) -> String {
     let step = body("step", &["i", "on", "x", "y"], |b| {
-        let (sum, bound) = (b.op("Add", ["x", "y"]).add(), b.initializer("bound", arr0(100.0_f32)));
+        let sum = b.op("Add", ["x", "y"]).add();
+        let bound = b.initializer("bound", arr0(100.0_f32));
         [b.op("Less", [&sum, &bound]).add(), "y".into(), sum.clone()]
             .into_iter()
             .chain(stacks.then_some(sum))
@@ -94,7 +93,8 @@ fn a_stack_is_as_long_as_the_loop_runs() {
 fn a_loop_whose_shapes_follow_its_counter_is_unrolled() {
     let inputs = [arr1(&[1.0_f32, 2.0, 3.0]).into()];
     let model = model_of(16, &inputs, |b| {
-        let (zero, count) = (ints(b, "zero", &[0]), b.initializer("count", arr0(3_i64)));
+        let zero = ints(b, "zero", &[0]);
+        let count = b.initializer("count", arr0(3_i64));
         let step = body("step", &["i", "on", "all"], |b| {
             let end = b.op("Unsqueeze", ["i", &zero]).add();
             let prefix = b.op("Slice", ["a", &zero, &end]).add();
@@ -153,7 +153,8 @@ fn each_iteration_draws_other_random_numbers() {
 #[test]
 fn a_body_hides_no_name_of_the_graph_around_it() {
     let result = eval(16, &[arr0(true).into(), arr0(3.0_f32).into()], |b| {
-        let (outer, mut branch) = (b.op("Add", ["b", "b"]).add(), b.body());
+        let outer = b.op("Add", ["b", "b"]).add();
+        let mut branch = b.body();
         let inner = branch.op("Add", [&outer, "b"]).add();
         let product = branch.op("Mul", [inner, outer]).add();
         branch.output(&product);

@@ -45,7 +45,8 @@ fn a_product_that_mixes_rows_sees_all_of_them() {
 #[test]
 fn each_part_has_its_own_stretch_of_a_range_over_the_batch() {
     let shifted = in_parts(|b, range| {
-        let (floats, last) = (b.op("Cast", [range]).attribute("to", 1).add(), ints(b, "last", &[1]));
+        let floats = b.op("Cast", [range]).attribute("to", 1).add();
+        let last = ints(b, "last", &[1]);
         let column = b.op("Unsqueeze", [floats, last]).add();
         b.op("Add", ["x", &column]).add()
     });
@@ -56,8 +57,8 @@ fn each_part_has_its_own_stretch_of_a_range_over_the_batch() {
 fn a_lookup_along_the_examples_is_cut_only_if_each_finds_its_own() {
     let largest = |negates: bool| {
         in_parts(|b, range| {
-            let (rows, last) =
-                (b.op(if negates { "Neg" } else { "Identity" }, [range]).add(), ints(b, "last", &[1]));
+            let rows = b.op(if negates { "Neg" } else { "Identity" }, [range]).add();
+            let last = ints(b, "last", &[1]);
             let rows = b.op("Unsqueeze", [rows, last]).add();
             let columns = b.op("ArgMax", ["x"]).attribute("axis", 1).add();
             let pairs = b.op("Concat", [rows, columns]).attribute("axis", 1).add();
@@ -90,8 +91,8 @@ fn the_body_of_a_loop_is_cut_by_the_same_rules() {
 fn a_model_that_is_written_for_one_part_runs_once_for_each() {
     let mut b = Builder::new(16);
     b.input("x", DType::F32, &[2.into(), 2.into()]);
-    let (shape, offsets) =
-        (ints(&mut b, "shape", &[2, 1, 2]), b.initializer("offsets", array![[1.0_f32], [2.0]]));
+    let shape = ints(&mut b, "shape", &[2, 1, 2]);
+    let offsets = b.initializer("offsets", array![[1.0_f32], [2.0]]);
     let shifted = b.op("Add", ["x", &offsets]).add();
     let y = b.op("Reshape", [shifted, shape]).add();
     b.output(&y);
@@ -116,7 +117,8 @@ fn a_loop_computes_once_what_its_iterations_share() {
     let text = Ir::prepare(&model, &options(8), &[]).unwrap().to_string();
     assert_eq!(text.lines().filter(|line| line.contains("in setup")).count(), 1, "{text}");
 
-    let (v, m) = (random(0, &[1, 64]), random(1, &[64, 64]) * 0.05 + 0.02);
+    let v = random(0, &[1, 64]);
+    let m = random(1, &[64, 64]) * 0.05 + 0.02;
     let inputs = [("v", Array::from(v)), ("m", m.into())];
     let [v, m]: [Array2<f64>; 2] =
         [0, 1].map(|input| inputs[input].1.to_f64().into_dimensionality().unwrap());

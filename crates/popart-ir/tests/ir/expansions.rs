@@ -18,10 +18,8 @@ fn check(
     let values: Vec<_> = shapes.iter().zip(1..).map(|(shape, seed)| random(seed, shape)).collect();
     let (inputs, exact): (Vec<Array>, Vec<_>) =
         values.into_iter().map(|values| (values.clone().into(), values.mapv(f64::from))).unzip();
-    let (model, expected) = (
-        model_of(24, &inputs, body).unwrap(),
-        ArrayD::from_shape_fn(shape, |at| element(&exact, at.slice())),
-    );
+    let model = model_of(24, &inputs, body).unwrap();
+    let expected = ArrayD::from_shape_fn(shape, |at| element(&exact, at.slice()));
     for tiles in TILE_COUNTS {
         assert_close(&run_with(&model, options(tiles), &named(&inputs)).unwrap()[0], &expected, 1e-4);
     }
@@ -274,10 +272,9 @@ fn batch_norm_is_folded_into_a_convolution_of_constants() {
             let y = b.op(op, ["a", &weights, if has_bias { &bias } else { "" }]).attribute("group", 2).add();
             b.op("BatchNormalization", [y, scale, shift, mean, variance]).add()
         });
-        let (model, unfolded) = (
-            model.unwrap(),
-            options(37).patterns(popart_ir::Patterns::default().with("FoldBatchNorm", false).unwrap()),
-        );
+        let model = model.unwrap();
+        let unfolded =
+            options(37).patterns(popart_ir::Patterns::default().with("FoldBatchNorm", false).unwrap());
         assert_eq!(
             Ir::prepare(&model, &options(37), &[]).unwrap().ops().map(|(_, kind)| kind).collect::<Vec<_>>(),
             [op, "Add"]

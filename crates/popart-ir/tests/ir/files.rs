@@ -75,8 +75,8 @@ fn tensors_decode_from_each_typed_field() {
 
 #[test]
 fn a_sparse_constant_is_made_dense() {
-    let (values, indices) =
-        (tensor(6, &[number(5, 7), number(5, 9)]), tensor(7, &[number(7, 1), number(7, 2)]));
+    let values = tensor(6, &[number(5, 7), number(5, 9)]);
+    let indices = tensor(7, &[number(7, 1), number(7, 2)]);
     let sparse = [field(1, values), field(2, indices), number(3, 2), number(3, 2)].concat();
     let attribute = [field(1, "sparse_value"), number(20, 11), field(22, sparse)].concat();
     let constant = field(1, [field(2, "y"), field(4, "Constant"), field(5, attribute)].concat());
@@ -85,8 +85,8 @@ fn a_sparse_constant_is_made_dense() {
 
 #[test]
 fn a_sparse_initializer_is_made_dense() {
-    let (values, indices) =
-        (tensor(6, &[number(5, 7), number(5, 9)]), tensor(7, &[number(7, 1), number(7, 2)]));
+    let values = tensor(6, &[number(5, 7), number(5, 9)]);
+    let indices = tensor(7, &[number(7, 1), number(7, 2)]);
     let sparse = field(15, [field(1, values), field(2, indices), number(3, 2), number(3, 2)].concat());
     let model = Model::from_bytes(file(&[node("Neg", &["w"], "y"), sparse]));
     assert_eq!(output_of(model).unwrap(), array![[0, -7], [-9, 0]].into());
@@ -212,7 +212,8 @@ fn a_checkpoint_cannot_claim_steps_that_would_overflow() {
         Model::from_bytes(file(&[node("Neg", &["w"], "y"), field(5, tensor(1, &[field(9, [0; 8])]))]));
     let training = Training::new("y", Optimizer::sgd(0.1));
     let mut session = TrainingSession::new(model.unwrap(), training, options(1)).unwrap();
-    let (saved, message) = (tempfile::NamedTempFile::new().unwrap(), [number(1, 1), number(3, -1)].concat());
+    let saved = tempfile::NamedTempFile::new().unwrap();
+    let message = [number(1, 1), number(3, -1)].concat();
     let checksum = xxhash_rust::xxh3::xxh3_64(&message).to_le_bytes();
     std::fs::write(&saved, [b"popsim checkpoint\n", &message[..], &checksum].concat()).unwrap();
     assert!(error_of(session.load_checkpoint(&saved)).contains("claims 18446744073709551615 steps"));

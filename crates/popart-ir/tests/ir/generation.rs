@@ -28,8 +28,9 @@ fn decoder_with(mix: impl Fn(&mut Builder, String) -> String) -> Model {
     let mut x = b.op("Add", embedded).add();
 
     // A key is seen if it is a token, and no more tokens precede it than precede the query.
-    let (axis, by_key, by_query) =
-        (b.initializer("axis", arr0(1_i64)), ints(&mut b, "k", &[1, 2]), ints(&mut b, "q", &[1, 3]));
+    let axis = b.initializer("axis", arr0(1_i64));
+    let by_key = ints(&mut b, "k", &[1, 2]);
+    let by_query = ints(&mut b, "q", &[1, 3]);
     let ranks = b.op("CumSum", [&mask, &axis]).attribute("exclusive", 1).add();
     let order =
         [b.op("Unsqueeze", [&ranks, &by_key]).add(), b.op("Unsqueeze", [&positions, &by_query]).add()];
@@ -38,8 +39,8 @@ fn decoder_with(mix: impl Fn(&mut Builder, String) -> String) -> Model {
     let is_seen = b.op("And", conditions).add();
     let barred = b.initializer("barred", arr0(f32::MIN));
 
-    let (apart, joined) =
-        (ints(&mut b, "apart", &[0, 0, HEADS as i64, -1]), ints(&mut b, "joined", &[0, 0, -1]));
+    let apart = ints(&mut b, "apart", &[0, 0, HEADS as i64, -1]);
+    let joined = ints(&mut b, "joined", &[0, 0, -1]);
     for layer in 0..LAYERS {
         let mut seeds = 10 * (layer as u64 + 1)..;
         let mut dense = |b: &mut Builder, x: &str| {
@@ -199,7 +200,8 @@ fn a_sequence_ends_at_an_end_token_or_a_full_context_and_skips_what_is_suppresse
 #[test]
 fn the_largest_sizes_fit_and_slightly_larger_ones_do_not() {
     let mut generator = Generator::new(decoder(), options(2).allow_out_of_memory(true)).unwrap();
-    let (prompts, generation) = (|batch| Prompts::new(vec![[1, 2]; batch]), Generation::new(30));
+    let prompts = |batch| Prompts::new(vec![[1, 2]; batch]);
+    let generation = Generation::new(30);
     let largest = generator.largest(&prompts(2), &generation).unwrap();
     let mut fits = |batch, context| {
         generator.compile(&prompts(batch), &generation.clone().context(context)).unwrap().decode.fits

@@ -32,7 +32,8 @@ pub(crate) fn check_with(opset: i64, inputs: &[ArrayD<f32>], body: impl Fn(&mut 
     let expected: Vec<_> = expected.collect();
 
     let model = model_of(opset, &arrays(inputs), |b| {
-        let (result, weights) = (body(b), b.initializer("loss_weights", weights.clone()));
+        let result = body(b);
+        let weights = b.initializer("loss_weights", weights.clone());
         let weighted = b.op("Mul", [result, weights]).add();
         b.op("ReduceSum", [weighted]).name("loss").add()
     });
@@ -167,7 +168,8 @@ fn products_lookups_and_tied_weights() {
     }
     check(&[&[5, 3]], |b| {
         let indices = ints(b, "indices", &[4, 1, 4]);
-        let (rows, columns) = (b.op("Gather", ["a", &indices]).add(), b.op("Transpose", ["a"]).add());
+        let rows = b.op("Gather", ["a", &indices]).add();
+        let columns = b.op("Transpose", ["a"]).add();
         b.op("MatMul", [rows, columns]).add()
     });
 }
@@ -193,8 +195,8 @@ fn losses() {
         ["Mean", "Sum", "None"].into_iter().flat_map(|reduction| [(reduction, true), (reduction, false)])
     {
         check_with(13, &[positive(1, &[2, 3, 4])], |b| {
-            let (labels, x) =
-                (labels(b), if after_softmax { b.op("Softmax", ["a"]).add() } else { "a".into() });
+            let labels = labels(b);
+            let x = if after_softmax { b.op("Softmax", ["a"]).add() } else { "a".into() };
             b.graphcore_op("Nll", [x, labels])
                 .attribute("reduction", reduction)
                 .attribute("ignoreIndex", -100)
@@ -205,7 +207,8 @@ fn losses() {
                 13,
                 &[random(1, &[2, 4, 3]), positive(2, &[4])][..1 + usize::from(after_softmax)],
                 |b| {
-                    let (labels, weights) = (labels(b), if after_softmax { "b" } else { "" });
+                    let labels = labels(b);
+                    let weights = if after_softmax { "b" } else { "" };
                     b.op(op, ["a", &labels, weights])
                         .attribute("reduction", &*reduction.to_lowercase())
                         .attribute("ignore_index", -100)
@@ -225,8 +228,8 @@ fn losses() {
 fn softmax_grad_direct_stays_out_where_it_would_be_wrong() {
     for (axis, log_probabilities, squared) in [(0, 0, false), (1, 1, false), (1, 0, true)] {
         check(&[&[3, 3]], |b| {
-            let (labels, p) =
-                (ints(b, "labels", &[2, 0, 2]), b.op("Softmax", ["a"]).attribute("axis", axis).add());
+            let labels = ints(b, "labels", &[2, 0, 2]);
+            let p = b.op("Softmax", ["a"]).attribute("axis", axis).add();
             let loss = b
                 .graphcore_op("Nll", [p, labels])
                 .attribute("reduction", "Mean")

@@ -56,7 +56,8 @@ fn angles_keep_their_digits() {
         for given in [Array::from(positions.clone()), positions.mapv(|position| position as f32 + 0.3).into()]
         {
             assert_alike(&[given], |b| {
-                let (position, frequency) = (cast(b, "a", FLOAT), b.initializer("frequency", frequencies()));
+                let position = cast(b, "a", FLOAT);
+                let frequency = b.initializer("frequency", frequencies());
                 let angle = b.op(product, [position, frequency]).add();
                 let twice = b.op("Concat", [&angle, &angle]).attribute("axis", 1).add();
                 b.op(function, [twice]).add()
@@ -68,7 +69,8 @@ fn angles_keep_their_digits() {
 #[test]
 fn whole_numbers_survive_a_way_through_floats() {
     let [_, half] = both(&[arr1(&[2049_i64, 70_001]).into()], |b| {
-        let (float, one) = (cast(b, "a", FLOAT), b.initializer("one", arr0(1.0_f32)));
+        let float = cast(b, "a", FLOAT);
+        let one = b.initializer("one", arr0(1.0_f32));
         let next = b.op("Add", [float, one]).add();
         cast(b, &next, INT64)
     });
@@ -126,7 +128,8 @@ fn a_mask_may_be_scaled_shifted_or_compared_before_its_softmax() {
             b.op("Sub", [masked, maximum]).add()
         },
         |b| {
-            let (is_barred, low) = (with_number(b, "Less", "b", 0.0), b.initializer("low", arr0(-1e4_f32)));
+            let is_barred = with_number(b, "Less", "b", 0.0);
+            let low = b.initializer("low", arr0(-1e4_f32));
             b.op("Where", [&is_barred, &low, "a"]).add()
         },
     ];
@@ -195,7 +198,8 @@ fn a_generalized_mean_of_tiny_numbers_has_finite_gradients() {
 fn a_row_of_zeros_is_normalized_to_zeros() {
     assert_alike(&[array![[0.0_f32, 0.0], [1.0, 2.0]].into()], |b| {
         let lengths = b.op("ReduceL2", ["a"]).attribute("axes", vec![1_i64]).add();
-        let (guarded, shape) = (with_number(b, "Max", &lengths, 1e-12), ints(b, "shape", &[2, 2]));
+        let guarded = with_number(b, "Max", &lengths, 1e-12);
+        let shape = ints(b, "shape", &[2, 2]);
         let divisors = b.op("Expand", [guarded, shape]).add();
         b.op("Div", ["a", &divisors]).add()
     });

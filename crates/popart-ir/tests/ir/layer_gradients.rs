@@ -139,10 +139,8 @@ fn gathers_and_scatters() {
         });
     }
     for reduction in ["none", "add", "mul", "max", "min"] {
-        let (second, operands) = (
-            if reduction == "none" { 1 } else { 2 },
-            [distinct(&[3, 2]), array![[0.0_f32, 1.3], [-0.8, 0.4]].into_dyn()],
-        );
+        let second = if reduction == "none" { 1 } else { 2 };
+        let operands = [distinct(&[3, 2]), array![[0.0_f32, 1.3], [-0.8, 0.4]].into_dyn()];
         for (op, indices) in
             [("ScatterElements", array![[2_i64, 0], [second, 1]]), ("ScatterND", array![[2], [second]])]
         {
@@ -227,10 +225,8 @@ fn dropout_sends_back_what_it_kept_and_draws_anew_in_each_step() {
 
     let x = [ArrayD::<f32>::ones(vec![1000]).into()];
     let model = crate::model_of(13, &x, |b| {
-        let (ratio, is_training) = (
-            b.initializer("ratio", popart_ir::ndarray::arr0(0.75_f32)),
-            b.initializer("on", popart_ir::ndarray::arr0(true)),
-        );
+        let ratio = b.initializer("ratio", popart_ir::ndarray::arr0(0.75_f32));
+        let is_training = b.initializer("on", popart_ir::ndarray::arr0(true));
         let dropped = b.op("Dropout", ["a", &ratio, &is_training]).name("dropped").add();
         b.op("ReduceSum", [dropped]).name("loss").add()
     });
@@ -282,7 +278,8 @@ fn sampling_between_pixels() {
 #[test]
 fn patches_and_selections() {
     check(&[&[1, 4, 6]], |b| {
-        let (image, block) = (ints(b, "image", &[3, 4]), ints(b, "block", &[2, 2]));
+        let image = ints(b, "image", &[3, 4]);
+        let block = ints(b, "block", &[2, 2]);
         b.op("Col2Im", ["a", &image, &block]).add()
     });
     check(&[&[1, 1, 3]], |b| {

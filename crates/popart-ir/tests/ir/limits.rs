@@ -119,7 +119,8 @@ fn a_product_of_stored_constants_is_folded_however_large() {
 #[test]
 fn a_branch_must_give_something() {
     let empty = with_constants(|b| {
-        let (condition, branch) = (b.input("condition", DType::Bool, &[]), b.body());
+        let condition = b.input("condition", DType::Bool, &[]);
+        let branch = b.body();
         let node =
             b.op("If", [condition]).attribute("then_branch", branch.clone()).attribute("else_branch", branch);
         node.add_with_outputs::<0>();

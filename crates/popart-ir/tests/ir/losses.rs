@@ -50,7 +50,8 @@ fn a_softmax_that_is_spelt_out_is_not_applied_again() {
         b.op("Exp", [logarithms]).add()
     });
     let by_division = cross_entropy(13, x(), labels(), |b, logits| {
-        let (powers, axes) = (b.op("Exp", [logits]).add(), ints(b, "axes", &[-1]));
+        let powers = b.op("Exp", [logits]).add();
+        let axes = ints(b, "axes", &[-1]);
         let totals = b.op("ReduceSum", [&powers, &axes]).add();
         b.op("Div", [powers, totals]).add()
     });

@@ -47,7 +47,8 @@ fn what_an_operator_does_not_take_is_refused_by_name() {
     );
     assert!(error_of(eval(13, &x, |b| b.op("Softmax", ["a"]).add())).contains("must hold floats"));
     let both = model_of(8, &x, |b| {
-        let (first, second) = (b.op("Frobnicate", ["a"]).add(), b.op("Erf", ["a"]).add());
+        let first = b.op("Frobnicate", ["a"]).add();
+        let second = b.op("Erf", ["a"]).add();
         b.op("Frobnicate", [first, second]).add()
     });
     assert_eq!(error_of(both), "the model uses unsupported operators: Frobnicate, Erf before opset 9");
@@ -152,11 +153,16 @@ fn matmul_broadcasts_leading_dimensions_and_promotes_vectors() {
         (&[1, 5, 7], &[0, 7, 2], &[0, 5, 2]),
     ];
     for (left, right, out) in shapes {
-        let (a, b, rank, k) = (random(1, left), random(2, right), out.len(), left[left.len() - 1]);
+        let a = random(1, left);
+        let b = random(2, right);
+        let rank = out.len();
+        let k = left[left.len() - 1];
         let wide = [(&a, [out[rank - 2], k]), (&b, [k, out[rank - 1]])]
             .map(|(array, last)| array.broadcast([&out[..rank - 2], &last].concat()).unwrap());
         let expected = ArrayD::from_shape_fn(out, |at| {
-            let (batch, row, column) = (&at.slice()[..rank - 2], at[rank - 2], at[rank - 1]);
+            let batch = &at.slice()[..rank - 2];
+            let row = at[rank - 2];
+            let column = at[rank - 1];
             (0..k)
                 .map(|step| {
                     f64::from(
@@ -182,10 +188,13 @@ fn matmul_broadcasts_leading_dimensions_and_promotes_vectors() {
 
 #[test]
 fn a_weight_is_laid_out_through_a_transpose_and_can_be_tied() {
-    let (table, weight, ids) = (random(3, &[301, 40]), random(4, &[9, 301]), arr1(&[5_i64, -1, 17]));
+    let table = random(3, &[301, 40]);
+    let weight = random(4, &[9, 301]);
+    let ids = arr1(&[5_i64, -1, 17]);
     let model = model_of(13, &[ids.clone().into()], |b| {
         let table = b.initializer("table", table.clone());
-        let (rows, columns) = (b.op("Gather", [&table, "a"]).add(), b.op("Transpose", [&table]).add());
+        let rows = b.op("Gather", [&table, "a"]).add();
+        let columns = b.op("Transpose", [&table]).add();
         let logits = b.op("MatMul", [rows, columns]).add();
         let weight = b.initializer("weight", weight.clone());
         let weight = b.op("Transpose", [weight]).add();

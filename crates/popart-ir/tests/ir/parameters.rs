@@ -28,7 +28,8 @@ fn a_clipping_level_and_an_exponent_are_learned() {
     assert_eq!(weights, [("level".into(), arr0(2.0_f32).into())]);
 
     let weights = stepped(&[-2.0], |b| {
-        let (base, power) = (b.op("Abs", ["a"]).add(), b.initializer("power", arr0(3.0_f32)));
+        let base = b.op("Abs", ["a"]).add();
+        let power = b.initializer("power", arr0(3.0_f32));
         b.op("Pow", [base, power]).add()
     });
     assert_close(&weights[0].1, &arr0(3.0 - 8.0 * 2.0_f64.ln()).into_dyn(), 1e-6);

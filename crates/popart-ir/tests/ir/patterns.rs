@@ -47,11 +47,9 @@ pub(crate) fn spelt_out_norm(b: &mut Builder, axis: i64) -> (String, String) {
 #[test]
 fn layer_norm_is_recognised_with_its_scale_and_bias() {
     let ir = prepared(|b| {
-        let (normalised, scale, bias) = (
-            spelt_out_norm(b, -1).1,
-            b.initializer("scale", random(3, &[8])),
-            b.initializer("bias", random(4, &[8])),
-        );
+        let normalised = spelt_out_norm(b, -1).1;
+        let scale = b.initializer("scale", random(3, &[8]));
+        let bias = b.initializer("bias", random(4, &[8]));
         let scaled = b.op("Mul", [scale, normalised]).add();
         b.op("Add", [scaled, bias]).name("norm").add()
     });
@@ -68,7 +66,8 @@ output %3  # norm:0
 #[test]
 fn layer_norm_leaves_a_residual_alone_and_says_why_it_declines() {
     let with_residual = prepared(|b| {
-        let (normalised, scale) = (spelt_out_norm(b, 1).1, b.initializer("scale", random(3, &[8])));
+        let normalised = spelt_out_norm(b, 1).1;
+        let scale = b.initializer("scale", random(3, &[8]));
         let scaled = b.op("Mul", [normalised, scale]).add();
         b.op("Add", [&scaled, "b"]).add()
     });
@@ -106,7 +105,8 @@ fn gelu_is_recognised_only_with_the_right_constants() {
 fn element_wise_nodes_fuse_unless_that_would_repeat_work() {
     let diamond = prepared(|b| {
         let sum = b.op("Add", ["a", "b"]).add();
-        let (left, right) = (b.op("Tanh", [&sum]).add(), with_number(b, "Mul", &sum, 3.0));
+        let left = b.op("Tanh", [&sum]).add();
+        let right = with_number(b, "Mul", &sum, 3.0);
         b.op("Sub", [left, right]).name("all").add()
     });
     assert!(
@@ -137,12 +137,13 @@ fn element_wise_nodes_fuse_unless_that_would_repeat_work() {
 #[test]
 fn constants_are_folded_but_large_views_stay_lazy() {
     let ir = prepared(|b| {
-        let (weight, two) =
-            (b.initializer("weight", random(5, &[200, 8])), b.initializer("two", arr0(2.0_f32)));
+        let weight = b.initializer("weight", random(5, &[200, 8]));
+        let two = b.initializer("two", arr0(2.0_f32));
         let doubled = b.op("Mul", [weight, two]).add();
         let transposed = b.op("Transpose", [doubled]).add();
         let product = b.op("MatMul", ["a", &transposed]).add();
-        let (shape, order) = (b.op("Shape", [&product]).add(), ints(b, "order", &[1, 0]));
+        let shape = b.op("Shape", [&product]).add();
+        let order = ints(b, "order", &[1, 0]);
         let swapped = b.op("Gather", [shape, order]).add();
         b.op("Softmax", ["b"]).add();
         b.op("Reshape", [product, swapped]).add()
@@ -167,8 +168,10 @@ fn patterns_are_switched_by_name() {
 fn views_and_identities_are_cleared_unless_anchored_or_excluded() {
     let chain = |b: &mut Builder, excluded: [&str; 1]| {
         let once = b.op("Transpose", ["a"]).name("once").attribute("__exclude_patterns", excluded).add();
-        let (twice, flat) = (b.op("Transpose", [&once]).add(), ints(b, "flat", &[24]));
-        let (scaled, back) = (b.graphcore_op("Scale", [twice]).add(), ints(b, "back", &[3, 8]));
+        let twice = b.op("Transpose", [&once]).add();
+        let flat = ints(b, "flat", &[24]);
+        let scaled = b.graphcore_op("Scale", [twice]).add();
+        let back = ints(b, "back", &[3, 8]);
         let flattened = b.op("Reshape", [scaled, flat]).add();
         let restored = b.op("Reshape", [flattened, back]).add();
         (once, b.op("Sum", [&restored, "b"]).add())

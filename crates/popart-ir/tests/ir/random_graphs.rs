@@ -72,7 +72,8 @@ impl Grower {
         let variance = self.b.op("ReduceMean", [squares]).attribute("axes", [-1]).add();
         let padded = self.with_number("Add", &variance, 0.1);
         let deviation = self.op("Sqrt", &[&padded]);
-        let (normal, scale) = (self.op("Div", &[&centred, &deviation]), self.weight(&[width]));
+        let normal = self.op("Div", &[&centred, &deviation]);
+        let scale = self.weight(&[width]);
         self.op("Mul", &[&normal, &scale])
     }
 
@@ -109,8 +110,10 @@ impl Grower {
         // Mostly one of the last few, so that chains get long.
         let Value { name, mut shape } =
             self.values[self.values.len() - 1 - first % self.values.len().min(3)].clone();
-        let (x, rank) = (&*name, shape.len());
-        let (axis, last) = (second % rank, rank - 1);
+        let x = &*name;
+        let rank = shape.len();
+        let axis = second % rank;
+        let last = rank - 1;
         let alike: Vec<_> = self.values.iter().filter(|other| other.shape == shape).cloned().collect();
         let other = &*alike[second % alike.len()].name;
         let pick = |ops: &[&'static str]| ops[setting % ops.len()];
@@ -193,8 +196,8 @@ impl Grower {
                 self.op("CumSum", &[x, &axes])
             }
             22 => {
-                let (range, column) =
-                    (self.range(x, axis), self.ints(&[vec![-1], vec![1; last - axis]].concat()));
+                let range = self.range(x, axis);
+                let column = self.ints(&[vec![-1], vec![1; last - axis]].concat());
                 let positions = self.op("Reshape", &[&range, &column]);
                 let positions = self.float(&positions);
                 let factors = self.op("Cos", &[&positions]);
@@ -227,7 +230,8 @@ impl Grower {
             }
             27 => {
                 let axes = self.ints(&[axis as i64]);
-                let (sum, full) = (self.op("ReduceSum", &[x, &axes]), self.op("Shape", &[x]));
+                let sum = self.op("ReduceSum", &[x, &axes]);
+                let full = self.op("Shape", &[x]);
                 let spread = self.op("Expand", &[&sum, &full]);
                 self.op(pick(&["Sub", "Add"]), &[other, &spread])
             }
@@ -244,7 +248,8 @@ impl Grower {
 
 /// A model whose outputs are its last value and one from its middle, and its input and the first output's target.
 fn grown(sizes: &[usize], choices: &[Choice]) -> (Model, [(&'static str, Array); 2]) {
-    let (mut b, shape) = (Builder::new(17), [&[BATCH], sizes].concat());
+    let mut b = Builder::new(17);
+    let shape = [&[BATCH], sizes].concat();
     let dims: Vec<_> =
         ["batch".into()].into_iter().chain(sizes.iter().map(|&size| Dim::from(size))).collect();
     let x = b.input("x", DType::F32, &dims);

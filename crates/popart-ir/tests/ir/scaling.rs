@@ -155,7 +155,8 @@ fn a_penalty_on_weights_counts_once_and_a_masked_mean_divides_by_the_whole_mask(
 
 #[test]
 fn every_remedy_infers_as_one_ipu_does() {
-    let (model, inputs) = (plain_model(4, WIDTH), &rows(0)[..1]);
+    let model = plain_model(4, WIDTH);
+    let inputs = &rows(0)[..1];
     let expected = run_with(&model, on(1), inputs).unwrap().remove(0).to_f64();
     for options in remedies() {
         assert_close(&run_with(&model, options, inputs).unwrap()[0], &expected, 1e-5);
@@ -172,7 +173,8 @@ fn recomputed_and_pipelined_dropout_keeps_the_mask_of_the_forward_pass() {
     let dropped = builder.op("Dropout", [&product, &settings[0], &settings[1]]).add();
     let y = layers(&mut builder, dropped, 5, WIDTH);
     builder.output(&y);
-    let (model, training) = (builder.model().unwrap(), Training::new(mse(), Optimizer::sgd(0.3)));
+    let model = builder.model().unwrap();
+    let training = Training::new(mse(), Optimizer::sgd(0.3));
     let expected = train(&model, &training, on(1).accumulate(4), rows);
     for options in [on(1).recompute(true), on(3).pipeline(true), on(3).pipeline(true).recompute(true)] {
         let actual = train(&model, &training, options.accumulate(4), rows);
@@ -359,7 +361,8 @@ fn views_that_move_the_examples_are_followed_and_those_that_pick_some_are_refuse
     });
     assert_eq!(two_towers.unwrap(), [0.0, 1.0, 10.0, 11.0, 20.0, 21.0, 30.0, 31.0]);
     let sliding = in_halves(&|b| {
-        let (transposed, shape) = (b.op("Transpose", ["x"]).add(), ints(b, "shape", &[1, 2, -1]));
+        let transposed = b.op("Transpose", ["x"]).add();
+        let shape = ints(b, "shape", &[1, 2, -1]);
         let signal = b.op("Reshape", [transposed, shape]).add();
         b.op("MaxPool", [signal]).attribute("kernel_shape", [3]).attribute("pads", [1, 1]).add()
     });
@@ -376,7 +379,8 @@ fn views_that_move_the_examples_are_followed_and_those_that_pick_some_are_refuse
 #[test]
 fn a_scalar_target_goes_whole_to_every_part() {
     let mut b = Builder::new(13);
-    let (x, w) = (b.input("x", DType::F32, &["batch".into()]), b.initializer("w", arr0(2.0_f32)));
+    let x = b.input("x", DType::F32, &["batch".into()]);
+    let w = b.initializer("w", arr0(2.0_f32));
     b.input("target", DType::F32, &[]);
     [w, x].iter().for_each(|output| b.output(output));
     let options = on(1).accumulate(2).training(Training::new(mse(), Optimizer::sgd(0.1)));

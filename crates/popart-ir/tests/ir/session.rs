@@ -11,7 +11,8 @@ use crate::{assert_close, model_of, named, options, run_with};
 fn reshaping_model() -> Model {
     let mut b = Builder::new(13);
     let [x, y] = ["x", "y"].map(|name| b.input(name, DType::F32, &["batch".into(), 2.into()]));
-    let (shape, sum) = (b.input("shape", DType::I64, &[Dim::Unnamed]), b.op("Add", [x, y]).add());
+    let shape = b.input("shape", DType::I64, &[Dim::Unnamed]);
+    let sum = b.op("Add", [x, y]).add();
     let result = b.op("Reshape", [sum, shape]).add();
     b.output(&result);
     b.model().unwrap()
@@ -123,8 +124,8 @@ fn a_long_chain_does_not_overflow_the_stack() {
 fn in_half_precision_a_spelt_out_norm_keeps_its_squares_and_epsilon_in_f32() {
     let x = [array![[600.0_f32, -800.0], [0.0, 0.0]].into()];
     let model = model_of(13, &x, |b| {
-        let (squares, epsilon) =
-            (b.op("Mul", ["a", "a"]).add(), b.initializer("epsilon", arr1(&[1e-12_f32])));
+        let squares = b.op("Mul", ["a", "a"]).add();
+        let epsilon = b.initializer("epsilon", arr1(&[1e-12_f32]));
         let mean = b.op("ReduceMean", [squares]).attribute("axes", [1]).add();
         let padded = b.op("Add", [mean, epsilon]).add();
         let root = b.op("Sqrt", [padded]).add();

@@ -12,10 +12,8 @@ use crate::{assert_close, run_with};
 
 fn model(apart: bool) -> Model {
     let mut builder = Builder::new(9);
-    let (input, labels) = (
-        builder.input("input", DType::F32, &[2.into(), 2.into()]),
-        builder.input("labels", DType::I32, &[2.into()]),
-    );
+    let input = builder.input("input", DType::F32, &[2.into(), 2.into()]);
+    let labels = builder.input("labels", DType::I32, &[2.into()]);
     let mut place = |ipu, build: &dyn Fn(&mut Builder) -> String| {
         if apart { builder.on_ipu(ipu, build) } else { build(&mut builder) }
     };

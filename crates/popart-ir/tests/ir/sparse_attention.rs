@@ -25,7 +25,8 @@ fn operands(shapes: [[usize; 4]; 3]) -> Vec<Array> {
 fn spelt_out(arrays: &[Array], mask: impl FnOnce(&mut Builder, String) -> String) -> Model {
     let body = |b: &mut Builder| {
         let keys = b.op("Transpose", ["b"]).attribute("perm", [0_i64, 1, 3, 2]).add();
-        let (scores, root) = (b.op("MatMul", ["a", &keys]).add(), b.initializer("root", arr0(4.0_f32)));
+        let scores = b.op("MatMul", ["a", &keys]).add();
+        let root = b.initializer("root", arr0(4.0_f32));
         let scaled = b.op("Div", [scores, root]).add();
         let masked = mask(b, scaled);
         let weights = b.op("Softmax", [masked]).add();
@@ -91,8 +92,8 @@ fn masks_may_be_written_in_many_ways() {
         }
     });
     let selected = spelt_out(&arrays, |b, scores| {
-        let (allowed, least) =
-            (b.initializer("allowed", allowed.clone()), b.initializer("least", arr0(f32::MIN)));
+        let allowed = b.initializer("allowed", allowed.clone());
+        let least = b.initializer("least", arr0(f32::MIN));
         b.op("Where", [allowed, scores, least]).add()
     });
     let cases = [

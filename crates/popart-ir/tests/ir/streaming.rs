@@ -52,7 +52,8 @@ fn cross_entropy(optimizer: Optimizer) -> Training {
 
 #[test]
 fn a_model_that_is_larger_than_its_ipu_runs_with_streamed_weights() {
-    let (model, inputs) = (model(14, 256), &batch(0)[..1]);
+    let model = model(14, 256);
+    let inputs = &batch(0)[..1];
     assert!(error_of(run_with(&model, on(1, 0), inputs)).contains("does not fit"));
     let expected = run_with(&model, on(1, 0).allow_out_of_memory(true), inputs).unwrap();
     for options in [on(1, 0), on(1, 1), on(2, 1).pipeline(true).accumulate(2), on(2, 0).tensor_parallel(2)] {
@@ -85,7 +86,8 @@ fn train(training: &Training, options: SessionOptions, half: bool) -> Vec<Array>
         TrainingSession::new(model(3, WIDTH), training.clone(), options.half(half)).unwrap()
     };
     let folder = tempfile::tempdir().unwrap();
-    let (path, mut results) = (folder.path().join("checkpoint"), Vec::new());
+    let path = folder.path().join("checkpoint");
+    let mut results = Vec::new();
     for (step, options) in [options.clone(), options, on(1, 0)].into_iter().enumerate() {
         let mut session = session(options);
         if step > 0 {
@@ -137,7 +139,8 @@ fn sharded_state_is_kept_once_and_streamed_state_not_on_the_chip() {
         let profile = profile(&model(3, 128), options);
         (profile.memory.tiles.iter().map(|tile| tile.always_live).sum::<u64>(), profile.memory.remote_bytes)
     };
-    let (large, small) = (4 * (3 * 128 + WORDS as u64) * 128, 4 * 3 * 128);
+    let large = 4 * (3 * 128 + WORDS as u64) * 128;
+    let small = 4 * 3 * 128;
     let (plain, _) = lasting(options.clone());
     let near = |(actual, remote): (u64, u64), expected: u64| (actual.abs_diff(expected) < 1024, remote);
     assert_eq!(near(lasting(options.clone().shard_optimizer_state(true)), plain - 3 * 2 * large), (true, 0));
@@ -159,7 +162,8 @@ fn a_weight_that_is_anchored_and_a_target_without_streaming_memory() {
 #[test]
 fn fit_says_what_streaming_would_cost_and_takes_it_if_nothing_else_fits() {
     // Tensor parallelism cannot split this width.
-    let (model, options) = (model(14, 257), on(1, 0).batch_size(1));
+    let model = model(14, 257);
+    let options = on(1, 0).batch_size(1);
     let fit = options.fit(&model, &[], |_| {}).unwrap();
     let streamed = fit.streamed.unwrap();
     assert_eq!(

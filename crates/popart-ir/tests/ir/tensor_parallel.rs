@@ -31,7 +31,8 @@ fn transformer() -> Model {
     let table = b.initializer("table", random(0, &[7, WIDTH]));
     let x = b.op("Gather", [&table, &ids]).add();
     let all = linear(&mut b, "qkv", &x, [WIDTH, 3 * WIDTH]);
-    let (heads, flat) = (ints(&mut b, "heads", &[0, 0, 4, -1]), ints(&mut b, "flat", &[0, 0, -1]));
+    let heads = ints(&mut b, "heads", &[0, 0, 4, -1]);
+    let flat = ints(&mut b, "flat", &[0, 0, -1]);
     let thirds = b.op("Split", [all]).attribute("axis", 2).add_with_outputs::<3>();
     let [q, k, v] = [(0, [0, 2, 1, 3]), (1, [0, 2, 3, 1]), (2, [0, 2, 1, 3])].map(|(third, order)| {
         let by_head = b.op("Reshape", [&thirds[third], &heads]).add();
@@ -73,7 +74,8 @@ fn assert_trains_alike(model: &Model, training: &Training, batch: &[(&str, Array
 
 #[test]
 fn a_transformer_is_split_by_columns_and_then_by_rows() {
-    let (model, inputs) = (transformer(), [("ids", tokens(2))]);
+    let model = transformer();
+    let inputs = [("ids", tokens(2))];
     let expected = run_with(&model, over(1), &inputs).unwrap();
     for shards in [2, 4] {
         assert_close(&run_with(&model, over(shards), &inputs).unwrap()[0], &expected[0].to_f64(), 1e-4);

@@ -14,10 +14,8 @@ use crate::{assert_close, eval, model_of, options};
 fn linear_model(ipus: [usize; 2]) -> Model {
     let mut builder = Builder::new(13);
     let x = builder.input("x", DType::F32, &["batch".into(), 40.into()]);
-    let (w, b) = (
-        builder.initializer("w", random(1, &[40, 3]) * 3.0),
-        builder.initializer("b", Array1::<f32>::zeros(3)),
-    );
+    let w = builder.initializer("w", random(1, &[40, 3]) * 3.0);
+    let b = builder.initializer("b", Array1::<f32>::zeros(3));
     builder.initializer("unused", arr0(1.0_f32));
     let product = builder.on_ipu(ipus[0], |builder| builder.op("MatMul", [x, w]).name("product").add());
     let y = builder.on_ipu(ipus[1], |builder| builder.op("Add", [product, b]).name("y").add());
@@ -41,7 +39,8 @@ fn batch(step: u64, size: usize) -> [(&'static str, Array); 2] {
 /// The loss of [`linear_model`], and the gradients of `w` and `b`.
 fn host_gradients(weights: &[ArrayD<f64>; 2], batch: &[(&str, Array); 2]) -> (f64, [ArrayD<f64>; 2]) {
     let matrix = |array: ArrayD<f64>| -> Array2<f64> { array.into_dimensionality().unwrap() };
-    let (x, target) = (matrix(batch[0].1.to_f64()), matrix(batch[1].1.to_f64()));
+    let x = matrix(batch[0].1.to_f64());
+    let target = matrix(batch[1].1.to_f64());
     let error = matrix(x.dot(&matrix(weights[0].clone())) + &weights[1]) - target;
     let slope = &error * 2.0 / error.len() as f64;
     (error.pow2().mean().unwrap(), [x.t().dot(&slope).into_dyn(), slope.sum_axis(Axis(0)).into_dyn()])
@@ -103,7 +102,8 @@ fn each_optimizer_follows_a_host_implementation_over_20_steps() {
             TrainingSession::new(linear_model([usize::from(!is_plain), 0]), training, options).unwrap();
 
         let mut weights = [(random(1, &[40, 3]) * 3.0).mapv(f64::from), ArrayD::zeros(&[3][..])];
-        let (mut moments, mut rate) = (weights.clone().map(|weight| [&weight * 0.0, &weight * 0.0]), 0.05);
+        let mut moments = weights.clone().map(|weight| [&weight * 0.0, &weight * 0.0]);
+        let mut rate = 0.05;
         for step in 1..=20 {
             if step == 10 && session.set_learning_rate(0.02).is_ok() {
                 rate = 0.02;
@@ -254,10 +254,12 @@ fn weights_can_be_written_frozen_and_saved() {
 #[test]
 fn an_exponent_is_not_a_weight_and_bad_settings_are_refused() {
     let model = model_of(13, &[arr0(1.0_f32).into()], |b| {
-        let (exponent, gain) =
-            (b.initializer("exponent", arr0(2.0_f32)), b.initializer("gain", arr0(2.0_f32)));
-        let (one, learnt) = (crate::ints(b, "one", &[1]), b.op("Exp", [&gain]).add());
-        let (exponent, scaled) = (b.op("Reshape", [exponent, one]).add(), b.op("Pow", ["a", &learnt]).add());
+        let exponent = b.initializer("exponent", arr0(2.0_f32));
+        let gain = b.initializer("gain", arr0(2.0_f32));
+        let one = crate::ints(b, "one", &[1]);
+        let learnt = b.op("Exp", [&gain]).add();
+        let exponent = b.op("Reshape", [exponent, one]).add();
+        let scaled = b.op("Pow", ["a", &learnt]).add();
         b.op("Pow", [scaled, exponent]).name("loss").add()
     });
     let open = |optimizer| {

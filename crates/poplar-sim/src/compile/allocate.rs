@@ -80,7 +80,8 @@ impl<'a> Contents<'a> {
     ) -> Vec<T> {
         let count = self.target.tiles() as u32;
         let lay_out = |first: u32| {
-            let (mut last, mut summaries) = ((Vec::new(), TileLayout::new(&[])), Vec::new());
+            let mut last = (Vec::new(), TileLayout::new(&[]));
+            let mut summaries = Vec::new();
             for ((owners, requests), tile) in
                 self.on(first..count.min(first + TILES_AT_ONCE), demands).into_iter().zip(first..)
             {
@@ -111,7 +112,8 @@ impl Allocation {
     /// `code` is what each tile needs besides data.
     pub(super) fn new(contents: Contents<'_>, code: Vec<TileMemory>, host: &Host) -> Self {
         let Contents { target, variables, schedule, .. } = contents;
-        let (stages, demands) = (stage_times(schedule), Demands::new(variables, schedule));
+        let stages = stage_times(schedule);
+        let demands = Demands::new(variables, schedule);
         let tiles = contents.lay_out(&demands, |tile, _, requests, layout @ TileLayout { packing, .. }| {
             let end_during = |times: &[RangeInclusive<u32>]| {
                 let meets = |span: &RangeInclusive<u32>| {

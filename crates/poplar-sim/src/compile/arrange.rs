@@ -38,10 +38,12 @@ impl Runs {
     /// Those of the sender and of the receiver. Elements travel in the order of the piece's loops.
     #[inline]
     pub(super) fn of(from: Address, to: Address, piece: &Piece, size: usize) -> [Self; 2] {
-        let (len, size) = (piece.len(), size as i64);
+        let len = piece.len();
+        let size = size as i64;
         let is_whole = |elements: i64| (elements * size) % WORD_BYTES as i64 == 0;
         let side = |stride: fn(&Loop) -> i64| {
-            let (mut run, mut outer) = (1, &piece.loops[..]);
+            let mut run = 1;
+            let mut outer = &piece.loops[..];
             while let [rest @ .., inner] = outer
                 && stride(inner) == run
             {

@@ -131,7 +131,8 @@ impl<'a> PhaseBuilder<'a> {
     /// As [`add`](Self::add), for a transfer of the multicast's operand.
     #[inline]
     pub(super) fn add_to(&mut self, multicast: &mut Multicast<'_>, transfer: Transfer<'_>) {
-        let (sender, ends) = (transfer.from.tile, multicast.ends);
+        let sender = transfer.from.tile;
+        let ends = multicast.ends;
         let [first, last] = [0, ends.len() - 1].map(|end| ends[end].tile);
         let own = bus_of(self.target, sender);
         if transfer.is_echo || multicast.ipu != Some(own.0) || (first, last) == (sender, sender) {
@@ -192,7 +193,8 @@ impl<'a> PhaseBuilder<'a> {
         if !self.sent.insert(hash) {
             return;
         }
-        let (sender, source_ipu) = (self.loads.entry(from.tile).or_default(), self.target.ipu_of(from.tile));
+        let sender = self.loads.entry(from.tile).or_default();
+        let source_ipu = self.target.ipu_of(from.tile);
         sender.sending.add(size.sent);
         if ipu == source_ipu && !self.leaves_replica {
             sender.sent += padded;
@@ -302,10 +304,8 @@ fn on_chip_cycles(target: &Target, loads: &[(&Load, [u64; 2])]) -> (u64, Option<
         let (looped, copied) = if loops_back { (local.bytes, Copies::default()) } else { (0, local) };
         let as_if_narrow =
             |all: u64, wide: u64| all - wide + (wide as f64 / target.exchange_pair_speedup) as u64;
-        let (sent, received) = (
-            as_if_narrow(load.sent, load.sent_to_pairs),
-            as_if_narrow(load.received, load.received_in_pairs),
-        );
+        let sent = as_if_narrow(load.sent, load.sent_to_pairs);
+        let received = as_if_narrow(load.received, load.received_in_pairs);
         busiest = busiest.max(sent.max(received) + looped);
 
         // The tile's own copies start together with those of what it has received. A repetition is a broadcast store.

@@ -117,9 +117,11 @@ impl Graph {
     /// As [`compile`](Self::compile), with options.
     pub fn compile_with(&self, programs: &[Program], options: CompileOptions) -> Result<Executable> {
         ensure!(!programs.is_empty(), "compile", "needs at least one program");
-        let (target, state) = (self.target().clone(), self.state());
-        let (mut variables, host, sets) =
-            (state.variables.clone(), state.host.clone(), state.compute_sets.clone());
+        let target = self.target().clone();
+        let state = self.state();
+        let mut variables = state.variables.clone();
+        let host = state.host.clone();
+        let sets = state.compute_sets.clone();
         let descriptions = state.descriptions.clone();
         drop(state);
 

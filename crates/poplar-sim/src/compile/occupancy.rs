@@ -6,8 +6,8 @@ use std::ops::RangeInclusive;
 type Taken = Vec<(u64, u64)>;
 
 fn take(taken: &mut Taken, (start, end): (u64, u64)) {
-    let (first, last) =
-        (taken.partition_point(|other| other.1 < start), taken.partition_point(|other| other.0 <= end));
+    let first = taken.partition_point(|other| other.1 < start);
+    let last = taken.partition_point(|other| other.0 <= end);
     if first == last {
         return taken.insert(first, (start, end));
     }

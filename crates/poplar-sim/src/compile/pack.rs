@@ -47,7 +47,8 @@ pub(crate) fn pack(requests: &[Request<'_>], alignment: u64) -> Packing {
     let size =
         |request: usize| requests[request].bytes.checked_next_multiple_of(alignment).unwrap_or(u64::MAX);
     let mut packing = Packing { offsets: vec![0; requests.len()], always_live: 0, end: 0 };
-    let (mut order, mut spans) = (Vec::with_capacity(requests.len()), Vec::with_capacity(requests.len()));
+    let mut order = Vec::with_capacity(requests.len());
+    let mut spans = Vec::with_capacity(requests.len());
     for (number, request) in requests.iter().enumerate() {
         if let Lifetime::Always = request.lifetime {
             packing.offsets[number] = packing.always_live;

@@ -112,7 +112,8 @@ impl Builder<'_> {
                 });
             }
             Statement::RepeatWhile { prepare, condition, body, expected } => {
-                let (prepare, body) = (self.program(prepare, scope)?, self.program(body, scope)?);
+                let prepare = self.program(prepare, scope)?;
+                let body = self.program(body, scope)?;
                 let test = self.test(condition, [&prepare, &body], scope.child("while"))?;
                 return Ok(Flow::While {
                     prepare: Box::new(prepare),
@@ -166,7 +167,8 @@ impl Builder<'_> {
     }
 
     fn pipeline(&mut self, stages: &[Stage], scope: &Label) -> Result<Flow> {
-        let (outer, mut flows) = (self.stage, Vec::new());
+        let outer = self.stage;
+        let mut flows = Vec::new();
         for Stage { name, rounds, body } in stages.iter().filter(|stage| !stage.rounds.is_empty()) {
             self.stage = name
                 .as_ref()
@@ -224,7 +226,8 @@ impl Builder<'_> {
         default: &Program,
         scope: &Label,
     ) -> Result<Flow> {
-        let (label, mut arms) = (scope.child("branch"), Vec::new());
+        let label = scope.child("branch");
+        let mut arms = Vec::new();
         for (value, program) in
             cases.iter().map(|(value, program)| (Some(*value), program)).chain([(None, default)])
         {
@@ -276,7 +279,8 @@ impl Builder<'_> {
     ) -> Result<()> {
         ensure!(buffer.graph == self.variables.graph(), label, "the remote buffer belongs to another graph");
         let info = &self.host.remote[buffer.index];
-        let (dtype, shape) = (info.first_values.dtype(), info.first_values.shape());
+        let dtype = info.first_values.dtype();
+        let shape = info.first_values.shape();
         let len = match (rows, shape) {
             (None, _) => info.first_values.len(),
             (Some(rows), [_, row @ ..]) if rows.dtype().is_integer() => {

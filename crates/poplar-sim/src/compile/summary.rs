@@ -46,7 +46,8 @@ impl Compiled {
         let [mut exchange_bytes, mut link_bytes, mut host_bytes, mut flops, mut half_flops, mut fp8_flops] =
             [0; 6];
         // Each step's position among those listed, and for each op its tiles' busy and available cycles.
-        let (mut rows, mut op_usage) = (vec![None; self.schedule.steps.len()], Vec::<[f64; 2]>::new());
+        let mut rows = vec![None; self.schedule.steps.len()];
+        let mut op_usage = Vec::<[f64; 2]>::new();
         for (number, step) in self.schedule.steps.iter().enumerate() {
             let by_replica = || (0..self.replicas).map(|replica| tally.runs(number, replica));
             let runs = by_replica().fold(0, u64::saturating_add);
@@ -63,7 +64,8 @@ impl Compiled {
                     *busy = busy.saturating_add(cycles.total);
                 }
             }
-            let (traffic, name) = (&step.plan.traffic, step.label.outermost());
+            let traffic = &step.plan.traffic;
+            let name = step.label.outermost();
             let entry = ops.entry(name);
             let slowest: f64 = step.work.phase.cycles.values().map(|cycles| cycles.compute as f64).sum();
             let usage = [step.work.summed_cycles as f64, slowest * self.target.tiles_per_ipu as f64];

@@ -21,10 +21,12 @@ pub(super) struct Listing {
 impl Listing {
     pub(super) fn new(Contents { variables, schedule, liveness, .. }: Contents<'_>) -> Self {
         // Repeated layers share their layouts and plans, and each of those is gone through once.
-        let (mut listing, mut by_layout, mut by_plan) =
-            (Self::default(), FxHashMap::default(), FxHashMap::default());
+        let mut listing = Self::default();
+        let mut by_layout = FxHashMap::default();
+        let mut by_plan = FxHashMap::default();
         for (number, variable) in variables.list.iter().enumerate() {
-            let (layout, name) = (variable.layout(), || variable.name.to_string());
+            let layout = variable.layout();
+            let name = || variable.name.to_string();
             let shares = || layout.shares.iter().map(|share| (share.tile, variable.bytes(share.len)));
             if liveness.is_uniform(number) {
                 let key = (layout.fingerprint, layout.tiles(), variable.dtype.size());
@@ -54,7 +56,9 @@ impl Listing {
 
     /// Takes tiles in order, and the bytes on each.
     fn place(&mut self, shares: impl IntoIterator<Item = (u32, u64)>) -> Place {
-        let (mut first, mut runs, mut total) = (None, Vec::<[u64; 3]>::new(), 0_u64);
+        let mut first = None;
+        let mut runs = Vec::<[u64; 3]>::new();
+        let mut total = 0_u64;
         for (tile, bytes) in shares {
             let offset = u64::from(tile - *first.get_or_insert(tile));
             match runs.last_mut() {

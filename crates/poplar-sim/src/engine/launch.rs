@@ -116,7 +116,8 @@ impl Launch {
             return Ok(());
         }
         for (slot, field) in site.group.fields_of(site.row) {
-            let (field, bytes) = (&site.group.fields[field], bytes_of(slot));
+            let field = &site.group.fields[field];
+            let bytes = bytes_of(slot);
             let has_nan = match field.dtype {
                 _ if !field.access.writes() || bytes.is_empty() => false,
                 DType::F32 => bytemuck::cast_slice::<_, f32>(bytes).iter().any(|value| value.is_nan()),

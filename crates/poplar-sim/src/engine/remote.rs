@@ -16,7 +16,8 @@ impl Engine {
     /// Overwrites one replica's remote buffer, with values in its shape or as a flat list.
     #[doc(alias = "copyToRemoteBuffer")]
     pub fn write_remote(&mut self, replica: usize, name: &str, values: impl Into<Data>) -> Result<()> {
-        let (buffer, values) = (self.remote_buffer(replica, name)?, values.into());
+        let buffer = self.remote_buffer(replica, name)?;
+        let values = values.into();
         let held = &self.remote[replica][buffer];
         values.check_fills(held.dtype(), held.shape(), format!("remote buffer `{name}`"))?;
         self.store_remote(replica, buffer, values)

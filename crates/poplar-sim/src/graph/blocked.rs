@@ -30,7 +30,8 @@ impl Graph {
                 runs.push((share.min(len - start) as i64, self.physical_tile(tile)?));
             }
         }
-        let (len, runs) = (grid.shape.iter().product(), Runs::from_lengths(runs));
+        let len = grid.shape.iter().product();
+        let runs = Runs::from_lengths(runs);
         if grid.is_row_by_row() {
             return self.add_mapped_variable(dtype, len, runs, None, name).reshape(&grid.shape);
         }

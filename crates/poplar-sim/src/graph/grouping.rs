@@ -48,7 +48,8 @@ impl Graph {
     }
 
     fn row_grouping(&self, row: &Tensor) -> Result<usize> {
-        let (mut contiguous, mut broken) = (1, row.len() + 1);
+        let mut contiguous = 1;
+        let mut broken = row.len() + 1;
         while broken - contiguous > 1 {
             let middle = contiguous.midpoint(broken);
             if row.slice(0, 0..middle)?.is_contiguous() {

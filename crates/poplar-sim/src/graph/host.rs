@@ -79,7 +79,8 @@ impl Graph {
     /// Lets [`Engine::write`](crate::Engine::write) write `tensor` by name. Its variables become always live.
     #[doc(alias = "createHostWrite")]
     pub fn create_host_write(&self, name: &str, tensor: &Tensor) -> Result<()> {
-        let (mut state, place) = (self.state(), format!("host write `{name}`"));
+        let mut state = self.state();
+        let place = format!("host write `{name}`");
         state.variables.check_writable(tensor, &place)?;
         ensure!(!state.host.writes.contains_key(name), place, "exists already");
         state.host.writes.insert(name.into(), tensor.clone());

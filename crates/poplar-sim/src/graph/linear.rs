@@ -52,7 +52,8 @@ impl Graph {
         if len == 0 {
             return Ok(Vec::new());
         }
-        let (tiles, grains) = (self.tiles(), len.div_ceil(grain));
+        let tiles = self.tiles();
+        let grains = len.div_ceil(grain);
         let least = options.min_per_tile.unwrap_or(MIN_BYTES_PER_TILE.div_ceil(dtype.size())).div_ceil(grain);
         let most = grains.div_ceil(tiles).max(grains.div_ceil((grains / least.max(1)).max(1)));
         let used = grains.div_ceil(most);

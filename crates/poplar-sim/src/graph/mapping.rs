@@ -134,7 +134,8 @@ impl Graph {
         let part_of = |on_tile: &[(Option<u32>, _, Piece)]| {
             let mut part = Part::default();
             for pieces in on_tile.chunk_by(|a, b| a.1 == b.1) {
-                let (before, low) = (part.len() as i64, pieces[0].2.index);
+                let before = part.len() as i64;
+                let low = pieces[0].2.index;
                 let high = pieces.iter().map(|(.., piece)| piece.bounds().1).max().unwrap_or(low);
                 // Pieces that fill a run of tile memory may interleave, so only their addresses give their order.
                 let fill_a_run = pieces.len() > 1

@@ -102,7 +102,8 @@ impl Grid {
         };
         let whole = size / block * block;
         let region = |(range, extent): (Range<usize>, usize)| {
-            let (before, after) = (&slabs.shape()[1..=axis], &self.shape[axis + 1..]);
+            let before = &slabs.shape()[1..=axis];
+            let after = &self.shape[axis + 1..];
             let count = range.len() / extent;
             let cut = slabs
                 .slice(axis + 1, range)?

@@ -136,7 +136,8 @@ impl Memory {
         if self.max_tile_bytes > self.tile_bytes {
             return None;
         }
-        let (needed, capacity) = (self.max_ipu_remote_bytes, target.remote_capacity_bytes);
+        let needed = self.max_ipu_remote_bytes;
+        let capacity = target.remote_capacity_bytes;
         if needed > capacity {
             return Some(format!("an IPU needs {needed} B of Streaming Memory but has {capacity} B"));
         }

@@ -327,7 +327,8 @@ impl Profile {
         struct Versioned {
             format: u32,
         }
-        let (text, invalid) = (text.trim_start_matches('\u{feff}'), |error| Error::invalid("profile", error));
+        let text = text.trim_start_matches('\u{feff}');
+        let invalid = |error| Error::invalid("profile", error);
         let Versioned { format } = serde_json::from_str(text).map_err(invalid)?;
         ensure!(
             (1..=FORMAT).contains(&format),

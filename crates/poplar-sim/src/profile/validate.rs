@@ -6,7 +6,8 @@ use crate::{Result, ensure};
 impl Profile {
     pub(super) fn validate(&self) -> Result<()> {
         self.target.validate()?;
-        let (memory, tiles) = (&self.memory, self.target.tiles());
+        let memory = &self.memory;
+        let tiles = self.target.tiles();
         let lens = [
             ("memory.tiles", memory.tiles.len(), tiles),
             ("memory.tile_used", memory.tile_used.len(), tiles),

@@ -36,7 +36,8 @@ macro_rules! conversions {
 
             #[target_feature(enable = $features)]
             pub(super) fn widen(from: &[f16], to: &mut [f32]) -> usize {
-                let (from, mut peaks) = (from.as_chunks::<$lanes>().0, Peaks::default());
+                let from = from.as_chunks::<$lanes>().0;
+                let mut peaks = Peaks::default();
                 for (from, to) in from.iter().zip(to.as_chunks_mut::<$lanes>().0) {
                     peaks.add(cast(*from));
                     *to = cast($widen(cast(*from)));
@@ -46,7 +47,8 @@ macro_rules! conversions {
 
             #[target_feature(enable = $features)]
             pub(super) fn narrow(from: &[f32], to: &mut [f16]) -> usize {
-                let (from, mut peaks) = (from.as_chunks::<$lanes>().0, Peaks::default());
+                let from = from.as_chunks::<$lanes>().0;
+                let mut peaks = Peaks::default();
                 for (from, to) in from.iter().zip(to.as_chunks_mut::<$lanes>().0) {
                     *to = cast($narrow::<_MM_FROUND_TO_NEAREST_INT>(cast(*from)));
                     peaks.add(cast(*to));
@@ -59,7 +61,8 @@ macro_rules! conversions {
             pub(super) fn round(values: &mut [f32]) -> usize {
                 let mut done = 0;
                 for group in values.as_chunks_mut::<$lanes>().0.as_chunks_mut::<4>().0 {
-                    let (mut halves, mut peaks) = ([[0; $lanes]; 4], Peaks::default());
+                    let mut halves = [[0; $lanes]; 4];
+                    let mut peaks = Peaks::default();
                     for (halves, values) in halves.iter_mut().zip(&*group) {
                         *halves = cast($narrow::<_MM_FROUND_TO_NEAREST_INT>(cast(*values)));
                         peaks.add(*halves);

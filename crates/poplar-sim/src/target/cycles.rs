@@ -22,10 +22,8 @@ impl Target {
     /// The time of a word between tiles whose numbers differ by `distance`. So many tiles cover an area, whose side
     /// grows with the root of that.
     pub(crate) fn wire_cycles(&self, distance: u32) -> u64 {
-        let (near, share) = (
-            self.exchange_near_cycles.min(self.exchange_latency_cycles),
-            f64::from(distance) / (self.tiles_per_ipu - 1).max(1) as f64,
-        );
+        let near = self.exchange_near_cycles.min(self.exchange_latency_cycles);
+        let share = f64::from(distance) / (self.tiles_per_ipu - 1).max(1) as f64;
         near + ((self.exchange_latency_cycles - near) as f64 * share.sqrt()).round() as u64
     }
 

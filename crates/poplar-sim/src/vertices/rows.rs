@@ -83,8 +83,8 @@ impl Rows {
             let ends: Vec<usize> = self.parts.iter().map(Part::end).collect();
             let mut usages = vec![Usage::default(); fields];
             for (bounds, field) in self.bounds.windows(2).zip((0..fields).cycle()) {
-                let (slots, usage) =
-                    (&self.slots[bounds[0] as usize..bounds[1] as usize], &mut usages[field]);
+                let slots = &self.slots[bounds[0] as usize..bounds[1] as usize];
+                let usage = &mut usages[field];
                 usage.has_lists |= slots.len() != 1;
                 usage.end = slots.iter().map(|&part| ends[part as usize]).fold(usage.end, usize::max);
             }

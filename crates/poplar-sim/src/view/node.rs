@@ -69,7 +69,8 @@ impl Node {
     pub(crate) fn strided(mut of: &Arc<Self>, picked: Piece) -> Arc<Self> {
         let mut picked = picked.normalized();
         loop {
-            let (mut lower, mut whole) = (picked.clone(), true);
+            let mut lower = picked.clone();
+            let mut whole = true;
             match of.descend(&mut lower, &mut |_| whole = false) {
                 Ok(child) if whole => (of, picked) = (child, lower.normalized()),
                 _ => break,

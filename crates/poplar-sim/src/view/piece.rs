@@ -215,7 +215,8 @@ impl Piece {
         let period = starts[starts.len() - 1];
         let within_row = div_rem(self.index, period).1;
         let column = starts.partition_point(|&start| start <= within_row) - 1;
-        let (start, end) = (starts[column], starts[column + 1]);
+        let start = starts[column];
+        let end = starts[column + 1];
         self.confine(period, end, spill);
         let within_column = |index: i64| {
             let (row, offset) = div_rem(index, period);

@@ -68,9 +68,11 @@ impl Broadcast {
         let pieces = part.pieces().iter().flat_map(|piece| self.0.pieces(piece.clone()));
         let mut pieces: SmallVec<[_; 3]> = pieces.map(|(_, piece)| piece).collect();
         pieces.sort_by_key(|piece| piece.index);
-        let (mut sources, mut last_run) = (Part::default(), 0..0);
+        let mut sources = Part::default();
+        let mut last_run = 0..0;
         for piece in &mut pieces {
-            let (set, listed) = (piece.index_set(), sources.len() as i64);
+            let set = piece.index_set();
+            let listed = sources.len() as i64;
             if let (len, []) = set.split_runs() {
                 // Runs that overlap, as the first, middle and last rows of a part do, share their elements.
                 let known_end = if last_run.contains(&piece.index) { last_run.end } else { piece.index };

@@ -165,7 +165,8 @@ impl Tensor {
     pub fn innermost_axis(&self) -> usize {
         let mut long =
             (0..self.rank()).rev().filter(|&axis| self.shape[axis] > 1 && !self.is_empty()).peekable();
-        let (last, strides) = (long.peek().copied().unwrap_or(0), row_major_strides(&self.shape));
+        let last = long.peek().copied().unwrap_or(0);
+        let strides = row_major_strides(&self.shape);
         long.find(|&axis| self.strided(0, &[2], [strides[axis]]).is_contiguous()).unwrap_or(last)
     }
 
@@ -296,7 +297,8 @@ impl Tensor {
     }
 
     fn along(&self, axis: usize, first: usize, count: usize, step: i64) -> Self {
-        let (mut shape, mut strides) = (self.shape.clone(), row_major_strides(&self.shape));
+        let mut shape = self.shape.clone();
+        let mut strides = row_major_strides(&self.shape);
         let offset = first as i64 * strides[axis];
         shape[axis] = count;
         strides[axis] *= step;

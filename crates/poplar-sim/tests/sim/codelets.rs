@@ -61,7 +61,8 @@ pub(crate) fn bump(graph: &Graph, tile: usize, value: &Tensor, amount: i32) -> P
 
 /// Keeps a tile busy for `cycles`, launch included, without touching any data.
 pub(crate) fn spin(graph: &Graph, tile: usize, cycles: u64) -> Program {
-    let (set, nothing) = (graph.add_compute_set("spin"), integers(graph, tile, 0, "nothing"));
+    let set = graph.add_compute_set("spin");
+    let nothing = integers(graph, tile, 0, "nothing");
     let codelet = Add { cycles: cycles - graph.target().launch_cycles };
     graph.add_vertex(set, tile, codelet, [&nothing, &nothing], 0).unwrap();
     Program::execute(set)

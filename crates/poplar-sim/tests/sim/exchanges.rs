@@ -31,7 +31,8 @@ fn a_few_runs_of_whole_words_each_have_an_instruction() {
 
 #[test]
 fn many_runs_and_ragged_ones_are_first_copied_together() {
-    let (many, start) = (columns(1000, 4), 82 + 206);
+    let many = columns(1000, 4);
+    let start = 82 + 206;
     assert_eq!(many.cycles.compute, start + 8000 / 8 + 1000 * 6);
     assert_eq!((many.memory.tiles[0].exchange_code, many.memory.tiles[0].temporaries), (4, 8000));
 

@@ -42,7 +42,8 @@ fn groupings_follow_memory_and_tiles() {
 
 #[test]
 fn each_block_of_a_blocked_variable_is_one_run_on_its_tiles() {
-    let (graph, grid) = (graph(64), Grid::new(&[5, 7, 11], &[2, 7, 4]).unwrap());
+    let graph = graph(64);
+    let grid = Grid::new(&[5, 7, 11], &[2, 7, 4]).unwrap();
     let tensor = graph
         .add_blocked_variable(DType::F32, &grid, "b", |block| [2 * block.number(), 2 * block.number() + 1])
         .unwrap();

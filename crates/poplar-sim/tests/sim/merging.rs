@@ -28,7 +28,8 @@ impl Codelet for Digits {
     }
 
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (rows, numbers) = (vertex.input::<i32>(0)?, vertex.output::<i32>(1)?);
+        let rows = vertex.input::<i32>(0)?;
+        let numbers = vertex.output::<i32>(1)?;
         numbers.fill(0);
         for row in rows.chunks(numbers.len()) {
             numbers.iter_mut().zip(row).for_each(|(number, digit)| *number = *number * 100 + digit);
@@ -111,7 +112,8 @@ fn digits(rows: [i32; HEIGHT], values: impl Iterator<Item = i32>) -> Vec<i32> {
 
 #[test]
 fn vertices_are_merged_along_independent_axes_only() {
-    let (mut device, codelet) = (device(), Checked::default());
+    let mut device = device();
+    let codelet = Checked::default();
     let input = device.input(counting(WIDTH));
     let rows = make(&mut device, codelet.clone(), &input);
     assert_eq!(device.eval(&rows).to_vec::<i32>().unwrap(), made());
@@ -121,7 +123,8 @@ fn vertices_are_merged_along_independent_axes_only() {
 
 #[test]
 fn partials_are_combined_in_the_order_of_any_view() {
-    let (forwards, backwards) = (|| 0..WIDTH as i32, (0..WIDTH as i32).rev());
+    let forwards = || 0..WIDTH as i32;
+    let backwards = (0..WIDTH as i32).rev();
     for (reversed, expected) in [
         (None, digits([0, 1, 2], forwards())),
         (Some(0), digits([2, 1, 0], forwards())),
@@ -177,7 +180,8 @@ fn a_step_that_overwrites_the_input_of_the_one_before_waits_for_it() {
 
 #[test]
 fn a_fault_names_the_first_step_and_its_own_tile() {
-    let (mut device, mut values) = (device(), counting(WIDTH));
+    let mut device = device();
+    let mut values = counting(WIDTH);
     values[5 * BLOCK] = -1;
     let input = device.input(values);
     let rows = make(&mut device, Checked::default(), &input.reverse(0).unwrap().reverse(0).unwrap());

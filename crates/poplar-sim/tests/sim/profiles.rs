@@ -114,7 +114,8 @@ fn the_timeline_has_cycles_that_depend_on_data() {
 fn a_long_timeline_is_merged_and_an_endless_one_says_that_it_is_cut_short() {
     let graph = graph(2);
     let executable = graph.compile(&[handing_over(&graph, 100_000), handing_over(&graph, 1 << 40)]).unwrap();
-    let (long, endless) = (executable.profile(), executable.profile_of(1).unwrap());
+    let long = executable.profile();
+    let endless = executable.profile_of(1).unwrap();
     assert_timeline_adds_up(long);
     assert_eq!(long.timeline.iter().map(|event| event.merged).sum::<u64>(), 400_000);
     assert!(long.timeline.len() < 41_000 && long.notes.is_empty());
@@ -124,8 +125,8 @@ fn a_long_timeline_is_merged_and_an_endless_one_says_that_it_is_cut_short() {
 #[test]
 fn tensors_are_listed_with_their_tiles_and_lifetimes() {
     let graph = graph(1);
-    let (weights, temporary) =
-        (graph.add_variable(DType::I32, &[10], "weights").unwrap(), integers(&graph, 3, 10, "temporary"));
+    let weights = graph.add_variable(DType::I32, &[10], "weights").unwrap();
+    let temporary = integers(&graph, 3, 10, "temporary");
     for (tile, range) in [(1, 0..4), (2, 4..8), (3, 8..10)] {
         graph.set_tile_mapping(&weights.slice(0, range).unwrap(), tile).unwrap();
     }
@@ -178,8 +179,8 @@ fn a_saved_profile_that_refers_to_nothing_is_refused() {
 fn another_thread_can_stop_a_loop() {
     let graph = graph(2);
     let programs = [handing_over(&graph, 1 << 60), handing_over(&graph, 2)];
-    let (mut engine, stop) =
-        (Engine::new(graph.compile(&programs).unwrap()).unwrap(), Arc::new(AtomicBool::new(false)));
+    let mut engine = Engine::new(graph.compile(&programs).unwrap()).unwrap();
+    let stop = Arc::new(AtomicBool::new(false));
     engine.stop_when(stop.clone());
     let running = std::thread::spawn(move || (engine.run(0), engine));
     stop.store(true, Ordering::Relaxed);

@@ -21,7 +21,8 @@ fn engines(graph: &Graph, programs: &[Program]) -> [Engine; 2] {
 #[test]
 fn a_while_loop_is_predicted_as_one_iteration_and_profiled_as_it_ran() {
     let mut device = Device::new(4);
-    let (left, total) = (device.input_on(0, [5]), device.input_on(1, [0]));
+    let left = device.input_on(0, [5]);
+    let total = device.input_on(1, [0]);
     device.program =
         Program::repeat_while(bump(&device.graph, 0, &left, -1), &left, bump(&device.graph, 1, &total, 10));
     let predicted = device.graph.compile(&[device.program.clone()]).unwrap().profile().clone();
@@ -45,7 +46,8 @@ fn a_while_loop_is_predicted_as_one_iteration_and_profiled_as_it_ran() {
 fn a_branch_is_predicted_as_its_costliest_arm() {
     for (selector, cycles) in [(-3_i64, 1000), (7, 9000), (1, 500)] {
         let mut device = Device::new(2);
-        let (value, graph) = (device.input([selector]), device.graph.clone());
+        let value = device.input([selector]);
+        let graph = device.graph.clone();
         device.program = Program::switch(
             &value,
             [(-3, spin(&graph, 0, 1000)), (7, spin(&graph, 1, 9000))],
@@ -71,7 +73,8 @@ fn a_long_repeat_is_profiled_without_being_run() {
 #[test]
 fn streams_and_named_tensors_carry_values_across_runs_and_programs() {
     let graph = Graph::new(Target::ipu2().with_tiles_per_ipu(4)).unwrap();
-    let (item, state) = (integers(&graph, 0, 2, "item"), integers(&graph, 3, 2, "state"));
+    let item = integers(&graph, 0, 2, "item");
+    let state = integers(&graph, 3, 2, "state");
     let input = graph.add_input_stream("in", DType::I32, &[2]).unwrap();
     let output = graph.add_output_stream("out", DType::I32, &[2]).unwrap();
     graph.create_host_write("state", &state.reverse(0).unwrap()).unwrap();
@@ -128,7 +131,8 @@ fn strict_lets_copies_carry_poison_but_not_vertices_or_the_host() {
 fn a_fill_takes_its_full_size_on_tiles_and_can_be_a_weight() {
     let mut device = Device::new(4);
     let sevens = Data::scalar(7_i32).splat(&[1000]).unwrap();
-    let (constant, weight) = (device.graph.add_constant(sevens.clone(), "fill"), device.input_on(2, sevens));
+    let constant = device.graph.add_constant(sevens.clone(), "fill");
+    let weight = device.input_on(2, sevens);
     device.graph.set_tile_mapping(&constant, 1).unwrap();
     let sum = integers(&device.graph, 0, 1000, "sum");
     device.program =
@@ -167,7 +171,8 @@ impl Codelet for SumEach {
 fn a_field_can_be_a_list_and_misusing_one_is_a_fault() {
     let run = |misbehave| {
         let mut device = Device::new(2);
-        let (rows, sums) = (device.input_on(1, [1, 2, 3, 4, 5]), integers(&device.graph, 1, 3, "sums"));
+        let rows = device.input_on(1, [1, 2, 3, 4, 5]);
+        let sums = integers(&device.graph, 1, 3, "sums");
         let mut vertices = Vertices::new(SumEach, [&rows, &sums]);
         vertices.add_lists(
             1,
@@ -184,7 +189,8 @@ fn a_field_can_be_a_list_and_misusing_one_is_a_fault() {
 #[test]
 fn vertices_and_programs_that_make_no_sense_are_errors() {
     let graph = Graph::new(Target::ipu2()).unwrap();
-    let (x, set) = (integers(&graph, 0, 4, "x"), graph.add_compute_set("set"));
+    let x = integers(&graph, 0, 4, "x");
+    let set = graph.add_compute_set("set");
     let floats = graph.add_linear_variable(DType::F32, &[4], "floats").unwrap();
     assert!(error_of(graph.add_vertex(set, 0, Add { cycles: 1 }, [&x], 0)).contains("each of 2 fields"));
     assert!(
@@ -278,7 +284,8 @@ fn build(sketches: &[Sketch], device: &mut Device, variables: &[poplar_sim::Tens
             build(b, device, variables),
         ),
         Sketch::While(count, prepare, body) => {
-            let (start, left) = (device.input([*count]), integers(&graph, 1, 1, "left"));
+            let start = device.input([*count]);
+            let left = integers(&graph, 1, 1, "left");
             let body = Program::sequence([build(body, device, variables), bump(&graph, 1, &left, -1)]);
             Program::sequence([
                 Program::copy(&start, &left),
@@ -306,7 +313,8 @@ proptest! {
         let mut device = Device::new(2);
         let mut values: Vec<[i32; 2]> = (0..VARIABLES as i32).map(|number| [1000 * number, -1000 * number]).collect();
         let variables: Vec<_> = values.iter().map(|&start| {
-            let (start, variable) = (device.input(start), integers(&device.graph, 0, 2, "v"));
+            let start = device.input(start);
+            let variable = integers(&device.graph, 0, 2, "v");
             device.graph.set_tile_mapping(&variable.index(1).unwrap(), 1).unwrap();
             device.program.push(Program::copy(&start, &variable));
             variable
@@ -321,8 +329,8 @@ proptest! {
 #[test]
 fn a_branch_with_nothing_in_it_still_reads_its_condition() {
     let mut device = Device::new(2);
-    let (given, condition) =
-        (device.input([true]), device.graph.add_linear_variable(DType::Bool, &[1], "c").unwrap());
+    let given = device.input([true]);
+    let condition = device.graph.add_linear_variable(DType::Bool, &[1], "c").unwrap();
     device.program.push(Program::copy(&given, &condition));
     device.program.push(Program::if_else(&condition, Program::new(), Program::new()));
     assert_eq!(device.eval(&given), [true].into());

@@ -73,7 +73,8 @@ fn p2_a_broadcast_element_reaches_a_tile_once() {
 #[test]
 fn p3_a_step_lasts_as_long_as_its_slowest_tile() {
     let graph = graph(1, 4);
-    let (set, nothing) = (graph.add_compute_set("uneven"), integers(&graph, 0, 0, "nothing"));
+    let set = graph.add_compute_set("uneven");
+    let nothing = integers(&graph, 0, 0, "nothing");
     for (tile, cycles) in [(0, 500), (1, 400), (1, 300), (2, 10)] {
         graph.add_vertex(set, tile, Add { cycles }, [&nothing, &nothing], 0).unwrap();
     }
@@ -83,7 +84,8 @@ fn p3_a_step_lasts_as_long_as_its_slowest_tile() {
 #[test]
 fn p3_ipus_overlap_and_meet_only_at_transfers() {
     let graph = graph(3, 2);
-    let (a, b) = (integers(&graph, 0, 1, "a"), integers(&graph, 2, 1, "b"));
+    let a = integers(&graph, 0, 1, "a");
+    let b = integers(&graph, 2, 1, "b");
     let apart = profile(&graph, [spin(&graph, 0, 5000), spin(&graph, 2, 1000), spin(&graph, 4, 3000)]);
     assert_eq!((apart.cycles.total, apart.cycles.sync), (5000, 0));
 
@@ -146,9 +148,11 @@ fn p3_a_message_pays_for_each_hop_and_for_its_slowest_link() {
 #[test]
 fn p3_a_pipeline_fills_flows_and_drains() {
     let mut device = Device::on(Target::ipu2().with_ipus(2).with_tiles_per_ipu(1));
-    let (a, b) = (device.input_on(0, [1]), device.input_on(1, [2]));
+    let a = device.input_on(0, [1]);
+    let b = device.input_on(1, [2]);
     let graph = &device.graph;
-    let (send, stages) = (Program::copy(&a, &b), [spin(graph, 0, 50_000), spin(graph, 1, 50_000)]);
+    let send = Program::copy(&a, &b);
+    let stages = [spin(graph, 0, 50_000), spin(graph, 1, 50_000)];
     let transfer = profile(graph, [send.clone()]).cycles.total;
     let [first, second] = stages;
     device.program = Program::pipeline([
@@ -168,7 +172,9 @@ fn p3_a_pipeline_fills_flows_and_drains() {
 #[test]
 fn p3_a_predicted_loop_over_ipus_equals_the_one_that_runs() {
     let mut device = Device::on(Target::ipu2().with_ipus(3).with_tiles_per_ipu(1));
-    let (a, b, c) = (device.input_on(0, [1]), device.input_on(1, [2]), device.input_on(2, [3]));
+    let a = device.input_on(0, [1]);
+    let b = device.input_on(1, [2]);
+    let c = device.input_on(2, [3]);
     let graph = &device.graph;
     let body = [
         spin(graph, 0, 900),
@@ -216,7 +222,8 @@ fn p4_only_a_complete_write_or_write_undef_starts_a_lifetime() {
 fn p4_liveness_is_per_tile_and_per_call_site() {
     let graph = graph(1, 3);
     let x = integers(&graph, 0, 200, "x");
-    let (on_0, on_2) = (x.slice(0, 0..100).unwrap(), x.slice(0, 100..200).unwrap());
+    let on_0 = x.slice(0, 0..100).unwrap();
+    let on_2 = x.slice(0, 100..200).unwrap();
     graph.set_tile_mapping(&on_2, 2).unwrap();
     let function = Function::new(Program::sequence([fill(&graph, &on_0), bump(&graph, 0, &on_0, 1)]));
     let between = fill(&graph, &integers(&graph, 0, 100, "between"));
@@ -251,7 +258,8 @@ fn p4_a_program_that_does_not_fit_is_refused_unless_allowed_and_profiled_either_
 fn p5_a_written_operand_overlaps_no_other() {
     let compile = |pairs: &[(std::ops::Range<usize>, std::ops::Range<usize>)]| {
         let graph = graph(1, 4);
-        let (x, set) = (integers(&graph, 0, 12, "x"), graph.add_compute_set("set"));
+        let x = integers(&graph, 0, 12, "x");
+        let set = graph.add_compute_set("set");
         let mut vertices = Vertices::new(Add { cycles: 1 }, [&x, &x]);
         for (tile, (from, to)) in pairs.iter().cloned().enumerate() {
             vertices.add(tile, [&Part::range(from), &Part::range(to)], 0);
@@ -271,7 +279,8 @@ fn p5_a_written_operand_overlaps_no_other() {
 #[test]
 fn p5_constants_and_aliased_views_cannot_be_written() {
     let graph = graph(1, 2);
-    let (x, constant) = (integers(&graph, 0, 2, "x"), graph.add_constant([1, 2], "c"));
+    let x = integers(&graph, 0, 2, "x");
+    let constant = graph.add_constant([1, 2], "c");
     graph.set_tile_mapping(&constant, 0).unwrap();
     let twice = integers(&graph, 0, 1, "y").broadcast(0, 2).unwrap();
     let error = |program| error_of(graph.compile(&[program]));

@@ -35,7 +35,8 @@ fn a_buffer_keeps_each_replicas_values_from_run_to_run() {
 fn rows_are_fetched_by_their_indices() {
     let fetch = |table: Data, rows: [i64; 3]| {
         let mut device = Device::new(2);
-        let (buffer, rows) = (device.graph.add_remote_buffer("table", table).unwrap(), device.input(rows));
+        let buffer = device.graph.add_remote_buffer("table", table).unwrap();
+        let rows = device.input(rows);
         let fetched = integers(&device.graph, 1, 6, "fetched");
         device.program.push(Program::copy_rows_from_remote(buffer, &rows, &fetched));
         device.try_run(&[&fetched]).map(|run| run.outputs[0].to_vec::<i32>().unwrap())
@@ -49,7 +50,8 @@ fn rows_are_fetched_by_their_indices() {
 #[test]
 fn a_large_transfer_takes_as_long_as_on_the_hardware() {
     // 268 MB of keys and values were read in 40,432 us.
-    let (graph, shape) = (Graph::new(Target::built_in("bow").unwrap()).unwrap(), [2, 16_384, 32, 128]);
+    let graph = Graph::new(Target::built_in("bow").unwrap()).unwrap();
+    let shape = [2, 16_384, 32, 128];
     let buffer = graph.add_remote_buffer("cache", Data::zeros(DType::F16, &shape).unwrap()).unwrap();
     let cache = graph.add_linear_variable(DType::F16, &shape, "cache").unwrap();
     let profile = graph.compile(&[Program::copy_from_remote(buffer, &cache)]).unwrap().profile().clone();
@@ -100,7 +102,8 @@ fn layers(io_tiles: usize, count: u64, compute: u64) -> Profile {
 #[test]
 fn io_tiles_load_the_next_weight_while_the_others_compute() {
     let one = layers(0, 1, 1000).cycles;
-    let (load, moving) = (one.remote, one.sync + one.exchange);
+    let load = one.remote;
+    let moving = one.sync + one.exchange;
     for compute in [1000, 50_000] {
         assert_eq!(layers(0, 100, compute).cycles.total, 100 * (load + moving + compute));
         let hidden = layers(1, 100, compute);

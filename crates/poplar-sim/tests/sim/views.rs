@@ -25,7 +25,8 @@ fn apply(Pair(tensor, oracle): Pair, (kind, a, b, c): Move) -> Pair {
     if rank == 0 {
         return reshaped(&[1]);
     }
-    let (axis, size) = (a % rank, shape[a % rank]);
+    let axis = a % rank;
+    let size = shape[a % rank];
     let along = |slice: Slice| oracle.slice_axis(Axis(axis), slice).to_owned();
     let start = b % size;
     let range = start..start + 1 + c % (size - start);
@@ -97,7 +98,8 @@ proptest! {
     fn a_view_has_the_oracles_elements(shape in shapes(), first in moves(), second in moves()) {
         let graph = Graph::new(Target::ipu2()).unwrap();
         let constant = graph.add_constant(numbered(&shape), "c");
-        let (Pair(view, oracle), Pair(other, other_oracle)) = (view_of(&constant, &first), view_of(&constant, &second));
+        let Pair(view, oracle) = view_of(&constant, &first);
+        let Pair(other, other_oracle) = view_of(&constant, &second);
         prop_assert_eq!(graph.constant_values(&view).unwrap(), Some(Data::from(oracle.view())));
 
         let distinct: HashSet<_> = oracle.iter().collect();
@@ -120,7 +122,8 @@ proptest! {
         let Pair(view, oracle) = view_of(&variable, &read);
         let expected: Vec<_> = oracle.iter().map(|&id| homes[id as usize]).collect();
         for tensor in [view.clone(), graph.add_variable_like(&view, DType::F16, "clone").unwrap()] {
-            let (mapping, mut found) = (graph.tile_mapping(&tensor).unwrap(), vec![Some(99); view.len()]);
+            let mapping = graph.tile_mapping(&tensor).unwrap();
+            let mut found = vec![Some(99); view.len()];
             elements(&mapping.unmapped).for_each(|index| found[index] = None);
             mapping.tiles.iter().for_each(|(tile, part)| elements(part).for_each(|index| found[index] = Some(*tile)));
             prop_assert_eq!(&found, &expected);
@@ -131,10 +134,12 @@ proptest! {
     #[test]
     fn copies_and_vertices_move_the_oracles_elements(shape in shapes(), mapped in moves(), read in moves(), written in moves()) {
         let mut device = Device::new(5);
-        let (source, target) = (device.scattered_input(numbered(&shape)), device.scattered_input(-numbered(&shape)));
+        let source = device.scattered_input(numbered(&shape));
+        let target = device.scattered_input(-numbered(&shape));
         device.graph.set_tile_mapping(&view_of(&source, &mapped).0, 3).unwrap();
         device.graph.set_tile_mapping(&view_of(&target, &mapped).0, 1).unwrap();
-        let (Pair(from, from_ids), Pair(to, to_ids)) = (view_of(&source, &read), view_of(&target, &written));
+        let Pair(from, from_ids) = view_of(&source, &read);
+        let Pair(to, to_ids) = view_of(&target, &written);
 
         // A copy into a clone, then vertices that each read the same view and write where the clone lies.
         let copy = device.graph.add_variable_like(&from, DType::I32, "copy").unwrap();
@@ -147,7 +152,8 @@ proptest! {
         let mut expected: Vec<i32> = (0..target.len() as i32).map(|id| -id).collect();
         if !to.contains_aliases() {
             let len = from.len().min(to.len());
-            let (from, to) = (from.flatten().slice(0, 0..len).unwrap(), to.flatten().slice(0, 0..len).unwrap());
+            let from = from.flatten().slice(0, 0..len).unwrap();
+            let to = to.flatten().slice(0, 0..len).unwrap();
             device.program.push(Program::copy(&from, &to));
             from_ids.iter().zip(&to_ids).for_each(|(&value, &id)| expected[id as usize] = value);
         }
@@ -175,7 +181,8 @@ fn bad_views_say_what_is_wrong() {
 #[test]
 fn empty_tensors_and_scalars_are_ordinary() {
     let mut device = Device::new(4);
-    let (scalar, row) = (device.input(Data::scalar(7_i32)), device.input([1, 2, 3]));
+    let scalar = device.input(Data::scalar(7_i32));
+    let row = device.input([1, 2, 3]);
     let empty = row.slice(0, 3..3).unwrap().reverse(0).unwrap();
     let joined = Tensor::concat(&[empty.clone(), scalar.flatten(), row], 0).unwrap();
     device.program.push(Program::copy(&empty, &empty));
@@ -236,7 +243,8 @@ proptest! {
         };
         for (_, part) in graph.tile_parts(&large).unwrap() {
             let (sources, repeats) = Broadcast::new(&small, &shape).unwrap().sources(&part);
-            let (sources, mut found) = (in_order(&sources), vec![-1; part.len()]);
+            let sources = in_order(&sources);
+            let mut found = vec![-1; part.len()];
             repeats.for_each_run(|run, first, step| run.enumerate().for_each(|(offset, at)| found[at] = sources[first + offset * step] as i32));
             prop_assert_eq!(found, in_order(&part).into_iter().map(|index| oracle[index]).collect::<Vec<_>>());
         }

@@ -40,10 +40,12 @@ impl ConvPlan {
     }
 
     fn as_stored(&self, cx: &mut Cx<'_>, position: usize, given: &Tensor) -> Result<Tensor> {
-        let (role, mut given) = (self.geometry.pass.roles()[position], given.clone());
+        let role = self.geometry.pass.roles()[position];
+        let mut given = given.clone();
         // An operand that is stored channel by channel would travel element by element, so it may be transposed first.
         let channels = usize::from(role != Role::Weights);
-        let (block, shape) = (role.axes().map(|axis| self.split.block[axis]), given.shape().to_vec());
+        let block = role.axes().map(|axis| self.split.block[axis]);
+        let shape = given.shape().to_vec();
         let is_worth_it = block[4] * block[5] > 1
             && 4 * block.iter().product::<usize>() as u64 > cx.target().tile_bytes / CODE_FRACTION;
         if is_worth_it && !given.is_empty() && given.innermost_axis() > channels {
@@ -112,8 +114,10 @@ impl Geometry {
         let role = self.pass.roles()[0];
         let mut seen = role.axes().map(|axis| ranges[axis].clone());
         let reaches = std::array::from_fn(|dimension| {
-            let (window, len) = (&self.windows[dimension], shape[1 + dimension]);
-            let (own, taps) = (&ranges[FIELD[dimension]], &ranges[KERNEL[dimension]]);
+            let window = &self.windows[dimension];
+            let len = shape[1 + dimension];
+            let own = &ranges[FIELD[dimension]];
+            let taps = &ranges[KERNEL[dimension]];
             let seen = &mut seen[1 + dimension];
             if role == Role::Input {
                 *seen = window.inputs_of(own, taps, len);

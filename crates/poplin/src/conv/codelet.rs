@@ -46,7 +46,8 @@ impl Sides {
 impl Convolve {
     /// The positions at which each tap is applied.
     fn field(&self, sides: &Sides) -> [usize; 3] {
-        let (inputs, outputs) = (sides.field(|reach| reach.inputs), sides.field(|reach| reach.outputs));
+        let inputs = sides.field(|reach| reach.inputs);
+        let outputs = sides.field(|reach| reach.outputs);
         match self.pass {
             ConvPass::InputGradient => {
                 // A tap meets each output once at most, however many inputs there are.
@@ -67,10 +68,13 @@ impl Convolve {
         const SLOTS_PER_TERM: u64 = 2;
         const SLOTS_PER_SUM: u64 = 8;
 
-        let ([batch, groups, ins, outs], field, kernel) =
-            (sides.counts(), self.field(sides), sides.field(|reach| reach.taps));
-        let (pixels, taps) = (batch * field.iter().product::<usize>(), kernel.iter().product::<usize>());
-        let (width, (depth, _)) = (target.vector_width(self.unit.dtype), self.unit.weight_block(target));
+        let [batch, groups, ins, outs] = sides.counts();
+        let field = self.field(sides);
+        let kernel = sides.field(|reach| reach.taps);
+        let pixels = batch * field.iter().product::<usize>();
+        let taps = kernel.iter().product::<usize>();
+        let width = target.vector_width(self.unit.dtype);
+        let (depth, _) = self.unit.weight_block(target);
         let is_pointwise = taps == 1 && self.windows.iter().all(|window| window.stride == 1);
         // Neighbouring taps of few channels lie side by side, so the AMP unit takes them together.
         let whole_passes = |channels: usize| match groups == 1 && self.windows[2].dilation == 1 {

@@ -101,7 +101,8 @@ impl Block<'_> {
         if pass == ConvPass::InputGradient {
             return self.input_gradient(summing, [first, second], out);
         }
-        let ([batch, groups, ins, outs], [inputs, outputs, taps]) = (self.sides.counts(), self.fields());
+        let [batch, groups, ins, outs] = self.sides.counts();
+        let [inputs, outputs, taps] = self.fields();
         if pass == ConvPass::Forward
             && groups == 1
             && taps == [1; 3]
@@ -146,7 +147,8 @@ impl Block<'_> {
         [gradient, weights]: [Values<'_>; 2],
         out: &mut [f32],
     ) {
-        let ([batch, groups, ins, outs], [inputs, outputs, taps]) = (self.sides.counts(), self.fields());
+        let [batch, groups, ins, outs] = self.sides.counts();
+        let [inputs, outputs, taps] = self.fields();
         let (windows, reaches) = (&self.codelet.windows, &self.sides.reaches);
         // Input `x` and tap `k` meet output `latest(x) - lag(k)`.
         let distance = |axis: usize, x: usize| x as i64 - i64::from(reaches[axis].offset);
@@ -248,7 +250,8 @@ impl Block<'_> {
     ) {
         let groups = self.sides.counts()[1];
         summing.in_stretches(&steps.ends, (rhs, groups * n), out, |range, stretch, _, out| {
-            let (rows, steps) = (&rows.all[..], &steps.all[range]);
+            let rows = &rows.all[..];
+            let steps = &steps.all[range];
             if groups == 1 {
                 stretch.multiply(Indirect::<false> { values, rows, steps }, out);
             } else if (distance, n) == (1, 1) {
@@ -265,7 +268,8 @@ impl Block<'_> {
 
 /// Computes only some columns of a stretch's results.
 fn multiply_columns(stretch: Stretch<'_>, lhs: Indirect<'_>, columns: Range<usize>, out: &mut [f32]) {
-    let (width, n) = (stretch.n, columns.len());
+    let width = stretch.n;
+    let n = columns.len();
     let own = |matrix: &[f32]| {
         let mut own = Scratch::<f32>::new(matrix.len() / width * n);
         copy_columns(matrix.get(columns.start..).unwrap_or_default(), width, &mut own, n, n);

@@ -32,7 +32,8 @@ pub(super) struct Geometry {
 impl ConvPlan {
     /// Plans for the tiles of `graph`. If no split is within the memory proportion, this is the smallest.
     pub fn new(graph: &Graph, params: ConvParams, pass: ConvPass, options: MatMulOptions) -> Result<Self> {
-        let (shapes, [input, weights, output]) = (params.shapes(pass)?, params.shapes(ConvPass::Forward)?);
+        let shapes = params.shapes(pass)?;
+        let [input, weights, output] = params.shapes(ConvPass::Forward)?;
         let (partials, budget) = options.resolve(graph, params.dtype, "convolution")?;
         let with_field = |shape: &[usize]| {
             let ([depth, height, width], kernel) = (three(&shape[2..], 1), three(&weights[2..], 1));
@@ -135,7 +136,8 @@ impl Geometry {
     fn offer_all(&self, search: &mut Search<'_, AXES>, grains: &[usize; AXES]) {
         let tiles = search.problem.tiles;
         for kernel in Window::kernel_blocks(&self.windows, tiles) {
-            let (mut block, mut left) = (search.pass, tiles);
+            let mut block = search.pass;
+            let mut left = tiles;
             for (axis, size) in KERNEL.into_iter().zip(kernel) {
                 (block[axis], left) = (size, left / search.pass[axis].div_ceil(size));
             }
@@ -191,10 +193,13 @@ impl Geometry {
     }
 
     fn offer(&self, search: &mut Search<'_, AXES>, block: [usize; AXES]) {
-        let (extents, roles) = (&search.problem.extents[0], self.pass.roles());
+        let extents = &search.problem.extents[0];
+        let roles = self.pass.roles();
         let mut window = block;
         let reaches = std::array::from_fn(|dimension| {
-            let (own, axis, taps) = (&self.windows[dimension], FIELD[dimension], block[KERNEL[dimension]]);
+            let own = &self.windows[dimension];
+            let axis = FIELD[dimension];
+            let taps = block[KERNEL[dimension]];
             let span = if roles[0] == Role::Input {
                 own.input_span(block[axis], taps)
             } else {

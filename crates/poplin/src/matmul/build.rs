@@ -41,7 +41,8 @@ impl MatMulPlan {
 
     /// An operand whose columns are contiguous would travel element by element, so it may be transposed first.
     fn untransposed(&self, cx: &mut Cx<'_>, operand: &Tensor, axes: [usize; 3]) -> Result<Tensor> {
-        let ([groups, rows, columns], target) = ([0, 1, 2].map(|axis| operand.shape()[axis]), cx.target());
+        let [groups, rows, columns] = [0, 1, 2].map(|axis| operand.shape()[axis]);
+        let target = cx.target();
         let corner = |rows, columns| operand.index(0)?.slice(0, 0..rows)?.slice(1, 0..columns);
         if groups == 0
             || rows < 2
@@ -63,7 +64,8 @@ impl MatMulPlan {
 
 /// What it takes to put so many elements in their places one by one.
 fn scattering_cycles(target: &Target, dtype: DType, elements: usize) -> u64 {
-    let (bytes, runs) = ((elements * dtype.size()) as u64, elements as u64);
+    let bytes = (elements * dtype.size()) as u64;
+    let runs = elements as u64;
     if dtype.size() < 4 { target.ragged_copy_cycles(bytes, runs) } else { target.copy_cycles(bytes, runs) }
 }
 

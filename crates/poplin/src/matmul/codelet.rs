@@ -88,7 +88,8 @@ impl Multiply {
             + WEIGHT_BLOCK_CYCLES
             + (fixed_slots + further_runs * SLOTS_PER_RUN) * target.workers
             + target.worker_cycles(m, slots_per_row);
-        let (input_blocks, output_blocks) = (k.div_ceil(inputs) as u64, n.div_ceil(outputs) as u64);
+        let input_blocks = k.div_ceil(inputs) as u64;
+        let output_blocks = n.div_ceil(outputs) as u64;
         let per_input_block = per_block.saturating_mul(output_blocks).saturating_add(INPUT_BLOCK_CYCLES);
         // In f32, the first pass also has to clear the partials.
         let clearing = if self.dtype == DType::F32 && !self.accumulates {
@@ -106,7 +107,8 @@ impl Multiply {
         vertex: &mut Vertex<'_>,
         compute: impl FnOnce(&mut Summing<'_>, &mut [f32]),
     ) -> Result<(), Fault> {
-        let (set, accumulates) = (vertex.instructions(), self.accumulates);
+        let set = vertex.instructions();
+        let accumulates = self.accumulates;
         if self.partials == DType::F32 {
             let out = vertex.output(2)?;
             compute(&mut Summing { set, half: vertex.half(), accumulates, rounds_after: None }, out);
@@ -155,8 +157,8 @@ impl Multiply {
         let [lhs, rhs, mut sums] =
             [vertex.input::<u8>(0)?, vertex.input(1)?, out].map(|bytes| widened(self.dtype, bytes));
         for (at, sum) in sums.iter_mut().enumerate() {
-            let (row, column) =
-                (&lhs[at / n * k..][..k], rhs[at / (m * n) * k * n + at % n..].iter().step_by(n));
+            let row = &lhs[at / n * k..][..k];
+            let column = rhs[at / (m * n) * k * n + at % n..].iter().step_by(n);
             let start = if self.accumulates { *sum } else { 0 };
             *sum = row.iter().zip(column).fold(start, |sum, (a, &b)| sum.wrapping_add(a.wrapping_mul(b)));
         }

@@ -43,8 +43,8 @@ pub(crate) trait Build<const A: usize> {
         let (problem, split) = self.planned();
         let block =
             problem.axes[tensor].iter().map(|&axis| problem.stored_block(tensor, axis, split.block[axis]));
-        let (grid, counts) =
-            (Grid::new(&problem.shape(tensor, pass), &block.collect::<Vec<_>>())?, split.counts());
+        let grid = Grid::new(&problem.shape(tensor, pass), &block.collect::<Vec<_>>())?;
+        let counts = split.counts();
         let dtype = if tensor == RESULT { problem.result } else { problem.dtype };
         graph.add_blocked_variable(dtype, &grid, name, |block| {
             let position = SmallVec::<[_; 6]>::from_slice(block.position());
@@ -74,13 +74,16 @@ pub(crate) trait Build<const A: usize> {
     /// A loop over the passes of full size, then one more pass over what is left.
     fn in_passes(&self, cx: &mut Cx<'_>, operands: &[Tensor; 2], axis: usize) -> Result<Tensor> {
         let (problem, Split { pass, .. }) = self.planned();
-        let (size, step, mut last) = (problem.sizes[axis], pass[axis], *pass);
-        let (count, position_in) =
-            (size / step, |tensor: usize| problem.axes[tensor].iter().position(|&own| own == axis));
+        let size = problem.sizes[axis];
+        let step = pass[axis];
+        let mut last = *pass;
+        let count = size / step;
+        let position_in = |tensor: usize| problem.axes[tensor].iter().position(|&own| own == axis);
         last[axis] = size % step;
 
-        let (mut current, mut rest, mut choices) =
-            (operands.clone(), operands.clone(), [Vec::new(), Vec::new()]);
+        let mut current = operands.clone();
+        let mut rest = operands.clone();
+        let mut choices = [Vec::new(), Vec::new()];
         for side in 0..2 {
             let Some(position) = position_in(side) else { continue };
             let slice = |range| operands[side].slice(position, range);

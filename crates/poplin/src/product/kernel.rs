@@ -116,7 +116,8 @@ pub(crate) struct Stretch<'a> {
 impl Stretch<'_> {
     /// Multiplies into `out`, which is dense too.
     pub(crate) fn multiply(self, lhs: impl Rows, out: &mut [f32]) {
-        let (n, wide) = (self.n, self.n.next_multiple_of(self.set.lanes()));
+        let n = self.n;
+        let wide = self.n.next_multiple_of(self.set.lanes());
         if wide == n {
             return self.set.dispatch(Kernel { stretch: self, lhs, out });
         }
@@ -129,7 +130,8 @@ impl Stretch<'_> {
             }
             padded
         };
-        let (rhs, mut sums) = (pad(self.rhs, true), pad(out, self.start != Start::Replaces));
+        let rhs = pad(self.rhs, true);
+        let mut sums = pad(out, self.start != Start::Replaces);
         Stretch { rhs: &rhs, n: wide, ..self }.multiply(lhs, &mut sums);
         copy_columns(&sums, wide, out, n, n);
     }
@@ -160,11 +162,13 @@ impl<L: Rows> WithSimd for Kernel<'_, L> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { stretch, lhs, out } = self;
-        let (m, width) = (out.len() / stretch.n, stretch.n / S::F32_LANES);
+        let m = out.len() / stretch.n;
+        let width = stretch.n / S::F32_LANES;
         // The sums take three quarters of the registers.
         let is_wide = S::REGISTER_COUNT >= 32 && !S::IS_SCALAR;
         let across = width.div_ceil(if is_wide { 4 } else { 2 });
-        let (even, extra) = (width / across, width % across);
+        let even = width / across;
+        let extra = width % across;
         let steps = stretch.ends.last().copied().unwrap_or(0) * m.div_ceil(ROWS) * across;
         let mut tile = Tile {
             stretch,
@@ -232,7 +236,8 @@ impl<S: Simd, L: Rows> Tile<'_, S, L> {
         for row in 1..R {
             rows[row] = lhs.row(first_row + row.min(self.rows - 1));
         }
-        let (mut start, mut first) = (stretch.start, 0);
+        let mut start = stretch.start;
+        let mut first = 0;
         for &end in stretch.ends {
             let mut sums = [[simd.splat_f32s(0.0); V]; R];
             if start == Start::Continues {
@@ -290,10 +295,13 @@ mod tests {
 
     #[test]
     fn every_instruction_set_gives_the_bits_of_a_plain_loop() {
-        let (k, ends) = (13, [5, 5, 13]);
+        let k = 13;
+        let ends = [5, 5, 13];
         for (m, n) in (1..15).flat_map(|m| [1, 7, 8, 16, 27, 40, 64, 150].map(|n| (m, n))) {
             let start = [Start::Replaces, Start::Continues, Start::IsAdded][m % 3];
-            let (lhs, rhs, before) = (values(m * k, 1), values(k * n, 2), values(m * n, 3));
+            let lhs = values(m * k, 1);
+            let rhs = values(k * n, 2);
+            let before = values(m * n, 3);
             let result = |at: usize| {
                 let chain = |from: f32, steps: Range<usize>| {
                     steps.fold(from, |sum, step| lhs[at / n * k + step].mul_add(rhs[step * n + at % n], sum))

@@ -114,7 +114,8 @@ impl<const A: usize> Problem<A> {
         let text =
             |of: &dyn Fn(usize) -> String| long.iter().map(|&axis| of(axis)).collect::<Vec<_>>().join("×");
         let [sizes, block] = [self.sizes, split.block].map(|sizes| text(&|axis| sizes[axis].to_string()));
-        let (legend, tiles) = (text(&|axis| names[axis].into()), split.counts().iter().product::<usize>());
+        let legend = text(&|axis| names[axis].into());
+        let tiles = split.counts().iter().product::<usize>();
         write!(f, "{} {sizes} ({legend}) in blocks of {block} on {tiles} tiles", self.dtype)?;
         if let Some(axis) = self.serial_axis(&split.pass) {
             write!(f, ", {} passes over {}", self.sizes[axis].div_ceil(split.pass[axis]), names[axis])?;
@@ -124,7 +125,8 @@ impl<const A: usize> Problem<A> {
 
     /// The size along `axis` of the blocks in which a tensor is stored.
     fn stored_block(&self, tensor: usize, axis: usize, block: usize) -> usize {
-        let (size, extent) = (self.sizes[axis], self.extents[tensor][axis]);
+        let size = self.sizes[axis];
+        let extent = self.extents[tensor][axis];
         if size == extent { block } else { extent.div_ceil(size.max(1).div_ceil(block)).max(1) }
     }
 

@@ -81,9 +81,11 @@ impl<'a, const A: usize> Search<'a, A> {
 
     /// Follows what `Build` adds, step by step.
     fn price(&self, block: [usize; A], needed: [usize; 2], vertex_cycles: u64, scratch: u64) -> Split<A> {
-        let (&Self { problem, target, pass, .. }, &Problem { dtype, sizes, .. }) = (self, self.problem);
+        let &Self { problem, target, pass, .. } = self;
+        let &Problem { dtype, sizes, .. } = self.problem;
         let mut split = Split { pass, block, cycles: 0, temporary_bytes: 0 };
-        let (counts, serial_axis) = (split.counts(), problem.serial_axis(&pass));
+        let counts = split.counts();
+        let serial_axis = problem.serial_axis(&pass);
         let (loops, passes) = serial_axis.map_or((0, 1), |axis| {
             ((sizes[axis] / pass[axis]) as u64, sizes[axis].div_ceil(pass[axis]) as u64)
         });
@@ -109,10 +111,15 @@ impl<'a, const A: usize> Search<'a, A> {
         let choose_slice = |len| target.step_cycles(4, choose_slice_cycles(target, dtype, len));
 
         // Cycles outside the loop, and in each of its iterations. Bytes that are live throughout.
-        let (mut once, mut looped, mut held, mut received, mut saved) = (0, 0, 0, 0, 0.0);
+        let mut once = 0;
+        let mut looped = 0;
+        let mut held = 0;
+        let mut received = 0;
+        let mut saved = 0.0;
         let (mut rearranging, mut staged) = (0, 0);
         for (side, is_created) in problem.created.into_iter().enumerate() {
-            let (own, users) = (stored(side), problem.users(&counts, side));
+            let own = stored(side);
+            let users = problem.users(&counts, side);
             let share = share_of(own, problem.homes(side, own, users));
             if is_sliced(side) {
                 let copied = if is_created { 0 } else { loops * bytes(share, dtype) };
@@ -138,7 +145,8 @@ impl<'a, const A: usize> Search<'a, A> {
         }
         let multiply = target.step_cycles(received - saved as u64, vertex_cycles).saturating_add(rearranging);
 
-        let (results, terms) = (stored(RESULT), problem.users(&counts, RESULT));
+        let results = stored(RESULT);
+        let terms = problem.users(&counts, RESULT);
         let share = share_of(results, terms);
         let gathered = if terms > 1 { bytes(share * terms, problem.partials) } else { 0 };
         let needs_sum = terms > 1 || problem.partials != problem.result;

@@ -89,7 +89,9 @@ impl Summing<'_> {
         mut multiply: impl FnMut(Range<usize>, Stretch<'_>, &HalfUnit, &mut [f32]),
     ) {
         let mut start = if self.accumulates { Start::Continues } else { Start::Replaces };
-        let (mut first, mut rest, mut own_ends) = (0, ends, Scratch::new(ends.len()));
+        let mut first = 0;
+        let mut rest = ends;
+        let mut own_ends = Scratch::new(ends.len());
         while let Some(&end) = rest.first() {
             // Only the first partial can be cut, since its chain needs the results' place until it ends.
             let longest = self.rounds_after.unwrap_or(STRETCH_STEPS);

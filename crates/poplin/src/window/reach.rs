@@ -66,7 +66,8 @@ impl Window {
 
     /// The sizes of block worth trying for a kernel. An axis is only cut once those before it are cut to single taps.
     pub fn kernel_blocks(windows: &[Self; 3], max_blocks: usize) -> Vec<[usize; 3]> {
-        let (mut block, mut left) = (windows.map(|window| window.size), max_blocks);
+        let mut block = windows.map(|window| window.size);
+        let mut left = max_blocks;
         let mut blocks = vec![block];
         for (axis, window) in windows.iter().enumerate() {
             for size in poplar_sim::kit::block_sizes(window.size, 1, left).skip(1) {

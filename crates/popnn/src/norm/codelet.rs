@@ -14,8 +14,10 @@ pub(super) fn whole_rows(
     epsilon: f32,
     is_centred: bool,
 ) -> Result<Option<[Tensor; 3]>> {
-    let (dtype, (outer, inner)) = (x.dtype(), x.shape().split_at(first_axis));
-    let (width, shared_rows) = (inner.iter().product(), scale.iter().chain(bias).count());
+    let dtype = x.dtype();
+    let (outer, inner) = x.shape().split_at(first_axis);
+    let width = inner.iter().product();
+    let shared_rows = scale.iter().chain(bias).count();
     // A sum, a sum of squared differences, and the normalisation with a load for each of scale and bias.
     let work = RowWork {
         dtype,
@@ -90,7 +92,8 @@ impl Codelet for LayerNorm {
             .has_bias
             .then(|| Floats::read(vertex, 4 + usize::from(self.has_scale), dtype))
             .transpose()?;
-        let (means, inverse_deviations) = (vertex.output::<f32>(2)?, vertex.output::<f32>(3)?);
+        let means = vertex.output::<f32>(2)?;
+        let inverse_deviations = vertex.output::<f32>(3)?;
         let set = vertex.instructions();
         write_floats(vertex, 1, dtype, |out| {
             for (number, (row, out)) in rows.chunks_exact(width).zip(out.chunks_exact_mut(width)).enumerate()

@@ -74,8 +74,8 @@ impl LocalResponseNorm {
     }
 
     fn window_sums(&self, cx: &mut Cx<'_>, x: &Tensor, before: usize) -> Result<Tensor> {
-        let (shape, window) =
-            (x.shape(), Window::new(self.size).padding(before as i64, (self.size - 1 - before) as i64));
+        let shape = x.shape();
+        let window = Window::new(self.size).padding(before as i64, (self.size - 1 - before) as i64);
         let along_channels =
             x.reshape(&[shape[0], shape[1], shape[2..].iter().product()])?.dim_shuffle(&[0, 2, 1])?;
         Pool::new(PoolKind::Sum, &[window])

@@ -109,8 +109,10 @@ impl Norm {
         let frame = self.frame(x.shape())?;
         let [scale, bias] =
             [scale, bias].map(|operand| operand.map(|operand| frame.affine(x, operand)).transpose());
-        let (scale, bias, framed, per_set) =
-            (scale?, bias?, x.reshape(&frame.shape)?, frame.statistics_shape());
+        let scale = scale?;
+        let bias = bias?;
+        let framed = x.reshape(&frame.shape)?;
+        let per_set = frame.statistics_shape();
         let is_centred = !matches!(self.kind, Kind::Rms(_));
         if let Kind::Layer(first_axis) | Kind::Rms(first_axis) = self.kind
             && let Some([output, mean, inverse]) =
@@ -149,7 +151,8 @@ impl Norm {
         gradient: &Tensor,
     ) -> Result<Tensor> {
         let frame = self.backward_frame(x, statistics, gradient)?;
-        let (framed, gradient) = (x.reshape(&frame.shape)?, gradient.reshape(&frame.shape)?);
+        let framed = x.reshape(&frame.shape)?;
+        let gradient = gradient.reshape(&frame.shape)?;
         let scaled = match scale {
             Some(scale) => map(cx, &(wide(0) * wide(1)), &[&gradient, &frame.affine(x, scale)?])?,
             None => gradient,
@@ -197,7 +200,8 @@ impl Norm {
     fn backward_frame(&self, x: &Tensor, statistics: &Statistics, gradient: &Tensor) -> Result<Frame> {
         crate::check_gradient("norm", x, gradient)?;
         let frame = self.frame(x.shape())?;
-        let (shape, given) = (frame.statistics_shape(), [&statistics.mean, &statistics.inverse_deviation]);
+        let shape = frame.statistics_shape();
+        let given = [&statistics.mean, &statistics.inverse_deviation];
         ensure!(
             given.iter().all(|given| given.shape() == shape),
             "norm",
@@ -207,7 +211,8 @@ impl Norm {
     }
 
     fn frame(&self, shape: &[usize]) -> Result<Frame> {
-        let (rank, epsilon) = (shape.len(), self.epsilon);
+        let rank = shape.len();
+        let epsilon = self.epsilon;
         ensure!(epsilon.is_finite() && epsilon >= 0.0, "norm", "cannot have the epsilon {epsilon}");
         if let Kind::Layer(first_axis) | Kind::Rms(first_axis) = self.kind {
             ensure!(first_axis < rank, "norm", "{shape:?} has no axis {first_axis}");
@@ -232,7 +237,8 @@ impl Norm {
             "{} channels cannot make {groups} groups",
             shape[1]
         );
-        let (each, field) = (shape[1] / groups, shape[2..].iter().product());
+        let each = shape[1] / groups;
+        let field = shape[2..].iter().product();
         Ok(Frame {
             shape: vec![shape[0], groups, each, field],
             axes: vec![2, 3],

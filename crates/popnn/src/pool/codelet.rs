@@ -58,15 +58,13 @@ fn taps_within(first: i64, dilation: usize, taps: usize, bounds: Range<i64>) -> 
 impl Pooling {
     /// For each output along a dimension, the inputs under its window and its share of a mean's divisor.
     fn along(&self, dimension: usize, sides: &Sides) -> Vec<(impl Iterator<Item = usize> + Clone, f32)> {
-        let (([size, stride, dilation], [low, high]), reach) =
-            (self.windows[dimension].settings(), sides.reaches[dimension]);
+        let ([size, stride, dilation], [low, high]) = self.windows[dimension].settings();
+        let reach = sides.reaches[dimension];
         let of_output = |output: usize| {
             let first = (output * stride) as i64 + i64::from(reach.offset);
             let taps = taps_within(first, dilation, reach.taps as usize, 0..reach.inputs.into());
-            let (start, len) = (
-                ((sides.firsts[1][dimension] as usize + output) * stride) as i64 - low,
-                self.field[dimension] as i64,
-            );
+            let start = ((sides.firsts[1][dimension] as usize + output) * stride) as i64 - low;
+            let len = self.field[dimension] as i64;
             let count = match self.fold {
                 Fold::Mean { with_padding } => {
                     taps_within(start, dilation, size, if with_padding { -low..len + high } else { 0..len })
@@ -82,10 +80,10 @@ impl Pooling {
     /// Outputs come in row-major order, and so do the inputs of each.
     #[inline(always)]
     fn for_each_meeting(&self, sides: &Sides, mut visit: impl FnMut(Meeting)) {
-        let ([depths, heights, widths], channels) =
-            ([0, 1, 2].map(|dimension| self.along(dimension, sides)), sides.channels as usize);
-        let (inputs, first) =
-            (sides.reaches.map(|reach| reach.inputs as usize), sides.firsts[0].map(|first| first as usize));
+        let [depths, heights, widths] = [0, 1, 2].map(|dimension| self.along(dimension, sides));
+        let channels = sides.channels as usize;
+        let inputs = sides.reaches.map(|reach| reach.inputs as usize);
+        let first = sides.firsts[0].map(|first| first as usize);
         let rows = (0..sides.batch as usize).flat_map(|image| depths.iter().map(move |depth| (image, depth)));
         let mut output = 0;
         for (image, depth, height) in
@@ -187,8 +185,8 @@ impl Codelet for Pooling {
         if compares && !self.is_backward {
             return self.maximum(&sides, vertex);
         }
-        let (terms, positions) =
-            (Floats::read(vertex, 0, self.from)?, compares.then(|| vertex.input::<i32>(1)).transpose()?);
+        let terms = Floats::read(vertex, 0, self.from)?;
+        let positions = compares.then(|| vertex.input::<i32>(1)).transpose()?;
         write_floats(vertex, 1 + usize::from(compares), self.to, |sums| {
             sums.fill(0.0);
             self.for_each_meeting(&sides, |Meeting { input, output, position, divisor }| {
@@ -208,8 +206,8 @@ impl Codelet for Pooling {
         let [field, window] = [self.is_backward, !self.is_backward].map(|is_input| {
             sides.reaches.map(|reach| if is_input { reach.inputs } else { reach.outputs } as usize)
         });
-        let (outer, kernel) =
-            ([sides.batch as usize, sides.channels as usize], sides.reaches.map(|reach| reach.taps as usize));
+        let outer = [sides.batch as usize, sides.channels as usize];
+        let kernel = sides.reaches.map(|reach| reach.taps as usize);
         let terms = if self.is_backward {
             sizes.elements(0).max(sizes.elements(1))
         } else {

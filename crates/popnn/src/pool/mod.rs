@@ -153,13 +153,15 @@ impl Pool {
     }
 
     fn codelet(&self, x: &Tensor, fold: Fold, dtype: DType, is_backward: bool) -> Pooling {
-        let (windows, field) = (three(&self.windows, Window::new(1)), three(&x.shape()[2..], 1));
+        let windows = three(&self.windows, Window::new(1));
+        let field = three(&x.shape()[2..], 1);
         Pooling { fold, windows, field, from: dtype, to: dtype, is_backward }
     }
 
     /// The values, and for `Fold::Locate` their positions.
     fn forward(&self, cx: &mut Cx<'_>, x: &Tensor, fold: Fold) -> Result<Vec<Tensor>> {
-        let (shape, dtype) = (self.shape(x.dtype(), x.shape())?, x.dtype());
+        let shape = self.shape(x.dtype(), x.shape())?;
+        let dtype = x.dtype();
         let floats = if dtype.is_float() { x.clone() } else { cast(cx, x, DType::F32)? };
         let layout = Layout::new(&shape, x.innermost_axis() > 1);
         let partials = self.codelet(x, fold, floats.dtype(), false).add(cx, &layout, &[floats])?;

@@ -46,8 +46,10 @@ impl Pooling {
         operands: &[Tensor],
     ) -> Result<Vec<Tensor>> {
         let operands = operands.iter().map(|operand| layout.arrange(operand)).collect::<Result<Vec<_>>>()?;
-        let ([batch, channels], [depth, height, width]) = (layout.outer(), three(&layout.shape[2..], 1));
-        let (sizes, seen) = ([batch, depth, height, width, channels], operands[0].shape().to_vec());
+        let [batch, channels] = layout.outer();
+        let [depth, height, width] = three(&layout.shape[2..], 1);
+        let sizes = [batch, depth, height, width, channels];
+        let seen = operands[0].shape().to_vec();
         let (kernel_block, block) = cx.cached_plan(&(self, sizes, seen.clone()), || {
             self.search(cx, sizes.map(|size| size.max(1)), &seen)
         });
@@ -56,7 +58,8 @@ impl Pooling {
             self.to = DType::F32;
         }
         let grid = Grid::new(&[&[kernel.len()], &sizes[..]].concat(), &[&[1], &block[..]].concat())?;
-        let (first, tiles) = (first_tile(&sizes, cx.tiles()), cx.tiles());
+        let first = first_tile(&sizes, cx.tiles());
+        let tiles = cx.tiles();
         let home = |block: &Block| [(first + block.number()) % tiles];
         let types = [self.to]
             .into_iter()
@@ -97,9 +100,12 @@ impl Pooling {
         taps: &[Range<usize>],
         seen: &[usize],
     ) -> (Vec<Range<usize>>, Sides) {
-        let (mut window, mut firsts) = (own.to_vec(), [[0; 3]; 2]);
+        let mut window = own.to_vec();
+        let mut firsts = [[0; 3]; 2];
         let reaches = std::array::from_fn(|dimension| {
-            let (slider, axis, taps) = (&self.windows[dimension], dimension + 1, &taps[dimension]);
+            let slider = &self.windows[dimension];
+            let axis = dimension + 1;
+            let taps = &taps[dimension];
             let needed = if self.is_backward { Window::outputs_of } else { Window::inputs_of };
             window[axis] = needed(slider, &own[axis], taps, seen[axis]);
             let [inputs, outputs] =
@@ -116,7 +122,8 @@ impl Pooling {
 
     /// The blocks of the kernel and of the result that take the fewest cycles.
     fn search(&self, graph: &Graph, sizes: [usize; 5], seen: &[usize]) -> ([usize; 3], [usize; 5]) {
-        let (target, mut best) = (graph.target(), (u64::MAX, self.kernel(), sizes));
+        let target = graph.target();
+        let mut best = (u64::MAX, self.kernel(), sizes);
         let grains = [1, 1, 1, 1, 4 * target.vector_width(self.from)];
         for kernel in Window::kernel_blocks(&self.windows, if self.is_backward { 1 } else { graph.tiles() }) {
             let parts: usize =
@@ -135,8 +142,8 @@ impl Pooling {
                     span(&self.windows[dimension], block[dimension + 1], kernel[dimension])
                         .min(seen[dimension + 1])
                 });
-                let (results, received) =
-                    (block.iter().product::<usize>(), block[0] * block[4] * window.iter().product::<usize>());
+                let results = block.iter().product::<usize>();
+                let received = block[0] * block[4] * window.iter().product::<usize>();
                 let computing = self.cycles(
                     target,
                     [block[0], block[4]],

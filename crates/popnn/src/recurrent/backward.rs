@@ -25,7 +25,8 @@ impl Recurrent {
         gradients: &[Tensor],
         options: MatMulOptions,
     ) -> Result<RecurrentInputs> {
-        let (sizes @ [steps, batch, hidden], dtype) = (self.sizes(inputs)?, inputs.projected.dtype());
+        let sizes @ [steps, batch, hidden] = self.sizes(inputs)?;
+        let dtype = inputs.projected.dtype();
         let fits = |given: &[Tensor]| {
             given.len() == self.cell.states()
                 && given.iter().all(|state| (state.dtype(), state.shape()) == (dtype, &sizes))
@@ -90,7 +91,8 @@ impl Recurrent {
                     sums.totals[state] = Some(map(cx, &(arg(0) + arg(1)), &[carried, &given])?);
                 }
                 sums.undo(cx, &runner, &records, time)?;
-                let (gates, states) = (runner.gates, carried.len());
+                let gates = runner.gates;
+                let states = carried.len();
                 let of_gates = sums.joined(cx, 0..gates, 1)?;
                 of_projected.write(cx, time, &of_gates)?;
                 if let Some(total) = &of_vectors {
@@ -128,7 +130,8 @@ struct Sums {
 impl Sums {
     /// Takes the step's actions from the last to the first.
     fn undo(&mut self, cx: &mut Cx<'_>, runner: &Runner, records: &[Record], time: &Tensor) -> Result<()> {
-        let (mut records, next) = (records.iter().rev(), self.values.len());
+        let mut records = records.iter().rev();
+        let next = self.values.len();
         for (first, action) in runner.step.actions.iter().rev() {
             match action {
                 Action::Map(expr) => {
@@ -140,10 +143,8 @@ impl Sums {
                     }
                 }
                 Action::Multiply { source, gates, adds_input } => {
-                    let (record, gradient) = (
-                        records.next().expect("each product has a record"),
-                        self.joined(cx, *first..first + gates.len(), 1)?,
-                    );
+                    let record = records.next().expect("each product has a record");
+                    let gradient = self.joined(cx, *first..first + gates.len(), 1)?;
                     record.sources.write(cx, time, &self.values[*source])?;
                     record.gradients.write(cx, time, &gradient)?;
                     let of_source = record.transposed.apply(cx, &gradient)?;

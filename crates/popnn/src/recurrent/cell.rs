@@ -68,7 +68,8 @@ pub(super) struct Step {
 impl Step {
     pub(super) fn new(cell: Cell, clip: Option<f32>, has_vectors: bool, has_mask: bool) -> Self {
         let [gates, states, vectors] = cell.counts();
-        let (hidden, mask) = (gates, gates + states + if has_vectors { vectors } else { 0 });
+        let hidden = gates;
+        let mask = gates + states + if has_vectors { vectors } else { 0 };
         let mut step =
             Self { actions: Vec::new(), values: mask + usize::from(has_mask), new_states: Vec::new() };
         let vector = |number: usize| has_vectors.then(|| arg(gates + states + number));
@@ -79,7 +80,8 @@ impl Step {
             Cell::Rnn(function) => vec![gate(function, step.multiply(hidden, 0..1, true).remove(0))],
             Cell::Gru { activations: [f, g], linear_before_reset } => {
                 let sums = step.multiply(hidden, 0..2, true);
-                let (update, reset) = (gate(f, sums[0].clone()), gate(f, sums[1].clone()));
+                let update = gate(f, sums[0].clone());
+                let reset = gate(f, sums[1].clone());
                 let candidate = if linear_before_reset {
                     arg(2) + reset * plus(step.multiply(hidden, 2..3, false).remove(0), vector(0))
                 } else {

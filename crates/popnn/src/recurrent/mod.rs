@@ -61,7 +61,8 @@ impl Recurrent {
         inputs: &RecurrentInputs,
         options: MatMulOptions,
     ) -> Result<Vec<Tensor>> {
-        let ([steps, batch, hidden], dtype) = (self.sizes(inputs)?, inputs.projected.dtype());
+        let [steps, batch, hidden] = self.sizes(inputs)?;
+        let dtype = inputs.projected.dtype();
         let history = inputs
             .initial
             .iter()
@@ -88,7 +89,8 @@ impl Recurrent {
     /// The steps, the batch and the width of a state, if all the inputs agree on them.
     fn sizes(&self, inputs: &RecurrentInputs) -> Result<[usize; 3]> {
         let RecurrentInputs { projected, recurrence, initial, vectors, mask } = inputs;
-        let ([gates, states, vector_count], dtype) = (self.cell.counts(), projected.dtype());
+        let [gates, states, vector_count] = self.cell.counts();
+        let dtype = projected.dtype();
         ensure!(
             projected.rank() == 3 && dtype.is_real(),
             "recurrent layer",
@@ -101,8 +103,9 @@ impl Recurrent {
             initial.len()
         );
         ensure!(self.clip.is_none_or(|clip| clip > 0.0), "recurrent layer", "the clip must be above 0");
-        let (steps, batch, hidden) =
-            (projected.shape()[0], projected.shape()[1], projected.shape()[2] / gates);
+        let steps = projected.shape()[0];
+        let batch = projected.shape()[1];
+        let hidden = projected.shape()[2] / gates;
         let mut wanted = vec![
             (projected, dtype, vec![steps, batch, gates * hidden]),
             (recurrence, dtype, vec![hidden, gates * hidden]),
@@ -131,7 +134,8 @@ impl Factor {
     fn new(cx: &mut Cx<'_>, batch: usize, given: &Tensor, options: MatMulOptions) -> Result<Self> {
         let (rows, columns) = (given.shape()[0], given.shape()[1]);
         let params = MatMulParams::new(given.dtype(), batch, rows, columns).created_operands(false, true);
-        let (plan, mut source) = (MatMulPlan::new(cx, params, options)?, given.reshape(&[1, rows, columns])?);
+        let plan = MatMulPlan::new(cx, params, options)?;
+        let mut source = given.reshape(&[1, rows, columns])?;
         if columns > 1 && given.innermost_axis() == 0 {
             source = transpose(cx, &source.dim_shuffle(&[0, 2, 1])?)?;
         }
@@ -203,7 +207,8 @@ impl Runner {
         let by_gate = |matrix: &Tensor, gates: usize| {
             (0..gates).map(|gate| columns(matrix, &(gate..gate + 1), self.hidden)).collect::<Result<Vec<_>>>()
         };
-        let (projected, mut factors) = (self.projected.read(cx, time)?, self.factors.iter());
+        let projected = self.projected.read(cx, time)?;
+        let mut factors = self.factors.iter();
         let mut values = [&by_gate(&projected, self.gates)?, states, &self.vectors].concat();
         if let Some(mask) = &self.mask {
             values.push(mask.read(cx, time)?.reshape(&[projected.shape()[0], 1])?);

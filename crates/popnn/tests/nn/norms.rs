@@ -42,7 +42,8 @@ fn on_host((norm, set_of, axis): Kind, [x, scale, bias]: [&ArrayD<f64>; 3]) -> A
 fn norms_and_their_gradients_match_their_definitions() {
     for (number, shape) in SHAPES.into_iter().enumerate() {
         for (kind, tiles) in kinds().into_iter().zip(TILE_COUNTS.into_iter().cycle().skip(number)) {
-            let (norm, mut device) = (kind.0.epsilon(0.01), Device::new(tiles));
+            let norm = kind.0.epsilon(0.01);
+            let mut device = Device::new(tiles);
             let values = [
                 random(1, &shape),
                 random(2, &[shape[kind.2]]),
@@ -58,10 +59,8 @@ fn norms_and_their_gradients_match_their_definitions() {
             let of_x = norm.input_gradient(cx, &x, Some(&scale), &statistics, &gradient).unwrap();
             let of_scale = norm.scale_gradient(cx, &x, scale.shape(), &statistics, &gradient).unwrap();
 
-            let (outputs, [x, scale, bias, gradient]) = (
-                device.run(&[&y, &half, &of_x, &of_scale]).outputs,
-                values.map(|values| values.mapv(f64::from)),
-            );
+            let outputs = device.run(&[&y, &half, &of_x, &of_scale]).outputs;
+            let [x, scale, bias, gradient] = values.map(|values| values.mapv(f64::from));
             assert_close(&outputs[0], &on_host(kind, [&x, &scale, &bias]), 2e-5);
             assert_close(&outputs[1], &on_host(kind, [&x, &scale, &bias]), 2e-3);
             check_slope(&outputs[2], &x, |x| (on_host(kind, [x, &scale, &bias]) * &gradient).sum());
@@ -85,16 +84,14 @@ fn local_response_norm_and_its_gradient_match_its_definition() {
                     .powf(0.75)
             })
         };
-        let (norm, mut device) =
-            (LocalResponseNorm::new(size).alpha(3.0).beta(0.75).bias(2.0), Device::new(tiles));
+        let norm = LocalResponseNorm::new(size).alpha(3.0).beta(0.75).bias(2.0);
+        let mut device = Device::new(tiles);
         let values = [random(1, &shape), random(2, &shape)];
         let [x, gradient] = values.each_ref().map(|values| device.scattered_input(values.clone()));
-        let (y, of_x) = (
-            norm.apply(&mut device.cx(), &x).unwrap(),
-            norm.input_gradient(&mut device.cx(), &x, &gradient).unwrap(),
-        );
-        let (outputs, [x, gradient]) =
-            (device.run(&[&y, &of_x]).outputs, values.map(|values| values.mapv(f64::from)));
+        let y = norm.apply(&mut device.cx(), &x).unwrap();
+        let of_x = norm.input_gradient(&mut device.cx(), &x, &gradient).unwrap();
+        let outputs = device.run(&[&y, &of_x]).outputs;
+        let [x, gradient] = values.map(|values| values.mapv(f64::from));
         assert_close(&outputs[0], &on_host(&x), 1e-5);
         check_slope(&outputs[1], &x, |x| (on_host(x) * &gradient).sum());
     }
@@ -103,7 +100,8 @@ fn local_response_norm_and_its_gradient_match_its_definition() {
 #[test]
 fn a_mean_far_above_the_spread_does_no_harm() {
     let mut device = Device::new(4);
-    let (x, integers) = (device.input(array![[9999.0_f32, 10_001.0], [5000.0, 5000.0]]), device.input([1]));
+    let x = device.input(array![[9999.0_f32, 10_001.0], [5000.0, 5000.0]]);
+    let integers = device.input([1]);
     assert!(error_of(Norm::layer(0).apply(&mut device.cx(), &integers, None, None)).contains("needs floats"));
     let (by_row, statistics) = Norm::layer(1).epsilon(1e-12).apply(&mut device.cx(), &x, None, None).unwrap();
     let by_column = Norm::batch()

@@ -40,7 +40,8 @@ fn softmax_matches_its_definition_on_any_axis() {
             let values = random(5, &shape) * 8.0;
             let x = device.scattered_input(convert(&values));
             let out = softmax(&mut device.cx(), &x, axis).unwrap();
-            let (actual, expected) = (floats(&device.eval(&out)), host_softmax(&values, axis));
+            let actual = floats(&device.eval(&out));
+            let expected = host_softmax(&values, axis);
             assert_eq!(actual.shape(), expected.shape());
             assert!(
                 actual.iter().zip(&expected).all(|(a, e)| (a - e).abs() <= tolerance * (e + 1e-4)),
@@ -137,17 +138,15 @@ fn the_loss_and_its_gradients_match_their_definitions_when_rows_are_split() {
             let labels: Vec<i32> =
                 (0..rows).map(|row| if row == 1 { -7 } else { (row * 401 % classes) as i32 }).collect();
             let nll = Nll::new(reduction).ignore_index(Some(-7));
-            let (p, label_tensor) =
-                (device.scattered_input(convert(&values)), device.scattered_input(labels.clone()));
+            let p = device.scattered_input(convert(&values));
+            let label_tensor = device.scattered_input(labels.clone());
             let seed = device.input(convert(&ArrayD::from_elem(nll.shape(&[rows]), 2.0)));
             let (loss, of_logits) =
                 nll.loss_and_logits_gradient(&mut device.cx(), &p, &label_tensor, &seed).unwrap();
             let of_probabilities = nll.input_gradient(&mut device.cx(), &p, &label_tensor, &seed).unwrap();
 
-            let (p, share) = (
-                floats(&convert(&values)),
-                if reduction == Reduction::Mean { 1.0 / (rows.max(2) - 1) as f64 } else { 1.0 },
-            );
+            let p = floats(&convert(&values));
+            let share = if reduction == Reduction::Mean { 1.0 / (rows.max(2) - 1) as f64 } else { 1.0 };
             let losses = ArrayD::from_shape_fn(&[rows][..], |at| {
                 usize::try_from(labels[at[0]]).map_or(0.0, |label| -p[[at[0], label]].ln() * share)
             });

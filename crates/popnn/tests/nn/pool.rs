@@ -16,9 +16,11 @@ type Axis = (usize, usize, usize, usize, [i64; 2]);
 
 /// The result and the gradient of `x`.
 fn on_host(kind: PoolKind, axes: &[Axis], x: &ArrayD<f64>, gradient: &ArrayD<f64>) -> [ArrayD<f64>; 2] {
-    let (mut y, mut slopes) = (gradient.clone(), x * 0.0);
+    let mut y = gradient.clone();
+    let mut slopes = x * 0.0;
     for (at, &gradient) in gradient.indexed_iter() {
-        let (mut inside, mut with_padding) = (Vec::new(), 0.0);
+        let mut inside = Vec::new();
+        let mut with_padding = 0.0;
         for tap in indices(axes.iter().map(|axis| axis.1).collect::<Vec<_>>()) {
             let places: Vec<_> = (0..axes.len())
                 .map(|axis| (at[2 + axis] * axes[axis].2 + tap[axis] * axes[axis].3) as i64 - axes[axis].4[0])
@@ -75,10 +77,12 @@ proptest! {
         axes in prop::collection::vec((select(&[1_usize, 2, 5, 13, 211][..]), select(&[1_usize, 2, 2, 3, 3, 101][..]), 1..4_usize, 1..3_usize, [0..3_i64, 0..3_i64]), 1..4),
         kind in select(&KINDS[..]), tiles in select(&TILE_COUNTS[..]), ceil_mode: bool, is_half: bool, channels_last: bool,
     ) {
-        let (pool, shape) = (pool_of(kind, &axes).ceil_mode(ceil_mode), outer.into_iter().chain(axes.iter().map(|axis| axis.0)).collect::<Vec<_>>());
+        let pool = pool_of(kind, &axes).ceil_mode(ceil_mode);
+        let shape = outer.into_iter().chain(axes.iter().map(|axis| axis.0)).collect::<Vec<_>>();
         let result = pool.shape(DType::F32, &shape).unwrap_or(vec![usize::MAX / (1 << 24)]);
         prop_assume!(result.iter().chain(axes.iter().map(|axis| &axis.1)).product::<usize>().max(shape.iter().product()) < 60_000);
-        let (values, mut device) = ([random(1, &shape), random(2, &result)], Device::new(tiles));
+        let values = [random(1, &shape), random(2, &result)];
+        let mut device = Device::new(tiles);
         let [x, gradient] = values.each_ref().map(|values| {
             let mut stored = values.clone();
             let last = if channels_last { shape.len() - 1 } else { 1 };
@@ -110,7 +114,8 @@ fn ceil_mode_keeps_a_last_window_only_if_it_begins_within_the_input() {
 
 #[test]
 fn one_huge_window_is_spread() {
-    let (mut device, mut values) = (Device::new(1472), ArrayD::zeros(vec![1, 1, 600, 600]));
+    let mut device = Device::new(1472);
+    let mut values = ArrayD::zeros(vec![1, 1, 600, 600]);
     (values[[0, 0, 311, 7]], values[[0, 0, 500, 0]]) = (1.0_f32, 1.0);
     let x = device.input(values);
     let (max, position) =

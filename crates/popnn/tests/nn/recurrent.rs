@@ -28,7 +28,8 @@ fn on_host(
                     (0..hidden).map(|from| h[from] * r[[from, gate * hidden + to]]).sum::<f64>()
                 })
             };
-            let (h, vector) = (&states[0], |number: usize| vectors.slice(s![number, ..]).to_owned());
+            let h = &states[0];
+            let vector = |number: usize| vectors.slice(s![number, ..]).to_owned();
             let sum = |gate: usize| input(gate) + times(h, gate);
             let new = match cell {
                 Cell::Gru { linear_before_reset, .. } => {
@@ -71,8 +72,9 @@ fn every_cell_and_its_gradients_match_its_equations() {
         for (case, [steps, batch, hidden]) in
             [[5, 3, 7], [1, 1, 1], [3, 2, 37], [41, 1, 2], [0, 2, 3]].into_iter().enumerate()
         {
-            let (mut device, width, has_mask) =
-                (Device::new(TILE_COUNTS[(number + case) % 4]), cell.gates() * hidden, case % 2 == 0);
+            let mut device = Device::new(TILE_COUNTS[(number + case) % 4]);
+            let width = cell.gates() * hidden;
+            let has_mask = case % 2 == 0;
             let is_live = |step: usize, member: usize| !has_mask || (step + member) % 3 != 1;
             let values = [
                 random(1, &[steps, batch, width]),
@@ -93,7 +95,8 @@ fn every_cell_and_its_gradients_match_its_equations() {
                 device.scattered_input(ArrayD::from_shape_fn(vec![steps, batch], |at| is_live(at[0], at[1])))
             });
 
-            let (layer, options) = (Recurrent::new(cell), MatMulOptions::default());
+            let layer = Recurrent::new(cell);
+            let options = MatMulOptions::default();
             let states = layer.apply(&mut device.cx(), &inputs, options).unwrap();
             let of =
                 layer.gradients(&mut device.cx(), &inputs, &states, &by_state(&gradients), options).unwrap();

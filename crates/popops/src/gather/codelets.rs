@@ -58,7 +58,8 @@ impl Lookup {
         mut visit: impl FnMut(Range<usize>, usize),
     ) -> Result<(), Fault> {
         let LookupParams { first_entry, entries, inner } = params;
-        let (mut indices, outers) = (widened(self.index_type, index_bytes), len / (entries * inner));
+        let mut indices = widened(self.index_type, index_bytes);
+        let outers = len / (entries * inner);
         for index in indices.iter_mut() {
             *index =
                 wrap_index(exact(self.index_type, *index), self.entries as i128)? as i64 - first_entry as i64;
@@ -69,7 +70,8 @@ impl Lookup {
             for (number, &entry) in
                 own.iter().enumerate().filter(|(_, entry)| (0..entries as i64).contains(entry))
             {
-                let (at, entry) = (outer * per_outer + number, (outer * entries + entry as usize) * inner);
+                let at = outer * per_outer + number;
+                let entry = (outer * entries + entry as usize) * inner;
                 if self.per_element {
                     visit(at..at + 1, entry + at % inner)
                 } else {
@@ -93,7 +95,8 @@ impl Codelet for Lookup {
     }
 
     fn compute(&self, params: LookupParams, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (table, out) = (vertex.input::<u8>(0)?, vertex.output::<u8>(2)?);
+        let table = vertex.input::<u8>(0)?;
+        let out = vertex.output::<u8>(2)?;
         let size = self.dtype.size();
         out.fill(0);
         self.for_each_match(vertex.input(1)?, params, table.len() / size, |row, entry| {
@@ -123,7 +126,8 @@ impl Codelet for Merge {
     }
 
     fn compute(&self, (): (), vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (partials, out) = (vertex.input::<u8>(0)?, vertex.output::<u8>(1)?);
+        let partials = vertex.input::<u8>(0)?;
+        let out = vertex.output::<u8>(1)?;
         out.fill(0);
         for partial in partials.chunks(out.len()) {
             out.iter_mut().zip(partial).for_each(|(out, byte)| *out |= byte);

@@ -21,7 +21,8 @@ pub use update::{ScatterOp, scatter, scatter_elements};
 /// use a [`GatherPlan`].
 #[doc(alias = "multiSlice")]
 pub fn gather(cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor, axis: usize) -> Result<Tensor> {
-    let (innermost, last) = (table.innermost_axis(), table.rank().saturating_sub(1));
+    let innermost = table.innermost_axis();
+    let last = table.rank().saturating_sub(1);
     if innermost < axis && axis <= last {
         // An image that is stored pixel by pixel travels in whole pixels.
         let table = table.move_axis(innermost, last)?;
@@ -64,8 +65,8 @@ impl GatherPlan {
         if shape.contains(&0) {
             return cx.add_variable(self.dtype, &shape, "out");
         }
-        let (table, starts) =
-            (table.reshape(&self.table_shape())?, (0..self.lookups).step_by(self.lookups_per_pass));
+        let table = table.reshape(&self.table_shape())?;
+        let starts = (0..self.lookups).step_by(self.lookups_per_pass);
         let passes = starts.map(|start| {
             self.pass(cx, &table, indices, start..self.lookups.min(start + self.lookups_per_pass))
         });
@@ -109,10 +110,11 @@ impl GatherPlan {
     }
 
     fn pass(&self, cx: &mut Cx<'_>, table: &Tensor, indices: &Tensor, share: Range<usize>) -> Result<Tensor> {
-        let ([outer, entries, inner], [outer_block, entry_block, lookup_block, inner_block]) =
-            (self.table_shape(), self.split.block);
-        let (shape, block, entry_blocks) =
-            ([outer, share.len(), inner], [outer_block, lookup_block, inner_block], self.counts()[1]);
+        let [outer, entries, inner] = self.table_shape();
+        let [outer_block, entry_block, lookup_block, inner_block] = self.split.block;
+        let shape = [outer, share.len(), inner];
+        let block = [outer_block, lookup_block, inner_block];
+        let entry_blocks = self.counts()[1];
         let grid = Grid::new(&[&[entry_blocks], &shape[..]].concat(), &[&[1], &block[..]].concat())?;
         let tile_of = |block: &Block| self.tile([1, 0, 2, 3].map(|axis| block.position()[axis]));
         let partials = cx.add_blocked_variable(self.dtype, &grid, "partials", |block| [tile_of(block)])?;
@@ -124,7 +126,8 @@ impl GatherPlan {
             Axis::independent(share.len(), lookup_block),
             Axis::independent(inner, inner_block).grain(inner),
         ];
-        let (plan, stack) = (self.clone(), partials.shape().to_vec());
+        let plan = self.clone();
+        let stack = partials.shape().to_vec();
         let describe = move |block: &[Range<usize>]| {
             let [held, outer, lookups, inner] = [0, 1, 2, 3].map(|axis| block[axis].clone());
             let params = LookupParams { first_entry: held.start, entries: held.len(), inner: inner.len() };

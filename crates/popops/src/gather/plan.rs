@@ -225,7 +225,8 @@ fn price(
     let received =
         indices * INDEX_BYTES + if table_is_multicast { outer * entries * inner * dtype.size() } else { 0 };
     let mut cycles = target.step_cycles(received as u64, lookup_cycles(target, dtype, rows, width));
-    let (results, mut buffers) = (outer * lookups * inner, received);
+    let results = outer * lookups * inner;
+    let mut buffers = received;
     if entry_blocks > 1 {
         let merged = results.div_ceil(entry_blocks).next_multiple_of(target.vector_width(dtype)).min(results);
         let bytes = merged * entry_blocks * dtype.size();

@@ -151,7 +151,8 @@ impl GatherPlan {
         slices: &Tensor,
     ) -> Result<()> {
         let ([outer, entries, inner], by_index) = (self.table_shape(), self.index_shape());
-        let (by_entry, by_slice) = ([by_index[0], entries, by_index[2]], [outer, self.lookups, inner]);
+        let by_entry = [by_index[0], entries, by_index[2]];
+        let by_slice = [outer, self.lookups, inner];
         let plan = |cx: &Cx<'_>, dtype, shape: &[usize], lookups| {
             Self::with_indices(cx, dtype, shape, 1, lookups, self.per_element, u64::MAX)
         };
@@ -178,8 +179,8 @@ impl GatherPlan {
 
     /// The table once for each share of the indices.
     fn copies(&self) -> Result<Grid> {
-        let ([outer, entries, inner], [outer_block, entry_block, _, inner_block]) =
-            (self.table_shape(), self.split.block);
+        let [outer, entries, inner] = self.table_shape();
+        let [outer_block, entry_block, _, inner_block] = self.split.block;
         Grid::new(&[self.counts()[2], outer, entries, inner], &[1, outer_block, entry_block, inner_block])
     }
 
@@ -264,7 +265,8 @@ impl Update {
         params: LookupParams,
         vertex: &mut Vertex<'_>,
     ) -> Result<(), Fault> {
-        let (dtype, bytes) = (self.lookup.dtype, vertex.output::<u8>(2)?);
+        let dtype = self.lookup.dtype;
+        let bytes = vertex.output::<u8>(2)?;
         let mut table = T::load(dtype, bytes);
         self.reduce(op, params, vertex.input(1)?, &T::load(dtype, vertex.input(0)?), &mut table)?;
         T::store(dtype, &table, bytes, vertex.half());
@@ -276,8 +278,8 @@ impl Codelet for Update {
     type Params = LookupParams;
 
     fn fields(&self) -> Vec<Field> {
-        let (Lookup { dtype, index_type, .. }, table) =
-            (self.lookup, if self.clears { Field::output } else { Field::in_out });
+        let Lookup { dtype, index_type, .. } = self.lookup;
+        let table = if self.clears { Field::output } else { Field::in_out };
         vec![Field::input("rows", dtype), Field::input("indices", index_type), table("table", dtype)]
     }
 
@@ -290,7 +292,9 @@ impl Codelet for Update {
                 crate::number::with_number!(dtype, N => self.reduce_widened::<N>(op, params, vertex))
             }
             (ScatterOp::Replace, dtype) => {
-                let (rows, table, size) = (vertex.input::<u8>(0)?, vertex.output::<u8>(2)?, dtype.size());
+                let rows = vertex.input::<u8>(0)?;
+                let table = vertex.output::<u8>(2)?;
+                let size = dtype.size();
                 self.lookup.for_each_match(vertex.input(1)?, params, table.len() / size, |row, entry| {
                     table[entry * size..][..row.len() * size]
                         .copy_from_slice(&rows[row.start * size..row.end * size]);
@@ -301,7 +305,9 @@ impl Codelet for Update {
 
     /// A lookup for each row, after any fill.
     fn estimate(&self, params: LookupParams, sizes: &VertexSizes<'_>) -> Cost {
-        let (target, dtype, width) = (sizes.target(), self.lookup.dtype, self.lookup.row_width(params));
+        let target = sizes.target();
+        let dtype = self.lookup.dtype;
+        let width = self.lookup.row_width(params);
         let clearing = if self.clears { fill_cycles(target, dtype, sizes.elements(2)) } else { 0 };
         Cost::cycles(clearing + lookup_cycles(target, dtype, sizes.elements(0) / width, width))
     }

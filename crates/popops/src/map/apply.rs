@@ -164,7 +164,8 @@ fn make_integers(op: Op, [a, b, c]: [Input<'_>; 3], dtype: DType, out: &mut [i64
         Op::Not if dtype == DType::Bool => each(out, a.integers, b.integers, |a, _| a ^ 1),
         Op::Cast(_) => cast_to_integers(a, dtype, out),
         Op::Add | Op::Sub => {
-            let (wrap, sign) = (wrapping(dtype), if op == Op::Add { 1 } else { -1 });
+            let wrap = wrapping(dtype);
+            let sign = if op == Op::Add { 1 } else { -1 };
             each(out, a.integers, b.integers, |a, b| wrap(a.wrapping_add(b.wrapping_mul(sign))));
         }
         _ => {
@@ -250,7 +251,8 @@ fn integer_op(op: Op, a: Input<'_>, b: Input<'_>, at: usize) -> Result<i64, Faul
     if op == Op::Pow && b.dtype.is_real() {
         return Ok(libm::pow(as_f64(a, at), as_f64(b, at)) as i128 as i64);
     }
-    let (a, b) = (exact(a.dtype, a.integers[at]), exact(b.dtype, b.integers[at]));
+    let a = exact(a.dtype, a.integers[at]);
+    let b = exact(b.dtype, b.integers[at]);
     let by_zero = || Fault::new("an integer was divided by zero");
     Ok(match op {
         Op::Neg => -a,

@@ -82,7 +82,8 @@ impl Codelet for Map {
         let mut spelt_out = SmallVec::<[_; 2]>::new();
         let mut args: SmallVec<[_; 8]> = smallvec![Operand::Result; self.typed.args.len()];
         for (field, &(arg, is_scalar)) in (1..).zip(&self.inputs) {
-            let (bytes, size) = (vertex.input::<u8>(field)?, self.typed.args[arg].size());
+            let bytes = vertex.input::<u8>(field)?;
+            let size = self.typed.args[arg].size();
             match vertex.repeats(field) {
                 None if is_scalar => args[arg] = Operand::Scalar(bytes),
                 None => args[arg] = Operand::Array { bytes, period: len },
@@ -101,7 +102,8 @@ impl Codelet for Map {
     }
 
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
-        let (target, len) = (sizes.target(), sizes.elements(0));
+        let target = sizes.target();
+        let len = sizes.elements(0);
         let patterns = (1..=self.inputs.len()).filter_map(|field| sizes.repeats(field));
         let repeats = patterns.map(Repeats::run_count).sum();
         Cost::cycles(self.work.cycles(target, len) + target.worker_cycles(repeats, SLOTS_PER_REPEAT))

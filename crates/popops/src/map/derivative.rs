@@ -48,7 +48,8 @@ impl Chain {
 
 /// How the result `y` changes when the operand at `side` changes by `change`.
 fn partial(op: Op, side: usize, change: Expr, operands: &[Expr], y: Expr) -> Option<Expr> {
-    let (a, b) = (operands[0].clone(), operands[operands.len() - 1].clone());
+    let a = operands[0].clone();
+    let b = operands[operands.len() - 1].clone();
     let (own, other) = if side == 0 { (a.clone(), b.clone()) } else { (b.clone(), a.clone()) };
     // Beyond this GELU's slope is 0 or 1 to the last bit, while a cube could overflow half precision.
     let bounded = a.clone().max(-10).min(10);
@@ -88,7 +89,8 @@ fn partial(op: Op, side: usize, change: Expr, operands: &[Expr], y: Expr) -> Opt
             change * (((bounded.clone() * FRAC_1_SQRT_2).erf() + 1) * 0.5 + bounded * density)
         }
         (Op::GeluTanh, _) => {
-            let (square, scaled) = (bounded.clone().pow(2), bounded * (FRAC_2_SQRT_PI * SQRT_2));
+            let square = bounded.clone().pow(2);
+            let scaled = bounded * (FRAC_2_SQRT_PI * SQRT_2);
             let gate = (scaled.clone() * (square.clone() * 0.044_715 + 1)).sigmoid();
             change * gate.clone() * ((1.0 - gate) * scaled * (square * (3.0 * 0.044_715) + 1) + 1)
         }

@@ -79,7 +79,8 @@ struct Machine<'a> {
 impl Machine<'_> {
     #[inline(always)]
     fn run(&mut self, elements: Range<usize>, out: &mut [u8]) -> Result<(), Fault> {
-        let (len, last) = (elements.len(), self.instructions.len() - 1);
+        let len = elements.len();
+        let last = self.instructions.len() - 1;
         for (number, &Instruction { dtype, source }) in self.instructions.iter().enumerate() {
             match source {
                 Source::Arg(arg) => self.fetch(number, arg, &elements, out),
@@ -101,8 +102,8 @@ impl Machine<'_> {
                     let (before, results) =
                         if writes_out { (&[][..], &mut *out) } else { (&*out, cast_slice_mut(&mut rest[0])) };
                     let input = |operand: usize| {
-                        let (Instruction { dtype, source }, register) =
-                            (self.instructions[operand], &earlier[operand]);
+                        let Instruction { dtype, source } = self.instructions[operand];
+                        let register = &earlier[operand];
                         let floats = match (dtype, source) {
                             (DType::F32, Source::Arg(arg)) => match self.args[arg] {
                                 Operand::Array { .. } => cast_slice(self.arrays[arg]),

@@ -234,7 +234,8 @@ impl Expr {
     }
 
     pub(super) fn terms(&self) -> Vec<&Term> {
-        let (mut seen, mut pending) = (FxHashMap::default(), vec![self]);
+        let mut seen = FxHashMap::default();
+        let mut pending = vec![self];
         while let Some(expr) = pending.pop() {
             if let (None, Term::Apply(_, operands, _)) =
                 (seen.insert(Arc::as_ptr(&expr.0), &*expr.0), &*expr.0)

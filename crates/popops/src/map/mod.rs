@@ -118,7 +118,8 @@ fn model_for_result(
     shape: &[usize],
     preferred: Option<usize>,
 ) -> Result<Option<usize>> {
-    let (target, len) = (graph.target(), shape.iter().product::<usize>());
+    let target = graph.target();
+    let len = shape.iter().product::<usize>();
     let mut candidates = Vec::new();
     for (position, arg) in
         args.iter().enumerate().filter(|(_, arg)| arg.len() == len && !arg.contains_aliases())
@@ -136,7 +137,8 @@ fn model_for_result(
         return Ok(None);
     };
 
-    let (work, even_share) = (Work::new(typed, |_| false), len.div_ceil(graph.tiles()));
+    let work = Work::new(typed, |_| false);
+    let even_share = len.div_ceil(graph.tiles());
     let moved =
         target.step_cycles((share * args[position].dtype().size()) as u64, work.cycles(target, even_share));
     let is_slow = target.step_cycles(0, work.cycles(target, share)) > 2 * moved;

@@ -213,7 +213,8 @@ impl Builder {
     }
 
     fn push(&mut self, dtype: DType, source: Source) -> usize {
-        let (instruction, instructions) = (Instruction { dtype, source }, &mut self.typed.instructions);
+        let instruction = Instruction { dtype, source };
+        let instructions = &mut self.typed.instructions;
         instructions.iter().position(|known| *known == instruction).unwrap_or_else(|| {
             instructions.push(instruction);
             instructions.len() - 1
@@ -243,7 +244,8 @@ fn bits(number: Number, dtype: DType) -> i64 {
 
 /// A plain number may be rounded to a float type, but must otherwise keep its value.
 fn checked_bits(number: Number, dtype: DType) -> Result<i64> {
-    let (value, bits) = (as_float(number), bits(number, dtype));
+    let value = as_float(number);
+    let bits = bits(number, dtype);
     let whole = if let Number::Integer(whole) = number { whole } else { value as i128 };
     let fits = if let Some(codec) = Codec::of(dtype) {
         f64::from(codec.values()[bits as usize]) == value

@@ -128,7 +128,8 @@ impl Reduce {
             let store = (SLOTS_PER_STORE * self.to.size() as u64)
                 .div_ceil(self.from.size() as u64)
                 .min(SLOTS_PER_STORE);
-            let (pairs, slots_for) = (results.div_ceil(2 * width), |terms: u64| 2 * slots * terms + store);
+            let pairs = results.div_ceil(2 * width);
+            let slots_for = |terms: u64| 2 * slots * terms + store;
             let workers_share_results = target.worker_cycles(pairs, slots_for(terms as u64));
             let workers_share_terms =
                 pairs as u64 * target.workers * slots_for((terms as u64).div_ceil(target.workers))
@@ -238,7 +239,8 @@ impl Reduce {
 
     /// Comparisons, unlike half arithmetic, accept and give infinities.
     fn compare_halves(&self, walk: Walk<'_>, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
-        let (terms, bytes) = (f32::load(self.from, vertex.input(0)?), vertex.output::<u8>(1)?);
+        let terms = f32::load(self.from, vertex.input(0)?);
+        let bytes = vertex.output::<u8>(1)?;
         let mut results = Scratch::new(bytes.len() / self.to.size());
         self.floats(walk, &terms, &mut results);
         f32::store(self.to, &results, bytes, vertex.half());

@@ -42,7 +42,8 @@ pub(super) fn reduce_in_place(
     });
     cx.execute("reduce", vertices.with_tensors([tensor, &partials])?)?;
 
-    let (results, filler) = (per_result.iter().product(), partials.slice(0, *len..partials.len())?);
+    let results = per_result.iter().product();
+    let filler = partials.slice(0, *len..partials.len())?;
     let mut slices = Vec::new();
     for row in rows {
         let mut done = 0;
@@ -68,12 +69,16 @@ struct Plan {
 
 impl Plan {
     fn new(graph: &Graph, last: Reduce, tensor: &Tensor, per_result: &[usize]) -> Result<Option<Self>> {
-        let (mapping, results) = (graph.tile_mapping(tensor)?, per_result.iter().product::<usize>());
+        let mapping = graph.tile_mapping(tensor)?;
+        let results = per_result.iter().product::<usize>();
         if !mapping.is_complete || tensor.contains_aliases() {
             return Ok(None);
         }
         let broadcast = Broadcast::new(per_result, tensor.shape())?;
-        let (mut patterns, mut homes, mut stretches, mut len) = (Vec::new(), Vec::new(), Vec::new(), 0);
+        let mut patterns = Vec::new();
+        let mut homes = Vec::new();
+        let mut stretches = Vec::new();
+        let mut len = 0;
         for (tile, part) in &mapping.tiles {
             let (own_results, pattern) = broadcast.sources(part);
             if len + own_results.len() > tensor.len() / 2 {
@@ -90,7 +95,8 @@ impl Plan {
         let rows = stack(stretches);
         let mut terms: Vec<_> = mapping.tiles.into_iter().map(|(_, part)| part).collect();
         // One more step costs about as much as moving this many bytes to a tile.
-        let (target, largest_share) = (graph.target(), terms.iter().map(Part::len).max().unwrap_or(0));
+        let target = graph.target();
+        let largest_share = terms.iter().map(Part::len).max().unwrap_or(0);
         let saves_exchange = target.exchange_cycles((largest_share * tensor.dtype().size()) as u64)
             > target.step_cycles(1, last.cycles(target, 1, 1));
         if rows.len() > 1 && (rows.len() * results > tensor.len() / 2 || !(saves_exchange || results == 1)) {
@@ -151,7 +157,9 @@ impl Codelet for ReduceInPlace {
 
     /// As a block of the same size, with a few slots more for each run.
     fn estimate(&self, pattern: u32, sizes: &VertexSizes<'_>) -> Cost {
-        let (target, terms, results) = (sizes.target(), sizes.elements(0), sizes.elements(1));
+        let target = sizes.target();
+        let terms = sizes.elements(0);
+        let results = sizes.elements(1);
         let cycles = self.reduce.cycles(target, terms.div_ceil(results), results)
             + target.worker_cycles(self.patterns[pattern as usize].run_count(), 2);
         Cost::cycles(cycles).flops(self.reduce.flops(terms, results))

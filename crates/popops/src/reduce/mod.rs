@@ -62,7 +62,8 @@ fn reduce_in_order(
     let (shape, from) = (tensor.shape(), tensor.dtype());
     let (reduced, kept): (Vec<_>, Vec<_>) = (0..shape.len()).partition(|axis| axes.contains(axis));
     let kept_shape: Vec<_> = kept.iter().map(|&axis| shape[axis]).collect();
-    let (results, terms) = (kept_shape.iter().product(), reduced.iter().map(|&axis| shape[axis]).product());
+    let results = kept_shape.iter().product();
+    let terms = reduced.iter().map(|&axis| shape[axis]).product();
 
     let innermost_is_reduced =
         shape.iter().rposition(|&size| size > 1).is_some_and(|axis| axes.contains(&axis));
@@ -103,7 +104,8 @@ fn reduce_blocks(cx: &mut Cx<'_>, last: Reduce, table: &Tensor) -> Result<Tensor
         cx.cached_plan(&(last, terms, results), || plan_stage(cx, last, terms, results));
     let grid = Grid::new(&[terms.div_ceil(term_block), results], &[1, result_block])?;
     let (codelet, name) = if term_block == terms { (last, "out") } else { (last.partial(), "partials") };
-    let (first, tiles) = (first_tile(&[terms, results], cx.tiles()), cx.tiles());
+    let first = first_tile(&[terms, results], cx.tiles());
+    let tiles = cx.tiles();
     let out = cx.add_blocked_variable(codelet.to, &grid, name, |block| [(first + block.number()) % tiles])?;
     let axes = [Axis::fixed(terms, term_block), Axis::independent(results, result_block).grain(16)];
     let (table_shape, out_shape) = (table.shape().to_vec(), out.shape().to_vec());
@@ -123,7 +125,8 @@ fn reduce_blocks(cx: &mut Cx<'_>, last: Reduce, table: &Tensor) -> Result<Tensor
 fn plan_stage(graph: &Graph, codelet: Reduce, terms: usize, results: usize) -> [usize; 2] {
     let (target, tiles) = (graph.target(), graph.tiles());
     let step = |codelet: Reduce, terms: usize, partials: usize| {
-        let (block, share) = (terms.div_ceil(partials), results.div_ceil((tiles / partials).max(1)));
+        let block = terms.div_ceil(partials);
+        let share = results.div_ceil((tiles / partials).max(1));
         let share = if codelet.order == Order::TermsOuter {
             share.next_multiple_of(target.vector_width(codelet.from)).min(results)
         } else {

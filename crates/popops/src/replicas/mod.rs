@@ -149,7 +149,8 @@ fn slice_of(
     if sums {
         ring.run(cx, Collective::ReduceScatter)?;
     }
-    let (own, member) = (cx.add_variable_like(&slices[0], dtype, "slice")?, member(cx, groups)?);
+    let own = cx.add_variable_like(&slices[0], dtype, "slice")?;
+    let member = member(cx, groups)?;
     choose_slice(cx, &slices, &member, &own).map(|()| own)
 }
 
@@ -161,7 +162,8 @@ fn row_for_each_member(
     groups: ReplicaGroups,
     name: &str,
 ) -> Result<(Tensor, Ring)> {
-    let (members, len) = (groups.size(), shape.iter().product());
+    let members = groups.size();
+    let len = shape.iter().product();
     let rows = graph.add_variable(dtype, &[&[members], shape].concat(), name)?;
     // A tile holds the same elements of every row.
     let columns = graph.linear_shares(dtype, len, in_whole_packets(graph, &rows.index(0)?, 1))?;

@@ -35,7 +35,9 @@ proptest! {
 
     #[test]
     fn top_k_is_the_start_of_a_stable_sort((shape, axis) in lanes(), tiles in crate::tile_counts(), share in 0..4_usize, descending: bool, kind: u8) {
-        let (values, len, mut device) = (whole(1, &shape, 300), shape[axis], Device::new(tiles));
+        let values = whole(1, &shape, 300);
+        let len = shape[axis];
+        let mut device = Device::new(tiles);
         let k = [len.min(1), len.min(5), len / 2, len][share];
         let (mut sorted, mut indices) = (values.clone(), values.clone());
         for (mut lane, mut order) in sorted.lanes_mut(Axis(axis)).into_iter().zip(indices.lanes_mut(Axis(axis))) {
@@ -52,7 +54,8 @@ proptest! {
     #[test]
     fn arg_max_finds_the_first_and_one_hot_marks_it((shape, axis) in lanes(), tiles in crate::tile_counts(), kind: u8) {
         prop_assume!(shape[axis] > 0);
-        let (values, mut device) = (whole(2, &shape, 20), Device::new(tiles));
+        let values = whole(2, &shape, 20);
+        let mut device = Device::new(tiles);
         let first = |sign: i64| values.map_axis(Axis(axis), |lane| (0..lane.len()).min_by_key(|&at| sign * lane[at]).unwrap() as i64);
         let greatest = first(-1).insert_axis(Axis(axis));
         let marks = ArrayD::from_shape_fn(&*shape, |at| greatest.broadcast(&*shape).unwrap()[&at] == at[axis] as i64);
@@ -92,7 +95,9 @@ proptest! {
         let mut reach = shape.clone();
         reach[axis] = lookups;
         prop_assume!(shape[axis] > 0 && reach.iter().product::<usize>() < 40_000);
-        let (table, updates, mut device) = (whole(5, &shape, 50), whole(6, &reach, 3), Device::new(tiles));
+        let table = whole(5, &shape, 50);
+        let updates = whole(6, &reach, 3);
+        let mut device = Device::new(tiles);
         let indices = whole(7, if per_element { &reach } else { &reach[axis..=axis] }, shape[axis]);
         let (mut gathered, mut scattered) = (updates.clone(), table.clone());
         for (at, &update) in updates.indexed_iter() {
@@ -111,8 +116,11 @@ proptest! {
     #[test]
     fn a_dynamic_window_is_a_slice((shape, axis) in lanes(), tiles in crate::tile_counts(), bounds: [usize; 2]) {
         let [a, b] = bounds.map(|bound| bound % (shape[axis].min(600) + 1));
-        let (values, window, mut device) = (random(8, &shape), Slice::from(a.min(b)..a.max(b)), Device::new(tiles));
-        let (slice, mut updated) = (values.slice_axis(Axis(axis), window).to_owned(), values.clone());
+        let values = random(8, &shape);
+        let window = Slice::from(a.min(b)..a.max(b));
+        let mut device = Device::new(tiles);
+        let slice = values.slice_axis(Axis(axis), window).to_owned();
+        let mut updated = values.clone();
         updated.slice_axis_mut(Axis(axis), window).assign(&-&slice);
         let [x, offset, update] = [values.into(), Data::scalar(a.min(b) as u32), (-&slice).into()].map(|values| device.scattered_input(values));
         let read = popops::dynamic_slice(&mut device.cx(), &x, &offset, axis, a.abs_diff(b)).unwrap();
@@ -133,7 +141,8 @@ fn nan_is_the_greatest_and_a_window_must_exist() {
     );
     for (offset, problem) in [(-1, "position -1 is negative"), (3, "index 3 is out of range")] {
         let mut device = Device::new(4);
-        let (x, offset) = (device.input([1, 2, 3, 4]), device.input([offset]));
+        let x = device.input([1, 2, 3, 4]);
+        let offset = device.input([offset]);
         let window = popops::dynamic_slice(&mut device.cx(), &x, &offset, 0, 2).unwrap();
         assert!(error_of(device.try_run(&[&window])).contains(problem));
     }

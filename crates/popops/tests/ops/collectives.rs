@@ -81,7 +81,8 @@ fn each_half_of_it_works_alone() {
 
 #[test]
 fn a_mean_stays_within_the_range_of_its_terms() {
-    let (mut device, large) = (Device::new(2), [poplar_sim::half::f16::from_f32(40_000.0); 2]);
+    let mut device = Device::new(2);
+    let large = [poplar_sim::half::f16::from_f32(40_000.0); 2];
     let replicas = [0, 1].map(|tile| device.input_on(tile, large));
     all_reduce(&mut device.cx(), &replicas, ReduceOp::Mean).unwrap();
     let bytes = [0, 1].map(|tile| device.input_on(tile, [200_u8; 2]));

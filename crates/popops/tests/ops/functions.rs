@@ -31,12 +31,14 @@ fn functions_and_their_gradients_match_the_host() {
     ];
     let values = random(1, &[211]).mapv(|x| x * 0.75 + 0.001_f32.copysign(x));
     for ((expr, definition), tiles) in pairs.into_iter().zip(TILE_COUNTS.into_iter().cycle()) {
-        let (mut device, expr) = (Device::new(tiles), expr(arg(0)));
-        let (x, gradient) =
-            (device.scattered_input(values.clone()), device.input(vec![3.0_f32; values.len()]));
+        let mut device = Device::new(tiles);
+        let expr = expr(arg(0));
+        let x = device.scattered_input(values.clone());
+        let gradient = device.input(vec![3.0_f32; values.len()]);
         let slope = expr.gradient(0, arg(1), None).unwrap_or(0.0.into());
         let [y, slope] = [expr, slope].map(|expr| map(&mut device.cx(), &expr, &[&x, &gradient]).unwrap());
-        let (run, exact) = (device.run(&[&y, &slope]), values.mapv(f64::from));
+        let run = device.run(&[&y, &slope]);
+        let exact = values.mapv(f64::from);
         assert_close(&run.outputs[0], &exact.mapv(definition), 1e-5);
         assert_close(
             &run.outputs[1],
@@ -49,8 +51,10 @@ fn functions_and_their_gradients_match_the_host() {
 #[test]
 fn bits_shift_out_and_remainders_follow_the_dividend() {
     let mut device = Device::new(4);
-    let (a, b) = (device.input([-7_i8, 7, -128, 1]), device.input([2_i8, 3, 9, 100]));
-    let (wide, by) = (device.input([u64::MAX, 5]), device.input([63_u64, 64]));
+    let a = device.input([-7_i8, 7, -128, 1]);
+    let b = device.input([2_i8, 3, 9, 100]);
+    let wide = device.input([u64::MAX, 5]);
+    let by = device.input([63_u64, 64]);
     let narrow = [arg(0) % arg(1), arg(0) << arg(1), arg(0) >> arg(1), !arg(0) ^ arg(1)]
         .map(|expr| map(&mut device.cx(), &expr, &[&a, &b]).unwrap());
     let wide = [arg(0) >> arg(1), arg(0) << arg(1), arg(0).sign()]

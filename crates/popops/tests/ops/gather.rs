@@ -13,7 +13,9 @@ proptest! {
         shape in crate::shapes(), tiles in crate::tile_counts(), axis: usize, picks in prop::collection::vec(any::<u16>(), 0..40), planned: bool,
     ) {
         prop_assume!(!shape.is_empty() && shape[axis % shape.len()] > 0);
-        let (axis, values, mut device) = (axis % shape.len(), random(4, &shape), Device::new(tiles));
+        let axis = axis % shape.len();
+        let values = random(4, &shape);
+        let mut device = Device::new(tiles);
         let positions: Vec<usize> = picks.iter().map(|&pick| pick as usize % shape[axis]).collect();
         let signed = positions.iter().zip(&picks).map(|(&at, pick)| at as i32 - if pick % 3 == 0 { shape[axis] as i32 } else { 0 });
         let indices = device.scattered_input(signed.collect::<Vec<_>>());
@@ -34,8 +36,8 @@ proptest! {
 fn an_embedding_is_spread_evenly_and_costs_what_was_planned() {
     let mut device = Device::new(1472);
     let plan = GatherPlan::new(&device.graph, DType::F32, &[50_000, 256], 0, 200).unwrap();
-    let (table, indices) =
-        (plan.create_table(&device.graph, "table").unwrap(), device.input(vec![0_i64; 200]));
+    let table = plan.create_table(&device.graph, "table").unwrap();
+    let indices = device.input(vec![0_i64; 200]);
     plan.build(&mut device.cx(), &table, &indices).unwrap();
     let profile = device.graph.compile(&[device.program]).unwrap().profile().clone();
     assert!(profile.memory.max_tile_bytes < 50_000 * 256 * 4 / 1472 + 20_000);
@@ -53,7 +55,8 @@ fn many_lookups_are_split_over_time_to_fit() {
     target.tile_bytes = 60_000;
     let mut device = Device::on(target);
     let picks: Vec<i64> = (0..10_000).map(|at| at * 7919 % 100_000).collect();
-    let (table, indices) = (device.input((0..100_000).collect::<Vec<i32>>()), device.input(picks.clone()));
+    let table = device.input((0..100_000).collect::<Vec<i32>>());
+    let indices = device.input(picks.clone());
     let plan = GatherPlan::new(&device.graph, DType::I32, table.shape(), 0, picks.len()).unwrap();
     let out = plan.build(&mut device.cx(), &table, &indices).unwrap();
     let run = device.run(&[&out]);
@@ -65,7 +68,8 @@ fn many_lookups_are_split_over_time_to_fit() {
 fn indices_take_the_place_of_the_axis_and_must_be_in_range() {
     let looked_up = |indices: Data| {
         let mut device = Device::new(4);
-        let (table, indices) = (device.input([-0.0_f32, 1.0, 2.0]), device.input(indices));
+        let table = device.input([-0.0_f32, 1.0, 2.0]);
+        let indices = device.input(indices);
         let out = gather(&mut device.cx().scope("embedding"), &table, &indices, 0)?;
         device.try_run(&[&out]).map(|mut run| run.outputs.remove(0))
     };
@@ -85,8 +89,8 @@ fn a_scatter_that_is_split_over_time_keeps_its_sums() {
     let mut target = Target::ipu2().with_tiles_per_ipu(4);
     target.tile_bytes = 10_000;
     let mut device = Device::on(target);
-    let (ones, indices) =
-        (device.input(vec![f16::ONE; 3001]), device.input((0..3001).map(|at| at % 5).collect::<Vec<i32>>()));
+    let ones = device.input(vec![f16::ONE; 3001]);
+    let indices = device.input((0..3001).map(|at| at % 5).collect::<Vec<i32>>());
     let plan = GatherPlan::new(&device.graph, DType::F16, &[6], 0, 3001).unwrap();
     let counts = plan.scatter_sum(&mut device.cx(), &indices, &ones).unwrap();
     let run = device.run(&[&counts]);

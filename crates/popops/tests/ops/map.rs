@@ -143,8 +143,9 @@ fn in_place_first_copies_an_overlapping_input() {
 #[test]
 fn what_cannot_be_evaluated_is_refused() {
     let mut device = Device::new(4);
-    let (x, n, wide) =
-        (device.input([1.0_f32, 2.0]), device.input([1, 2]), device.input(ArrayD::<f32>::zeros(&[2, 3][..])));
+    let x = device.input([1.0_f32, 2.0]);
+    let n = device.input([1, 2]);
+    let wide = device.input(ArrayD::<f32>::zeros(&[2, 3][..]));
     let constant = device.graph.add_constant([1.0_f32], "c");
     let cx = &mut device.cx();
     assert_eq!(error_of(map(cx, &(arg(0) + arg(1)), &[&x, &n])), "add: cannot take f32 and i32");
@@ -161,11 +162,9 @@ fn what_cannot_be_evaluated_is_refused() {
 #[test]
 fn a_broadcast_operand_is_on_a_tile_once() {
     let mut device = Device::new(3);
-    let (x, row, column) = (
-        device.input(random(1, &[100, 700])),
-        device.input(random(2, &[700])),
-        device.input(random(3, &[100, 1])),
-    );
+    let x = device.input(random(1, &[100, 700]));
+    let row = device.input(random(2, &[700]));
+    let column = device.input(random(3, &[100, 1]));
     let expanded = column.broadcast_to(x.shape()).unwrap();
     map_in_place(&mut device.cx(), &(arg(0) * arg(1) + arg(2)), &[&x, &row, &expanded]).unwrap();
     let run = device.run(&[&x]);
@@ -199,7 +198,8 @@ fn heavy_or_bulky_work_leaves_a_crowded_operand() {
 #[test]
 fn an_expression_too_deep_for_the_stack_is_refused() {
     let mut device = Device::new(1);
-    let (x, counted) = (device.input([0_i32]), |depth| (0..depth).fold(arg(0), |sum, _| sum + 1));
+    let x = device.input([0_i32]);
+    let counted = |depth| (0..depth).fold(arg(0), |sum, _| sum + 1);
     assert!(
         error_of(map(&mut device.cx(), &counted(1_000_000), &[&x])).contains("nested more than 512 deep")
     );

@@ -19,7 +19,9 @@ fn padded(values: impl Into<Data>, low: &[i64], high: &[i64], padding: Padding) 
 #[test]
 fn the_value_can_be_a_tensor_of_one_element() {
     let mut device = Device::new(4);
-    let (x, five, two_values) = (device.input([1, 2, 3, 4]), device.input([5]), device.input([5, 6]));
+    let x = device.input([1, 2, 3, 4]);
+    let five = device.input([5]);
+    let two_values = device.input([5, 6]);
     let refused = pad(&device.graph, &x, &[0], &[1], &Padding::Value(two_values));
     assert_eq!(error_of(refused), "pad: the value must be one i32, not 2 i32");
     let out = pad(&device.graph, &x, &[0], &[1], &Padding::Value(five)).unwrap();

@@ -7,8 +7,8 @@ const LEN: usize = 20_011;
 
 fn draw(tiles: usize, seed: u64, stream: u64, distribution: Distribution) -> ArrayD<f64> {
     let mut device = Device::new(tiles);
-    let (seed, like) =
-        (device.input(Data::scalar(seed)), device.scattered_input(Data::zeros(DType::U8, &[LEN]).unwrap()));
+    let seed = device.input(Data::scalar(seed));
+    let like = device.scattered_input(Data::zeros(DType::U8, &[LEN]).unwrap());
     let out = popops::random(&mut device.cx(), &seed, stream, distribution, DType::F32, &like).unwrap();
     floats(&device.eval(&out))
 }
@@ -23,7 +23,8 @@ fn each_distribution_has_its_moments_on_any_number_of_tiles() {
     ] {
         let [values, others @ ..] = TILE_COUNTS.map(|tiles| draw(tiles, 1, 2, distribution));
         assert!(others.iter().all(|other| *other == values));
-        let (mean, variance) = (values.mean().unwrap(), values.var(0.0));
+        let mean = values.mean().unwrap();
+        let variance = values.var(0.0);
         let near =
             values.iter().filter(|value| (*value - mean).abs() < variance.sqrt()).count() as f64 / LEN as f64;
         assert!(
@@ -46,7 +47,8 @@ fn seeds_and_streams_are_independent() {
 #[test]
 fn dropout_keeps_the_mean_and_scaled_add_adds() {
     let mut device = Device::new(37);
-    let (seed, x) = (device.input(Data::scalar(7_u64)), device.scattered_input(vec![1.0_f32; LEN]));
+    let seed = device.input(Data::scalar(7_u64));
+    let x = device.scattered_input(vec![1.0_f32; LEN]);
     let dropped = popops::dropout(&mut device.cx(), &seed, 0, &x, 0.25).unwrap();
     popops::scaled_add(&mut device.cx(), &dropped, &x, -0.5).unwrap();
     let values = floats(&device.eval(&dropped));

@@ -18,8 +18,10 @@ proptest! {
     fn reductions_match_a_host_loop(shape in crate::shapes(), tiles in crate::tile_counts(), mask: u8, kind in 0..7) {
         let axes: Vec<_> = (0..shape.len()).filter(|axis| mask >> axis & 1 == 1).collect();
         let count: usize = axes.iter().map(|&axis| shape[axis]).product();
-        let (values, mut device) = (random(3, &shape), Device::new(tiles));
-        let (exact, whole) = (values.mapv(f64::from), values.mapv(|value| (value * 127.0) as i64));
+        let values = random(3, &shape);
+        let mut device = Device::new(tiles);
+        let exact = values.mapv(f64::from);
+        let whole = values.mapv(|value| (value * 127.0) as i64);
         let (input, op): (Data, _) = match kind {
             0 => (values.into(), ReduceOp::Sum),
             1 => (halves(&values).into(), ReduceOp::Mean),
@@ -79,10 +81,10 @@ fn large_shares_are_reduced_where_they_lie() {
     for (shape, axis, tiles) in
         [([40, 3000], 1, 4), ([41, 3001], 1, 7), ([3, 40_001], 1, 37), ([3001, 41], 0, 7)]
     {
-        let (values, mut device) =
-            (random(1, &shape).mapv(|value| (value * 1000.0) as i32), Device::new(tiles));
-        let (integers, floats) =
-            (device.input(values.view()), device.input(values.mapv(|value| -value.abs() as f32 - 1.0)));
+        let values = random(1, &shape).mapv(|value| (value * 1000.0) as i32);
+        let mut device = Device::new(tiles);
+        let integers = device.input(values.view());
+        let floats = device.input(values.mapv(|value| -value.abs() as f32 - 1.0));
         let sums = reduce(&mut device.cx(), &integers, &[axis], ReduceOp::Sum).unwrap();
         let maxima = reduce(&mut device.cx(), &floats, &[axis], ReduceOp::Max).unwrap();
         let run = device.run(&[&sums, &maxima]);

@@ -190,7 +190,8 @@ fn each_member_gets_its_slice_of_a_tensor_or_of_its_sum() {
             let x = input(&mut device, DType::F32, shape);
             let mut cx = device.cx();
             let cx = &mut cx.on_tiles((ipus - 1) * tiles..ipus * tiles).unwrap();
-            let (own, summed) = (own_slice(cx, &x, groups).unwrap(), reduce_scatter(cx, &x, groups).unwrap());
+            let own = own_slice(cx, &x, groups).unwrap();
+            let summed = reduce_scatter(cx, &x, groups).unwrap();
             let len = x.len().div_ceil(size);
             for (replica, outputs) in device.run(&[&own, &summed]).by_replica.iter().enumerate() {
                 let slice = |all: ArrayD<f32>| {

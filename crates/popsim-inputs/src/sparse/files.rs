@@ -106,7 +106,8 @@ impl Scipy {
 
     /// Compressed rows, of elements or of blocks.
     fn compressed(&self, data: &ArrayD<f64>) -> Result<Entries> {
-        let (starts, columns) = (self.indices("indptr")?, self.indices("indices")?);
+        let starts = self.indices("indptr")?;
+        let columns = self.indices("indices")?;
         let [blocks, height, width] = match *data.shape() {
             [blocks, height, width] => [blocks, height, width],
             _ => [data.len(), 1, 1],

@@ -35,7 +35,8 @@ impl Weights {
         );
         let block = [side; 2];
         Pattern::new(shape, block, [])?;
-        let (across, all) = (shape[1] / side, shape[0] / side * (shape[1] / side));
+        let across = shape[1] / side;
+        let all = shape[0] / side * (shape[1] / side);
         ensure!(all > 0, "the weights", "have no rows or no columns");
         let blocks = ((all as f64 * density).round() as usize).clamp(1, all);
         let Some(seed) = seed else { return Ok(Self { shape, block, blocks, matrix: None }) };
@@ -56,7 +57,8 @@ impl Weights {
     }
 
     pub fn of_matrix(matrix: &SparseMatrix, side: usize) -> Result<Self> {
-        let (shape, block) = (matrix.pattern().shape(), [side; 2]);
+        let shape = matrix.pattern().shape();
+        let block = [side; 2];
         ensure!(!shape.contains(&0), "the matrix", "has no rows or no columns");
         let matrix = matrix.with_block(block)?;
         Ok(Self { shape, block, blocks: matrix.pattern().positions().len(), matrix: Some(matrix) })
@@ -111,7 +113,8 @@ impl Layer {
             "is planned for one IPU, not {}",
             problem.target.ipus
         );
-        let (graph, program) = (Graph::new(problem.target.clone())?, Program::new());
+        let graph = Graph::new(problem.target.clone())?;
+        let program = Program::new();
         let mut layer = Self {
             graph: graph.clone(),
             program,
@@ -119,7 +122,9 @@ impl Layer {
             predicted_cycles: 0,
             dynamic: None,
         };
-        let ([rows, columns], dtype, batch) = (problem.weights.shape, problem.dtype, problem.batch);
+        let [rows, columns] = problem.weights.shape;
+        let dtype = problem.dtype;
+        let batch = problem.batch;
         let Some(matrix) = problem.weights.matrix.as_ref().filter(|_| !problem.dynamic) else {
             let params = DynamicParams::new(dtype, rows, columns, batch, 1.0)
                 .max_blocks(problem.weights.blocks)
@@ -129,10 +134,8 @@ impl Layer {
                 &graph,
                 params.gradients(problem.train, problem.train).memory_proportion(problem.memory_proportion),
             )?;
-            let (weights, x) = (
-                plan.create_weights(&graph, "weights")?,
-                layer.fed(plan.create_input(&graph, OPERANDS[0])?, 0)?,
-            );
+            let weights = plan.create_weights(&graph, "weights")?;
+            let x = layer.fed(plan.create_input(&graph, OPERANDS[0])?, 0)?;
             layer.add_pass(0, |cx| plan.forward(cx, &weights, &x))?;
             if problem.train {
                 let dy = layer.fed(plan.create_output(&graph, OPERANDS[1])?, 1)?;
@@ -152,8 +155,8 @@ impl Layer {
             StaticPlan::new(&graph, params.memory_proportion(problem.memory_proportion))
         };
         let plan = plan_for(Product::SparseDense)?;
-        let (weights, x) =
-            (plan.create_sparse(&graph, "weights")?, layer.fed(plan.create_dense(&graph, OPERANDS[0])?, 0)?);
+        let weights = plan.create_sparse(&graph, "weights")?;
+        let x = layer.fed(plan.create_dense(&graph, OPERANDS[0])?, 0)?;
         graph.set_initial_value(&weights, Array::from(Data::from(matrix.values())).to_device(dtype)?)?;
         layer.add_pass(0, |cx| plan.build(cx, &weights, &x))?;
         let mut predicted = plan.cycles();
@@ -198,10 +201,12 @@ impl Layer {
 
 /// The cycles of the same passes with dense weights, each on operands in its own best layout, if they all fit.
 pub fn dense_cycles(problem: &Problem) -> Result<Option<u64>> {
-    let ([rows, columns], batch) = (problem.weights.shape, problem.batch);
+    let [rows, columns] = problem.weights.shape;
+    let batch = problem.batch;
     let passes = [[rows, columns, batch], [columns, rows, batch], [rows, batch, columns]];
     let of_pass = |[m, k, n]: [usize; 3]| {
-        let (graph, mut program) = (Graph::new(problem.target.clone())?, Program::new());
+        let graph = Graph::new(problem.target.clone())?;
+        let mut program = Program::new();
         let plan = MatMulPlan::new(
             &graph,
             MatMulParams::new(problem.dtype, m, k, n),

@@ -99,7 +99,8 @@ impl TextModel {
     ) -> Result<Self> {
         let mut files = Files::new(Path::new(""), progress)?;
         let tokenizer = tokenizer.map(|name| read_tokenizer(&files.tokenizer(name)?)).transpose()?;
-        let (model, config) = (decoder.into(), Config::default());
+        let model = decoder.into();
+        let config = Config::default();
         Ok(Self { model, tokenizer, config, takes_single_tokens: false, files: files.read })
     }
 
@@ -184,7 +185,8 @@ impl TextModel {
     }
 
     fn generation(&self, request: &Request, ids: &[Vec<u32>]) -> Result<Generation> {
-        let (options, lengths) = (&request.options, &request.options.lengths);
+        let options = &request.options;
+        let lengths = &request.options.lengths;
         let new = lengths.max_new_tokens;
         let mut generation = self.config.generation(new);
         if let Some(positions) = self.config.positions() {

@@ -57,7 +57,8 @@ impl Engine {
         options: &str,
     ) -> PyResult<Self> {
         let keywords = keywords(options)?;
-        let (workers, graph) = (Workers::new(&keywords)?, graph.0.clone());
+        let workers = Workers::new(&keywords)?;
+        let graph = graph.0.clone();
         let programs = Vec::from_iter(programs.iter().map(|program| program.now()));
         let state = workers.run(py, move || {
             let options: EngineOptions = keywords.parse()?;

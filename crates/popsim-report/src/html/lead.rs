@@ -3,7 +3,7 @@
 use poplar_sim::Profile;
 
 use super::parts::{bar, each, escaped, scrolling, table};
-use crate::text::{duration, grouped, percent, rate, size};
+use crate::text::{cycles_by_kind, duration, grouped, percent, rate, size};
 use crate::{Remedy, facts, ipus, remedies, sparsity, verdict};
 
 pub(super) fn lead(profile: &Profile) -> String {
@@ -58,13 +58,7 @@ fn fullest(profile: &Profile) -> String {
 
 fn latency(profile: &Profile) -> String {
     let cycles = profile.cycles;
-    let kinds = [
-        ("compute", cycles.compute),
-        ("exchange", cycles.exchange),
-        ("link", cycles.link),
-        ("remote", cycles.remote),
-        ("sync", cycles.sync),
-    ];
+    let kinds = cycles_by_kind(cycles);
     let keys = kinds.iter().filter(|(_, count)| *count > 0).map(|(kind, count)| {
         format!(r#"<span class="key"><i class="{kind}"></i>{kind} {}</span>"#, percent(*count, cycles.total))
     });

@@ -78,7 +78,8 @@ impl Default for Tolerance {
 pub(crate) fn run(args: &Args) -> Result<()> {
     start_threads(&args.options.device)?;
     args.options.check()?;
-    let (mut cases, mut seen) = (Vec::new(), std::collections::HashSet::new());
+    let mut cases = Vec::new();
+    let mut seen = std::collections::HashSet::new();
     for folder in &args.folders {
         let found = find_cases(folder, 0)?;
         ensure!(
@@ -177,11 +178,13 @@ fn check_case(case: &Path, args: &Args) -> Result<()> {
     let flags = own_flags.as_ref().unwrap_or(&args.options);
     let model = flags.pruned(&Model::load(case.join("model.onnx")).map_err(Refusal)?)?;
     let options = flags.for_model(&model)?;
-    let (mut session, data_sets) = (Session::new(model.clone(), options.clone())?, data_sets(case)?);
+    let mut session = Session::new(model.clone(), options.clone())?;
+    let data_sets = data_sets(case)?;
     ensure!(!data_sets.is_empty(), "there is no test_data_set_N folder");
     for data_set in data_sets {
         let mut check = || {
-            let (given, expected) = (numbered(&data_set, "input")?, numbered(&data_set, "output")?);
+            let given = numbered(&data_set, "input")?;
+            let expected = numbered(&data_set, "output")?;
             ensure!(
                 given.len() == model.inputs().len(),
                 "it has {} inputs, but the model takes {}",
@@ -194,8 +197,8 @@ fn check_case(case: &Path, args: &Args) -> Result<()> {
                 expected.len(),
                 model.outputs().len()
             );
-            let (given, expected) =
-                (declared(&given, model.inputs())?, declared(&expected, model.outputs())?);
+            let given = declared(&given, model.inputs())?;
+            let expected = declared(&expected, model.outputs())?;
             let inputs = as_inputs(&given);
             compare_all(session.run(&inputs).map_err(Refusal)?, expected, &tolerance)?;
             let files = numbered(&data_set, "gradient")?;

@@ -1,18 +1,18 @@
 //! `popsim demo`: trains a small classifier on handwritten digits.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use popart_ir::ndarray::{Array1, Array2};
 use popart_ir::{Array, Builder, Loss, Model, Optimizer, Training, TrainingSession, as_inputs};
 use poplar_sim::DType;
-use popsim_inputs::random;
+use popsim_inputs::{numpy, random};
 use popsim_options::{DeviceOptions, PatternOptions};
 
 use crate::flags::{OutputFlags, start_threads};
 use crate::report::{Report, timed};
 use crate::trainer::{Batches, prepare, train};
-use crate::{console, summary};
+use crate::{console, files, summary};
 
 /// By E. Alpaydin and C. Kaynak, under CC BY 4.0. The README beside the file has the details.
 const DIGITS: &str = include_str!("../../data/digits.txt");
@@ -25,6 +25,9 @@ const EPOCHS: u64 = 12;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
+    /// Also write the untrained digits.onnx, train.npz and test.npz into this folder, to try other commands on
+    #[arg(long, value_name = "DIR")]
+    files: Option<PathBuf>,
     #[command(flatten)]
     device: DeviceOptions,
     #[command(flatten)]
@@ -44,6 +47,9 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     );
     let [training_set, held_out] = [false, true].map(digits);
     let model = timed(&mut report.wall.load_s, || classifier(first_weights(args.device.engine.seed)?))?;
+    if let Some(folder) = &args.files {
+        write_files(folder, &model, [("train.npz", &training_set), ("test.npz", &held_out)])?;
+    }
     let options = args.device.for_model(&model, 1)?.patterns(args.patterns.patterns()?);
 
     let mut session = TrainingSession::new(
@@ -70,6 +76,23 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     report.lines.push(format!("The report is in {}; open it in a browser.", page.display()));
     report.extra.insert("report".into(), page.to_string_lossy().into());
     report.finish(&session)
+}
+
+/// Files of these names may be the user's own, so none is replaced.
+fn write_files(folder: &Path, model: &Model, sets: [(&str, &[(String, Array)]); 2]) -> Result<()> {
+    const MODEL: &str = "digits.onnx";
+    for path in [MODEL, sets[0].0, sets[1].0].map(|name| folder.join(name)) {
+        ensure!(
+            !path.exists(),
+            "{} exists already; delete it, or give --files another folder",
+            path.display()
+        );
+    }
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot make {}", folder.display()))?;
+    model.save(folder.join(MODEL))?;
+    sets.into_iter().try_for_each(|(name, arrays)| {
+        files::write(&folder.join(name), |file| numpy::write_npz(file, arrays).map_err(std::io::Error::other))
+    })
 }
 
 /// A file in the working folder, or if that cannot be written, among the temporary files.
@@ -104,14 +127,14 @@ fn first_weights(seed: u64) -> Result<Vec<Array>> {
 fn classifier(weights: Vec<Array>) -> Result<Model> {
     let mut builder = Builder::new(13);
     let mut x = builder.input("pixels", DType::F32, &["batch".into(), PIXELS.into()]);
-    for (((name, _, outputs), weight), activation) in LAYERS.into_iter().zip(weights).zip(["Relu", "Softmax"])
-    {
+    let ends = [("Relu", "hidden"), ("Softmax", "probabilities")];
+    for (((name, _, outputs), weight), (activation, output)) in LAYERS.into_iter().zip(weights).zip(ends) {
         x = builder.scope(name, |b| {
-            let (weight, bias) =
-                (b.initializer("weight", weight), b.initializer("bias", Array1::<f32>::zeros(outputs)));
+            let weight = b.initializer("weight", weight);
+            let bias = b.initializer("bias", Array1::<f32>::zeros(outputs));
             let product = b.op("MatMul", [&x, &weight]).name("product").add();
             let sum = b.op("Add", [product, bias]).name("sum").add();
-            b.op(activation, [sum]).name("activation").add()
+            b.op(activation, [sum]).name("activation").add_as(output)
         });
     }
     builder.output(&x);

@@ -29,7 +29,8 @@ fn read(path: &Path) -> Result<Profile> {
 pub(crate) fn run(args: &Args) -> Result<()> {
     files::check_writable(args.output.files())?;
     files::check_not_read(args.output.files(), args.against.iter().chain([&args.saved]).cloned())?;
-    let (mut profile, mut against) = (read(&args.saved)?, args.against.as_deref().map(read).transpose()?);
+    let mut profile = read(&args.saved)?;
+    let mut against = args.against.as_deref().map(read).transpose()?;
     // Two profiles of one model are told apart by their files.
     if let Some((other, path)) =
         against.as_mut().zip(args.against.as_ref()).filter(|(other, _)| other.title == profile.title)

@@ -142,7 +142,8 @@ pub(crate) fn run(args: &RunArgs) -> Result<()> {
         );
     }
 
-    let (inputs, mut outputs) = (as_inputs(&inputs), Vec::new());
+    let inputs = as_inputs(&inputs);
+    let mut outputs = Vec::new();
     for _ in 0..args.repeat {
         let mut seconds = 0.0;
         outputs.clear();
@@ -186,8 +187,8 @@ fn values(array: &Array) -> Box<dyn Iterator<Item = f64> + '_> {
 
 fn describe(name: &str, array: &Array) -> String {
     const SHOWN: usize = 4;
-    let (len, is_float) =
-        (array.shape().iter().product::<usize>(), array.element_type().on_device().is_real());
+    let len = array.shape().iter().product::<usize>();
+    let is_float = array.element_type().on_device().is_real();
     let shown = values(array)
         .take(SHOWN)
         .map(|value| if is_float { format!("{value:.4}") } else { value.to_string() });

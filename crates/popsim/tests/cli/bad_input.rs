@@ -22,7 +22,8 @@ fn deflated(name: &str, contents: &[u8]) -> Vec<u8> {
 
 #[test]
 fn arrays_load_in_every_version_and_from_compressed_archives() {
-    let (folder, first) = (Folder::new(), npy("<f4", "False", "1, 2", &one_and_two()));
+    let folder = Folder::new();
+    let first = npy("<f4", "False", "1, 2", &one_and_two());
     let later = |version: u8| [b"\x93NUMPY", &[version, 0, first[8], 0, 0, 0][..], &first[10..]].concat();
     let integers = npy(">i4", "True", "1, 2", &[0, 0, 0, 1, 0, 0, 0, 2]);
     for file in [later(2), later(3), integers, deflated("x.npy", &first)] {
@@ -34,7 +35,8 @@ fn arrays_load_in_every_version_and_from_compressed_archives() {
 
 #[test]
 fn headers_that_lie_are_refused_by_name() {
-    let (folder, plain) = (Folder::new(), npy("<f4", "False", "1, 2", &one_and_two()));
+    let folder = Folder::new();
+    let plain = npy("<f4", "False", "1, 2", &one_and_two());
     let mut damaged = deflated("x.npy", &plain);
     let directory = damaged.windows(4).position(|bytes| bytes == b"PK\x01\x02").unwrap();
     damaged[directory + 16] ^= 1;
@@ -73,8 +75,8 @@ fn no_output_replaces_a_file_that_is_read() {
 fn sizes_that_a_model_only_claims_are_not_allocated() {
     let folder = with_data();
     let mut b = Builder::new(13);
-    let (x, shape) =
-        (b.input("x", DType::F32, &[4.into(), 2.into()]), b.initializer("shape", arr1(&[2_i64, 1 << 40])));
+    let x = b.input("x", DType::F32, &[4.into(), 2.into()]);
+    let shape = b.initializer("shape", arr1(&[2_i64, 1 << 40]));
     let weight = b.op("ConstantOfShape", [shape]).add();
     let product = b.op("MatMul", [x, weight]).add();
     let loss = b.op("ReduceSum", [product]).name("loss").add();
@@ -95,7 +97,8 @@ fn sizes_that_a_model_only_claims_are_not_allocated() {
 #[test]
 fn a_batch_in_parts_is_cut_without_a_word_or_refused() {
     let messages = |status, build: &dyn Fn(&mut Builder) -> String| {
-        let (folder, mut b) = (Folder::new(), Builder::new(15));
+        let folder = Folder::new();
+        let mut b = Builder::new(15);
         b.input("x", DType::F32, &["batch".into(), 2.into()]);
         b.input("order", DType::I64, &["batch".into()]);
         b.initializer("table", popart_ir::ndarray::Array2::from_shape_fn((9, 2), |(row, _)| row as f32));

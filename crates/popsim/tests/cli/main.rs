@@ -1,6 +1,8 @@
 //! The command as a script sees it: flags, JSON keys, files and exit statuses.
 
 mod bad_input;
+#[cfg(unix)]
+mod docs;
 mod fine_tuning;
 mod fixtures;
 mod generate;
@@ -50,10 +52,8 @@ impl Folder {
     /// Holds `model.onnx`, which computes `Relu(x × w)` for `x` of shape `[batch, 2]`.
     fn new() -> Self {
         let mut b = Builder::new(13);
-        let (x, w) = (
-            b.input("x", DType::F32, &["batch".into(), 2.into()]),
-            b.initializer("w", array![[1.0_f32, -1.0], [10.0, 1.0]]),
-        );
+        let x = b.input("x", DType::F32, &["batch".into(), 2.into()]);
+        let w = b.initializer("w", array![[1.0_f32, -1.0], [10.0, 1.0]]);
         let product = b.op("MatMul", [x, w]).name("dense").add();
         let y = b.op("Relu", [product]).name("y").add();
         b.output(&y);
@@ -248,7 +248,8 @@ fn the_demo_learns_the_digits() {
 
 /// Four examples for `model.onnx`, of which the first two are alike.
 fn with_data() -> Folder {
-    let (folder, mut archive) = (Folder::new(), zip::ZipWriter::new(std::io::Cursor::new(Vec::new())));
+    let folder = Folder::new();
+    let mut archive = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
     for (name, values) in [
         ("x.npy", [1.0_f32, 0.0, 1.0, 0.0, 0.0, 1.0, 2.0, 1.0]),
         ("t.npy", [3.0, 0.0, 3.0, 0.0, 5.0, 2.0, 9.0, 1.0]),
@@ -375,7 +376,8 @@ fn ir_prints_any_pass_as_text_or_dot() {
 
 #[test]
 fn check_compares_gradients() {
-    let (folder, mut b) = (Folder::new(), Builder::new(13));
+    let folder = Folder::new();
+    let mut b = Builder::new(13);
     let w = b.initializer("w", arr1(&[3.0_f32]));
     let square = b.on_ipu(1, |b| b.op("Mul", [&w, &w]).add());
     b.output(&square);

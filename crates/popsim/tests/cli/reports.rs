@@ -67,10 +67,8 @@ fn a_trace_has_slices_that_never_overlap_and_add_up_to_the_profile() {
     let trace: Value = serde_json::from_slice(&folder.read("t.json")).unwrap();
     let (mut ends, mut cycles) = (BTreeMap::new(), BTreeMap::<_, u64>::new());
     for slice in trace["traceEvents"].as_array().unwrap().iter().filter(|event| event["ph"] == "X") {
-        let ([ipu, track], [start, length]) = (
-            ["pid", "tid"].map(|key| slice[key].as_u64().unwrap() as usize),
-            ["ts", "dur"].map(|key| (slice[key].as_f64().unwrap() * 1e3).round()),
-        );
+        let [ipu, track] = ["pid", "tid"].map(|key| slice[key].as_u64().unwrap() as usize);
+        let [start, length] = ["ts", "dur"].map(|key| (slice[key].as_f64().unwrap() * 1e3).round());
         assert!(ends.insert((ipu, track), start + length).is_none_or(|end| end <= start));
         *cycles.entry((ipu, slice["cat"].as_str().unwrap())).or_default() +=
             slice["args"]["cycles"].as_u64().unwrap();
@@ -111,7 +109,8 @@ fn a_model_that_does_not_fit_has_its_report_too() {
 
 #[test]
 fn names_cannot_steer_the_terminal_or_end_the_script() {
-    let (folder, mut b) = (Folder::new(), Builder::new(13));
+    let folder = Folder::new();
+    let mut b = Builder::new(13);
     let x = b.input("x", DType::F32, &[2.into()]);
     let y = b.op("Relu", [x]).name("\x1b[2J\u{9b}\u{202e}\r</script>").add();
     b.output(&y);

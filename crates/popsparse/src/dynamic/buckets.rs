@@ -104,7 +104,8 @@ struct Bucket {
 impl Bucket {
     /// Takes up to `most` blocks of `cell` from the front of `waiting`, as far as there is room.
     fn fill(&mut self, plan: &DynamicPlan, cell: usize, waiting: &mut &[Waiting], most: usize) {
-        let (header, limit) = (self.words.len(), plan.capacity.min(self.blocks.len() + most));
+        let header = self.words.len();
+        let limit = plan.capacity.min(self.blocks.len() + most);
         while let Some(&(_, row, _)) = waiting.first() {
             let room = plan
                 .words
@@ -130,7 +131,8 @@ impl DynamicPlan {
     /// Fills the buckets from one matrix for each group. A pattern that does not fit is an error.
     #[doc(alias = "createSparsityDataImpl")]
     pub fn partition(&self, matrices: &[SparseMatrix]) -> Result<Buckets> {
-        let (params, area) = (self.params, self.params.area());
+        let params = self.params;
+        let area = self.params.area();
         let is_for_layer = |matrix: &SparseMatrix| {
             matrix.pattern().shape() == params.sizes[..2] && matrix.pattern().block() == params.block
         };
@@ -142,8 +144,10 @@ impl DynamicPlan {
             "needs {needed}"
         );
 
-        let (mut values, mut words) = (vec![0.0; self.room() * area], vec![END; self.tiles() * self.words]);
-        let (mut places, mut hops) = (Vec::new(), 0);
+        let mut values = vec![0.0; self.room() * area];
+        let mut words = vec![END; self.tiles() * self.words];
+        let mut places = Vec::new();
+        let mut hops = 0;
         for (group, matrix) in matrices.iter().enumerate() {
             let (buckets, furthest) = self.fill_group(group, matrix.pattern())?;
             let mut own_places = vec![0; matrix.pattern().positions().len()];
@@ -175,7 +179,9 @@ impl DynamicPlan {
 
     /// Also returns how far the furthest block spilled. Nearer buckets are tried first by all cells, to keep that low.
     fn fill_group(&self, group: usize, pattern: &Pattern) -> Result<(Vec<Bucket>, usize)> {
-        let ([_, inputs, shares], cells, blocks) = (self.counts(), self.cells(), pattern.positions().len());
+        let [_, inputs, shares] = self.counts();
+        let cells = self.cells();
+        let blocks = pattern.positions().len();
         let place = format!("the pattern of group {group} does not fit");
         ensure!(
             blocks <= self.room() / self.params.groups && blocks <= u32::MAX as usize,
@@ -183,8 +189,8 @@ impl DynamicPlan {
             "it has {blocks} blocks, and the layer was planned for {}",
             self.params.blocks()
         );
-        let (sides, mut by_cell) =
-            ([0, 1].map(|axis| self.split[axis] / self.params.block[axis]), vec![Vec::new(); cells]);
+        let sides = [0, 1].map(|axis| self.split[axis] / self.params.block[axis]);
+        let mut by_cell = vec![Vec::new(); cells];
         for (&[row, column], number) in pattern.positions().iter().zip(0..) {
             by_cell[row / sides[0] * inputs + column / sides[1]].push((
                 number,

@@ -104,7 +104,8 @@ impl Codelet for Serve {
             }
             let kept = usize::from(self.pass == Pass::InputGradient);
             let oriented = |pair: [usize; 2]| [pair[kept], pair[1 - kept]];
-            let (sides, area) = (oriented(block), self.unit.area());
+            let sides = oriented(block);
+            let area = self.unit.area();
             let blocks = found
                 .into_iter()
                 .map(|(place, position)| (&left[place * area..][..area], oriented(position)));

@@ -41,7 +41,8 @@ impl DynamicParams {
     /// spare, so a denser pattern may fit too. It is planned for the forward pass alone.
     #[doc(alias = "createWithNzRatio")]
     pub fn new(dtype: DType, outputs: usize, inputs: usize, batch: usize, density: f64) -> Self {
-        let (sizes, limit) = ([outputs, inputs, batch], Limit::Density(density));
+        let sizes = [outputs, inputs, batch];
+        let limit = Limit::Density(density);
         Self {
             dtype,
             sizes,

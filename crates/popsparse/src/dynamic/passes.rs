@@ -42,7 +42,8 @@ impl DynamicWeights {
 
     /// Repeats what `body` adds once for each hop that spilled blocks must make.
     fn for_each_hop(&self, cx: &mut Cx<'_>, body: impl FnOnce(&mut Cx<'_>) -> Result<()>) -> Result<()> {
-        let (left, mut program) = (copy_of(cx, &self.hops)?, Program::new());
+        let left = copy_of(cx, &self.hops)?;
+        let mut program = Program::new();
         let inner = &mut Cx::new(&cx.scoped("spills"), &mut program);
         body(inner)?;
         map_in_place(inner, &(arg(0) - 1), &[&left])?;
@@ -241,7 +242,8 @@ impl DynamicPlan {
                 [words, values, dense, &partials],
             );
             for block in grid.blocks() {
-                let (tile, ranges) = (tile_of(block.position()), block.ranges());
+                let tile = tile_of(block.position());
+                let ranges = block.ranges();
                 let operand = Part::block(
                     dense.shape(),
                     &[ranges[1].clone(), self.range(summed, block.position()[0]), ranges[3].clone()],
@@ -257,7 +259,8 @@ impl DynamicPlan {
             cx.execute("serve", vertices)
         };
         serve(cx, &weights.words, &weights.values, false)?;
-        let (words, values) = (copy_of(cx, &weights.words)?, copy_of(cx, &weights.values)?);
+        let words = copy_of(cx, &weights.words)?;
+        let values = copy_of(cx, &weights.values)?;
         weights.for_each_hop(cx, |cx| {
             rotate(cx, &words, 1)?;
             rotate(cx, &values, 1)?;
@@ -282,8 +285,8 @@ impl DynamicPlan {
     }
 
     fn check(&self, weights: &DynamicWeights, axis: usize, dense: &Tensor) -> Result<()> {
-        let (dtype, shape) =
-            (self.params.dtype, [self.params.groups, self.params.sizes[axis], self.params.sizes[2]]);
+        let dtype = self.params.dtype;
+        let shape = [self.params.groups, self.params.sizes[axis], self.params.sizes[2]];
         ensure!(
             (dense.dtype(), dense.shape()) == (dtype, &shape),
             "sparse layer",

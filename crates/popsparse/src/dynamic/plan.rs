@@ -67,7 +67,8 @@ impl DynamicPlan {
         let dense = (outputs + inputs) as f64 * batch as f64;
         let resident = groups as f64 * (dense * dtype.size() as f64 + params.bucket_bytes());
         let price = Price { budget: budget(graph, options, resident, PLACE)?, ..Price::default() };
-        let (target, tiles) = (graph.target(), (graph.tiles() / groups).min(MAX_INDEX));
+        let target = graph.target();
+        let tiles = (graph.tiles() / groups).min(MAX_INDEX);
         let sides = |axis: usize, most: usize| {
             block_sizes(params.sizes[axis], block[axis], most)
                 .filter(move |size| size / block[axis] <= MAX_INDEX)
@@ -155,7 +156,8 @@ impl DynamicPlan {
     /// Follows the steps that each pass adds.
     fn priced(mut self, target: &Target) -> Self {
         let Self { params, unit, split, slices, .. } = self;
-        let (counts, size) = (self.counts(), params.dtype.size());
+        let counts = self.counts();
+        let size = params.dtype.size();
         let values = self.capacity * params.area() * size;
         let index = 2 * self.words;
         let travelling = values.max(index).min(Self::piece(target, params.dtype) * size);

@@ -122,7 +122,8 @@ impl SparseMatrix {
         let (shape, declared) = banner.sizes(&place, sizes)?;
 
         let mut positions = banner.array_positions(shape);
-        let (mut entries, mut listed) = (Vec::new(), 0);
+        let mut entries = Vec::new();
+        let mut listed = 0;
         for (place, line) in lines {
             listed += 1;
             let ([row, column], value) = if banner.is_array {

@@ -185,7 +185,8 @@ impl SparseMatrix {
 impl Compressed {
     /// The line that each block is in.
     fn expand(&self, lines: usize) -> Result<Vec<usize>> {
-        let (starts, blocks) = (&self.starts, self.indices.len());
+        let starts = &self.starts;
+        let blocks = self.indices.len();
         let is_valid =
             starts.len() == lines + 1 && starts.is_sorted() && (starts[0], starts[lines]) == (0, blocks);
         ensure!(

@@ -34,7 +34,9 @@ impl StaticPlan {
     pub fn build(&self, cx: &mut Cx<'_>, sparse: &Tensor, dense: &Tensor) -> Result<Tensor> {
         self.pattern.check(sparse, "sparse matmul")?;
         let [result, operand] = self.dense();
-        let (dtype, order, batch) = (self.unit.dtype, operand.order, self.passes.len);
+        let dtype = self.unit.dtype;
+        let order = operand.order;
+        let batch = self.passes.len;
         ensure!(
             dense.shape() == order.arrange([operand.features, batch])
                 && [sparse.dtype(), dense.dtype()] == [dtype; 2],
@@ -138,7 +140,8 @@ impl StaticPlan {
 fn within(shape: &[usize], [rows, columns]: &[Range<usize>; 2], mut elements: Range<usize>) -> Part {
     let width = columns.len();
     let next = || {
-        let (row, column) = (rows.start + elements.start / width, elements.start % width);
+        let row = rows.start + elements.start / width;
+        let column = elements.start % width;
         let height = if column == 0 { (elements.len() / width).max(1) } else { 1 };
         let len = elements.len().min(width - column);
         elements.start += height * len;

@@ -52,7 +52,8 @@ impl Codelet for Multiply {
 
     fn compute(&self, batch: usize, vertex: &mut Vertex<'_>) -> Result<(), Fault> {
         let Unit { dtype, partials, block } = self.unit;
-        let (axis, order) = (self.product.output_axis(), self.product.order());
+        let axis = self.product.output_axis();
+        let order = self.product.order();
         let sides = [block[axis], block[1 - axis]];
         let values = Floats::read(vertex, 0, dtype)?;
         let positions = widened(self.index_type, vertex.input(1)?);
@@ -107,7 +108,8 @@ impl Codelet for AddUp {
     }
 
     fn estimate(&self, (): (), sizes: &VertexSizes<'_>) -> Cost {
-        let (terms, len) = (sizes.elements(0) / sizes.elements(1), sizes.elements(1));
+        let terms = sizes.elements(0) / sizes.elements(1);
+        let len = sizes.elements(1);
         Cost::cycles(sum_partials_cycles(sizes.target(), [self.0.partials, self.0.dtype], terms, len))
     }
 

@@ -39,7 +39,8 @@ impl SampledPlan {
 
     /// Adds the product, and gives its blocks in the pattern's order.
     pub fn build(&self, cx: &mut Cx<'_>, lhs: &Tensor, rhs: &Tensor) -> Result<Tensor> {
-        let (unit, operands) = (self.unit, self.operands());
+        let unit = self.unit;
+        let operands = self.operands();
         let fits = [lhs, rhs].into_iter().zip(operands).all(|(tensor, operand)| {
             tensor.dtype() == unit.dtype
                 && tensor.shape() == operand.order.arrange([operand.features, self.passes.len])

@@ -78,7 +78,8 @@ impl SampledPlan {
             let lines = Lines::new(&pattern, 0);
             let with_share = |passes: Passes, share: usize| {
                 let shares = passes.step.div_ceil(share);
-                let (pattern, tiling) = (&pattern, Tiling { shares, first, tiles });
+                let pattern = &pattern;
+                let tiling = Tiling { shares, first, tiles };
                 let price = Price { budget, ..Price::default() };
                 lines.cuts(tiles / shares).into_iter().map(move |cut| {
                     Self { pattern: pattern.clone(), orders, unit, cut, passes, share, tiling, price }

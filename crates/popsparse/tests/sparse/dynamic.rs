@@ -47,12 +47,11 @@ impl Layer {
             .partials(partials)
             .memory_proportion(proportion)
             .gradients(true, true);
-        let (plan, graph) = (DynamicPlan::new(&device.graph, params).unwrap(), device.graph.clone());
-        let (weights, x, dy) = (
-            plan.create_weights(&graph, "w").unwrap(),
-            plan.create_input(&graph, "x").unwrap(),
-            plan.create_output(&graph, "dy").unwrap(),
-        );
+        let plan = DynamicPlan::new(&device.graph, params).unwrap();
+        let graph = device.graph.clone();
+        let weights = plan.create_weights(&graph, "w").unwrap();
+        let x = plan.create_input(&graph, "x").unwrap();
+        let dy = plan.create_output(&graph, "dy").unwrap();
         let dense = [random(1, x.shape()), random(2, dy.shape())];
         [&x, &dy]
             .into_iter()
@@ -96,8 +95,9 @@ impl Layer {
         for (group, (matrix, gradient)) in
             matrices.iter().zip(buckets.unpack(&results[2]).unwrap()).enumerate()
         {
-            let (w, x, dy) =
-                (matrix.to_dense().unwrap().mapv(f64::from), of_group(0, group), of_group(1, group));
+            let w = matrix.to_dense().unwrap().mapv(f64::from);
+            let x = of_group(0, group);
+            let dy = of_group(1, group);
             let present = SparseMatrix::new(matrix.pattern().clone(), vec![1.0; matrix.values().len()])
                 .unwrap()
                 .to_dense()
@@ -225,8 +225,8 @@ fn large_layers_get_plans_that_compile_and_fit() {
                 && (plan.room() * side * side) as f64 >= (groups * sizes[0] * sizes[1]) as f64 * density,
             "{plan}"
         );
-        let (weights, x) =
-            (plan.create_weights(&graph, "w").unwrap(), plan.create_input(&graph, "x").unwrap());
+        let weights = plan.create_weights(&graph, "w").unwrap();
+        let x = plan.create_input(&graph, "x").unwrap();
         let cx = &mut device.cx();
         graph.create_host_read("y", &plan.forward(cx, &weights, &x).unwrap()).unwrap();
         if of_input {
@@ -273,13 +273,14 @@ fn skewed_patterns_spill_and_stay_right_for_each_type_and_block() {
 
 #[test]
 fn buckets_and_weights_of_the_same_size_from_another_plan_are_refused() {
-    let (graph, mut program) =
-        (Graph::new(Target::ipu2().with_tiles_per_ipu(1)).unwrap(), poplar_sim::Program::new());
+    let graph = Graph::new(Target::ipu2().with_tiles_per_ipu(1)).unwrap();
+    let mut program = poplar_sim::Program::new();
     let [narrow, wide] = [8, 16].map(|inputs| {
         DynamicPlan::new(&graph, DynamicParams::new(DType::F32, 8, inputs, 1, 1.0).max_blocks(8)).unwrap()
     });
     assert_eq!(narrow.room(), wide.room());
-    let (weights, x) = (wide.create_weights(&graph, "w").unwrap(), narrow.create_input(&graph, "x").unwrap());
+    let weights = wide.create_weights(&graph, "w").unwrap();
+    let x = narrow.create_input(&graph, "x").unwrap();
     let refused = narrow.forward(&mut poplar_sim::Cx::new(&graph, &mut program), &weights, &x);
     assert!(error_of(refused).contains("from another plan"));
 

@@ -47,7 +47,8 @@ proptest! {
         dtype in select(vec![DType::F32, DType::F16]), created: bool,
         partials in select(vec![DType::F32, DType::F16]), proportion in select(vec![0.6, 1e-4]),
     ) {
-        let (blocks, mut device) = (random(1, &pattern.tensor_shape()), Device::new(tiles));
+        let blocks = random(1, &pattern.tensor_shape());
+        let mut device = Device::new(tiles);
         let s = SparseMatrix::new(pattern.clone(), blocks.flatten().to_vec()).unwrap().to_dense().unwrap().mapv(f64::from);
         let [rows, columns] = pattern.shape();
         let x = random(2, &[[columns, batch], [rows, batch], [batch, rows], [batch, columns]][form]);
@@ -60,7 +61,8 @@ proptest! {
         let params = StaticParams::new(dtype, &pattern, product, batch).partials(partials).memory_proportion(proportion);
         let plan = StaticPlan::new(&device.graph, params).unwrap();
         let (sparse, dense) = if created {
-            let (sparse, dense) = (plan.create_sparse(&device.graph, "s").unwrap(), plan.create_dense(&device.graph, "x").unwrap());
+            let sparse = plan.create_sparse(&device.graph, "s").unwrap();
+            let dense = plan.create_dense(&device.graph, "x").unwrap();
             device.graph.set_initial_value(&sparse, typed(&blocks, dtype)).unwrap();
             device.graph.set_initial_value(&dense, typed(&x, dtype)).unwrap();
             (sparse, dense)
@@ -77,8 +79,11 @@ proptest! {
         dtype in select(vec![DType::F32, DType::F16]), transposed: [bool; 2],
         partials in select(vec![DType::F32, DType::F16]), proportion in select(vec![0.6, 1e-4]),
     ) {
-        let ([rows, columns], [height, width], mut device) = (pattern.shape(), pattern.block(), Device::new(tiles));
-        let (a, b) = (random(1, &[rows, inner]), random(2, &[inner, columns]));
+        let [rows, columns] = pattern.shape();
+        let [height, width] = pattern.block();
+        let mut device = Device::new(tiles);
+        let a = random(1, &[rows, inner]);
+        let b = random(2, &[inner, columns]);
         let [lhs, rhs] = [(&a, transposed[0]), (&b, transposed[1])].map(|(values, is_transposed)| {
             device.scattered_input(typed(&if is_transposed { values.t().to_owned() } else { values.clone() }, dtype))
         });
@@ -99,8 +104,8 @@ fn compiled(pattern: &Pattern, dtype: DType, batch: usize) -> (StaticPlan, u64) 
     let mut device = Device::on(Target::built_in("bow").unwrap());
     let plan = StaticPlan::new(&device.graph, StaticParams::new(dtype, pattern, Product::SparseDense, batch))
         .unwrap();
-    let (sparse, dense) =
-        (plan.create_sparse(&device.graph, "s").unwrap(), plan.create_dense(&device.graph, "x").unwrap());
+    let sparse = plan.create_sparse(&device.graph, "s").unwrap();
+    let dense = plan.create_dense(&device.graph, "x").unwrap();
     assert!(error_of(plan.build(&mut device.cx(), &sparse, &sparse)).contains("cannot take SparseDense"));
     plan.build(&mut device.cx(), &sparse, &dense).unwrap();
     (plan, device.graph.compile(&[device.program]).unwrap().profile().cycles.total)
@@ -160,8 +165,8 @@ fn a_product_that_lacks_room_is_split_over_time() {
         let params =
             StaticParams::new(DType::F32, &pattern, Product::DenseSparse, 500).memory_proportion(proportion);
         let plan = StaticPlan::new(&device.graph, params).unwrap();
-        let (sparse, dense) =
-            (plan.create_sparse(&device.graph, "s").unwrap(), plan.create_dense(&device.graph, "x").unwrap());
+        let sparse = plan.create_sparse(&device.graph, "s").unwrap();
+        let dense = plan.create_dense(&device.graph, "x").unwrap();
         plan.build(&mut device.cx(), &sparse, &dense).unwrap();
         let profile = device.graph.compile(&[device.program]).unwrap().profile().clone();
         (

@@ -33,13 +33,16 @@ fn check(
     groups: usize,
     in_place: bool,
 ) {
-    let (mut device, tolerance) = (Device::new(1472), if dtype == DType::F16 { 1e-2 } else { 1e-3 });
+    let mut device = Device::new(1472);
+    let tolerance = if dtype == DType::F16 { 1e-2 } else { 1e-3 };
     device.options = EngineOptions::default().half_overflow(HalfOverflow::Nan).trap(true);
     let logits = typed(&((random(1, &pattern.tensor_shape()) + 1.0) * ((high - low) / 2.0) + low), dtype);
     let slopes = typed(&random(2, &pattern.tensor_shape()), dtype);
-    let (x, original, dy) =
-        (device.scattered_input(logits.clone()), device.input(logits.clone()), device.input(slopes.clone()));
-    let (cx, options) = (&mut device.cx(), SoftmaxOptions::default().mask(mask).groups(groups));
+    let x = device.scattered_input(logits.clone());
+    let original = device.input(logits.clone());
+    let dy = device.input(slopes.clone());
+    let cx = &mut device.cx();
+    let options = SoftmaxOptions::default().mask(mask).groups(groups);
     let y = if in_place {
         popsparse::softmax_in_place(cx, pattern, &x, options).map(|()| x)
     } else {
@@ -48,18 +51,18 @@ fn check(
     .unwrap();
     let mut outputs = vec![popsparse::softmax_gradient(cx, pattern, &y, &dy).unwrap(), y];
 
-    let (logits, slopes, mut live_places) =
-        (floats(&logits).flatten().to_vec(), floats(&slopes).flatten().to_vec(), Vec::new());
-    let (mut expected, mut expected_gradient) = (vec![0.0; logits.len()], vec![0.0; logits.len()]);
+    let logits = floats(&logits).flatten().to_vec();
+    let slopes = floats(&slopes).flatten().to_vec();
+    let mut live_places = Vec::new();
+    let mut expected = vec![0.0; logits.len()];
+    let mut expected_gradient = vec![0.0; logits.len()];
     for (row, elements) in stored(pattern).into_iter().enumerate() {
         let diagonal = row % (pattern.shape()[0] / groups);
         let is_live = |column: usize| {
             mask == SubBlockMask::None || column == diagonal || (column < diagonal) == (mask == UPPER)
         };
-        let (offset, places) = (
-            elements.iter().take_while(|element| !is_live(element.0)).count(),
-            elements.iter().filter(|element| is_live(element.0)),
-        );
+        let offset = elements.iter().take_while(|element| !is_live(element.0)).count();
+        let places = elements.iter().filter(|element| is_live(element.0));
         let places: Vec<_> = places.map(|&(_, place)| place).collect();
         let most = places.iter().map(|&place| logits[place]).fold(f64::MIN, f64::max);
         let total: f64 = places.iter().map(|&place| (logits[place] - most).exp()).sum();

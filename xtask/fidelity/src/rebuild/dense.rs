@@ -25,7 +25,8 @@ fn multiply(
     options: MatMulOptions,
 ) -> Result<[Tensor; 3]> {
     let plan = MatMulPlan::new(graph, params, options)?;
-    let (lhs, rhs) = (plan.create_lhs(graph, "lhs")?, plan.create_rhs(graph, "rhs")?);
+    let lhs = plan.create_lhs(graph, "lhs")?;
+    let rhs = plan.create_rhs(graph, "rhs")?;
     let product = plan.build(cx, &lhs, &rhs)?;
     Ok([lhs, rhs, product])
 }
@@ -60,7 +61,8 @@ pub(super) fn matmul(row: &Row) -> Result<Pair> {
 /// The last square product that fits, in a sweep that ends at the first that does not. As in a benchmark, the operands
 /// and the result stay on the chip.
 pub(crate) fn largest_square(row: &Row) -> Result<usize> {
-    let (target, dtype) = (row.target()?, row.dtype(&["data_type"]));
+    let target = row.target()?;
+    let dtype = row.dtype(&["data_type"]);
     let fits = |side: usize| {
         let profile = profile(target.clone(), |graph, cx| {
             let params = MatMulParams::new(dtype, side, side, side);
@@ -78,7 +80,8 @@ pub(crate) fn largest_square(row: &Row) -> Result<usize> {
 
 fn conv_params(row: &Row) -> Result<ConvParams> {
     let along = |key: &str, axis: usize| row.sizes(key).get(axis).or(row.sizes(key).first()).copied();
-    let (groups, field) = (row.count("conv_groups")?, row.sizes("field"));
+    let groups = row.count("conv_groups")?;
+    let field = row.sizes("field");
     let window = |axis: usize| {
         let size = along("kernel_size", axis).unwrap_or(1);
         let both =
@@ -94,7 +97,8 @@ fn conv_params(row: &Row) -> Result<ConvParams> {
 
 fn convolve(graph: &Graph, cx: &mut Cx<'_>, row: &Row) -> Result<[Tensor; 3]> {
     let plan = ConvPlan::new(graph, conv_params(row)?, ConvPass::Forward, options(row))?;
-    let (input, weights) = (plan.create_first(graph, "input")?, plan.create_second(graph, "weights")?);
+    let input = plan.create_first(graph, "input")?;
+    let weights = plan.create_second(graph, "weights")?;
     let output = plan.build(cx, &input, &weights)?;
     Ok([input, weights, output])
 }
@@ -126,12 +130,10 @@ fn train_convolution(graph: &Graph, cx: &mut Cx<'_>, row: &Row) -> Result<()> {
 }
 
 fn train_fully_connected(graph: &Graph, cx: &mut Cx<'_>, row: &Row) -> Result<()> {
-    let (batch, inputs, outputs, groups) = (
-        row.count("batch_size")?,
-        row.count("input_size")?,
-        row.count("output_size")?,
-        row.count("num_groups")?,
-    );
+    let batch = row.count("batch_size")?;
+    let inputs = row.count("input_size")?;
+    let outputs = row.count("output_size")?;
+    let groups = row.count("num_groups")?;
     let params = |m, k, n| MatMulParams::new(row.dtype(&["data_type"]), m, k, n).groups(groups);
     let [input, weights, _] = multiply(graph, cx, params(batch, inputs, outputs), options(row))?;
     let backward =

@@ -38,7 +38,8 @@ pub(super) fn addition(row: &Row) -> Result<Pair> {
 }
 
 pub(super) fn reduction(row: &Row) -> Result<Pair> {
-    let (tiles, each) = (row.count("tiles")?, row.count("elements_per_tile")?);
+    let tiles = row.count("tiles")?;
+    let each = row.count("elements_per_tile")?;
     let profile = profile(row.target()?, |graph, cx| {
         let mut cx = cx.on_tiles(0..tiles)?;
         popops::reduce(&mut cx, &spread(graph, tiles, each)?, &[0], ReduceOp::Sum)?;

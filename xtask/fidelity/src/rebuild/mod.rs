@@ -31,7 +31,8 @@ impl Pair {
 }
 
 fn profile(target: Target, build: impl FnOnce(&Graph, &mut Cx<'_>) -> Result<()>) -> Result<Profile> {
-    let (graph, mut program) = (Graph::new(target)?, Program::new());
+    let graph = Graph::new(target)?;
+    let mut program = Program::new();
     build(&graph, &mut Cx::new(&graph, &mut program))?;
     Ok(graph.compile_with(&[program], CompileOptions::default().allow_out_of_memory(true))?.profile().clone())
 }

@@ -15,9 +15,11 @@ use crate::rows::Row;
 const SWEEP: [usize; 4] = [512, 1024, 2048, 4096];
 
 fn product(row: &Row, batch: usize) -> Result<Profile> {
-    let (shape, block, dtype) =
-        ([row.count("m")?, row.count("k")?], row.count("block_size")?, row.dtype(&["data_type"]));
-    let (across, all) = (shape[1] / block, shape[0] / block * (shape[1] / block));
+    let shape = [row.count("m")?, row.count("k")?];
+    let block = row.count("block_size")?;
+    let dtype = row.dtype(&["data_type"]);
+    let across = shape[1] / block;
+    let all = shape[0] / block * (shape[1] / block);
     let blocks = (all as f64 * row.get("density").unwrap_or(1.0)) as usize;
     profile(row.target()?, |graph, cx| {
         let (input, output) = if row.workload.ends_with("dynamic") {
@@ -65,7 +67,8 @@ pub(super) fn matmul(row: &Row) -> Result<Pair> {
         return Ok(Pair { family: Family::Sparse, predicted, published: 1.0 / row.value });
     }
     ensure!(row.count("block_size")? < 16, "it mostly times something outside the sparse kernel");
-    let (batch, density) = (row.count("n")?, row.get("density").unwrap_or(1.0));
+    let batch = row.count("n")?;
+    let density = row.get("density").unwrap_or(1.0);
     Ok(Pair::new(
         Family::Sparse,
         product(row, batch)?.cycles.total,

@@ -32,7 +32,8 @@ pub(super) fn between_tiles(row: &Row) -> Result<Pair> {
         _ => 0,
     };
     let target = row.target()?.with_ipus(row.count("ipus")?.max(other_ipu + 1));
-    let (per_ipu, remote) = (target.tiles_per_ipu, other_ipu * target.tiles_per_ipu);
+    let per_ipu = target.tiles_per_ipu;
+    let remote = other_ipu * target.tiles_per_ipu;
     let bytes = row.get("bytes").unwrap_or(if row.text("bytes") == "minimal" { 4 } else { LARGE_BYTES });
     let count = ["transfers", "destinations", "sources", "tiles", "remote_tiles"]
         .iter()
@@ -77,7 +78,8 @@ pub(super) fn between_tiles(row: &Row) -> Result<Pair> {
 }
 
 pub(super) fn from_host(row: &Row) -> Result<Pair> {
-    let (tiles, bytes) = (row.count("tiles")?, row.count("bytes_per_tile")?);
+    let tiles = row.count("tiles")?;
+    let bytes = row.count("bytes_per_tile")?;
     let profile = profile(row.target()?, |graph, cx| {
         let to = messages(graph, &(0..tiles).collect::<Vec<_>>(), bytes)?;
         cx.push(Program::copy_from_host(graph.add_input_stream("input", to.dtype(), to.shape())?, &to));

@@ -79,7 +79,8 @@ fn verdicts(runs: &[(Run, Profile)], failed: &mut Vec<String>) -> Result<String>
     // Of the failures and of the fits, how many popsim agrees with, and how many there are.
     let mut counts = [[0, 0]; 2];
     for (run, profile) in runs {
-        let (name, fitted) = (run.text("name"), run.text("fits") == "yes");
+        let name = run.text("name");
+        let fitted = run.text("fits") == "yes";
         let agrees = profile.fits == fitted;
         counts[usize::from(fitted)][0] += usize::from(agrees);
         counts[usize::from(fitted)][1] += 1;

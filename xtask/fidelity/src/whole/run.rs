@@ -60,7 +60,8 @@ impl Run {
     }
 
     pub(super) fn profile(&self, shapes: &Shapes) -> Result<Profile> {
-        let (model, options) = (self.model(shapes)?, self.options()?);
+        let model = self.model(shapes)?;
+        let options = self.options()?;
         if self.text("task") != "decode" {
             return Ok(Session::new(model, options)?.compile(&[])?.clone());
         }

@@ -23,7 +23,8 @@ pub(super) fn body<E: Emit>(
     build: impl FnOnce(&mut E, &[ValueId]) -> Values,
 ) -> crate::Result<Ir> {
     let (ir, provenance) = emit.sink();
-    let (mark, name) = (ir.mark(), format!("{}/input", provenance.name));
+    let mark = ir.mark();
+    let name = format!("{}/input", provenance.name);
     let parameters: Vec<_> = types.into_iter().map(|ty| ir.add_value(&name, ty, Origin::Input)).collect();
     let body =
         build(emit, &parameters).and_then(|results| emit.ir().body(mark, &parameters, &results, captured));
@@ -60,7 +61,8 @@ pub(in crate::ops) fn repeat_while<E: Emit>(
     state: &[ValueId],
     step: impl FnOnce(&mut E, &[ValueId]) -> Values,
 ) -> Values {
-    let (types, mut captured) = (state.iter().map(|&value| emit.ty(value)).collect(), IndexSet::new());
+    let types = state.iter().map(|&value| emit.ty(value)).collect();
+    let mut captured = IndexSet::new();
     let body = body(emit, types, &mut captured, step)?;
     check_carried(emit, &body, state)?;
     let control = Control { flow: Flow::While { carried: state.len() }, bodies: vec![body] };

@@ -51,7 +51,9 @@ fn placed(count: usize, positions: &[usize], values: &[ValueId]) -> Gradients {
 }
 
 fn of_branch(control: &Control, g: &mut Backward<'_>) -> crate::Result<Gradients> {
-    let (inputs, of_results, mut captured) = (g.inputs(), g.output_gradients.clone(), IndexSet::new());
+    let inputs = g.inputs();
+    let of_results = g.output_gradients.clone();
+    let mut captured = IndexSet::new();
     let wanted = Vec::from_iter((0..inputs.len() - 1).filter(|position| g.wants[1 + position]));
     let arm = |body| {
         build::body(g, Vec::new(), &mut captured, |g, _| of_body(g, body, &inputs[1..], &wanted, &of_results))
@@ -77,7 +79,8 @@ fn keep_states(body: &Ir, [count, carried, scanned]: [usize; 3], g: &mut Backwar
 /// A loop that goes through the iterations backwards. It carries the gradient of the state, adds up those of what the
 /// body takes from outside, and stacks those of the sequences.
 fn of_loop(body: &Ir, sizes: [usize; 3], g: &mut Backward<'_>) -> crate::Result<Gradients> {
-    let ([count, carried, scanned], inputs) = (sizes, g.inputs());
+    let [count, carried, scanned] = sizes;
+    let inputs = g.inputs();
     let changing = carried + scanned;
     let states = Vec::from_iter((0..carried).filter(|&position| g.dtype(inputs[position]).is_real()));
     let outside = Vec::from_iter((changing..inputs.len()).filter(|&position| g.wants[position]));

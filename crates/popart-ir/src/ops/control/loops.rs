@@ -15,8 +15,10 @@ struct Loop<'a> {
 }
 
 pub(super) fn import(node: &mut Import<'_>) -> Values {
-    let (graph, limit, condition, carried) =
-        (node.graph("body")?, node.optional_input(0), node.optional_input(1), node.items_from(2)?);
+    let graph = node.graph("body")?;
+    let limit = node.optional_input(0);
+    let condition = node.optional_input(1);
+    let carried = node.items_from(2)?;
     ensure!(
         limit.or(condition).is_some(),
         "inputs",
@@ -34,7 +36,8 @@ pub(super) fn import(node: &mut Import<'_>) -> Values {
         "must give a condition and {} carried values",
         carried.len()
     );
-    let (this, mark) = (Loop { graph, limit, condition, carried }, node.ir.mark());
+    let this = Loop { graph, limit, condition, carried };
+    let mark = node.ir.mark();
     this.on_device(node).or_else(|problem| {
         node.ir.roll_back(mark);
         this.unrolled(node).map_err(|error| {
@@ -120,7 +123,8 @@ impl Loop<'_> {
         let (Some(limit), Some(starts)) = (limit.filter(|&limit| limit <= u32::MAX.into()), starts) else {
             return Ok(None);
         };
-        let (count, mut goes_on) = (if starts == 0 { 0 } else { limit.max(0) as usize }, true);
+        let count = if starts == 0 { 0 } else { limit.max(0) as usize };
+        let mut goes_on = true;
         let results = build::scan(node, count, carried, &[], |node, trip| {
             let iteration = node.cast(trip.number, DType::I64)?;
             let mut results = self.iterate(node, iteration, trip.state)?;
@@ -157,8 +161,8 @@ impl Loop<'_> {
 
     /// The state after one more iteration, and then what that stacks.
     fn next_state(&self, node: &mut Import<'_>, state: &[ValueId]) -> Values {
-        let (results, next) =
-            (self.iterate(node, state[1], &state[2..])?, node.map(arg(0) + 1, &state[1..2])?);
+        let results = self.iterate(node, state[1], &state[2..])?;
+        let next = node.map(arg(0) + 1, &state[1..2])?;
         Ok([&[self.runs(node, self.condition.map(|_| results[0]), next)?, next], &results[1..]].concat())
     }
 
@@ -189,8 +193,11 @@ impl Loop<'_> {
         let mut known = |value: Option<ValueId>, default: i64| {
             value.map_or(Ok(default), |value| node.known_ints(value).map(|known| known[0]))
         };
-        let (limit, mut goes_on) = (known(self.limit, i64::MAX)?, known(self.condition, 1)? != 0);
-        let (mut state, mut items, mut count) = (self.carried.clone(), Vec::new(), 0);
+        let limit = known(self.limit, i64::MAX)?;
+        let mut goes_on = known(self.condition, 1)? != 0;
+        let mut state = self.carried.clone();
+        let mut items = Vec::new();
+        let mut count = 0;
         let iterate = |node: &mut Import<'_>, number: i64, state: &[Item]| {
             let iteration = node.constant(Data::scalar(number));
             let counters = self.counters(node, iteration)?.into_iter().map(Item::Tensor);

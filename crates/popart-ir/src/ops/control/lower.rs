@@ -16,7 +16,8 @@ pub(super) fn lower(
     site: &Site<'_>,
     inputs: &[Tensor],
 ) -> Result<Vec<Tensor>> {
-    let (types, body) = (control.infer(&site.inputs)?, &control.bodies[0]);
+    let types = control.infer(&site.inputs)?;
+    let body = &control.bodies[0];
     let variables = |cx: &Cx<'_>, types: &[Type]| {
         types.iter().map(|ty| cx.add_linear_variable(ty.dtype, &ty.shape, "out")).collect::<Result<Vec<_>>>()
     };
@@ -29,7 +30,8 @@ pub(super) fn lower(
                 let given = Call::new(cx, site, control.flow, body, &inputs[1..])?.run(cx, &[])?;
                 copy_all(cx, &given, &results).map(|()| program)
             };
-            let (then, otherwise) = (arm(body)?, arm(&control.bodies[1])?);
+            let then = arm(body)?;
+            let otherwise = arm(&control.bodies[1])?;
             cx.push(Program::if_else(&inputs[0], then, otherwise));
             Ok(results)
         }

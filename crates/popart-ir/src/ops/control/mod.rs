@@ -21,7 +21,8 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn branch(node: &mut Import<'_>) -> Values {
-    let (condition, graphs) = (node.input(0)?, [node.graph("then_branch")?, node.graph("else_branch")?]);
+    let condition = node.input(0)?;
+    let graphs = [node.graph("then_branch")?, node.graph("else_branch")?];
     ensure!(node.ty(condition).len() == 1, "condition", "must be one bool, not {}", node.ty(condition));
     let take = |node: &mut Import<'_>, known: i64| {
         let results = node.inline_items(graphs[usize::from(known == 0)], &[], None)?;

@@ -39,15 +39,16 @@ fn each(node: &mut Import<'_>, name: &str, len: usize) -> crate::Result<Vec<i64>
 }
 
 fn scan(node: &mut Import<'_>, inputs: &[ValueId], directions: &str) -> Values {
-    let (graph, scanned) =
-        (node.graph("body")?, required("num_scan_inputs", node.count("num_scan_inputs")?)?);
+    let graph = node.graph("body")?;
+    let scanned = required("num_scan_inputs", node.count("num_scan_inputs")?)?;
     ensure!(
         (1..=inputs.len()).contains(&scanned),
         "attribute `num_scan_inputs`",
         "must be 1 to {}",
         inputs.len()
     );
-    let (carried, mut inputs) = (inputs.len() - scanned, inputs.to_vec());
+    let carried = inputs.len() - scanned;
+    let mut inputs = inputs.to_vec();
     let settings = each(node, "scan_input_axes", scanned)?.into_iter().zip(each(node, directions, scanned)?);
     for (sequence, (along, is_backwards)) in inputs[carried..].iter_mut().zip(settings) {
         let by_step = node.moved(*sequence, axis(along, node.rank(*sequence))?, 0)?;

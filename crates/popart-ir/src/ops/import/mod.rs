@@ -159,7 +159,8 @@ impl Import<'_> {
         use crate::ops::Emit;
         use popops::arg;
 
-        let (outer, place) = (self.scope, format!("graph `{}`", graph.name));
+        let outer = self.scope;
+        let place = format!("graph `{}`", graph.name);
         let [graphs, nodes] = outer.inlined.get();
         outer.inlined.set([graphs + 1, nodes + graph.node.len()]);
         ensure!(

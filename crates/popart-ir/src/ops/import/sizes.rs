@@ -72,7 +72,8 @@ impl Import<'_> {
     }
 
     fn send(&mut self, values: Data, value: ValueId, is_evidence: bool) {
-        let (number, node) = (self.ir.outputs().len(), self.name().to_owned());
+        let number = self.ir.outputs().len();
+        let node = self.name().to_owned();
         let sink = Sink::Anchor(AnchorKind::All, self.dtype(value).into());
         let output = Output::new(&format!("{node} (size {number})"), value, sink);
         self.ir.add_output(Output { size: Some(Size { number, node, values, is_evidence }), ..output });
@@ -80,7 +81,8 @@ impl Import<'_> {
 
     /// What the device found for the next thing that is sent, if that is like `value`.
     fn found(&self, value: ValueId) -> Result<Option<Data>> {
-        let (number, ty) = (self.ir.outputs().len(), &self.ir[value].ty);
+        let number = self.ir.outputs().len();
+        let ty = &self.ir[value].ty;
         let is_same = |found: &&Size| {
             (found.number, &*found.node) == (number, self.name())
                 && (found.values.dtype(), found.values.shape()) == (ty.dtype, &*ty.shape)
@@ -106,7 +108,9 @@ impl Import<'_> {
 
 /// The last values before `value` that are made from floats. It follows from those exactly.
 fn roundings(ir: &Ir, value: ValueId) -> Vec<ValueId> {
-    let (mut found, mut seen, mut pending) = (Vec::new(), FxHashSet::default(), vec![value]);
+    let mut found = Vec::new();
+    let mut seen = FxHashSet::default();
+    let mut pending = vec![value];
     while let Some(next) = pending.pop() {
         let Some(node) = ir.producer(next).filter(|_| seen.insert(next)) else { continue };
         if ir[node].inputs().iter().chain([&next]).any(|&operand| ir[operand].ty.dtype.is_real()) {

@@ -55,7 +55,8 @@ fn by_scales(node: &mut Import<'_>) -> Values {
 }
 
 fn resize(node: &mut Import<'_>) -> Values {
-    let (x, sampler) = (node.input(0)?, read_sampler(node)?);
+    let x = node.input(0)?;
+    let sampler = read_sampler(node)?;
     let shape = node.shape(x);
     let named = node
         .ints("axes")?
@@ -115,8 +116,8 @@ fn read_sampler(node: &mut Import<'_>) -> crate::Result<Sampler> {
         ("floor", Rounding::Down),
         ("ceil", Rounding::Up),
     ];
-    let (rounding, sharpness) =
-        (node.choice("nearest_mode", &roundings)?, node.float("cubic_coeff_a")?.unwrap_or(-0.75));
+    let rounding = node.choice("nearest_mode", &roundings)?;
+    let sharpness = node.float("cubic_coeff_a")?.unwrap_or(-0.75);
     let coordinates = [
         ("half_pixel", Coordinates::HalfPixel),
         ("half_pixel_symmetric", Coordinates::Symmetric),
@@ -152,9 +153,11 @@ fn resample(
     axes.sort_by(|a, b| a.1.scale.total_cmp(&b.1.scale));
     let (dtype, rank) = (node.dtype(x), node.rank(x));
     let is_rounded = !dtype.is_real() && !matches!(sampler.filter, Filter::Nearest(_));
-    let (mut y, mut masks) = (if is_rounded { node.cast(x, DType::F32)? } else { x }, Vec::new());
+    let mut y = if is_rounded { node.cast(x, DType::F32)? } else { x };
+    let mut masks = Vec::new();
     for (axis, scaling) in axes {
-        let (taps, trailing) = (sampler.taps(&scaling)?, vec![1; rank - axis - 1]);
+        let taps = sampler.taps(&scaling)?;
+        let trailing = vec![1; rank - axis - 1];
         let each = scaling
             .outputs
             .checked_div(scaling.inputs)
@@ -165,7 +168,8 @@ fn resample(
             Some(1) => y,
             Some(each) => repeated(node, y, axis, [1, each])?,
             None => {
-                let (table, mut shape) = ([scaling.outputs, taps.width], node.shape(y));
+                let table = [scaling.outputs, taps.width];
+                let mut shape = node.shape(y);
                 let indices = node.constant(Data::from(taps.indices).reshape(&table)?);
                 let mut terms = node.add(Gather::rows(axis), &[y, indices])?;
                 if taps.width > 1 {

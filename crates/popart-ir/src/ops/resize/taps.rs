@@ -93,8 +93,11 @@ impl Filter {
 impl Sampler {
     /// Where an output lies among the inputs.
     fn position(&self, axis: &Axis, output: usize) -> f64 {
-        let (y, last, scale) = (output as f64, axis.inputs as f64 - 1.0, axis.scale);
-        let (stretched, centred) = (scale * axis.inputs as f64, (y + 0.5) / scale - 0.5);
+        let y = output as f64;
+        let last = axis.inputs as f64 - 1.0;
+        let scale = axis.scale;
+        let stretched = scale * axis.inputs as f64;
+        let centred = (y + 0.5) / scale - 0.5;
         let position = match (self.coordinates, axis.outputs) {
             (Coordinates::PyTorch | Coordinates::Corners, 1) => 0.0,
             (Coordinates::HalfPixel | Coordinates::PyTorch, _) => centred,
@@ -123,8 +126,8 @@ impl Sampler {
             outputs.saturating_mul(radius.saturating_mul(2)) <= MAX_TAPS && inputs <= i32::MAX as usize;
         ensure!(is_small, "input", "resizing {inputs} to {outputs} needs more than {MAX_TAPS} weights");
 
-        let (positions, last) =
-            ((0..outputs).map(|output| self.position(axis, output)).collect::<Vec<_>>(), inputs as f64 - 1.0);
+        let positions = (0..outputs).map(|output| self.position(axis, output)).collect::<Vec<_>>();
+        let last = inputs as f64 - 1.0;
         let is_outside = positions
             .iter()
             .map(|position| self.coordinates == Coordinates::Crop && !(0.0..=last).contains(position))

@@ -78,7 +78,8 @@ fn with_both_parts(node: &mut Import<'_>, x: ValueId) -> crate::Result<ValueId> 
 
 /// Each row of `x` times the one row of `factors`.
 fn product(node: &mut Import<'_>, x: ValueId, factors: ValueId) -> crate::Result<ValueId> {
-    let (real, imaginary) = (node.sliced(factors, 1, 0..1)?, node.sliced(factors, 1, 1..2)?);
+    let real = node.sliced(factors, 1, 0..1)?;
+    let imaginary = node.sliced(factors, 1, 1..2)?;
     let signed = [node.map(-arg(0), &[imaginary])?, imaginary];
     let args = [x, real, node.reversed(x, 1)?, node.joined(&signed, 1)?];
     node.map(arg(0) * arg(1) + arg(2) * arg(3), &args)

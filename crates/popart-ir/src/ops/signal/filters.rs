@@ -31,9 +31,11 @@ fn number(node: &mut Import<'_>, name: &str, position: usize) -> crate::Result<f
 }
 
 fn window(node: &mut Import<'_>, [constant, first, second]: [f64; 3]) -> Values {
-    let (len, [dtype, wide]) = (number(node, "size", 0)?, types(node)?);
+    let len = number(node, "size", 0)?;
+    let [dtype, wide] = types(node)?;
     let period = if node.flag("periodic", true)? { len } else { len - 1.0 };
-    let (angle, steps) = (arg(0).cast(wide) * (TAU / period), node.iota(len as usize, 0)?);
+    let angle = arg(0).cast(wide) * (TAU / period);
+    let steps = node.iota(len as usize, 0)?;
     let height = constant - angle.clone().cos() * first + (angle * 2).cos() * second;
     let heights = node.precisely(|node| node.map(height, &[steps]))?;
     Ok(vec![node.cast(heights, dtype)?])
@@ -41,8 +43,10 @@ fn window(node: &mut Import<'_>, [constant, first, second]: [f64; 3]) -> Values 
 
 /// A triangle for each band, whose corners are whole bins.
 fn mel(node: &mut Import<'_>) -> Values {
-    let (bands, len) = (number(node, "num_mel_bins", 0)? as usize, number(node, "dft_length", 1)?);
-    let (rate, [dtype, wide]) = (number(node, "sample_rate", 2)?, types(node)?);
+    let bands = number(node, "num_mel_bins", 0)? as usize;
+    let len = number(node, "dft_length", 1)?;
+    let rate = number(node, "sample_rate", 2)?;
+    let [dtype, wide] = types(node)?;
     let edges = [number(node, "lower_edge_hertz", 3)?, number(node, "upper_edge_hertz", 4)?];
     ensure!(rate > 0.0, "sample_rate", "cannot be 0");
     ensure!(bands <= MAX_BOUND_ELEMENTS, "num_mel_bins", "is {bands}, and the limit is {MAX_BOUND_ELEMENTS}");

@@ -8,8 +8,9 @@ pub(in crate::ops) const OPERATORS: &[Operator] =
     &[operator("DFT", 17, Floats, dft), operator("STFT", 17, Floats, stft).with_settings(&[2])];
 
 fn dft(node: &mut Import<'_>) -> Values {
-    let (x, is_inverse, is_one_sided) =
-        (node.input(0)?, node.flag("inverse", false)?, node.flag("onesided", false)?);
+    let x = node.input(0)?;
+    let is_inverse = node.flag("inverse", false)?;
+    let is_one_sided = node.flag("onesided", false)?;
     let given = if node.opset() < 20 {
         node.int("axis")?.unwrap_or(1)
     } else {
@@ -29,8 +30,9 @@ fn dft(node: &mut Import<'_>) -> Values {
 }
 
 fn stft(node: &mut Import<'_>) -> Values {
-    let (signal, window, is_one_sided) =
-        (node.input(0)?, node.optional_input(2), node.flag("onesided", true)?);
+    let signal = node.input(0)?;
+    let window = node.optional_input(2);
+    let is_one_sided = node.flag("onesided", true)?;
     let (signal, samples) = match node.shape(signal)[..] {
         [batch, samples] => (node.reshaped(signal, &[batch, samples, 1])?, samples),
         [_, samples, _] => (signal, samples),

@@ -10,10 +10,12 @@ pub(in crate::ops) const OPERATORS: &[Operator] = &[operator("DeformConv", 19, F
 
 fn import(node: &mut Import<'_>) -> Values {
     let (x, weights, offsets) = (node.input(0)?, node.input(1)?, node.input(2)?);
-    let (bias, mask, shape, kernel) =
-        (node.optional_input(3), node.optional_input(4), node.shape(x), node.shape(weights));
-    let (groups, offset_groups) =
-        (node.count("group")?.unwrap_or(1), node.count("offset_group")?.unwrap_or(1));
+    let bias = node.optional_input(3);
+    let mask = node.optional_input(4);
+    let shape = node.shape(x);
+    let kernel = node.shape(weights);
+    let groups = node.count("group")?.unwrap_or(1);
+    let offset_groups = node.count("offset_group")?.unwrap_or(1);
     let agree = shape.len() > 2
         && shape.len() == kernel.len()
         && groups.min(offset_groups) > 0
@@ -22,7 +24,9 @@ fn import(node: &mut Import<'_>) -> Values {
         && shape[1].is_multiple_of(offset_groups);
     ensure!(agree, "weights", "of {kernel:?} do not go with an input of {shape:?} and the attributes");
     check_stated_kernel(node, &kernel)?;
-    let (batch, axes, patches) = (shape[0], shape.len() - 2, Patches::read(node, &shape[2..], &kernel[2..])?);
+    let batch = shape[0];
+    let axes = shape.len() - 2;
+    let patches = Patches::read(node, &shape[2..], &kernel[2..])?;
     let [taps, windows] = patches.numbers.map(|numbers| node.ty(numbers).len());
     for (name, given, each) in [("offset", Some(offsets), axes), ("mask", mask, 1)] {
         let wanted = [&[batch, offset_groups.saturating_mul(taps * each)], &patches.counts[..]].concat();
@@ -34,7 +38,8 @@ fn import(node: &mut Import<'_>) -> Values {
     }
 
     // Channels that move alike are one image.
-    let (images, channels) = (batch * offset_groups, shape[1] / offset_groups);
+    let images = batch * offset_groups;
+    let channels = shape[1] / offset_groups;
     let coordinates = node.widened(offsets, |node, offsets| {
         let offsets = node.reshaped(offsets, &[images, taps, axes, windows])?;
         let moved = |(axis, position): (usize, &Expr)| {
@@ -44,7 +49,8 @@ fn import(node: &mut Import<'_>) -> Values {
         patches.positions.iter().enumerate().map(moved).collect::<crate::Result<Vec<_>>>()
     })?;
     let grouped = node.reshaped(x, &[&[images, channels], &shape[2..]].concat())?;
-    let (pixels, image) = (Pixels::of(node, grouped)?, node.iota(images, 2)?);
+    let pixels = Pixels::of(node, grouped)?;
+    let image = node.iota(images, 2)?;
     let mut samples = pixels.sample(node, image, &coordinates, |x, _| linear(x), |sum, term| sum + term)?;
     if let Some(mask) = mask {
         let mask = node.reshaped(mask, &[images, taps, windows, 1])?;

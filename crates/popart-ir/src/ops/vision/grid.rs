@@ -22,7 +22,9 @@ enum Padding {
 
 fn sample(node: &mut Import<'_>) -> Values {
     use {Mode::*, Padding::*};
-    let (x, grid, aligns) = (node.input(0)?, node.input(1)?, node.flag("align_corners", false)?);
+    let x = node.input(0)?;
+    let grid = node.input(1)?;
+    let aligns = node.flag("align_corners", false)?;
     let modes = [
         ("linear", Linear),
         ("nearest", Nearest),
@@ -33,7 +35,9 @@ fn sample(node: &mut Import<'_>) -> Values {
     let mode = node.choice("mode", &modes)?;
     let padding =
         node.choice("padding_mode", &[("zeros", Zeros), ("border", Border), ("reflection", Reflection)])?;
-    let (pixels, shape, points) = (Pixels::of(node, x)?, node.shape(x), node.shape(grid));
+    let pixels = Pixels::of(node, x)?;
+    let shape = node.shape(x);
+    let points = node.shape(grid);
     let axes = shape.len() - 2;
     let fits = points.len() == shape.len() && points[0] == shape[0] && points[axes + 1] == axes;
     ensure!(
@@ -45,7 +49,8 @@ fn sample(node: &mut Import<'_>) -> Values {
 
     let coordinates = node.widened(grid, |node, grid| {
         let in_pixels = |axis: usize| {
-            let (own, size) = (node.picked(grid, axes + 1, axes - 1 - axis)?, shape[2 + axis] as f64);
+            let own = node.picked(grid, axes + 1, axes - 1 - axis)?;
+            let size = shape[2 + axis] as f64;
             node.map(
                 if aligns { (arg(0) + 1) / 2 * (size - 1.0) } else { ((arg(0) + 1) * size - 1) / 2 },
                 &[own],
@@ -86,7 +91,8 @@ fn cubic(x: Expr) -> [Tap; 4] {
     const A: f64 = -0.75;
     let near = |d: Expr| (d.clone() * (A + 2.0) - (A + 3.0)) * d.clone() * d + 1;
     let far = |d: Expr| ((d.clone() * A - 5.0 * A) * d.clone() + 8.0 * A) * d - 4.0 * A;
-    let (low, part) = (x.clone().floor(), x.clone() - x.floor());
+    let low = x.clone().floor();
+    let part = x.clone() - x.floor();
     let weights = [
         (-1, far(part.clone() + 1)),
         (0, near(part.clone())),
@@ -97,7 +103,8 @@ fn cubic(x: Expr) -> [Tap; 4] {
 }
 
 fn affine(node: &mut Import<'_>) -> Values {
-    let (theta, aligns) = (node.input(0)?, node.flag("align_corners", false)?);
+    let theta = node.input(0)?;
+    let aligns = node.flag("align_corners", false)?;
     let size = sizes("size", &required("size", node.ints_or_input("size", 1, 0)?)?)?;
     let axes = size.len().saturating_sub(2);
     ensure!(
@@ -110,7 +117,8 @@ fn affine(node: &mut Import<'_>) -> Values {
         let theta = node.reshaped(theta, &[&size[..1], &vec![1; axes], &[axes, axes + 1]].concat())?;
         let mut grid = node.picked(theta, axes + 2, axes)?;
         for (column, &len) in size[2..].iter().rev().enumerate() {
-            let (at, last) = (arg(0).cast_like(arg(1)) * 2, len as f64 - 1.0);
+            let at = arg(0).cast_like(arg(1)) * 2;
+            let last = len as f64 - 1.0;
             let place = if aligns { at / last.max(1.0) - 1 } else { (at - last) / len as f64 };
             let args = [node.iota(len, column + 1)?, node.picked(theta, axes + 2, column)?, grid];
             grid = node.map(place * arg(1) + arg(2), &args)?;

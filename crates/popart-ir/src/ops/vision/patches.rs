@@ -52,8 +52,10 @@ fn fold(node: &mut Import<'_>) -> Values {
         "image_shape and block_shape",
         "must be equally long"
     );
-    let (len, patches) = (checked_len(&field)?, Patches::read(node, &field, &kernel)?);
-    let ([pixels, windows], shape) = (patches.numbers.map(|numbers| node.ty(numbers).len()), node.shape(x));
+    let len = checked_len(&field)?;
+    let patches = Patches::read(node, &field, &kernel)?;
+    let [pixels, windows] = patches.numbers.map(|numbers| node.ty(numbers).len());
+    let shape = node.shape(x);
     ensure!(
         shape.len() == 3 && shape[1].is_multiple_of(pixels) && shape[2] == windows,
         "input",
@@ -78,8 +80,8 @@ fn fold(node: &mut Import<'_>) -> Values {
 
 fn unpool(node: &mut Import<'_>) -> Values {
     let (x, indices) = (node.input(0)?, node.input(1)?);
-    let (mut shape, kernel) =
-        (node.shape(x), sizes("kernel_shape", &required("kernel_shape", node.ints("kernel_shape")?)?)?);
+    let mut shape = node.shape(x);
+    let kernel = sizes("kernel_shape", &required("kernel_shape", node.ints("kernel_shape")?)?)?;
     ensure!(
         shape.len() == kernel.len() + 2,
         "attribute `kernel_shape`",
@@ -105,8 +107,8 @@ fn unpool(node: &mut Import<'_>) -> Values {
 
 fn crop_or_pad(node: &mut Import<'_>) -> Values {
     let mut x = node.input(0)?;
-    let (wanted, rank) =
-        (sizes("shape", &required("shape", node.ints_or_input("shape", 1, 0)?)?)?, node.rank(x));
+    let wanted = sizes("shape", &required("shape", node.ints_or_input("shape", 1, 0)?)?)?;
+    let rank = node.rank(x);
     let axes = node.ints("axes")?.map_or_else(|| Ok((0..rank).collect()), |named| axes(&named, rank))?;
     ensure!(wanted.len() == axes.len(), "shape", "must have a size for each of {} axes", axes.len());
     for (axis, wanted) in axes.into_iter().zip(wanted) {

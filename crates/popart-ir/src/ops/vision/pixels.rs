@@ -12,7 +12,8 @@ pub(super) struct Tap {
 
 /// The two neighbours of `x`.
 pub(super) fn linear(x: Expr) -> Vec<Tap> {
-    let (low, part) = (x.clone().floor(), x.clone() - x.floor());
+    let low = x.clone().floor();
+    let part = x.clone() - x.floor();
     vec![Tap { position: low.clone(), weight: 1.0 - part.clone() }, Tap { position: low + 1, weight: part }]
 }
 
@@ -31,7 +32,8 @@ impl Pixels {
             "input",
             "must have a batch, channels and one to four more dimensions"
         );
-        let (channels, field) = (shape[1], shape[2..].to_vec());
+        let channels = shape[1];
+        let field = shape[2..].to_vec();
         let by_pixel = node.moved(images, 1, shape.len() - 1)?;
         let rows = node.reshaped(by_pixel, &[shape[0] * field.iter().product::<usize>(), channels])?;
         let outside = node.zeros(node.dtype(images), &[1, channels])?;
@@ -56,7 +58,8 @@ impl Pixels {
             };
             neighbours = neighbours.into_iter().flat_map(extended).collect();
         }
-        let (args, mut result) = ([coordinates, &[image]].concat(), None);
+        let args = [coordinates, &[image]].concat();
+        let mut result = None;
         for neighbour in &neighbours {
             let rows = node.precisely(|node| node.map(self.row(neighbour), &args))?;
             let pixels = node.add(Gather::rows(0), &[self.table, rows])?;

@@ -29,12 +29,15 @@ fn import(node: &mut Import<'_>) -> Values {
     let [rows, columns] =
         node.widened(regions, |node, regions| Ok([bins(node, regions, 0)?, bins(node, regions, 1)?]))?;
     let first = node.zeros(node.dtype(x), &[count, rows.count, columns.count, node.shape(x)[1]])?;
-    let (pixels, image) = (Pixels::of(node, x)?, node.reshaped(image, &[count, 1, 1])?);
+    let pixels = Pixels::of(node, x)?;
+    let image = node.reshaped(image, &[count, 1, 1])?;
     let image = node.cast(image, DType::I64)?;
 
     let pooled = scan(node, rows.most.saturating_mul(columns.most), &[first], &[], |node, trip| {
-        let (number, across) = (arg(0).cast(DType::I64), columns.most.max(1) as i64);
-        let (row, column) = (number.clone() / across, number % across);
+        let number = arg(0).cast(DType::I64);
+        let across = columns.most.max(1) as i64;
+        let row = number.clone() / across;
+        let column = number % across;
         let (coordinates, share) = node.precisely(|node| {
             let y = coordinate(node, &rows, 1, row.clone(), trip.number)?;
             let x = coordinate(node, &columns, 0, column.clone(), trip.number)?;
@@ -60,7 +63,8 @@ fn import(node: &mut Import<'_>) -> Values {
 /// Along the rows, which are axis 0, or the columns. A region names its columns first.
 fn bins(node: &mut Import<'_>, regions: ValueId, axis: usize) -> crate::Result<Bins> {
     let name = ["output_height", "output_width"][axis];
-    let (count, ratio) = (node.count(name)?.unwrap_or(1), node.count("sampling_ratio")?.unwrap_or(0));
+    let count = node.count(name)?.unwrap_or(1);
+    let ratio = node.count("sampling_ratio")?.unwrap_or(0);
     let scale = f64::from(node.float("spatial_scale")?.unwrap_or(1.0));
     let is_centred = node.opset() >= 16
         && node.choice(
@@ -71,7 +75,8 @@ fn bins(node: &mut Import<'_>, regions: ValueId, axis: usize) -> crate::Result<B
     let ends = [node.picked(regions, 3, 1 - axis)?, node.picked(regions, 3, 3 - axis)?];
     let [start, end] = [0, 1].map(|end| arg(end) * scale - if is_centred { 0.5 } else { 0.0 });
     let extent = if is_centred { end - start.clone() } else { (end - start.clone()).max(1) };
-    let (start, width) = (node.map(start, &ends)?, node.map(extent / count as f64, &ends)?);
+    let start = node.map(start, &ends)?;
+    let width = node.map(extent / count as f64, &ends)?;
     if ratio > 0 || node.ty(width).len() == 0 {
         let samples = node.float_constant(ratio as f32, node.dtype(width))?;
         return Ok(Bins {

@@ -57,8 +57,8 @@ fn draw(
     // A low temperature would overflow logits that are far from 0.
     let temperature = f64::from(choice.temperature.unwrap_or(1.0).max(f32::MIN_POSITIVE));
     let mut scores = emit.map((arg(0) - arg(1)) / temperature, &[logits, best])?;
-    let (k, top_p) =
-        (choice.top_k.unwrap_or(vocabulary).min(vocabulary), choice.top_p.filter(|&top_p| top_p < 1.0));
+    let k = choice.top_k.unwrap_or(vocabulary).min(vocabulary);
+    let top_p = choice.top_p.filter(|&top_p| top_p < 1.0);
     let mut ids = None;
     if k < vocabulary || top_p.is_some() {
         let sorted = emit.add_with_outputs(TopK { axis: 1, k, order: SortOrder::Descending }, &[scores])?;

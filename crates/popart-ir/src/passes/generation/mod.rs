@@ -121,7 +121,8 @@ impl<'a> Programs<'a> {
     }
 
     fn add(&mut self, entry: usize, variant: Variant<'a>) -> Result<()> {
-        let (plan, encoded) = (self.plan, self.encoded.filter(|_| entry == PREFILL));
+        let plan = self.plan;
+        let encoded = self.encoded.filter(|_| entry == PREFILL);
         let step = encoded.map_or_else(|| Step::begin(&mut self.ir, plan, entry), |(step, _)| Ok(step))?;
         let room = if variant.has_past { plan.capacity - step.new } else { 0 };
         let tokens = self.ir.add_value(TOKENS, Type::new(DType::I32, &[plan.batch, step.new]), Origin::Input);
@@ -178,7 +179,8 @@ impl<'a> Programs<'a> {
         tokens: ValueId,
         past: &mut Past,
     ) -> Result<ValueId> {
-        let (role, dtype) = (Role::of(&input.name)?, self.declared_type(input));
+        let role = Role::of(&input.name)?;
+        let dtype = self.declared_type(input);
         let encoded = self.encoded.map(|(_, encoded)| encoded);
         let source_len = encoded.map_or(0, |encoded| self.ir[encoded].ty.shape[1]);
         if let Some([Dim::Fixed(size), ..]) = input.dims.as_deref().filter(|_| role == Role::Tokens) {
@@ -255,7 +257,8 @@ impl<'a> Programs<'a> {
                     "the new keys and values",
                     "have the shape {shape:?}"
                 );
-                let (batch, outer) = (self.plan.batch, shape[..axis].iter().product::<usize>());
+                let batch = self.plan.batch;
+                let outer = shape[..axis].iter().product::<usize>();
                 let framed = emit.reshaped(
                     entries,
                     &[batch, outer / batch, step.new, shape[axis + 1..].iter().product()],

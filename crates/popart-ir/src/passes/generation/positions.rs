@@ -15,8 +15,9 @@ use crate::ops::Emit;
 use crate::ops::import::Past;
 
 pub(super) fn follow_tokens(ir: &mut Ir, past: &Past, tokens: ValueId, step: Step<'_>) -> Result<()> {
-    let (of_tokens, varying, of_length) =
-        (ir.descendants([tokens]), ir.varying(), ir.descendants([past.length]));
+    let of_tokens = ir.descendants([tokens]);
+    let varying = ir.varying();
+    let of_length = ir.descendants([past.length]);
     let users =
         Vec::from_iter(ir.schedule().into_iter().filter(|&node| of_tokens.contains(&ir[node].outputs()[0])));
     let operands = users.iter().flat_map(|&node| ir[node].inputs()).copied();
@@ -60,7 +61,8 @@ fn for_batch(ir: &mut Ir, user: NodeId, operands: &[ValueId]) -> Result<ValueId>
     if let [only] = operands {
         return Ok(*only);
     }
-    let (node, result) = (ir[user].clone(), ir[ir[user].outputs()[0]].ty.shape.clone());
+    let node = ir[user].clone();
+    let result = ir[ir[user].outputs()[0]].ty.shape.clone();
     ensure!(
         node.op.expr(node.inputs().len()).is_some() && result.len() > 1 && result[0] == operands.len(),
         node.place(),
@@ -70,7 +72,8 @@ fn for_batch(ir: &mut Ir, user: NodeId, operands: &[ValueId]) -> Result<ValueId>
     let mut rows = Vec::new();
     for (sequence, &operand) in operands.iter().enumerate() {
         let shape = [vec![1; result.len() - emit.rank(operand)], emit.shape(operand)].concat();
-        let (operand, row) = (emit.reshaped(operand, &shape)?, sequence.min(shape[0] - 1));
+        let operand = emit.reshaped(operand, &shape)?;
+        let row = sequence.min(shape[0] - 1);
         rows.push(emit.sliced(operand, 0, row..row + 1)?);
     }
     emit.joined(&rows, 0)

@@ -102,8 +102,10 @@ struct Ring<'a> {
 impl Ring<'_> {
     /// The rule by which a node works on each key apart.
     fn by_key(&self, node: NodeId, operand: Operand, axis: usize) -> Option<Division> {
-        let (inputs, outputs) = (self.ir.input_types(node), self.ir.output_types(node));
-        let (split, op) = (Split::along(axis), &self.ir[node].op);
+        let inputs = self.ir.input_types(node);
+        let outputs = self.ir.output_types(node);
+        let split = Split::along(axis);
+        let op = &self.ir[node].op;
         if inputs.len() == 1 && op.is_identity(&inputs) {
             return Some(Division::of_view(split, split));
         }
@@ -197,8 +199,10 @@ impl Ring<'_> {
 
     /// The scores of a softmax, made safe from the padding that the model has not asked for.
     fn masked(&mut self, softmax: NodeId, axis: usize) -> Result<ValueId> {
-        let (mut scores, plan) = (self.ir[softmax].inputs()[0], self.step.plan);
-        let (ty, provenance) = (self.ir[scores].ty.clone(), self.ir[softmax].provenance.clone());
+        let mut scores = self.ir[softmax].inputs()[0];
+        let plan = self.step.plan;
+        let ty = self.ir[scores].ty.clone();
+        let provenance = self.ir[softmax].provenance.clone();
         let is_token = self.is_token.map(|is_token| self.reorder(is_token, 1, MAX_DEPTH)).transpose()?;
         let emit = &mut (&mut *self.ir, provenance);
         let lowest =

@@ -66,7 +66,8 @@ impl<'a> Step<'a> {
 
     /// `[batch, 1]`: the starts, or the lengths of the sources.
     fn list(self, emit: &mut impl Emit, number: usize) -> Result<ValueId> {
-        let (batch, first) = (self.plan.batch, Counters::SCALARS + number * self.plan.batch);
+        let batch = self.plan.batch;
+        let first = Counters::SCALARS + number * self.plan.batch;
         let list = emit.sliced(self.counters, 0, first..first + batch)?;
         emit.reshaped(list, &[batch, 1])
     }
@@ -95,7 +96,8 @@ impl<'a> Step<'a> {
         by_token: ValueId,
         count: usize,
     ) -> Result<ValueId> {
-        let (shape, skipped) = (emit.shape(by_token), self.new - count);
+        let shape = emit.shape(by_token);
+        let skipped = self.new - count;
         if !self.pads_at_end() {
             return emit.sliced(by_token, 1, skipped..self.new);
         }
@@ -131,7 +133,8 @@ impl<'a> Step<'a> {
 
     /// The `len` numbers from `sign × end + offset` on, around a ring as long as the cache.
     fn around_ring(self, ir: &mut Ir, len: usize, sign: i64, offset: i64) -> Result<ValueId> {
-        let (emit, capacity) = (&mut inputs(ir), self.plan.capacity as i64);
+        let emit = &mut inputs(ir);
+        let capacity = self.plan.capacity as i64;
         let args = [emit.iota(len, 0)?, self.end(emit)?];
         let number = arg(0) + arg(1) * sign + offset;
         emit.map(number.clone().less(0).select(number.clone() + capacity, number), &args)

@@ -64,7 +64,8 @@ pub(super) fn sensitive(
         !is_layer(ir, id) || (has_plain_operands && ir[id].downcast::<Control>().is_none())
     };
     let magnifies_plain = |id: NodeId| {
-        let (node, result) = (&ir[id], ir[id].outputs()[0]);
+        let node = &ir[id];
+        let result = ir[id].outputs()[0];
         let is_shift = matches!(node.downcast(), Some(Elementwise::Add | Elementwise::Sub))
             && node.inputs().iter().any(|&input| is_far_from_zero(ir, input));
         (is_shift || node.op.kind() == "Log") && plain.contains(&result) && !scores.contains(&result)

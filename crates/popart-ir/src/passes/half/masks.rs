@@ -55,7 +55,8 @@ pub(super) fn clampable(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<ValueId> {
             && users.iter().all(|&user| indifferent.contains(&(value, user)))
     };
     for &id in schedule.iter().rev() {
-        let (node, result) = (&ir[id], ir[id].outputs()[0]);
+        let node = &ir[id];
+        let result = ir[id].outputs()[0];
         let operands = if node.downcast::<Softmax>().is_some_and(|softmax| !softmax.log) {
             node.inputs()
         } else if ir[result].ty.dtype.is_float() && is_clampable(result, &indifferent) {
@@ -84,7 +85,8 @@ fn subtracts_maximum(ir: &Ir, id: NodeId) -> bool {
 fn kept_huge(ir: &Ir, id: NodeId) -> &[ValueId] {
     /// This leaves -65,504 below -500, of which a softmax still makes 0.
     const LEAST_FACTOR: f64 = 1.0 / 128.0;
-    let (node, inputs) = (&ir[id], ir[id].inputs());
+    let node = &ir[id];
+    let inputs = ir[id].inputs();
     let is_factor = |value: ValueId| ir.number(value).is_some_and(|factor| factor >= LEAST_FACTOR);
     let is_divisor = |value: ValueId| ir.number(value).is_some_and(|divisor| divisor.recip() >= LEAST_FACTOR);
     let keeps_all = only_moves(ir, id)
@@ -106,7 +108,8 @@ fn kept_huge(ir: &Ir, id: NodeId) -> &[ValueId] {
 
 /// The operand that a node only compares with a number within f16's range, or with 0 by a cast.
 fn compared(ir: &Ir, id: NodeId) -> &[ValueId] {
-    let (node, inputs) = (&ir[id], ir[id].inputs());
+    let node = &ir[id];
+    let inputs = ir[id].inputs();
     let is_test = ir[node.outputs()[0]].ty.dtype == DType::Bool && node.op.expr(inputs.len()).is_some();
     let is_within = |value: ValueId| ir.number(value).is_some_and(|number| number > f16::MIN.to_f64());
     match *inputs {

@@ -57,7 +57,8 @@ pub(super) fn rescalings(ir: &Ir, schedule: &[NodeId]) -> Vec<NodeId> {
     let mut nodes = Vec::new();
     let is_product = |&id: &NodeId| matches!(ir[id].downcast(), Some(Elementwise::Mul | Elementwise::Div));
     for &id in schedule {
-        let (node, result) = (&ir[id], ir[id].outputs()[0]);
+        let node = &ir[id];
+        let result = ir[id].outputs()[0];
         let takes_sums = node.inputs().iter().any(|input| sums.contains(input));
         let makes_sums = ir[result].ty.dtype == DType::I32 || node.downcast() == Some(&MatMul::UNROUNDED);
         if node.provenance.keeps_precision && makes_sums {

@@ -21,7 +21,8 @@ pub(super) fn statistics(ir: &Ir, schedule: &[NodeId]) -> FxHashSet<NodeId> {
     // With the number of elements that each had before any broadcast.
     let mut statistics = FxHashMap::<ValueId, usize>::default();
     for &id in schedule {
-        let (node, result) = (&ir[id], ir[id].outputs()[0]);
+        let node = &ir[id];
+        let result = ir[id].outputs()[0];
         let squares = node.downcast::<Reduce>().and_then(|_| ir.producer(node.inputs()[0])).filter(is_square);
         let is_elementwise = node.op.expr(node.inputs().len()).is_some();
         let is_broadcast = node.downcast::<Expand>().is_some();

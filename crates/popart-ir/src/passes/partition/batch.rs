@@ -168,7 +168,8 @@ impl<'a> Batch<'a> {
 
     /// One part's term of a value that is the same in all.
     fn term(&mut self, value: ValueId, user: &Provenance) -> Result<ValueId> {
-        let (provenance, count) = (Provenance { keeps_precision: true, ..user.clone() }, self.part.count());
+        let provenance = Provenance { keeps_precision: true, ..user.clone() };
+        let count = self.part.count();
         if self.part.ir[value].ty.dtype.is_real() {
             return (&mut *self.part.ir, provenance).add(Elementwise::Scale(1.0 / count as f32), &[value]);
         }

@@ -16,7 +16,8 @@ use crate::{Array, Result};
 impl Batch<'_> {
     /// `table` says how the axis of the lookup is split.
     pub(super) fn divide_lookup(&mut self, node: NodeId, table: Split) -> Result<()> {
-        let (original, ways) = (self.part.whole[node].clone(), self.part.ways);
+        let original = self.part.whole[node].clone();
+        let ways = self.part.ways;
         let (rows, indices) = (original.inputs()[0], original.inputs()[1]);
         let size = self.part.whole[rows].ty.shape[table.axis];
         let shape = self.part.whole[indices].ty.shape.clone();
@@ -40,8 +41,9 @@ impl Batch<'_> {
         };
 
         let own = self.part.obtain(indices, Some(split), &original.provenance)?;
-        let (row, stretch, run) =
-            (arg(0).index_into(size as i64), stretch as i64, (size / table.runs) as i64);
+        let row = arg(0).index_into(size as i64);
+        let stretch = stretch as i64;
+        let run = (size / table.runs) as i64;
         let local = (&mut *self.part.ir, original.provenance.clone())
             .map(row.clone() / run * stretch + row % stretch, &[own])?;
         self.part

@@ -78,7 +78,8 @@ impl<'a> Partition<'a> {
 
     /// The rule of a node for one split operand, if every size allows it.
     fn divide(&self, node: NodeId, operand: Operand, split: Split) -> Option<Division> {
-        let (inputs, outputs) = (self.whole.input_types(node), self.whole.output_types(node));
+        let inputs = self.whole.input_types(node);
+        let outputs = self.whole.output_types(node);
         let request = Request { inputs, outputs, operand, split, parts: self.ways };
         let division = self.whole[node].op.divide(&request)?;
         let splits =

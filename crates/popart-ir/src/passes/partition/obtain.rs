@@ -87,7 +87,8 @@ impl Partition<'_> {
     /// Picks this member's share on the device.
     fn taken_from_whole(&mut self, value: ValueId, split: Split, user: &Provenance) -> Result<ValueId> {
         let whole = self.obtain(value, None, user)?;
-        let (whole, number) = (self.shared(whole, user)?, self.number(user)?);
+        let whole = self.shared(whole, user)?;
+        let number = self.number(user)?;
         let share = split.of(&self.whole[value].ty, self.ways).shape;
         let mut by_member = share.clone();
         by_member.splice(split.axis..=split.axis, [split.runs, self.ways, share[split.axis] / split.runs]);

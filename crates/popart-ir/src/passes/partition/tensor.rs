@@ -88,7 +88,8 @@ impl Shards<'_> {
     /// How a product or a lookup splits its weight, if it has one.
     fn started(&mut self, node: NodeId) -> Option<Division> {
         let whole = &self.part.whole;
-        let (inputs, result) = (whole[node].inputs(), whole[node].outputs()[0]);
+        let inputs = whole[node].inputs();
+        let result = whole[node].outputs()[0];
         let is_lookup = whole[node].downcast::<Gather>().is_some() && !self.varying.contains(&inputs[0]);
         if !self.varying.contains(&result) || !(is_lookup || self.is_product(node)) {
             return None;

@@ -29,7 +29,8 @@ pub(super) fn convert_products(ir: &mut Ir) -> Result<()> {
     let mut done = FxHashMap::<ValueId, Scaled>::default();
     for id in ir.schedule() {
         let node = ir[id].clone();
-        let (result, matmul) = (node.outputs()[0], node.downcast::<MatMul>());
+        let result = node.outputs()[0];
+        let matmul = node.downcast::<MatMul>();
         let dtype = ir[result].ty.dtype;
         let is_product = matmul.is_some() || node.downcast::<Conv>().is_some();
         // A product that must keep its digits, such as one of integers, stays as it is.

@@ -86,7 +86,9 @@ impl Attention {
     }
 
     fn pattern(&self, ir: &Ir, blocks: &Mask) -> Result<Pattern> {
-        let ([groups, rows, ..], [queries, keys], side) = (self.sizes(ir), self.sides(), blocks.side());
+        let [groups, rows, ..] = self.sizes(ir);
+        let [queries, keys] = self.sides();
+        let side = blocks.side();
         let of_head = |head: usize| {
             let corner = [head * queries / side, head * queries / rows * keys / side];
             blocks.positions().map(move |[row, column]| [corner[0] + row, corner[1] + column])
@@ -103,7 +105,8 @@ impl Attention {
     }
 
     fn as_dense(&self, ir: &Ir, planner: &Planner<'_>) -> Result<Estimate> {
-        let ([groups, rows, size, width], keys) = (self.sizes(ir), self.sides()[1]);
+        let [groups, rows, size, width] = self.sizes(ir);
+        let keys = self.sides()[1];
         let cycles = planner.dense_cycles(ir, self.first, [groups, rows, size, keys], [None; 2])?
             + planner.dense_cycles(ir, self.second(), [groups, rows, keys, width], [None; 2])?;
         Ok(self.with_softmax(ir, planner, cycles, groups * rows * keys))
@@ -115,8 +118,9 @@ impl Attention {
         let mut cycles = 0;
         // Each product and its two gradients are the same three operations, of which the forward pass has one.
         for (node, batch, forward) in [(self.first, size, 0), (self.second(), width, 1)] {
-            let (graph, dtype, options) =
-                (&planner.graph, ir.input_types(node)[0].dtype, planner.matmul_options(ir, node));
+            let graph = &planner.graph;
+            let dtype = ir.input_types(node)[0].dtype;
+            let options = planner.matmul_options(ir, node);
             for operation in (0..3).filter(|&operation| operation == forward || planner.trains()) {
                 cycles += match operation {
                     0 => sampled.plan(graph, dtype, batch, options)?.cycles(),
@@ -154,7 +158,8 @@ impl Attention {
             }))
         };
 
-        let (first, second) = (ir[self.first].clone(), ir[self.second()].clone());
+        let first = ir[self.first].clone();
+        let second = ir[self.second()].clone();
         let scales = [self.first, self.second()].map(|node| scale_of(ir, node).unwrap_or(1.0));
         let emit = &mut (&mut *ir, first.provenance.clone());
         let rank = emit.rank(first.inputs()[1]);
@@ -186,7 +191,8 @@ impl Attention {
     fn in_blocks(&self, values: &Data, blocks: &Mask) -> Result<Data> {
         let padded = [&[1, 1][values.shape().len().min(2)..], values.shape()].concat();
         let (leading, own) = padded.split_at(padded.len() - 2);
-        let (bytes, size) = (values.to_bytes(), values.dtype().size());
+        let bytes = values.to_bytes();
+        let size = values.dtype().size();
         let mut packed = Vec::new();
         for matrix in bytes.chunks(own[0] * own[1] * size) {
             for [rows, columns] in blocks.positions().map(|position| blocks.extent(position)) {

@@ -27,7 +27,9 @@ pub(super) struct Stretch {
 impl Stretch {
     fn from(ir: &Ir, start: ValueId, order: &FxHashMap<NodeId, usize>) -> Option<Self> {
         const MAX_NODES: usize = 32;
-        let (mut pending, mut nodes, mut ends) = (vec![start], Vec::new(), Vec::new());
+        let mut pending = vec![start];
+        let mut nodes = Vec::new();
+        let mut ends = Vec::new();
         while let Some(value) = pending.pop() {
             for &user in ir.consumers(value) {
                 let passes_on = is_elementwise(ir, user) || is_reshape(ir, user);
@@ -156,8 +158,8 @@ impl Attention {
 
         // Heads that share their keys may be more rows of one product.
         let [queries, keys] = self.sides();
-        let (scores, weights) =
-            (&ir.output_types(self.first)[0].shape, &ir.input_types(self.second())[0].shape);
+        let scores = &ir.output_types(self.first)[0].shape;
+        let weights = &ir.input_types(self.second())[0].shape;
         let (groups, own) = scores.split_at(scores.len() - 2);
         let values = &ir.input_types(self.second())[1].shape;
         let is_regular = scores == weights && own[0].is_multiple_of(queries) && own[1] == keys;

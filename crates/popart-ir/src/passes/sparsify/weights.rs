@@ -181,7 +181,8 @@ impl Matrix {
     }
 
     fn as_static(&self, ir: &Ir, planner: &Planner<'_>, blocks: &Mask) -> Result<Estimate> {
-        let (graph, dtype) = (&planner.graph, ir[self.source].ty.dtype);
+        let graph = &planner.graph;
+        let dtype = ir[self.source].ty.dtype;
         let pattern = blocks.pattern(false)?;
         let mut cycles = 0;
         for &Use { node, product, batch } in &self.uses {
@@ -212,7 +213,8 @@ impl Matrix {
         if self.uses.iter().any(|other| (other.product, other.batch) != (product, batch)) {
             return Ok(None);
         }
-        let (dtype, side) = (ir[self.source].ty.dtype, blocks.side());
+        let dtype = ir[self.source].ty.dtype;
+        let side = blocks.side();
         let [outputs, inputs] = features(blocks, product);
         let (partials, proportion) = planner.matmul_options(ir, node).settings();
         let params = DynamicParams::new(dtype, outputs, inputs, batch, 1.0)
@@ -280,7 +282,8 @@ impl Matrix {
             let is_batch_first = product.is_batch_first();
             let features = features(&blocks, product);
             let scale = ir[node].downcast::<MatMul>().map_or(1.0, |product| product.scale);
-            let (dense, old) = (ir[node].inputs()[usize::from(!is_batch_first)], ir[node].outputs()[0]);
+            let dense = ir[node].inputs()[usize::from(!is_batch_first)];
+            let old = ir[node].outputs()[0];
             let provenance = ir[node].provenance.clone();
             let emit = &mut (&mut *ir, provenance);
             let inputs =

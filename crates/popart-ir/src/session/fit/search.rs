@@ -180,7 +180,9 @@ impl<'a> Search<'a> {
         };
 
         let mut too_few = fewest.div_ceil(unit).clamp(given, most) - 1;
-        let (mut stretches, mut step, mut closest) = (too_few + 1, too_few / 8 + 1, u64::MAX);
+        let mut stretches = too_few + 1;
+        let mut step = too_few / 8 + 1;
+        let mut closest = u64::MAX;
         loop {
             let tried = self.attempts.len();
             if fits_on(self, stretches) {
@@ -258,11 +260,13 @@ impl<'a> Search<'a> {
 
     /// The first attempt that fits, as matrix products are given less and less room.
     fn shrink_products(&mut self, changes: &[Setting]) -> Option<Attempt> {
-        let (mut last, (_, given)) = (self.attempt(changes)?, self.base.matmul.settings());
+        let mut last = self.attempt(changes)?;
+        let (_, given) = self.base.matmul.settings();
         let lower = PROPORTIONS.into_iter().filter(|&share| share < given).map(Setting::MemoryProportion);
         for step in lower.chain(self.base.half.then_some(Setting::Partials(DType::F16))) {
             // Products cannot give back more than the share that they had.
-            let (tile, needed) = (self.base.target.tile_bytes, last.max_tile_bytes);
+            let tile = self.base.target.tile_bytes;
+            let needed = last.max_tile_bytes;
             if last.fits || last.lasting_bytes > tile || needed as f64 > tile as f64 * (1.0 + given) {
                 break;
             }

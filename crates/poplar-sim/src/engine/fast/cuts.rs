@@ -65,7 +65,8 @@ pub(super) fn blocks(cuts: &[Ranges]) -> Vec<Ranges> {
 /// Boxes that together make `tensor`, each with its elements in the order in which they lie in memory.
 pub(super) fn boxes(tensor: &Tensor, demand: Demand) -> Vec<Part> {
     const VECTOR: usize = 16;
-    let (shape, strides) = (tensor.shape(), row_major_strides(tensor.shape()));
+    let shape = tensor.shape();
+    let strides = row_major_strides(tensor.shape());
     let place =
         |element: i64| tensor.pieces(Piece::run(0, element, 1)).next().map_or(0, |(_, piece)| piece.index);
     let mut order: Vec<usize> = (0..shape.len()).filter(|&axis| shape[axis] > 1).collect();

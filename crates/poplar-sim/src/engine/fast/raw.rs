@@ -93,7 +93,8 @@ pub(super) unsafe fn copy<const BACK: bool>(piece: &Piece, size: usize, indexed:
         }
     }
     let run = |at: usize, index: usize, bytes: usize| {
-        let (indexed, other) = (indexed.at(index * size).0, other.at(at * size).0);
+        let indexed = indexed.at(index * size).0;
+        let other = other.at(at * size).0;
         let (from, to) = if BACK { (other, indexed) } else { (indexed, other) };
         // SAFETY: by this function's contract.
         unsafe { std::ptr::copy_nonoverlapping(from, to, bytes) };

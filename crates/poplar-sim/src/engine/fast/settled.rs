@@ -18,23 +18,27 @@ pub(super) struct Settled {
 
 impl Settled {
     pub(super) fn none(compiled: &Compiled) -> Self {
-        let (steps, variables) = (compiled.schedule.steps.len(), compiled.variables.list.len());
+        let steps = compiled.schedule.steps.len();
+        let variables = compiled.variables.list.len();
         Self { steps: vec![false; steps], variables: vec![false; variables] }
     }
 
     pub(super) fn find(compiled: &Compiled, weights: &Weights) -> Self {
-        let (schedule, variables) = (&compiled.schedule, &compiled.variables.list);
+        let schedule = &compiled.schedule;
+        let variables = &compiled.variables.list;
         let [mut writers, mut users] = [(); 2].map(|()| vec![0_usize; variables.len()]);
         for step in &schedule.steps {
             step.action.written_variables().iter().for_each(|id| writers[id.index as usize] += 1);
             step.vars.iter().for_each(|id| users[id.index as usize] += 1);
         }
         let bytes_of = |variable: usize| variables[variable].bytes(variables[variable].len);
-        let (mut settled, mut bytes) = (Self::none(compiled), 0_u64);
+        let mut settled = Self::none(compiled);
+        let mut bytes = 0_u64;
         // The result of the step just before, if that is settled and only one other step uses it.
         let mut passing = None;
         for &number in schedule.timeline.iter().flatten() {
-            let (step, passed) = (&schedule.steps[number], passing.take());
+            let step = &schedule.steps[number];
+            let passed = passing.take();
             let [written] = step.action.written_variables()[..] else { continue };
             let result = written.index as usize;
             let inputs = || step.vars.iter().filter(|&&id| id != written).map(|id| id.index as usize);

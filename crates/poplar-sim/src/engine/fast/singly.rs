@@ -86,9 +86,11 @@ impl Script {
             .then(|| Operands::of_vertices(&step.action, step.view(target, variables), order));
         let operands = reordered.as_ref().unwrap_or(&*step.plan.operands);
         let sources = script.add_operands(step, operands, variables);
-        let (mut first_vertex, rows_per_batch) = (0, step.work.vertices.div_ceil(BATCHES).max(1));
+        let mut first_vertex = 0;
+        let rows_per_batch = step.work.vertices.div_ceil(BATCHES).max(1);
         for (number, group) in step.action.groups().iter().enumerate() {
-            let (rows, first_slot) = (group.table.tiles.len(), script.slots.len());
+            let rows = group.table.tiles.len();
+            let first_slot = script.slots.len();
             for row in 0..rows {
                 let mut private_bytes = 0;
                 for slot in &operands.slots[first_slot..][group.slots_of(row)] {
@@ -142,7 +144,8 @@ impl Script {
                 (*var, variables[step.vars[*var as usize]].stored_piece(piece.clone()))
             };
             self.pieces.extend(operand.pieces.iter().map(stored));
-            let (bytes, size) = (operand.bytes() as usize, operand.dtype.size());
+            let bytes = operand.bytes() as usize;
+            let size = operand.dtype.size();
             let pieces = first as u32..self.pieces.len() as u32;
             let mut source = Source {
                 base: PRIVATE,
@@ -215,7 +218,8 @@ fn run_batch(
     let mut rest = &script.slots[batch.first_slot..];
     for row in batch.rows.clone() {
         let site = Site { group, row, number: batch.first_vertex + row };
-        let (bounds, sources) = (group.relative_bounds(row), rest);
+        let bounds = group.relative_bounds(row);
+        let sources = rest;
         let sources = &sources[..(bounds[bounds.len() - 1] - bounds[0]) as usize];
         rest = &rest[sources.len()..];
         for source in sources {

@@ -34,7 +34,8 @@ pub(super) struct Weights {
 
 impl Weights {
     pub(super) fn new(compiled: &Compiled, order: Order) -> Self {
-        let (variables, host) = (&compiled.variables.list, &compiled.host);
+        let variables = &compiled.variables.list;
+        let host = &compiled.host;
         let mut is_steady: Vec<_> = variables.iter().map(|variable| !variable.is_fill()).collect();
         for id in compiled.schedule.steps.iter().flat_map(|step| step.action.written_variables()) {
             is_steady[id.index as usize] = false;
@@ -47,7 +48,8 @@ impl Weights {
         by_name.flat_map(|tensor| tensor.node().vars()).for_each(|id| writers[id.index as usize] += 2);
         for (tensor, values) in &host.initial_values {
             for (id, piece) in order.view(tensor).all_pieces() {
-                let (number, len) = (id.index as usize, compiled.variables[id].len);
+                let number = id.index as usize;
+                let len = compiled.variables[id].len;
                 writers[number] += 1;
                 origins[number] = if writers[number] > 1 || !is_steady[number] || values.is_splat() {
                     None

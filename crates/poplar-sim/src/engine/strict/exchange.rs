@@ -36,7 +36,9 @@ impl Exchange {
     pub(super) fn new(plan: &Plan, view: StepView<'_>, direction: Direction, leaves_replica: bool) -> Self {
         let mut exchange = Self::default();
         // Consecutive transfers to the same receivers.
-        let (mut receivers, mut parts, mut part_size) = (Vec::new(), Vec::new(), 0);
+        let mut receivers = Vec::new();
+        let mut parts = Vec::new();
+        let mut part_size = 0;
         let add = |Transfer { from, to, piece, size, is_echo }: Transfer<'_>| {
             if is_echo || (to, size) != (&receivers, part_size) {
                 exchange.add_messages(std::mem::take(&mut parts), part_size, &receivers);

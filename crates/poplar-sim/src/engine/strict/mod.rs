@@ -52,7 +52,8 @@ impl Strict {
         let tiles = (0..compiled.replicas).map(|_| compiled.addresses().ends().map(new_tile).collect());
         let examples: IndexMap<_, _> = schedule.steps.iter().map(|step| (plan_key(step), step)).collect();
         let plans = Vec::from_iter(examples).into_par_iter().map(|(key, step)| {
-            let (plan, view) = (step.own_plan(target, variables)?, step.view(target, variables));
+            let plan = step.own_plan(target, variables)?;
+            let view = step.view(target, variables);
             let exchanges = [Direction::Collecting, Direction::Inbound, Direction::Outbound]
                 .map(|way| Exchange::new(&plan, view, way, step.action.rings().is_some()));
             Ok((key, (plan, exchanges)))
@@ -142,7 +143,9 @@ fn allocated(compiled: &Compiled, shares: &[Vec<Option<usize>>], step: usize, ad
 
 /// A step's vertices by tile, each with the first slot of its group.
 fn vertices_by_tile(step: &Step, tiles: usize) -> Vec<Vec<(Site<'_>, usize)>> {
-    let (mut by_tile, mut vertices, mut first_slot) = (vec![Vec::new(); tiles], 0, 0);
+    let mut by_tile = vec![Vec::new(); tiles];
+    let mut vertices = 0;
+    let mut first_slot = 0;
     for group in step.action.groups() {
         for (row, &tile) in group.table.tiles.iter().enumerate() {
             by_tile[tile as usize].push((Site { group, row, number: vertices + row }, first_slot));
@@ -210,7 +213,8 @@ impl Executor for Strict {
         let size = tensor.dtype().size();
         let mut bytes = zeroed(tensor.len() * size)?;
         for (number, start, id, piece) in in_memory(&self.compiled, &self.shares, tensor.all_pieces()) {
-            let (tile, mut is_defined) = (&self.tiles[replica][number as usize], true);
+            let tile = &self.tiles[replica][number as usize];
+            let mut is_defined = true;
             piece.for_each_run(|_, index, len| {
                 is_defined &= tile.holds_values(start + index * size..start + (index + len) * size)
             });

@@ -48,7 +48,8 @@ impl Store {
     /// `at` after `to`.
     pub(super) fn copy(&mut self, to: usize, from: &Self, start: usize, piece: &Piece, size: usize) {
         piece.for_each_run(|at, index, len| {
-            let (source, first) = (start + index * size..start + (index + len) * size, to + at * size);
+            let source = start + index * size..start + (index + len) * size;
+            let first = to + at * size;
             self.bytes_mut()[first..][..len * size].copy_from_slice(&from.bytes()[source.clone()]);
             if from.holds_values(source.clone()) {
                 self.mark(first..first + len * size, true);
@@ -61,7 +62,8 @@ impl Store {
     /// As [`copy`](Self::copy), where both ends count from `start` in this store.
     pub(super) fn copy_within(&mut self, start: usize, piece: &Piece, size: usize) {
         piece.for_each_run(|at, index, len| {
-            let (source, first) = (start + index * size..start + (index + len) * size, start + at * size);
+            let source = start + index * size..start + (index + len) * size;
+            let first = start + at * size;
             self.bytes_mut().copy_within(source.clone(), first);
             (first..).zip(source).for_each(|(to, source)| self.defined.set(to, self.defined[source]));
         });
@@ -76,7 +78,8 @@ impl Store {
     ) -> Result<Ending, Fault> {
         let mut operands = Vec::new();
         for (position, (slot, field)) in site.group.fields_of(site.row).enumerate() {
-            let (field, range) = (site.group.fields[field], range_of(slot));
+            let field = site.group.fields[field];
+            let range = range_of(slot);
             if !field.access.reads() {
                 self.mark(range.clone(), true);
             } else if !self.holds_values(range.clone()) {

@@ -31,7 +31,8 @@ pub(super) struct GenerationFlags {
 
 impl GenerationFlags {
     pub(super) fn request(&self, text: &TextModel, options: &ModelOptions) -> Result<Request> {
-        let (source, mut features) = (text.model.features(), None);
+        let source = text.model.features();
+        let mut features = None;
         for (name, array) in self.inputs.read(text.model.decoder())? {
             match source {
                 Some(source) if source.name == name => features = Some(array),

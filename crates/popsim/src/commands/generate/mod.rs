@@ -43,7 +43,8 @@ struct Made {
 }
 
 pub(crate) fn run(args: &Args) -> Result<()> {
-    let (flags, for_prefill) = (&args.generation, prefill_files(&args.output));
+    let flags = &args.generation;
+    let for_prefill = prefill_files(&args.output);
     let written = || args.output.files().chain(for_prefill.files());
     files::check_writable(written())?;
     let device = &args.options.device;
@@ -109,7 +110,9 @@ fn prefill_files(flags: &OutputFlags) -> OutputFlags {
 
 fn generate(generator: &mut Generator, text: &TextModel, job: &Job, shows_text: bool) -> Result<Made> {
     let mut stream = shows_text.then(|| Stream::new(text, &job.ids));
-    let (mut seconds, mut shown, mut start) = (Vec::new(), Ok(()), Instant::now());
+    let mut seconds = Vec::new();
+    let mut shown = Ok(());
+    let mut start = Instant::now();
     let tokens = generator.generate_with(&job.prompts, &job.generation, |made| {
         seconds.push(start.elapsed().as_secs_f64());
         shown = stream.as_mut().map_or(Ok(()), |stream| stream.show(made));

@@ -113,10 +113,8 @@ fn comparison(problem: &Problem, profile: &Profile, dense: Option<u64>) -> Strin
     let rate = |elements: usize| {
         2.0 * elements as f64 * (problem.batch * problem.passes()) as f64 / profile.device_seconds / 1e12
     };
-    let (useful, effective) = (
-        rate(problem.weights.blocks * problem.weights.block[0] * problem.weights.block[1]),
-        rate(problem.weights.shape[0] * problem.weights.shape[1]),
-    );
+    let useful = rate(problem.weights.blocks * problem.weights.block[0] * problem.weights.block[1]);
+    let effective = rate(problem.weights.shape[0] * problem.weights.shape[1]);
     let against = dense.map_or("The dense layer does not fit.".into(), |dense| {
         format!(
             "The dense layer takes {} cycles, so the speed-up is {:.2}×.",

@@ -23,7 +23,8 @@ pub(super) fn verify(
         let buckets = plan.partition(std::slice::from_ref(matrix))?;
         weights.write(&mut engine, &buckets).map(|()| buckets)
     });
-    let (buckets, mut operands) = (buckets.transpose()?, Vec::new());
+    let buckets = buckets.transpose()?;
+    let mut operands = Vec::new();
     for (operand, features) in
         [problem.weights.shape[1], problem.weights.shape[0]].into_iter().enumerate().take(problem.passes())
     {
@@ -61,13 +62,14 @@ pub(super) fn verify(
 
 /// The result of each pass, by a plain loop over the stored weights.
 fn host_results(problem: &Problem, matrix: &SparseMatrix, operands: &[Vec<f64>]) -> Vec<Vec<f64>> {
-    let ([height, width], batch) = (problem.weights.block, problem.batch);
+    let [height, width] = problem.weights.block;
+    let batch = problem.batch;
     let lens = [problem.weights.shape[0] * batch, problem.weights.shape[1] * batch, matrix.values().len()];
     let mut results: Vec<_> = lens.into_iter().take(problem.passes()).map(|len| vec![0.0; len]).collect();
     for (at, &weight) in matrix.values().iter().enumerate() {
         let [row, column] = matrix.pattern().positions()[at / (height * width)];
-        let (output, input) =
-            ((row * height + at / width % height) * batch, (column * width + at % width) * batch);
+        let output = (row * height + at / width % height) * batch;
+        let input = (column * width + at % width) * batch;
         for example in 0..batch {
             results[0][output + example] += f64::from(weight) * operands[0][input + example];
             if let Some(gradient) = operands.get(1) {

@@ -92,7 +92,9 @@ fn detach(input: &str, output: &str) -> NodeProto {
 
 /// At a tie, `clamp` gives all of the gradient to its input, whereas Max and Min give half to the bound.
 fn bound_that_loses_ties(node: &NodeProto) -> [NodeProto; 2] {
-    let (input, bound, result) = (&*node.input[0], &*node.input[1], &*node.output[0]);
+    let input = &*node.input[0];
+    let bound = &*node.input[1];
+    let result = &*node.output[0];
     let is_beyond = format!("{result}/is_beyond");
     let comparison = if node.op_type == "Max" { "Less" } else { "Greater" };
     [

@@ -130,7 +130,8 @@ impl<'a> Drafter<'a> {
         demand.threads = demand.threads.div_ceil(height);
         let mut cuts = cuts::cut(&space.axes, demand);
         keep_vertices_cuts(space, &mut cuts);
-        let (written, mut covered) = (self.step(step).action.written_variables(), 0);
+        let written = self.step(step).action.written_variables();
+        let mut covered = 0;
         for Described { operands, params } in
             self.in_streaming_order(step, &cuts)?.into_iter().map(|(_, one)| one)
         {
@@ -173,7 +174,8 @@ impl<'a> Drafter<'a> {
     fn elementwise(&mut self, step: usize, part: &Part, carried: Option<(VarId, Held)>) -> Held {
         let group = self.group(step);
         let (parts, repeats) = elements_of(group).expect("the step is element-wise").describe(part);
-        let (mut slots, mut result) = (Vec::new(), None);
+        let mut slots = Vec::new();
+        let mut result = None;
         for ((tensor, part), field) in group.tensors.iter().zip(&parts).zip(&group.fields) {
             let operand = self.operand(tensor, part);
             let held = carried.as_ref().filter(|(id, _)| operand.pieces.iter().any(|(own, _)| own == id));

@@ -24,9 +24,11 @@ struct Term {
 impl Drafter<'_> {
     /// Makes each block's partials in the thread's buffer, and adds them up there.
     pub(super) fn summed(&mut self, clear: Option<usize>, passes: &[usize], sum: usize) -> Option<()> {
-        let (first, space) = (passes[0], self.space(passes[0])?);
+        let first = passes[0];
+        let space = self.space(passes[0])?;
         let [stack, out] = &self.group(sum).tensors[..] else { return None };
-        let (field, height) = (self.group(first).result_field()?, stack.len() / out.len());
+        let field = self.group(first).result_field()?;
+        let height = stack.len() / out.len();
         let adds_by_itself = clear.is_none()
             && stack_height(space) == height
             && space.axes.iter().all(|axis| axis.cutting != Cutting::AsVertices);
@@ -122,7 +124,8 @@ impl Drafter<'_> {
             place: Place::Private(start + row * bytes),
             bytes: count * bytes,
         };
-        let (height, keeps_total) = (partials.len(), partials.len() > rows);
+        let height = partials.len();
+        let keeps_total = partials.len() > rows;
         for (number, terms) in partials.into_iter().enumerate() {
             let row = if keeps_total && number > 0 { 3 - 2 * (number % 2) } else { number };
             clear.into_iter().for_each(|clear| self.call(clear, None, vec![slot(row, 1)]));
