@@ -48,6 +48,7 @@ pub fn remedies(profile: &Profile) -> Vec<Remedy> {
             remedy("--half", format!("Halves the tile's {} of tensors, as far as they are f32.", size(data)));
         found.insert(if data / 2 >= excess { 0 } else { found.len() }, half);
     }
+    found.extend(for_cache(profile));
     found.extend(more_tiles(profile));
     found.push(remedy("--fit", "Searches for the cheapest combination that fits."));
     found
@@ -78,9 +79,6 @@ fn for_weights(profile: &Profile, tile: TileMemory) -> Vec<Remedy> {
         found
             .push(remedy("--weights int8", format!("Stores the weights among those {held} in a byte each.")));
     }
-    if let context @ 2.. = count(profile, "context") {
-        found.push(remedy(format!("--context {}", context / 2), "Halves the key-value cache."));
-    }
     found
 }
 
@@ -97,12 +95,6 @@ fn for_temporaries(profile: &Profile, tile: TileMemory, excess: u64) -> Vec<Reme
             format!("Computes activations again, rather than keep them among the {held} of temporaries.");
         found.push(remedy("--recompute", reason));
     }
-    if let batch @ 2.. = count(profile, "batch-size") {
-        found.push(remedy(
-            format!("--batch-size {}", batch / 2),
-            "Halves the temporaries and the key-value cache.",
-        ));
-    }
     let is_of_a_product = |name: &str| name.ends_with("/multiply") || name.ends_with("/partials");
     let of_products = profile.memory.largest.iter().filter(|item| is_of_a_product(&item.name));
     let of_products = crate::text::sum(of_products.map(|item| item.bytes));
@@ -117,6 +109,16 @@ fn for_temporaries(profile: &Profile, tile: TileMemory, excess: u64) -> Vec<Reme
     found
 }
 
+/// Only a generator has these settings.
+fn for_cache(profile: &Profile) -> impl Iterator<Item = Remedy> {
+    let halved = |name| {
+        let half = count(profile, name) / 2;
+        (half > 0)
+            .then(|| remedy(format!("--{name} {half}"), "Halves the key-value cache, and the work on it."))
+    };
+    ["context", "batch-size"].into_iter().filter_map(halved)
+}
+
 /// The fewest that divide the batch and would make up for the excess, or else the most.
 fn more_micro_batches(profile: &Profile, tile: TileMemory, excess: u64) -> Option<u64> {
     const MOST: u64 = 4096;
@@ -124,8 +126,9 @@ fn more_micro_batches(profile: &Profile, tile: TileMemory, excess: u64) -> Optio
     let batch = shape.split('x').next()?.parse::<u64>().ok()? / count(profile, "replicas");
     let now = count(profile, "accumulate");
     let mut choices = (now + 1..=batch.min(MOST)).filter(|parts| batch.is_multiple_of(*parts));
-    let saved = |parts: u64| tile.temporaries as f64 * (1.0 - now as f64 / parts as f64);
-    choices.clone().find(|&parts| USABLE * saved(parts) >= excess as f64).or(choices.next_back())
+    let room = USABLE * tile.temporaries.saturating_sub(excess) as f64;
+    let shrunk = |parts: u64| tile.temporaries as f64 * now as f64 / parts as f64;
+    choices.clone().find(|&parts| shrunk(parts) <= room).or(choices.next_back())
 }
 
 fn more_tiles(profile: &Profile) -> Vec<Remedy> {

@@ -161,7 +161,11 @@ pub(crate) fn train(
     }
     bar.finish_and_clear();
     if let (Some(first), Some(last)) = (losses.first(), losses.last()) {
-        report.lines.push(format!("Trained for {steps} steps: the loss went from {first:.4} to {last:.4}."));
+        let before_evaluations = report.lines.len() - report.evaluations.len();
+        report.lines.insert(
+            before_evaluations,
+            format!("Trained for {steps} steps: the loss went from {first:.4} to {last:.4}."),
+        );
     }
     if let Some(scale) = session.loss_scale() {
         report.lines.push(format!("The automatic loss scale ended at {scale}."));

@@ -83,7 +83,7 @@ fn generate_refuses_bad_requests_by_their_cause() {
         ("lm --ids 1 --replicas 2", 2, "not supported when generating"),
         ("lm --prompt a --tokenizer lm/config.json", 2, "config.json"),
         ("lm --ids 1 --profile lm/config.json", 2, "which is being read"),
-        ("lm --ids 1 --tiles 1 --context 100000", 3, "a smaller batch or --context"),
+        ("lm --ids 1 --tiles 1 --context 100000", 3, "--context 50000"),
     ] {
         folder.popsim(&format!("generate {line}")).assert_refused(status, cause);
     }

@@ -48,10 +48,7 @@ fn two_profiles_are_compared() {
         total.ends_with(&format!("{:+.1}%", 100.0 * (large / small - 1.0))) && shown.contains("dense"),
         "{shown}"
     );
-    assert!(
-        text(&folder, "both.html")
-            .contains("This is model.onnx (large.json), against model.onnx (small.json)")
-    );
+    assert!(text(&folder, "both.html").contains("B: model.onnx (small.json)"));
     assert_eq!(
         folder.popsim("report large.json --against small.json --json").json(0)["against"]["cycles"]["total"],
         small
