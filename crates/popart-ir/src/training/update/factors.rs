@@ -11,6 +11,9 @@ use crate::Result;
 use crate::ir::ValueId;
 use crate::ops::{Emit, Reduce, Sum};
 
+/// Smaller gradients share a reduction, which saves steps. For larger ones, the copy that joins them would cost memory.
+const MIN_LEN_ALONE: usize = 1 << 15;
+
 impl Step<'_> {
     pub(super) fn factors(&mut self, updates: &[Update]) -> Result<Factors> {
         Ok(Factors {
@@ -43,12 +46,14 @@ impl Step<'_> {
     /// A mean is finite just if all its terms are, and unlike a test of each it needs no temporary.
     fn skip_unless_finite(&mut self, updates: &[Update]) -> Result<()> {
         let total = self.total(updates, |step, gradients| {
-            let mut by_type = IndexMap::<_, Vec<_>>::new();
+            let mut groups = IndexMap::<_, Vec<_>>::new();
             for &gradient in gradients {
-                let flat = step.reshaped(gradient, &[step.ty(gradient).len()])?;
-                by_type.entry(step.dtype(flat)).or_default().push(flat);
+                let len = step.ty(gradient).len();
+                let flat = step.reshaped(gradient, &[len])?;
+                let alone = (len >= MIN_LEN_ALONE).then_some(gradient);
+                groups.entry((step.dtype(flat), alone)).or_default().push(flat);
             }
-            by_type.values().map(|flats| step.mean_of_all(flats)).collect()
+            groups.values().map(|flats| step.mean_of_all(flats)).collect()
         })?;
         let flag = self.scalar_state(SKIPPED, Data::scalar(0.0_f32));
         self.skipped = Some(self.assign(flag, |old, args| {
