@@ -171,3 +171,9 @@ def test_the_example_draws_its_plot(tmp_path, capsys):
     example = runpy.run_path(Path(__file__).parents[1] / "examples/what_if.py")
     example["main"](str(tmp_path / "plot.png"), str(tmp_path / "model.onnx"))
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG") and capsys.readouterr().out.count(" ms\n") == 15
+
+
+def test_looking_for_overflow_takes_no_copy_of_the_gradients():
+    options = {"batch_size": 2, "tiles": 32, "half": True, "loss": "mse"}
+    automatic, fixed = (popsim.profile(mlp((1000, 900, 800)), loss_scaling=scale, **options) for scale in ["auto", 1])
+    assert automatic.memory["max_tile_bytes"] < 1.05 * fixed.memory["max_tile_bytes"]
