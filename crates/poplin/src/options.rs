@@ -1,6 +1,6 @@
 //! How a product may be carried out.
 
-use poplar_sim::DType;
+use poplar_sim::{DType, Graph};
 
 /// How a matrix product or a convolution may be carried out.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,6 +28,16 @@ impl MatMulOptions {
     #[doc(alias = "availableMemoryProportion")]
     pub fn memory_proportion(self, memory_proportion: f64) -> Self {
         Self { memory_proportion, ..self }
+    }
+
+    /// Adds what is not at its default to the profile's settings.
+    pub fn note_in(self, graph: &Graph) {
+        if self.partials != Self::default().partials {
+            graph.note_setting("partials", self.partials);
+        }
+        if self.memory_proportion != Self::default().memory_proportion {
+            graph.note_setting("memory-proportion", self.memory_proportion);
+        }
     }
 
     /// The partials and the memory proportion.

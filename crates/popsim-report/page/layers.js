@@ -6,7 +6,7 @@ const CYCLE_KINDS = ["total", "compute", "exchange", "link", "remote", "sync", "
 function layersOf(name) {
   const separator = ["/", ".", "_"].find((each) => name.replace(/^Gradient_+/, "").includes(each));
   const ends = [...name.matchAll(/^Gradient_+|^update |[/._]/g)].filter(([mark]) => mark === separator || mark.length > 1);
-  const layers = ends.map(({ 0: mark, index }) => name.slice(0, index + mark.length));
+  const layers = ends.map(({ 0: mark, index }) => name.slice(0, index + mark.length).replaceAll("\n", "↵"));
   return layers.filter((layer) => layer !== name && layer !== separator);
 }
 

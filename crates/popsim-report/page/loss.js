@@ -1,12 +1,18 @@
 // The losses of a training run, and its evaluations.
 
-const significant = (number) => String(Number(number.toPrecision(4)));
+// At most nine characters, which the axis has room for.
+function significant(number) {
+  const rounded = Number(number.toPrecision(4));
+  const isPlain = rounded === 0 || (Math.abs(rounded) >= 1e-3 && Math.abs(rounded) < 1e6);
+  return isPlain ? String(rounded) : rounded.toExponential().replace("+", "");
+}
 
 function lossSection({ losses, evaluations }) {
   byId("loss").hidden = losses.length === 0;
   if (losses.length === 0) return;
   const ends = `From ${significant(losses[0])} to ${significant(losses.at(-1))}`;
-  byId("loss-summary").textContent = `${ends} in ${grouped(losses.length)} steps.`;
+  const summary = losses.length === 1 ? `${significant(losses[0])} at the first step.` : `${ends} in ${grouped(losses.length)} steps.`;
+  byId("loss-summary").textContent = summary;
   const series = [{ label: "loss", colour: "blue", values: losses }];
 
   const columns = [

@@ -33,18 +33,24 @@ async function copyFlags(button) {
   const flags = button.previousElementSibling;
   getSelection().selectAllChildren(flags);
   const copying = location.protocol === "about:" ? Promise.reject() : navigator.clipboard?.writeText(flags.textContent);
+  document.querySelectorAll(".copy").forEach((other) => (other.textContent = "Copy"));
   button.textContent = (await copying?.then(() => "Copied", () => undefined)) ?? "Selected";
 }
 
+const THEMES = ["light", "dark"];
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 prefersDark.onchange = redraw;
 byId("theme").hidden = false;
 byId("theme").onclick = () => {
-  const { dataset } = document.documentElement;
-  const isDark = dataset.theme ? dataset.theme === "dark" : prefersDark.matches;
-  dataset.theme = isDark ? "light" : "dark";
+  const isDark = viewChoice("theme", THEMES, prefersDark.matches ? "dark" : "light") === "dark";
+  change({ theme: isDark ? "light" : "dark" });
+  showTheme();
   redraw();
 };
+
+function showTheme() {
+  document.documentElement.dataset.theme = viewChoice("theme", THEMES, "");
+}
 
 let drawnWidth = document.body.clientWidth;
 addEventListener("resize", () => {
@@ -54,6 +60,7 @@ addEventListener("resize", () => {
 
 function showView() {
   readView();
+  showTheme();
   showSide();
 }
 

@@ -35,7 +35,22 @@ function matchesSearch(op) {
   return (view.get("search") ?? "").toLowerCase().split(/\s+/).every((word) => text.includes(word));
 }
 
+// No name of a layer has a line break, since `layersOf` replaces those.
 const openLayers = () => new Set(view.get("open")?.split("\n"));
+
+// The names are one stop for Tab, and the arrows move between them.
+function moveBetweenNames(event) {
+  const step = { ArrowUp: "previousElementSibling", ArrowDown: "nextElementSibling" }[event.key];
+  const row = event.target.closest("tbody tr");
+  if (!step || !row) return;
+  event.preventDefault();
+  row[step]?.querySelector("button").focus();
+}
+
+function makeTabStop(button) {
+  byId("node-table").querySelectorAll("tbody [tabindex='0']").forEach((other) => (other.tabIndex = -1));
+  if (button) button.tabIndex = 0;
+}
 
 // Marks a node in the table, whatever hides it there now, and takes the reader to it.
 function revealNode(node) {
@@ -63,7 +78,7 @@ function nodesSection({ ops }, showOnTimeline) {
     const button = textButton(() => (item.children ? toggle : showOnTimeline)(item.name), path(item.name));
     button.style.marginLeft = `${Math.min(depth, 6)}em`;
     const more = item.children ? { ariaExpanded: String(open), value: item.name } : { title: "Show on the timeline" };
-    return Object.assign(button, more);
+    return Object.assign(button, more, { tabIndex: -1, onfocus: () => makeTabStop(button) });
   }
 
   function sortBy(column) {
@@ -82,6 +97,7 @@ function nodesSection({ ops }, showOnTimeline) {
     const current = rows.findIndex(({ item }) => item.name === view.get("node") && !item.children);
     const heads = fillTable(byId("node-table"), columns, rows, current);
     heads[columns.indexOf(sorted())].ariaSort = isRising() ? "ascending" : "descending";
+    makeTabStop(byId("node-table").querySelectorAll("tbody button")[Math.max(current, 0)]);
 
     const cycles = (some) => sum(some, (op) => op.cycles.total);
     const share = percent(cycles(found) / (cycles(ops) || 1));
@@ -91,6 +107,7 @@ function nodesSection({ ops }, showOnTimeline) {
   }
 
   sortable.forEach((column) => (column.head = textButton(() => sortBy(column), column.title)));
+  byId("node-table").onkeydown = moveBetweenNames;
   byId("search").oninput = ({ target }) => change({ search: target.value });
   byId("layers").onchange = ({ target }) => change({ layers: target.checked ? 1 : undefined });
   follow(["search", "sort", "rising", "layers", "open", "node"], fill);

@@ -9,6 +9,7 @@ use crate::text::{duration, grouped, harmless, indented, short_name, size, table
 use crate::verdict;
 
 const NODES_LISTED: usize = 10;
+pub(crate) const NO_NODE_DIFFERS: &str = "Every node takes the same cycles in both.";
 
 /// A figure's name, its value in each profile, and the change from the second to the first.
 pub(crate) type Row = [String; 4];
@@ -84,7 +85,7 @@ pub fn comparison(profile: &Profile, against: &Profile) -> String {
     let mut text = table(["Figure", "this", "against", "change"], 1, indented(figures(profiles)));
     text += "\n\n";
     text += &match nodes(profiles) {
-        rows if rows.is_empty() => "Every node takes the same cycles in both.".into(),
+        rows if rows.is_empty() => NO_NODE_DIFFERS.into(),
         rows => {
             table(["Cycles of the nodes that differ most", "this", "against", "change"], 1, indented(rows))
         }

@@ -9,6 +9,12 @@ pub(crate) fn count(profile: &Profile, name: &str) -> u64 {
     profile.setting(name).and_then(|text| text.parse::<u32>().ok()).unwrap_or(1).max(1).into()
 }
 
+/// Going by the first axis of the first input.
+pub(crate) fn batch_of_a_replica(profile: &Profile) -> Option<u64> {
+    let (_, shape) = profile.setting("shape")?.rsplit_once('=')?;
+    Some(shape.split('x').next()?.parse::<u64>().ok()? / count(profile, "replicas"))
+}
+
 /// The tiles of the chip, if the target has been cut to fewer.
 pub(crate) fn whole_chip(target: &Target) -> Option<usize> {
     Target::built_in(&target.base)

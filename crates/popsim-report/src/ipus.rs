@@ -6,7 +6,11 @@ use std::ops::Range;
 
 use poplar_sim::{Event, Profile};
 
+use crate::facts::{batch_of_a_replica, count};
 use crate::text::{grouped, percent, size, sum};
+
+/// An IPU with less than this share of the busiest one's work is worth giving more.
+const UNEVEN: f64 = 0.7;
 
 /// The cycles in which a pipeline fills, has work for every stage, and drains.
 struct Phases {
@@ -128,12 +132,28 @@ pub(crate) fn explanation(profile: &Profile) -> Vec<String> {
             share(for_slower),
             share(outside)
         );
+        let [filling, full, draining] = [&phases.filling, &phases.full, &phases.draining].map(length);
+        let rest = profile.cycles.total.saturating_sub(sum([filling, full, draining]));
         sentences.push(format!(
-            "Filling takes {} of the run and draining {}, and every stage has work for {}. More micro-batches (--accumulate) shrink the first two.",
-            share(length(&phases.filling)),
-            share(length(&phases.draining)),
-            share(length(&phases.full))
+            "Filling takes {} of the run and draining {}, and every stage has work for {}. The other {} is before and after the pipeline.",
+            share(filling),
+            share(draining),
+            share(full),
+            share(rest)
+        ));
+        sentences.extend(more_micro_batches(profile, filling.saturating_add(draining)));
+    }
+    if (idle.busy as f64) < UNEVEN * busy.busy as f64 {
+        sentences.push(format!(
+            "No number of micro-batches evens out the work. Move layers from IPU {busiest} to IPU {idlest} with __ipu_number annotations, or use fewer IPUs."
         ));
     }
     sentences
+}
+
+fn more_micro_batches(profile: &Profile, filling_and_draining: u64) -> Option<String> {
+    let has_room = batch_of_a_replica(profile)? > count(profile, "accumulate");
+    let need = if has_room { "" } else { ", for which the batch must grow," };
+    (filling_and_draining > profile.cycles.total / 10)
+        .then(|| format!("More micro-batches (--accumulate){need} would shrink filling and draining."))
 }

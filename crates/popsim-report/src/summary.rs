@@ -16,6 +16,7 @@ pub fn summary(profile: &Profile) -> String {
     sections.extend(nodes(profile));
     sections.extend(sparse_layers(profile));
     sections.extend((!profile.notes.is_empty()).then(|| profile.notes.join("\n")));
+    sections.extend(profile.divergence().filter(|sentence| !profile.notes.contains(sentence)));
     harmless(&sections.join("\n\n"))
 }
 

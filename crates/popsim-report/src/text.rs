@@ -87,6 +87,6 @@ pub fn harmless(text: &str) -> String {
 }
 
 /// A profile that was read from a file may hold any figures.
-pub(crate) fn sum(amounts: impl Iterator<Item = u64>) -> u64 {
-    amounts.fold(0, u64::saturating_add)
+pub(crate) fn sum(amounts: impl IntoIterator<Item = u64>) -> u64 {
+    amounts.into_iter().fold(0, u64::saturating_add)
 }

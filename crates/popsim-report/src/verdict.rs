@@ -128,11 +128,14 @@ fn shortfall(profile: &Profile) -> Finding {
 }
 
 fn idleness(profile: &Profile, waiting: u64, busy: u64) -> Finding {
-    let ipus = || profile.ipus.iter().enumerate().map(|(number, ipu)| (ipu.busy, Reverse(number)));
-    let [least, most] = [ipus().min(), ipus().max()].map(|ipu| {
-        let (busy, Reverse(number)) = ipu.unwrap_or_default();
-        format!("{} (IPU {number})", percent(busy, profile.cycles.total))
-    });
+    let ipus = || profile.ipus.iter().map(|ipu| ipu.busy).zip(0_usize..);
+    let [least, most] = [ipus().min(), ipus().min_by_key(|&(busy, _)| Reverse(busy))].map(Option::unwrap_or_default);
+    let share = |busy| percent(busy, profile.cycles.total);
+    let range = if share(least.0) == share(most.0) {
+        share(most.0)
+    } else {
+        format!("{} (IPU {}) to {} (IPU {})", share(least.0), least.1, share(most.0), most.1)
+    };
     Finding {
         headline: format!(
             "{} {} of the time.",
@@ -143,7 +146,7 @@ fn idleness(profile: &Profile, waiting: u64, busy: u64) -> Finding {
             },
             percent(waiting, waiting.saturating_add(busy))
         ),
-        detail: format!("They are busy for {least} to {most} of the run."),
+        detail: format!("They are busy for {range} of the run."),
     }
 }
 

@@ -20,6 +20,7 @@ use commands::{check, demo, generate, ir, run, sparse, targets, train};
 #[derive(Parser)]
 #[command(
     version,
+    args_override_self = true,
     after_help = "Exit status: 0 done; 1 a fault while running, or a failed case; 2 bad usage or input; 3 does not fit; 130 interrupted."
 )]
 struct Cli {

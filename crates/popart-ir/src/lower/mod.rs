@@ -108,10 +108,14 @@ impl<'a> Lowering<'a> {
             let types = self.ir.input_types(id);
             let is_view = node.op.is_view(&types);
             // One ONNX node may have become several. A product, or else the first that is not element-wise, says best what it is.
+            // What only serves the others says least.
             let is_heavy = node.op.expr(inputs.len()).is_none();
             let is_product = node.op.multiply_adds(&types, self.ir.output_types(id)[0]) > 0.0;
-            let weight =
-                if is_view { 0 } else { 1 + u8::from(is_heavy) + u8::from(is_product || node.op.assigns()) };
+            let weight = match node.op.kind() {
+                _ if is_view => 0,
+                "RemoteLoad" | "RemoteStore" | "Count" => 1,
+                _ => 2 + u8::from(is_heavy) + u8::from(is_product || node.op.assigns()),
+            };
             let heaviest = self.heaviest.entry(&node.provenance.name).or_default();
             if weight > *heaviest {
                 *heaviest = weight;

@@ -49,6 +49,8 @@ pub(crate) struct Contents {
     pub initializers: IndexMap<String, Array>,
     /// Some initializers are zero outside a mask, whatever their values say. So a fill stays small when it is pruned.
     pub masks: Masks,
+    /// How it was last pruned, for the profile.
+    pub pruning: Option<Pruning>,
     /// Whether it runs as in PyTorch's `eval()` mode.
     pub is_evaluated: bool,
     inputs: Vec<ValueInfo>,
@@ -243,6 +245,7 @@ impl Model {
             nodes,
             initializers,
             masks: Masks::new(),
+            pruning: None,
             is_evaluated: false,
             inputs,
             outputs,

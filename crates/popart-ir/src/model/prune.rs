@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use poplar_sim::kit::scramble;
-use poplar_sim::{DType, ensure};
+use poplar_sim::{DType, Graph, ensure};
 use rustc_hash::FxHashMap;
 
 use crate::ir::Mask;
@@ -36,6 +36,11 @@ impl Pruning {
     /// The seed of the patterns that fills get.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
+    }
+
+    pub(crate) fn note_in(self, graph: &Graph) {
+        graph.note_setting("prune", self.density);
+        graph.note_setting("block", self.block);
     }
 
     fn grid(self, shape: [usize; 2]) -> [usize; 2] {
@@ -125,7 +130,10 @@ impl Model {
             );
             masks.push((name.to_owned(), Arc::new(pruning.random(name, shape))));
         }
-        Ok(model.with_initializers(pruned).edited(|contents| contents.masks.extend(masks)))
+        Ok(model.with_initializers(pruned).edited(|contents| {
+contents.masks.extend(masks);
+contents.pruning = Some(pruning);
+}))
     }
 
     /// The initializers that are matrices of f32 or f16, and that only products use.

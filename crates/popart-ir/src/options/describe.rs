@@ -1,7 +1,6 @@
 //! The options as a profile records them.
 
-use poplar_sim::kit::MEMORY_PROPORTION;
-use poplar_sim::{DType, Graph, Rounding};
+use poplar_sim::{Graph, Rounding};
 
 use crate::{Model, SessionOptions};
 
@@ -10,6 +9,7 @@ impl SessionOptions {
     pub(crate) fn note_in(&self, graph: &Graph, model: &Model, shapes: &[Vec<usize>]) {
         if let Some(plan) = &self.generation {
             graph.note_setting("batch-size", plan.batch);
+            graph.note_setting("prompt-length", plan.prompt_len);
             graph.note_setting("context", plan.capacity);
         } else {
             for (input, shape) in model.inputs().iter().zip(shapes) {
@@ -18,6 +18,7 @@ impl SessionOptions {
             }
         }
         self.training.iter().for_each(|training| training.note_in(graph));
+        model.0.pruning.iter().for_each(|pruning| pruning.note_in(graph));
 
         let counts = [
             ("replicas", self.replicas),
@@ -43,12 +44,6 @@ impl SessionOptions {
             graph.note_setting(name, "");
         }
         self.weight_format.iter().for_each(|format| graph.note_setting("weights", format));
-        let (partials, proportion) = self.matmul.settings();
-        if partials != DType::F32 {
-            graph.note_setting("partials", partials);
-        }
-        if proportion != MEMORY_PROPORTION {
-            graph.note_setting("memory-proportion", proportion);
-        }
+        self.matmul.note_in(graph);
     }
 }

@@ -65,19 +65,8 @@ impl Training {
 
     /// Notes the settings that change the program.
     pub(crate) fn note_in(&self, graph: &poplar_sim::Graph) {
-        let optimizer = &self.optimizer;
         graph.note_setting("loss", self.loss.flag());
-        let method = format!("{:?}", optimizer.method).to_lowercase();
-        graph.note_setting("optimizer", method.trim_start_matches("const"));
-        if optimizer.momentum != 0.0 {
-            graph.note_setting("momentum", optimizer.momentum);
-        }
-        optimizer.clip_norm.iter().for_each(|norm| graph.note_setting("clip-norm", norm));
-        match optimizer.loss_scaling {
-            None => graph.note_setting("loss-scaling", "auto"),
-            Some(1.0) => {}
-            Some(scale) => graph.note_setting("loss-scaling", scale),
-        }
+        self.optimizer.note_in(graph);
         for (flag, names) in [("freeze", &self.frozen), ("train-only", &self.only), ("train", &self.chosen)] {
             names.iter().for_each(|name| graph.note_setting(flag, name));
         }

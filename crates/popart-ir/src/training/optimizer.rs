@@ -1,6 +1,6 @@
 //! The optimizers' settings.
 
-use poplar_sim::ensure;
+use poplar_sim::{Graph, ensure};
 
 use super::Schedule;
 use crate::Result;
@@ -121,6 +121,35 @@ impl Optimizer {
     /// one does is taken again with half the scale. Anchored gradients have their true size.
     pub fn automatic_loss_scaling(self) -> Self {
         Self { loss_scaling: None, ..self }
+    }
+
+    /// Notes the method, the rate, and whatever else is not at its default.
+    pub(crate) fn note_in(&self, graph: &Graph) {
+        let default = Self::sgd(0.0);
+        graph.note_setting("optimizer", format!("{:?}", self.method).to_lowercase().trim_start_matches("const"));
+        graph.note_setting("lr", self.learning_rate);
+        let numbers = [
+            ("momentum", self.momentum, default.momentum),
+            ("weight-decay", self.weight_decay, default.weight_decay),
+            ("eps", self.epsilon, default.epsilon),
+        ];
+        for (flag, number, _) in numbers.into_iter().filter(|(_, number, default)| number != default) {
+            graph.note_setting(flag, number);
+        }
+        if self.betas != default.betas {
+            graph.note_setting("betas", format!("{},{}", self.betas[0], self.betas[1]));
+        }
+        let switches = [("nesterov", self.nesterov), ("spare-biases-and-norms", self.spares_biases_and_norms)];
+        for (flag, _) in switches.into_iter().filter(|&(_, is_on)| is_on) {
+            graph.note_setting(flag, "");
+        }
+        self.schedule.note_in(graph);
+        self.clip_norm.iter().for_each(|norm| graph.note_setting("clip-norm", norm));
+        match self.loss_scaling {
+            None => graph.note_setting("loss-scaling", "auto"),
+            Some(1.0) => {}
+            Some(scale) => graph.note_setting("loss-scaling", scale),
+        }
     }
 
     /// Multiplies the learning rate by a factor for each step.

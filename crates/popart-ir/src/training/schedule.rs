@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use poplar_sim::ensure;
+use poplar_sim::{Graph, ensure};
 use popops::Expr;
 
 use crate::Result;
@@ -51,6 +51,16 @@ impl Schedule {
 
     pub(crate) fn is_constant(self) -> bool {
         self == Self::constant()
+    }
+
+    pub(crate) fn note_in(self, graph: &Graph) {
+        if let Some((decay, total)) = self.decay {
+            graph.note_setting("schedule", format!("{decay:?}").to_lowercase());
+            graph.note_setting("total-steps", total);
+        }
+        if self.warmup > 0 {
+            graph.note_setting("warmup", self.warmup);
+        }
     }
 
     pub(crate) fn validate(self) -> Result<()> {

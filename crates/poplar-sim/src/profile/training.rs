@@ -25,9 +25,7 @@ impl Profile {
         let noted = self.notes.iter().find(|note| note.starts_with(DIVERGED)).cloned();
         let ends = self.losses.first().zip(self.losses.last());
         let risen = ends.filter(|&(&first, &last)| first > 0.0 && last > RISE * first);
-        noted
-            .or(risen
-                .map(|(first, last)| format!("{DIVERGED}: the loss rose from {first:.4} to {last:.3e}.")))
+        noted.or(risen.map(|(first, last)| format!("{DIVERGED}: the loss ends {:.1e} times as high as it began.", last / first)))
     }
 
     /// JSON has no NaN, so the losses end before the first that is not finite, and a note says so.

@@ -90,6 +90,20 @@ impl Problem {
     pub fn passes(&self) -> usize {
         if self.train { 3 } else { 1 }
     }
+
+    /// As the flags that would plan such a layer.
+    fn note_in(&self, graph: &Graph) {
+        let Weights { shape: [rows, columns], block: [side, _], blocks, .. } = self.weights;
+        for (flag, size) in [("rows", rows), ("cols", columns), ("batch", self.batch), ("block", side)] {
+            graph.note_setting(flag, size);
+        }
+        graph.note_setting("density", (blocks * side * side) as f32 / (rows * columns) as f32);
+        let switches = [("dynamic", self.dynamic), ("train", self.train), ("half", self.dtype == DType::F16)];
+        for (flag, _) in switches.into_iter().filter(|&(_, is_on)| is_on) {
+            graph.note_setting(flag, "");
+        }
+        MatMulOptions::default().partials(self.partials).memory_proportion(self.memory_proportion).note_in(graph);
+    }
 }
 
 /// The streams of the output, and of the gradients of the input and of the weights.
@@ -114,6 +128,7 @@ impl Layer {
             problem.target.ipus
         );
         let graph = Graph::new(problem.target.clone())?;
+        problem.note_in(&graph);
         let program = Program::new();
         let mut layer = Self {
             graph: graph.clone(),

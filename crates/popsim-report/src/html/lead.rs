@@ -107,7 +107,7 @@ fn advice(profile: &Profile) -> Option<String> {
         format!("<li><span><code>{flags}</code> {button}</span> <span>{}</span></li>", escaped(&reason))
     };
     let items = String::from_iter(remedies(profile).into_iter().map(item));
-    let hint = "Add one or several to the command. In Python they are keywords, such as half=True.";
+    let hint = "Add one or several to the end of the command. In Python they are keywords, such as half=True, and --fit is popsim.fit.";
     (!items.is_empty()).then(|| {
         format!(r#"<div id="remedies"><h2>What to try</h2><ul>{items}</ul><p class="hint">{hint}</p></div>"#)
     })

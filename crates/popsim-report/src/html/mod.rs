@@ -102,13 +102,16 @@ fn side_by_side(profiles: [&Profile; 2]) -> String {
         )
     };
     let compared = |first: &str, rows: Vec<Row>| table([first, "A", "B", "A against B"], 1, rows);
+    let nodes = match comparison::nodes(profiles) {
+        rows if rows.is_empty() => each("p", "sentence", [comparison::NO_NODE_DIFFERS]),
+        rows => compared("Cycles of the nodes that differ most", rows),
+    };
     format!(
         r#"<section id="comparison"><h2>Side by side</h2><div class="cards">{}{}</div>
-<div class="pair"><div>{}</div><div>{}</div></div><div id="both-tiles" class="chart"></div></section>"#,
+<div class="pair"><div>{}</div><div>{nodes}</div></div><div id="both-tiles" class="chart"></div></section>"#,
         card(0),
         card(1),
         compared("Figure", comparison::figures(profiles)),
-        compared("Cycles of the nodes that differ most", comparison::nodes(profiles)),
     )
 }
 
