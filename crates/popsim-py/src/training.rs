@@ -132,7 +132,7 @@ impl Trainer {
     }
 
     fn save(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {
-        self.workers.to_the_end(py, &self.state, |state| state.session.trained_model()?.save(path))
+        self.workers.to_the_end(py, &self.state, |state| state.session.evaluated_model()?.save(path))
     }
 
     fn save_checkpoint(&self, py: Python<'_>, path: PathBuf) -> PyResult<()> {

@@ -106,3 +106,21 @@ def test_what_it_does_not_know_is_refused():
         popsim.profile(own(factor=0.5, offset=OFFSET, colour="red"), batch_size=1)
     with pytest.raises(popsim.InvalidError, match="Unknown of domain test"):
         popsim.InferenceSession(own("Unknown"))
+
+
+@pytest.mark.parametrize("writes_in", ["lower", "lower_gradient"])
+def test_an_operator_that_overwrites_an_operand_is_refused(writes_in):
+    @popsim.register_operator("test", f"Overwriting_{writes_in}")
+    class Overwriting(Affine):
+        def lower(self, cx, x, w):
+            if writes_in == "lower":
+                popops.map_in_place(cx, lambda w: 2 * w, w)
+            return super().lower(cx, x, w)
+
+        def lower_gradient(self, cx, operands):
+            cx.program.add(poplar.Program.copy(*operands.output_gradients))
+            return super().lower_gradient(cx, operands)
+
+    trainer = popsim.TrainingSession(own(f"Overwriting_{writes_in}", factor=0.5, offset=OFFSET), loss="mse", tiles=4)
+    with pytest.raises(popsim.InvalidError, match="writes to a tensor that it is given"):
+        trainer.step({"x": X, "labels": TARGET})

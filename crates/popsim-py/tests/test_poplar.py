@@ -256,3 +256,28 @@ def test_the_example_with_its_own_operator_learns(capsys):
     losses = runpy.run_path(EXAMPLES / "own_operator.py")["main"]()
     assert losses[-1] < losses[0] / 50
     assert "Gradient___snake takes" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2))])
+def test_a_product_takes_vectors(shapes):
+    lhs, rhs = (random(*shape) for shape in shapes)
+    np.testing.assert_allclose(computed(poplin.matmul, lhs, rhs), lhs @ rhs, atol=1e-6, strict=True)
+
+
+def test_a_codelet_that_returns_its_result_is_refused():
+    class Double(poplar.Codelet):
+        x = poplar.InOut(np.float32)
+
+        def compute(self, x):
+            return 2 * x
+
+        def estimate(self, graph, x):
+            return 1
+
+    def doubled(cx, x):
+        copy = popops.map(cx, lambda x: x + 0, x)
+        cx.elementwise(Double(), x=copy)
+        return copy
+
+    with pytest.raises(popsim.InvalidError, match="in place"):
+        computed(doubled, random(4))

@@ -106,9 +106,12 @@ def test_it_is_light_or_dark(show, profile):
     light = look()
     page.click("#theme")
     dark = look()
-    page.emulate_media(color_scheme="dark")
     page.reload()
     assert light[0] != dark[0] and light[1] != dark[1] and look() == dark
+    page.emulate_media(color_scheme="dark")
+    page.evaluate("location.hash = ''")
+    page.reload()
+    assert look() == dark
 
 
 def test_names_are_text(show):

@@ -10,6 +10,8 @@ from onnx import helper
 from pages import picture, rows
 from playwright.sync_api import expect
 
+LONG_PIPELINE = {"ipus": 2, "pipeline": True, "accumulate": 64, "batch_size": 64, "tiles": 8}
+
 
 def blocks(count=4, width=128):
     """Layers whose names nest, as PyTorch's do."""
@@ -35,8 +37,8 @@ def pipeline():
 
 
 def as_options(flags):
-    name, _, value = flags.removeprefix("--").partition(" ")
-    return {name.replace("-", "_"): value or True}
+    pairs = (flag.strip().partition(" ") for flag in flags.split("--")[1:])
+    return {name.replace("-", "_"): value or True for name, _, value in pairs}
 
 
 @pytest.mark.parametrize(
@@ -62,6 +64,39 @@ def test_a_model_that_does_not_fit_gets_remedies_that_suit_it(show, sizes, batch
 
     expect(page.locator("#live-scope option:checked")).to_have_text(f"tile {profile.memory['fullest_tile']}")
     expect(page.locator("#moment-name")).to_contain_text(profile.to_dict()["memory"]["peak_step"])
+
+
+@pytest.mark.parametrize(("width", "options"), [(1024, {}), (400, {"loss": "mse", "optimizer": "adam"})])
+def test_one_giant_weight_gets_tensor_parallelism_and_not_just_more_ipus(show, width, options):
+    giant, options = model_without_hidden((width, width, 4)), options | {"batch_size": 1, "tiles": 4}
+    flags = show(popsim.profile(giant, **options).to_html()).locator("#remedies code").all_text_contents()
+    (splitting,) = [flag for flag in flags if "--ipus" in flag]
+    assert "--tensor-parallel" in splitting and "--stream-weights" not in flags
+    assert popsim.profile(giant, **options | as_options(splitting)).fits
+
+
+def test_a_sparse_layer_gets_its_own_settings_and_remedies(show):
+    page = show(popsim.plan_sparse(2048, 2048, 64, 0.25, block=16, tiles=4).profile.to_html())
+    assert {"--rows 2048", "--density 0.25"} <= set(page.locator("#run code").all_text_contents())
+    assert page.locator("#remedies code").all_text_contents() == ["--half", "--batch 32", "--tiles 1472"]
+
+
+def test_a_comparison_names_the_rate_and_the_pruning_that_differ(show):
+    page = show(trained(lr=0.5, prune=0.5).to_html(against=trained(lr=0.25, prune=0.25)))
+    assert page.locator("#comparison .side-1 code").all_text_contents() == ["--lr 0.25", "--prune 0.25"]
+
+
+def test_uneven_stages_are_named_as_the_cause():
+    profile = popsim.profile(model_without_hidden((512, 512, 4)), **LONG_PIPELINE)
+    assert "Move layers from IPU 0 to IPU 1" in str(profile) and "More micro-batches" not in str(profile)
+
+
+def test_arrows_move_between_the_names_of_nodes(show, layered):
+    page = show(layered.to_html())
+    names = page.locator("#node-table tbody button")
+    names.first.press("ArrowDown")
+    expect(names.nth(1)).to_be_focused()
+    assert page.locator("#node-table tbody [tabindex='0']").all_text_contents() == [names.nth(1).text_content()]
 
 
 def model_without_hidden(sizes):

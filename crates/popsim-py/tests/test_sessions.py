@@ -174,3 +174,11 @@ def test_a_saved_model_differs_only_in_its_weights(tmp_path):
     # An empty domain is the same as none.
     given.opset_import[0].ClearField("domain")
     assert onnx.load(tmp_path / "saved.onnx") == given
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_gradients_have_their_true_size_at_a_fixed_loss_scale(half):
+    feed = {"x": np.ones((2, 32), np.float32), "labels": np.ones((2, 8), np.float32)}
+    plain = popsim.TrainingSession(mlp(), loss="mse", tiles=4).gradients(feed)
+    scaled = popsim.TrainingSession(mlp(), loss="mse", tiles=4, loss_scaling=64, half=half).gradients(feed)
+    np.testing.assert_allclose(scaled["w1"], plain["w1"], atol=5e-3 if half else 1e-7)

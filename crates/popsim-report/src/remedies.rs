@@ -66,7 +66,8 @@ fn for_model(profile: &Profile) -> Vec<Remedy> {
 fn for_sparse_layer(profile: &Profile) -> Vec<Remedy> {
     let tile = profile.memory.tiles[profile.memory.fullest_tile];
     let batch = count(profile, "batch") / 2;
-    let smaller = (batch > 0).then(|| remedy(format!("--batch {batch}"), "Halves the dense operand and the result."));
+    let smaller =
+        (batch > 0).then(|| remedy(format!("--batch {batch}"), "Halves the dense operand and the result."));
     let half = half(profile, tile.always_live.saturating_add(tile.temporaries));
     [half, smaller, all_tiles(profile)].into_iter().flatten().collect()
 }
@@ -94,7 +95,11 @@ fn for_giant(profile: &Profile, tile: TileMemory, name: &str, bytes: u64) -> Vec
         (profile.target.ipus as u64).saturating_mul(factor),
         count(profile, "tensor-parallel") * factor
     );
-    let reason = format!("Splits the layers themselves, since {} takes {} of the tile.", short_name(name), size(bytes));
+    let reason = format!(
+        "Splits the layers themselves, since {} takes {} of the tile.",
+        short_name(name),
+        size(bytes)
+    );
     // A streamed weight is on the chip while it is used.
     let others = for_weights(profile, tile).into_iter().filter(|remedy| remedy.flags != "--stream-weights");
     [remedy(flags, reason)].into_iter().chain(others).collect()

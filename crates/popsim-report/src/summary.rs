@@ -56,7 +56,7 @@ fn memory(profile: &Profile) -> String {
         row("always live", |tile| tile.always_live),
         row("temporaries", |tile| tile.temporaries),
         row("exchange code", |tile| tile.exchange_code),
-        row("other code, state, stacks", |tile| sum([tile.code, tile.vertex_state, tile.stack].into_iter())),
+        row("other code, state, stacks", |tile| sum([tile.code, tile.vertex_state, tile.stack])),
         row("total", |tile| tile.total),
     ];
     let on_fullest = |all: &[u64]| size(all.get(memory.fullest_tile).copied().unwrap_or(0));

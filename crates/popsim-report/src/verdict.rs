@@ -129,7 +129,8 @@ fn shortfall(profile: &Profile) -> Finding {
 
 fn idleness(profile: &Profile, waiting: u64, busy: u64) -> Finding {
     let ipus = || profile.ipus.iter().map(|ipu| ipu.busy).zip(0_usize..);
-    let [least, most] = [ipus().min(), ipus().min_by_key(|&(busy, _)| Reverse(busy))].map(Option::unwrap_or_default);
+    let [least, most] =
+        [ipus().min(), ipus().min_by_key(|&(busy, _)| Reverse(busy))].map(Option::unwrap_or_default);
     let share = |busy| percent(busy, profile.cycles.total);
     let range = if share(least.0) == share(most.0) {
         share(most.0)

@@ -18,7 +18,12 @@ const FILL_OF_WEIGHTS: f64 = 0.99;
 /// By the name of a weight.
 pub(crate) type Masks = IndexMap<String, Arc<Mask>>;
 
-/// Square blocks of a matrix. Those at its far edges may be cut short.
+/// The rows and columns of a matrix, or of a stack of them with one below the other.
+pub(crate) fn as_one_matrix(shape: &[usize]) -> [usize; 2] {
+    shape.split_last().map_or([1, 1], |(&columns, rest)| [rest.iter().product(), columns])
+}
+
+/// Square blocks of [a matrix](as_one_matrix). Those at its far edges may be cut short.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Mask {
     shape: [usize; 2],
@@ -65,7 +70,7 @@ impl Mask {
             4 => find::<4>,
             _ => find::<8>,
         };
-        find(&values.to_bytes(), [values.shape()[0], values.shape()[1]])
+        find(&values.to_bytes(), as_one_matrix(values.shape()))
     }
 
     /// Doubles the side as long as what is kept now fills this share of the blocks.
@@ -152,12 +157,12 @@ impl Mask {
 
     /// The matrix with zeros where it is not kept.
     pub(crate) fn apply(&self, values: &Data) -> Result<Data> {
-        Ok(Data::from_bytes(values.dtype(), &self.shape, self.kept_bytes(&values.to_bytes()))?)
+        Ok(Data::from_bytes(values.dtype(), values.shape(), self.kept_bytes(&values.to_bytes()))?)
     }
 
-    /// The same for an array of floats that has the mask's shape.
+    /// The same for an array of floats.
     pub(crate) fn apply_to(&self, array: &Array) -> Array {
-        from_bytes(array.element_type(), &self.shape, self.kept_bytes(&array.to_bytes()).into())
+        from_bytes(array.element_type(), array.shape(), self.kept_bytes(&array.to_bytes()).into())
             .expect("it has as many bytes as before")
     }
 
@@ -179,8 +184,8 @@ impl Mask {
         Self::of_nonzeros(values).with_side(self.side).kept.is_subset(&self.kept)
     }
 
-    pub(crate) fn to_bools(&self) -> Result<Data> {
-        self.apply(&Data::scalar(true).splat(&self.shape)?)
+    pub(crate) fn to_bools(&self, shape: &[usize]) -> Result<Data> {
+        self.apply(&Data::scalar(true).splat(shape)?)
     }
 }
 

@@ -24,7 +24,7 @@ pub(crate) use axes::{Axes, Division, Linearity, Operand, Request, Split, Spread
 pub use backward::GRADIENT_PREFIX;
 pub(crate) use backward::{Backward, Gradients};
 pub(crate) use io_tiles::{IoTiles, Outside};
-pub(crate) use mask::{Mask, Masks};
+pub(crate) use mask::{Mask, Masks, as_one_matrix};
 pub(crate) use op::{Op, Site, no_gradient};
 pub use output::AnchorKind;
 pub(crate) use output::{Output, Sink, Size};

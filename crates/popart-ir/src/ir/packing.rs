@@ -62,7 +62,7 @@ impl Packing {
     pub(crate) fn pack(&self, values: &Data, shape: &[usize]) -> Result<Data> {
         match self.form {
             Form::Dense => return self.mask.apply(values),
-            Form::Kept => return self.mask.to_bools(),
+            Form::Kept => return self.mask.to_bools(values.shape()),
             Form::Buckets { part: part @ 1.., .. } => {
                 return Ok(self.buckets()?.parts()[part].reshape(shape)?);
             }

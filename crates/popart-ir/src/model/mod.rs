@@ -5,6 +5,7 @@ mod fills;
 mod metadata;
 mod overrides;
 pub(crate) mod parameters;
+mod products;
 mod prune;
 mod save;
 

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use poplar_sim::kit::scramble;
-use poplar_sim::{DType, Graph, ensure};
-use rustc_hash::FxHashMap;
+use poplar_sim::{Graph, ensure};
 
-use crate::ir::Mask;
-use crate::onnx::is_standard;
-use crate::onnx::proto::{NodeProto, ValueInfoProto};
+use crate::ir::{Mask, as_one_matrix};
 use crate::{Array, Model, Result};
 
 /// The blocks that all random patterns may have together. Compiling takes about 50 bytes for each.
@@ -64,7 +61,7 @@ impl Pruning {
 
     /// By the sum of a block's squares.
     fn largest(self, weights: &Array) -> Mask {
-        let shape = [weights.shape()[0], weights.shape()[1]];
+        let shape = as_one_matrix(weights.shape());
         let [down, across] = self.grid(shape);
         let mut scores = vec![0.0; down * across];
         for (row, values) in weights.to_f64().rows().into_iter().enumerate() {
@@ -105,7 +102,8 @@ impl Model {
         // PyTorch's fills are tensors that its code made, and never weights.
         let is_exported = self.0.header.producer_name == "pytorch";
         let model = if is_exported { self.clone() } else { self.with_fills_as_weights()? };
-        let names = model.product_weights();
+        let own = model.product_weights().into_iter().filter(|weight| !weight.has_other_uses);
+        let names = Vec::from_iter(own.map(|weight| weight.name));
         ensure!(
             !names.is_empty(),
             "pruning",
@@ -121,7 +119,7 @@ impl Model {
                 pruned.push((name.to_owned(), pruning.largest(weights).apply_to(weights)));
                 continue;
             }
-            let shape = [weights.shape()[0], weights.shape()[1]];
+            let shape = as_one_matrix(weights.shape());
             random_blocks += pruning.kept(shape);
             ensure!(
                 random_blocks.max(pruning.grid(shape).iter().product::<usize>() / 4) <= MAX_RANDOM_BLOCKS,
@@ -131,60 +129,8 @@ impl Model {
             masks.push((name.to_owned(), Arc::new(pruning.random(name, shape))));
         }
         Ok(model.with_initializers(pruned).edited(|contents| {
-contents.masks.extend(masks);
-contents.pruning = Some(pruning);
-}))
-    }
-
-    /// The initializers that are matrices of f32 or f16, and that only products use.
-    pub(crate) fn product_weights(&self) -> Vec<&str> {
-        let mut uses = Uses::default();
-        uses.add(&self.0.nodes, &self.0.graph.output);
-        let is_matrix = |array: &Array| {
-            let is_float = [DType::F32, DType::F16].contains(&array.element_type().on_device());
-            is_float && matches!(array.shape(), [(2..), (2..)])
-        };
-        let matrices = self.0.initializers.iter().filter(|(_, array)| is_matrix(array));
-        matrices.map(|(name, _)| &**name).filter(|name| uses.are_products(name)).collect()
-    }
-}
-
-/// For each tensor, the nodes that read it and at which position. Nothing stands for an output of a graph.
-#[derive(Default)]
-struct Uses<'a>(FxHashMap<&'a str, Vec<Option<(&'a NodeProto, usize)>>>);
-
-impl<'a> Uses<'a> {
-    fn add(&mut self, nodes: &'a [NodeProto], outputs: &'a [ValueInfoProto]) {
-        outputs.iter().for_each(|output| self.0.entry(&output.name).or_default().push(None));
-        for node in nodes {
-            for (position, input) in node.input.iter().enumerate() {
-                self.0.entry(input).or_default().push(Some((node, position)));
-            }
-            for graph in node.graphs() {
-                self.add(&graph.node, &graph.output);
-            }
-        }
-    }
-
-    fn are_products(&self, name: &'a str) -> bool {
-        const MAX_FOLLOWED: usize = 1 << 12;
-        let mut pending = vec![name];
-        let mut has_product = false;
-        for _ in 0..MAX_FOLLOWED {
-            let Some(name) = pending.pop() else { return has_product };
-            for &user in self.0.get(name).into_iter().flatten() {
-                let Some((node, position)) = user else { return false };
-                match (&*node.op_type, position) {
-                    ("MatMul" | "FusedMatMul" | "Gemm", 0 | 1) => has_product = true,
-                    ("Attention", 1) if !is_standard(&node.domain) => has_product = true,
-                    ("Transpose" | "Identity" | "Cast" | "CastLike", 0) => {
-                        pending.extend(node.output.iter().map(String::as_str))
-                    }
-                    ("Shape" | "Size", 0) | ("CastLike", 1) => {}
-                    _ => return false,
-                }
-            }
-        }
-        false
+            contents.masks.extend(masks);
+            contents.pruning = Some(pruning);
+        }))
     }
 }

@@ -106,7 +106,7 @@ fn by_batch(
         [(mean, found[1], arg(0), 1.0), (variance, found[2], own_variance, correction)]
     {
         let Type { dtype, shape } = node.ty(running);
-        let new = node.widened(running, |node, old| {
+        let moved = |node: &mut Import<'_>, old| {
             let statistic = node.reshaped(statistic, &shape)?;
             let own = node.map(expr, &[statistic])?;
             of_batch.push(node.cast(own, dtype)?);
@@ -114,9 +114,8 @@ fn by_batch(
                 (arg(0) * momentum + arg(1).cast_like(arg(0)) * (factor * (1.0 - momentum))).cast(dtype),
                 &[old, own],
             )
-        })?;
-        node.update(running, new)?;
-        results.push(new);
+        };
+        results.push(node.update(running, |node, old| node.widened(old, moved))?);
     }
     Ok([results, of_batch].concat())
 }

@@ -67,7 +67,8 @@ pub(super) fn complete_step(ir: &mut Ir, options: &SessionOptions, weights: Opti
 fn within_pattern(ir: &mut Ir, weight: ValueId, gradient: ValueId) -> Result<ValueId> {
     let own = ir[weight].clone();
     let Some(packing @ Packing { form: Form::Dense, .. }) = own.packing else { return Ok(gradient) };
-    let origin = Origin::Constant(Data::zeros(DType::Bool, &packing.mask.shape())?);
+    let Origin::Weight(whole) = &own.origin else { return Ok(gradient) };
+    let origin = Origin::Constant(Data::zeros(DType::Bool, whole.shape())?);
     let kept = ir.add_value(&format!("{PATTERN}{}", own.name), Type::new(DType::Bool, &own.ty.shape), origin);
     ir[kept].shard = own.shard;
     ir[kept].laid_out_like = Some(weight);

@@ -98,6 +98,12 @@ impl TrainingSession {
         self.evaluator = Evaluator { model: Some(model), ..Evaluator::default() };
     }
 
+    /// As [`trained_model`](Self::trained_model), but the one that is [evaluated](Self::evaluate_as).
+    pub fn evaluated_model(&self) -> Result<Model> {
+        let trained = self.trained_model()?;
+        Ok(self.evaluator.model.as_ref().map_or(trained.clone(), |own| own.with_initializers_of(&trained)))
+    }
+
     /// That of the last step, or else the one that the options or the model fix.
     fn batch_size(&self) -> Option<usize> {
         let of_last_step = self.full_batch.iter().find_map(|(_, array)| array.shape().first().copied());

@@ -1,11 +1,11 @@
 //! Automatic loss scaling. The device skips an update whose gradients are not finite, and the host tries a smaller scale.
 
-use poplar_sim::Data;
+use poplar_sim::{DType, Data};
 
 use super::Session;
 use crate::ir::Sink;
 use crate::training::update::{LOSS_SCALE, MAX_LOSS_SCALE, SKIPPED};
-use crate::{Array, Error, Result};
+use crate::{Array, Error, GRADIENT_PREFIX, Result};
 
 /// The least normal number of f16.
 const MIN_LOSS_SCALE: f32 = 1.0 / 16384.0;
@@ -46,6 +46,20 @@ impl Session {
         }
     }
 
+    /// A gradient that is read by name has its true size. One that is anchored keeps a fixed scale.
+    pub(super) fn without_fixed_scale(&self, (name, array): (String, Array)) -> Result<(String, Array)> {
+        let flow = &self.options.data_flow;
+        let is_read = flow.extras.contains(&name) && flow.anchors().all(|(anchored, _)| anchored != name);
+        let scale = self.options.training.as_ref().and_then(|training| training.optimizer.loss_scaling);
+        let Some(scale) = scale.filter(|&scale| scale != 1.0 && is_read && name.starts_with(GRADIENT_PREFIX))
+        else {
+            return Ok((name, array));
+        };
+        let unscaled = Array::from(array.to_f64() / f64::from(scale));
+        let wide = if array.element_type() == DType::F64.into() { DType::F64 } else { DType::F32 };
+        Ok((name, unscaled.convert(wide.into())?))
+    }
+
     /// Whether the last run has left the weights as they were.
     pub(super) fn has_skipped(&self) -> bool {
         let can_skip = self.compiled.as_ref().is_some_and(|compiled| compiled.state.contains_key(SKIPPED));
@@ -60,7 +74,7 @@ impl Session {
         assigned.map(|output| Ok((output.name.clone(), compiled.read(engine, &output.name)?))).collect()
     }
 
-    fn scalar(&self, name: &str) -> Option<f32> {
+    pub(super) fn scalar(&self, name: &str) -> Option<f32> {
         let values = match (&self.compiled, &self.engine) {
             (Some(compiled), Some(engine)) if compiled.state.contains_key(name) => {
                 compiled.read(engine, name).ok()?

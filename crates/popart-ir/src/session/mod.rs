@@ -37,6 +37,7 @@ use sizes::Outcome;
 pub use training::TrainingSession;
 
 use crate::ir::Sink;
+use crate::training::update::LEARNING_RATE;
 use crate::{Array, GRADIENT_PREFIX, Ir, Model, Result, SessionOptions};
 
 /// A model on a simulated device.
@@ -101,7 +102,14 @@ impl Session {
     /// The profile of the last run, or before that, the one that the compiler predicts.
     pub fn profile(&self) -> Option<Profile> {
         let measured = self.engine.as_ref().filter(|_| self.has_run).map(Engine::profile);
-        measured.or_else(|| self.compiled.as_ref().map(|compiled| compiled.executable.profile().clone()))
+        let mut profile = measured.or_else(|| Some(self.compiled.as_ref()?.executable.profile().clone()))?;
+        profile.sparsity.iter_mut().for_each(|sparsity| self.show_current_patterns(sparsity));
+        // A checkpoint or the user may have changed the rate since.
+        let noted = profile.settings.iter_mut().find(|[name, _]| name == "lr");
+        if let Some(([_, noted], rate)) = noted.zip(self.scalar(LEARNING_RATE)) {
+            *noted = rate.to_string();
+        }
+        Some(profile)
     }
 
     /// How often it has had to compile the model.
@@ -141,7 +149,7 @@ impl Session {
         let batches = inputs::batches(&inputs, self.options.data_flow.batches_per_step)?;
         let anchors = self.run_at_right_scale(&batches)?;
         self.runs += 1;
-        Ok(anchors)
+        anchors.into_iter().map(|anchor| self.without_fixed_scale(anchor)).collect()
     }
 
     /// From now on, runs also return these tensors: any input, initializer or node's output, or while training,

@@ -2,16 +2,20 @@
 
 use std::sync::Arc;
 
-use poplar_sim::{DType, Data, ensure};
+use poplar_sim::{DType, Data, SparseChoice, Sparsity, ensure};
 
 use crate::ir::{Mask, Masks};
 use crate::training::update::MOMENTS;
-use crate::{Array, Result, TrainingSession};
+use crate::{Array, Result, Session, TrainingSession};
 
 impl TrainingSession {
     /// For each pruned weight, bools of its shape that say which elements are trained. The others stay zero.
     pub fn read_patterns(&self) -> Result<Vec<(String, Array)>> {
-        self.masks().into_iter().map(|(name, mask)| Ok((name, mask.to_bools()?.into()))).collect()
+        let as_bools = |(name, mask): (String, Arc<Mask>)| {
+            let bools = mask.to_bools(self.weights.initializers()[&name].shape())?;
+            Ok((name, bools.into()))
+        };
+        self.masks().into_iter().map(as_bools).collect()
     }
 
     /// From now on, trains a matrix of weights only where `pattern` is not zero. What leaves the pattern becomes zero, with
@@ -22,7 +26,7 @@ impl TrainingSession {
     pub fn set_pattern(&mut self, weight: &str, pattern: &Array) -> Result<()> {
         self.check_weight(weight, pattern)?;
         ensure!(
-            matches!(pattern.shape(), [(1..), (1..)]),
+            matches!(pattern.shape(), [.., _, _]) && pattern.len() > 0,
             format!("weight `{weight}`"),
             "is no matrix, so it has no pattern"
         );
@@ -42,6 +46,21 @@ impl TrainingSession {
         masks.insert(weight.into(), mask);
         session.set_masks(masks);
         Ok(())
+    }
+}
+
+impl Session {
+    /// A dynamic program outlives the patterns that it was planned for.
+    pub(super) fn show_current_patterns(&self, sparsity: &mut Sparsity) {
+        let masks = self.masks();
+        for layer in &mut sparsity.layers {
+            let Some(mask) = layer.weight.as_ref().and_then(|weight| masks.get(weight)) else { continue };
+            if layer.choice == SparseChoice::Dense && layer.gain.is_some() && layer.density != mask.density()
+            {
+                layer.reason = format!("it was planned for a density of {:.2}%", 100.0 * layer.density);
+            }
+            layer.density = mask.density();
+        }
     }
 }
 

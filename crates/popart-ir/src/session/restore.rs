@@ -57,7 +57,8 @@ pub(super) fn restore(
     for (name, pattern) in patterns {
         let weight = &name[PATTERN.len()..];
         check_shape(&name, pattern.shape(), checkpoint.tensors.get(weight).map(|values| values.shape()))?;
-        let is_pattern = pattern.dtype() == DType::Bool && matches!(pattern.shape(), [(1..), (1..)]);
+        let is_pattern =
+            pattern.dtype() == DType::Bool && matches!(pattern.shape(), [.., _, _]) && !pattern.is_empty();
         ensure!(
             is_pattern && weights.names.contains(weight),
             PLACE,

@@ -225,6 +225,8 @@ impl TrainingSession {
     /// Refuses an array that is not of the shape of a weight with this name.
     pub(super) fn check_weight(&self, name: &str, array: &Array) -> Result<()> {
         if !self.weights.names.contains(name) {
+            let is_stored = self.weights.initializers().contains_key(name);
+            ensure!(!is_stored, format!("`{name}`"), "is frozen or a constant, so training cannot change it");
             return Err(unknown("weight", name, self.weights.names.iter().map(String::as_str)));
         }
         let shape = self.weights.initializers()[name].shape();
@@ -262,8 +264,8 @@ impl TrainingSession {
             }
             self.require_finite(name, &tensors[name].clone().into())?;
         }
-        for (name, mask) in self.masks() {
-            tensors.insert(format!("{PATTERN}{name}"), mask.to_bools()?);
+        for (name, pattern) in self.read_patterns()? {
+            tensors.insert(format!("{PATTERN}{name}"), pattern.to_device(DType::Bool)?);
         }
         let checkpoint = Checkpoint {
             format: FORMAT,

@@ -126,7 +126,10 @@ impl Optimizer {
     /// Notes the method, the rate, and whatever else is not at its default.
     pub(crate) fn note_in(&self, graph: &Graph) {
         let default = Self::sgd(0.0);
-        graph.note_setting("optimizer", format!("{:?}", self.method).to_lowercase().trim_start_matches("const"));
+        graph.note_setting(
+            "optimizer",
+            format!("{:?}", self.method).to_lowercase().trim_start_matches("const"),
+        );
         graph.note_setting("lr", self.learning_rate);
         let numbers = [
             ("momentum", self.momentum, default.momentum),
@@ -139,7 +142,8 @@ impl Optimizer {
         if self.betas != default.betas {
             graph.note_setting("betas", format!("{},{}", self.betas[0], self.betas[1]));
         }
-        let switches = [("nesterov", self.nesterov), ("spare-biases-and-norms", self.spares_biases_and_norms)];
+        let switches =
+            [("nesterov", self.nesterov), ("spare-biases-and-norms", self.spares_biases_and_norms)];
         for (flag, _) in switches.into_iter().filter(|&(_, is_on)| is_on) {
             graph.note_setting(flag, "");
         }

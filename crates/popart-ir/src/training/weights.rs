@@ -77,12 +77,18 @@ impl Weights {
         let running = &self.trainable.running;
         let mut masks = running.0.masks.clone();
         masks.retain(|name, _| self.names.contains(name));
-        for name in
-            running.product_weights().into_iter().filter(|name| is_sparse && self.names.contains(*name))
-        {
-            let array = &running.0.initializers[name];
-            let mask = Mask::of_weights(&array.to_device(array.element_type().on_device())?);
-            masks.extend(mask.map(|mask| (name.to_owned(), Arc::new(mask))));
+        let trained = running
+            .product_weights()
+            .into_iter()
+            .filter(|weight| is_sparse && self.names.contains(weight.name));
+        for weight in trained {
+            let array = &running.0.initializers[weight.name];
+            let Some(mask) = Mask::of_weights(&array.to_device(array.element_type().on_device())?) else {
+                continue;
+            };
+            // One row of zeros in a tied embedding is its padding.
+            let is_padding = weight.has_other_uses && array.len() - mask.elements() <= mask.shape()[1];
+            masks.extend((!is_padding).then(|| (weight.name.to_owned(), Arc::new(mask))));
         }
         Ok(masks)
     }

@@ -10,6 +10,7 @@ mod mapping;
 mod remote;
 mod variables;
 mod vertices;
+mod writes;
 
 use std::any::{Any, TypeId, type_name};
 use std::hash::Hash;

@@ -25,7 +25,9 @@ impl Profile {
         let noted = self.notes.iter().find(|note| note.starts_with(DIVERGED)).cloned();
         let ends = self.losses.first().zip(self.losses.last());
         let risen = ends.filter(|&(&first, &last)| first > 0.0 && last > RISE * first);
-        noted.or(risen.map(|(first, last)| format!("{DIVERGED}: the loss ends {:.1e} times as high as it began.", last / first)))
+        noted.or(risen.map(|(first, last)| {
+            format!("{DIVERGED}: the loss ends {:.1e} times as high as it began.", last / first)
+        }))
     }
 
     /// JSON has no NaN, so the losses end before the first that is not finite, and a note says so.

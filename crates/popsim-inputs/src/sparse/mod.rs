@@ -102,7 +102,10 @@ impl Problem {
         for (flag, _) in switches.into_iter().filter(|&(_, is_on)| is_on) {
             graph.note_setting(flag, "");
         }
-        MatMulOptions::default().partials(self.partials).memory_proportion(self.memory_proportion).note_in(graph);
+        MatMulOptions::default()
+            .partials(self.partials)
+            .memory_proportion(self.memory_proportion)
+            .note_in(graph);
     }
 }
 

@@ -13,8 +13,10 @@ from ._onnxruntime import (
     ModelMetadata,
     RunOptions,
     SessionOptions,
+    get_all_providers,
     get_available_providers,
     get_device,
+    preload_dlls,
     set_default_logger_severity,
 )
 from ._operators import GradientOperands, Operator, TensorType, register_operator
@@ -55,10 +57,12 @@ __all__ = [
     "TrainingSession",
     "compare_f32",
     "fit",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
     "plan_sparse",
     "poplar",
+    "preload_dlls",
     "profile",
     "register_operator",
     "replace_onnxruntime",

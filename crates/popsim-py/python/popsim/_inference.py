@@ -23,7 +23,7 @@ class InferenceSession(Session):
     """A model on a simulated IPU, in the place of onnxruntime's session of this name.
 
     It compiles when it is first run, and again whenever an input's shape changes. `path_or_bytes` is onnxruntime's name for
-    the model. Its `providers`, `provider_options` and `disabled_optimizers` have no effect.
+    the model. Its `providers`, `provider_options`, `disabled_optimizers` and `enable_fallback` have no effect.
     """
 
     def __init__(
@@ -35,6 +35,7 @@ class InferenceSession(Session):
         *,
         path_or_bytes: ModelLike | None = None,
         disabled_optimizers: object = None,
+        enable_fallback: object = None,
         example_inputs: object = None,
         **options: Unpack[Options],
     ) -> None:
@@ -121,7 +122,7 @@ class IOBinding:
     def bind_cpu_input(self, name: str, arr_on_cpu: ArrayLike) -> None:
         self._inputs[name] = arr_on_cpu
 
-    def bind_output(self, name: str, device_type: str = "cpu") -> None:
+    def bind_output(self, name: str, device_type: str = "cpu", device_id: int = 0) -> None:
         if name not in self._outputs:
             self._outputs.append(name)
 

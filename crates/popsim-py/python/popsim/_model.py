@@ -80,6 +80,8 @@ def prepare(
 ) -> tuple[_native.Model, str]:
     """The model and the options of one `kind`, as native code takes them."""
     check_names(options, kind)
+    if options.get("train_only") is not None and not options["train_only"]:
+        raise InvalidError("`train_only` is empty, so nothing would be trained")
     model = with_examples(model, example_inputs)
     loaded = load(model, trains=options.get("loss") is not None)
     return loaded, encode(with_frozen(options, model, loaded), kind)

@@ -96,6 +96,14 @@ def get_available_providers() -> list[str]:
     return [PROVIDER, "CPUExecutionProvider"]
 
 
+def get_all_providers() -> list[str]:
+    return get_available_providers()
+
+
+def preload_dlls(*args: object, **kwargs: object) -> None:
+    """It has no effect: popsim needs no other library."""
+
+
 def get_device() -> str:
     """Where the arrays are, so that a script keeps its own there too."""
     return "CPU"

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError, nearest
+from ._torch_outputs import name_outputs
 
 
 class Module(Protocol):
@@ -43,28 +44,35 @@ class TorchModel:
 
     def export(self, *, trains: bool) -> _native.Model:
         """To train, each layer is exported in the mode that it is in. Otherwise all are in `eval()` mode."""
-        import torch
+        from ._torch_losses import SpeltOutSmoothing
+        from ._torch_omissions import Omissions
 
         args, kwargs = _arguments(self.example_inputs)
-        with _in_mode(self.module, trains), _quietly(), torch.enable_grad():
-            try:
-                program = torch.onnx.export(
-                    self.module,
-                    args,
-                    kwargs=kwargs,
-                    dynamic_shapes=self.dynamic_shapes,
-                    dynamo=True,
-                    optimize=False,
-                    verbose=False,
-                )
-            except ModuleNotFoundError as error:
-                raise ImportError("exporting a module needs the extra: pip install 'popsim[torch]'") from error
-        _name_outputs(program)
+        omissions = Omissions(self.module, is_watching=trains)
+        with _in_mode(self.module, trains), _quietly():
+            with omissions, SpeltOutSmoothing():
+                program = self._to_onnx(args, kwargs)
+            omissions.refuse(program.exported_program, args, kwargs)
+        name_outputs(program)
         # One message cannot hold more than 2 GiB, so the model goes through files.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = os.path.join(folder, "model.onnx")
             program.save(path)
             return _native.Model.load(path, lambda *_: None).with_title(type(self.module).__name__)
+
+    def _to_onnx(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        import torch
+
+        settings = {"dynamic_shapes": self.dynamic_shapes, "dynamo": True, "optimize": False, "verbose": False}
+        try:
+            with torch.enable_grad():
+                return torch.onnx.export(self.module, args, kwargs=kwargs, **settings)
+        except ModuleNotFoundError as error:
+            raise ImportError("exporting a module needs the extra: pip install 'popsim[torch]'") from error
+        except torch.onnx.OnnxExporterError as error:
+            if getattr(getattr(self.module, "config", None), "use_cache", False) and "Cache" in str(error):
+                raise InvalidError("a key-value cache cannot be exported; set `config.use_cache = False`") from error
+            raise
 
     def frozen(self, exported: _native.Model) -> list[str]:
         """The parameters that need no gradient."""
@@ -78,6 +86,7 @@ class TorchModel:
 
 def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     import torch
+    from torch.utils._pytree import tree_map
 
     def as_tensor(value: Any) -> Any:
         # The exporter takes one tensor that is passed twice for one input.
@@ -86,8 +95,8 @@ def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return torch.tensor(value) if isinstance(value, np.ndarray) else value
 
     if isinstance(example, Mapping):
-        return (), {name: as_tensor(value) for name, value in example.items()}
-    return tuple(map(as_tensor, example if isinstance(example, tuple | list) else [example])), {}
+        return (), tree_map(as_tensor, dict(example))
+    return tree_map(as_tensor, tuple(example if isinstance(example, tuple | list) else [example])), {}
 
 
 @contextmanager
@@ -116,21 +125,6 @@ def _quietly() -> Iterator[None]:
             yield
     finally:
         logger.setLevel(level)
-
-
-def _name_outputs(program: Any) -> None:
-    """By the keys of a dict that `forward` returns, or else `output`, or `output_0` and so on."""
-    graph = program.model.graph
-    context = program.exported_program.call_spec.out_spec.context
-    names = getattr(context, "_fields", context)
-    count = len(graph.outputs)
-    if not (isinstance(names, list | tuple) and len(names) == count and all(isinstance(key, str) for key in names)):
-        names = ["output"] if count == 1 else [f"output_{position}" for position in range(count)]
-    sources = [*graph.inputs, *graph.initializers.values()]
-    taken = {value.name for value in sources} | {value.name for node in graph for value in node.outputs}
-    for output, name in zip(graph.outputs, names, strict=True):
-        if name not in taken and output.producer() is not None:
-            output.name = name
 
 
 def as_array(value: Any) -> NDArray[Any]:

@@ -40,7 +40,7 @@ class TrainingSession(Session):
         loaded, encoded = _model.prepare(model, None, options, TrainingOptions)
         super().__init__(loaded)
         self._trainer = _native.Trainer(loaded, encoded)
-        # In `eval()` mode, `forward` may do anything else, so the first evaluation exports it again.
+        # In `eval()` mode, `forward` may do anything else, so it is exported again to be evaluated or saved.
         self._to_evaluate = model if isinstance(model, TorchModel) and model.is_training() else None
 
     def step(self, input_feed: Feed) -> float:
@@ -52,10 +52,13 @@ class TrainingSession(Session):
 
         They go through in batches as large as those of training, as in PyTorch's `eval()` mode.
         """
+        self._export_in_eval_mode()
+        return Evaluation(*self._trainer.evaluate(_model.given(data, self._inputs)))
+
+    def _export_in_eval_mode(self) -> None:
         if self._to_evaluate is not None:
             self._trainer.evaluate_as(self._to_evaluate.export(trains=False))
             self._to_evaluate = None
-        return Evaluation(*self._trainer.evaluate(_model.given(data, self._inputs)))
 
     def run(self, names: Sequence[str] | None, input_feed: Feed) -> list[NDArray[Any]]:
         """Tensors as the next step would compute them, without taking it.
@@ -127,7 +130,8 @@ class TrainingSession(Session):
         return self._trainer.compilations()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the model with its trained weights, as ONNX. Weights that are NaN or infinite are refused."""
+        """Writes the model with its trained weights as ONNX, a module in `eval()` mode. NaN and infinity are refused."""
+        self._export_in_eval_mode()
         self._trainer.save(os.fspath(path))
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> None:

@@ -137,17 +137,49 @@ impl<'a> Import<'a> {
         self.cast(result, self.dtype(x))
     }
 
-    /// Has each training step replace `input`, if that is an initializer which the session keeps.
-    pub(crate) fn update(&mut self, input: ValueId, new: ValueId) -> Result<()> {
+    /// Has each training step replace `input` by what `make` gives for it, if that is an initializer which the session keeps.
+    /// A layer that runs again goes on from its last update.
+    pub(crate) fn update(
+        &mut self,
+        input: ValueId,
+        make: impl FnOnce(&mut Self, ValueId) -> Result<ValueId>,
+    ) -> Result<ValueId> {
+        let statistic = self.statistic_behind(input);
+        let is_its_update = |output: &Output| output.sink == Sink::Assign(statistic);
+        let earlier = self
+            .ir
+            .is_assigned(statistic)
+            .then(|| self.ir.outputs().iter().position(is_its_update))
+            .flatten();
+        let old = earlier.map_or(input, |position| self.ir.outputs()[position].value);
+        let old = self.cast(old, self.dtype(input))?;
+        let new = make(self, old)?;
+        if let Origin::Weight(_) = self.ir[statistic].origin {
+            let kept = self.cast(new, self.dtype(statistic))?;
+            match earlier {
+                Some(position) => self.ir.redirect_output(position, kept),
+                None => {
+                    self.ir.add_output(Output::new(&self.ir[statistic].name, kept, Sink::Assign(statistic)))
+                }
+            }
+        }
+        Ok(new)
+    }
+
+    /// The source that `input` is a copy or an update of, or else the input itself.
+    fn statistic_behind(&self, input: ValueId) -> ValueId {
         // The input may have been widened from the format that the statistic is kept in.
         let position = self.inputs.iter().position(|&own| own == Some(input));
-        let statistic =
+        let mut value =
             position.and_then(|position| self.scope.find(&self.proto.input[position])).unwrap_or(input);
-        if let Origin::Weight(_) = self.ir[statistic].origin {
-            let new = self.cast(new, self.dtype(statistic))?;
-            self.ir.add_output(Output::new(&self.ir[statistic].name, new, Sink::Assign(statistic)));
+        while let Some(copy) =
+            self.ir.producer(value).filter(|&node| self.ir[node].downcast() == Some(&Identity))
+        {
+            value = self.ir[copy].inputs()[0];
         }
-        Ok(())
+        let replaced =
+            |output: &Output| if let Sink::Assign(statistic) = output.sink { Some(statistic) } else { None };
+        self.ir.outputs_of(value).find_map(replaced).unwrap_or(value)
     }
 
     /// Takes in those of PopART's annotations that have an effect here.

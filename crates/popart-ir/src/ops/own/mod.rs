@@ -6,6 +6,7 @@ mod registry;
 use std::fmt;
 
 pub use attributes::{AttributeValue, Attributes};
+use poplar_sim::Program;
 pub(super) use registry::OPERATOR;
 pub(crate) use registry::is_registered;
 pub use registry::register_operator;
@@ -18,7 +19,7 @@ pub trait OwnOperator: Send + Sync + 'static {
     /// The types of the outputs, or why it cannot take these inputs.
     fn infer(&self, inputs: &[Type]) -> Result<Vec<Type>>;
 
-    /// Adds the vertices that compute the outputs. It must not write to the inputs.
+    /// Adds the vertices that compute the outputs. Writing to an input is refused.
     fn lower(&self, cx: &mut Cx<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>>;
 
     /// Whether it has [`lower_gradient`](Self::lower_gradient). Otherwise training through it is refused.
@@ -110,7 +111,7 @@ impl Op for Own {
     }
 
     fn lower(&self, cx: &mut Cx<'_>, site: &Site<'_>, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let results = self.operator.lower(cx, inputs)?;
+        let results = only_reading(cx, inputs, |cx| self.operator.lower(cx, inputs))?;
         checked(cx, "output", results, &self.infer(&site.inputs)?, inputs)
     }
 }
@@ -140,7 +141,7 @@ impl Op for OwnGradient {
         let (inputs, rest) = operands.split_at(self.wanted.len());
         let (outputs, output_gradients) = rest.split_at(rest.len() / 2);
         let from = GradientOperands { inputs, outputs, output_gradients, wanted: &self.wanted };
-        let gradients = self.of.operator.lower_gradient(cx, &from)?;
+        let gradients = only_reading(cx, operands, |cx| self.of.operator.lower_gradient(cx, &from))?;
         ensure!(
             gradients.len() == inputs.len(),
             "gradients",
@@ -158,6 +159,23 @@ impl Op for OwnGradient {
         }
         checked(cx, "gradient", results, &self.infer(&site.inputs)?, operands)
     }
+}
+
+/// Other nodes may still need the `operands`, and one may be a weight.
+fn only_reading<T>(
+    cx: &mut Cx<'_>,
+    operands: &[Tensor],
+    lower: impl FnOnce(&mut Cx<'_>) -> Result<T>,
+) -> Result<T> {
+    let mut program = Program::new();
+    let results = lower(&mut Cx::new(cx, &mut program))?;
+    ensure!(
+        !operands.iter().any(|operand| cx.writes_to(&program, operand)),
+        "the operator",
+        "writes to a tensor that it is given, which others may still need; make a new one"
+    );
+    cx.push(program);
+    Ok(results)
 }
 
 /// Later nodes may overwrite a result, so one that is a view of something else is copied.
@@ -183,7 +201,7 @@ fn checked(
             operands.iter().chain(&results[..position]).any(|other| result.shares_variable_with(other));
         if is_shared || result.contains_aliases() || cx.check_writable(&result, what).is_err() {
             results[position] = cx.add_variable_like(&result, result.dtype(), what)?;
-            cx.push(poplar_sim::Program::copy(&result, &results[position]));
+            cx.push(Program::copy(&result, &results[position]));
         }
     }
     Ok(results)

@@ -7,7 +7,7 @@ use poplar_sim::{Data, SparseChoice, SparseLayer};
 use popsparse::Pattern;
 use rustc_hash::FxHashMap;
 
-use super::scores::{Attention, Masking, as_scalar_if_one, changing};
+use super::scores::{Attention, Masking, changing, in_least_rank};
 use super::{Estimate, Planner, dense_layer, scale_of};
 use crate::Result;
 use crate::ir::{Ir, Mask, NodeId, ValueId};
@@ -150,7 +150,7 @@ impl Attention {
             in_blocks.insert(operand, self.in_blocks(values, blocks)?);
         }
         let mut operand = |ir: &mut Ir, operand: ValueId| {
-            let Some(values) = in_blocks.get(&operand) else { return as_scalar_if_one(ir, operand) };
+            let Some(values) = in_blocks.get(&operand) else { return in_least_rank(ir, operand) };
             let known = constants.iter().copied().find(|&known| ir.constant(known) == Some(values));
             Ok(known.unwrap_or_else(|| {
                 constants.push(ir.add_constant(&ir[operand].name.clone(), values.clone()));

@@ -1,13 +1,16 @@
 //! Runs products and attention on the blocks that matter, where the planners expect that to pay.
 
 mod attention;
+mod indirect;
 mod scores;
 mod weights;
+
+use std::sync::Arc;
 
 use poplar_sim::{DType, Graph, SparseChoice, SparseLayer};
 use poplin::{MatMulOptions, MatMulParams, MatMulPlan};
 
-use crate::ir::{Ir, NodeId, ValueId};
+use crate::ir::{Ir, Mask, NodeId, Origin, ValueId};
 use crate::ops::MatMul;
 use crate::options::Goal;
 use crate::{Result, SessionOptions};
@@ -112,6 +115,16 @@ fn dense_layer(ir: &Ir, node: NodeId, shape: [usize; 2]) -> SparseLayer {
         sparse_cycles: None,
         gain: None,
     }
+}
+
+/// That of a pruned source. A trained weight has its mask from the start, if it has any.
+fn mask_of(ir: &Ir, source: ValueId) -> Option<Arc<Mask>> {
+    let own = ir[source].packing.as_ref().map(|packing| packing.mask.clone());
+    let found = || match &ir[source].origin {
+        Origin::Constant(values) => Mask::of_weights(values).map(Arc::new),
+        _ => None,
+    };
+    own.or_else(found).filter(|mask| !mask.is_full())
 }
 
 /// The factor that follows a product, if the sparse kernels can do the rest.

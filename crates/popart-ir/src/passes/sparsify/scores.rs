@@ -145,7 +145,12 @@ impl Attention {
         )?;
         operands.retain(|&(_, operand)| ir[operand].ty.len() > 1);
         require(!operands.is_empty(), "it has no mask")?;
-        require(operands.iter().all(|&(node, _)| ir.output_types(node)[0].shape == self.shape), IRREGULAR)?;
+        let lines_up = |&(node, operand): &(NodeId, ValueId)| {
+            let scores = &ir.output_types(node)[0].shape;
+            let is_for_all_heads = without_leading_ones(&ir[operand].ty.shape).len() <= 2;
+            *scores == self.shape || (is_for_all_heads && scores.ends_with(&self.sides()))
+        };
+        require(operands.iter().all(lines_up), IRREGULAR)?;
         let shapes = operands
             .iter()
             .map(|&(_, operand)| &*ir[operand].ty.shape)
@@ -175,10 +180,13 @@ impl Attention {
         for (stretch, number) in probes.map(|(stretch, number)| (&self.stretches[stretch], number)) {
             let emit = &mut (&mut scratch, ir[self.first].provenance.clone());
             let start = emit.float_constant(number, ir[stretch.start].ty.dtype)?;
-            wanted.push(stretch.repeat(&mut scratch, start, as_scalar_if_one)?);
+            wanted.push(stretch.repeat(&mut scratch, start, in_least_rank)?);
         }
         let operands = self.operands(ir).into_iter().map(|(_, operand)| operand);
-        wanted.extend(operands.filter(|&operand| ir[operand].ty.len() > 1));
+        let operands = Vec::from_iter(operands.filter(|&operand| ir[operand].ty.len() > 1));
+        for &operand in &operands {
+            wanted.push(in_least_rank(&mut scratch, operand)?);
+        }
         let results = evaluate_at_any_cost(&mut scratch, &wanted, &[])?;
 
         let floats = |probe: usize| {
@@ -189,7 +197,7 @@ impl Attention {
             return Ok(Err("a weight of 0 does not stay 0 after its softmax"));
         }
         let live = self.live_scores([low?, middle?, high?]);
-        let constants = wanted.into_iter().zip(results).skip(probes.len()).collect();
+        let constants = operands.into_iter().zip(results.into_iter().skip(probes.len())).collect();
         Ok(Ok(Masking { live, constants }))
     }
 
@@ -212,16 +220,18 @@ impl Attention {
     }
 }
 
-/// An operand of one element loses its rank, which may be that of another shape of the scores.
-pub(super) fn as_scalar_if_one(ir: &mut Ir, operand: ValueId) -> Result<ValueId> {
-    if ir[operand].ty.len() > 1 {
-        return Ok(operand);
-    }
-    if let Some(number) = ir.constant(operand).map(|values| values.reshape(&[])).transpose()? {
-        return Ok(ir.add_constant(&ir[operand].name.clone(), number));
+fn without_leading_ones(shape: &[usize]) -> &[usize] {
+    &shape[shape.iter().take_while(|&&size| size == 1).count()..]
+}
+
+/// An operand's rank may be that of another shape of the scores.
+pub(super) fn in_least_rank(ir: &mut Ir, operand: ValueId) -> Result<ValueId> {
+    let shape = without_leading_ones(&ir[operand].ty.shape).to_vec();
+    if let Some(values) = ir.constant(operand).map(|values| values.reshape(&shape)).transpose()? {
+        return Ok(ir.add_constant(&ir[operand].name.clone(), values));
     }
     let provenance = ir.beside(operand, &Default::default());
-    (ir, provenance).reshaped(operand, &[])
+    (ir, provenance).reshaped(operand, &shape)
 }
 
 /// All values that are not known when compiling.

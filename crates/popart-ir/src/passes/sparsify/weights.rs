@@ -6,7 +6,7 @@ use poplar_sim::{Data, SparseChoice, SparseLayer};
 use popops::cycles::transpose_cycles;
 use popsparse::{DynamicParams, DynamicPlan, Product};
 
-use super::{Estimate, Obstacle, Planner, dense_layer, scale_of};
+use super::{Estimate, Obstacle, Planner, dense_layer, indirect, mask_of, scale_of};
 use crate::Result;
 use crate::ir::{Form, Ir, Mask, NodeId, Origin, Packing, Sink, Type, ValueId};
 use crate::ops::{DynamicMatMul, DynamicPass, Elementwise, Emit, MatMul, SparseMatMul, Transpose};
@@ -33,7 +33,8 @@ struct Matrix {
 
 /// Gives a layer for each matrix, with its first node.
 pub(super) fn run(ir: &mut Ir, planner: &Planner<'_>) -> Result<Vec<(NodeId, SparseLayer)>> {
-    let mut layers = Vec::new();
+    let others = ir.value_ids().filter(|&source| Matrix::at(ir, source).is_none());
+    let mut layers = indirect::layers(ir, others);
     for source in ir.value_ids() {
         let Some(matrix) = Matrix::at(ir, source) else { continue };
         layers.push((matrix.uses[0].node, matrix.convert(ir, planner)?));
@@ -105,24 +106,16 @@ impl Matrix {
         self.obstacle = self.obstacle.or(scale_of(ir, node).err());
     }
 
-    /// A trained weight has its mask from the start, if it has any.
-    fn mask(&self, ir: &Ir) -> Option<Arc<Mask>> {
-        let own = ir[self.source].packing.as_ref().map(|packing| packing.mask.clone());
-        let values = stored(ir, self.source).filter(|_| !ir.is_weight(self.source));
-        own.or_else(|| Mask::of_weights(values?).map(Arc::new))
-            .filter(|mask| mask.blocks() > 0 && !mask.is_full())
-    }
-
     fn convert(&self, ir: &mut Ir, planner: &Planner<'_>) -> Result<SparseLayer> {
         let name = ir[self.source].name.clone();
         let shape = stored(ir, self.source).and_then(|values| as_matrix(values.shape())).unwrap_or_default();
         let mut layer =
             SparseLayer { weight: Some(name.clone()), ..dense_layer(ir, self.uses[0].node, shape) };
-        let Some(mask) = self.mask(ir) else {
+        let Some(mask) = mask_of(ir, self.source) else {
             return Ok(SparseLayer { reason: "it is not pruned".into(), ..layer });
         };
         (layer.density, layer.block) = (mask.density(), mask.side());
-        if let Some(obstacle) = self.obstacle {
+        if let Some(obstacle) = self.obstacle.or((mask.blocks() == 0).then_some("its pattern is empty")) {
             return Ok(SparseLayer { reason: obstacle.into(), ..layer });
         }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -137,7 +137,10 @@ class Vertex:
             arrays[name] = np.frombuffer(bytearray(data) if field.is_written else data, tensor.dtype).reshape(
                 tensor.shape
             )
-        self._codelet.compute(**arrays)
+        compute: Callable[..., object] = self._codelet.compute
+        returned = compute(**arrays)
+        if returned is not None and not any(returned is array for array in arrays.values()):
+            raise InvalidError("`compute` must write its results in place, as in out[...] = value, and return none")
         return arrays
 
 

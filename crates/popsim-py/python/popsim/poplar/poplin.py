@@ -19,7 +19,11 @@ def matmul(
 ) -> Tensor:
     """As `numpy.matmul`. A planner shares the work among the tiles."""
     options = encode({"partials": partials, "memory_proportion": memory_proportion}, DeviceOptions)
-    return Tensor(cx._native.matmul(native_of(lhs), native_of(rhs), options))
+    is_row, is_column = (Tensor(native_of(operand)).ndim == 1 for operand in (lhs, rhs))
+    left = lhs[None, :] if is_row else lhs
+    right = rhs[:, None] if is_column else rhs
+    product = Tensor(cx._native.matmul(native_of(left), native_of(right), options))
+    return product[..., 0 if is_row else slice(None), 0 if is_column else slice(None)]
 
 
 def convolution(

@@ -1,6 +1,6 @@
 """Element-wise operations, reductions, lookups and sorting."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -44,7 +44,7 @@ def iota(cx: Cx, dtype: DTypeLike, length: int) -> Tensor:
 
 def reduce(cx: Cx, x: Tensor, axes: int | Sequence[int] | None = None, op: ReduceOp = "sum") -> Tensor:
     """Reduces over some axes, or by default all, and drops them."""
-    listed = range(x.ndim) if axes is None else [axes] if isinstance(axes, int) else axes
+    listed = range(x.ndim) if axes is None else axes if isinstance(axes, Iterable) else [axes]
     return Tensor(cx._native.reduce(native_of(x), sorted(x._axis(axis) for axis in listed), op))
 
 
