@@ -234,7 +234,7 @@ fn weights_can_be_written_frozen_and_saved() {
         );
     }
     assert!(
-        error_of(session.write_weights(&[("w", arr0(0.0).into())])).contains("weight `w`: does not exist")
+        error_of(session.write_weights(&[("w", arr0(0.0).into())])).contains("`w`: is frozen or a constant")
     );
     assert!(
         error_of(session.write_weights(&[("b", arr0(0.0).into())])).contains("has the shape [3], not []")
