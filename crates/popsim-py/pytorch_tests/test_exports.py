@@ -110,17 +110,18 @@ def test_what_training_would_lose_is_refused(module, cause):
     [
         squaring(2),
         hooked(lambda gradient: None),
+        between(lambda own, x: x - x.mean(0) + own.mean, mean=nn.Parameter(torch.ones(8))),
         between(lambda own, x: own.norm(x) + own.norm(x.square()), norm=nn.BatchNorm1d(8)),
     ],
 )
-def test_a_true_backward_a_watching_hook_and_a_norm_that_runs_twice_train(module):
+def test_a_true_backward_a_watching_hook_a_clashing_name_and_a_norm_that_runs_twice_train(module):
     assert_trains_as_in_pytorch(module)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize(("reduction", "weights"), [("mean", torch.arange(1.0, 5.0)), ("mean", None), ("sum", None)])
 @pytest.mark.parametrize("labels", [LABELS, torch.randn(6, 4).softmax(1)])
-def test_label_smoothing_is_kept(reduction, labels):
-    loss = nn.CrossEntropyLoss(torch.arange(1.0, 5.0), reduction=reduction, label_smoothing=0.3)
+def test_label_smoothing_is_kept(reduction, weights, labels):
+    loss = nn.CrossEntropyLoss(weights, reduction=reduction, label_smoothing=0.3)
     module = Made(lambda own, x: own.loss(own.last(x), labels), loss=loss)
     session = popsim.TrainingSession(module, example_inputs=X, loss="output", tiles=8)
     expected = module(X)

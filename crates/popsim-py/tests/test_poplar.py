@@ -90,7 +90,7 @@ def test_an_exception_comes_back_with_its_vertex_and_tile_and_the_engine_goes_on
 @pytest.mark.parametrize(
     ("mistake", "error", "cause"),
     [
-        (lambda x, out: x.sum(), popsim.InvalidError, "must write every element of the output `out`"),
+        (lambda x, out: None, popsim.InvalidError, "must write every element of the output `out`"),
         (lambda x, out: out.__iadd__(x.sum()), popsim.InvalidError, "make it InOut"),
         (lambda x, out: x.fill(0), ValueError, "read-only"),
     ],
@@ -258,8 +258,8 @@ def test_the_example_with_its_own_operator_learns(capsys):
     assert "Gradient___snake takes" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2))])
-def test_a_product_takes_vectors(shapes):
+@pytest.mark.parametrize("shapes", [((3,), (3,)), ((2, 3), (3,)), ((3,), (4, 3, 2)), ((2, 1, 5, 3), (4, 3, 2))])
+def test_a_product_takes_vectors_and_broadcasts(shapes):
     lhs, rhs = (random(*shape) for shape in shapes)
     np.testing.assert_allclose(computed(poplin.matmul, lhs, rhs), lhs @ rhs, atol=1e-6, strict=True)
 

@@ -283,7 +283,9 @@ def test_nothing_is_cut_off_at_a_phones_width(show, pipeline):
 
 def test_the_tab_key_reaches_every_control(show, layered, profile):
     page = show(layered.to_html(against=profile), "#from=10&to=900")
-    controls = page.locator("button, select, input:not([type=radio]), input:checked, canvas[id], .scroll")
+    # The names of nodes are one stop, within which the arrows move.
+    buttons = "button:not(#node-table tbody [tabindex='-1'])"
+    controls = page.locator(f"{buttons}, select, input:not([type=radio]), input:checked, canvas[id], .scroll")
     controls = controls.filter(visible=True)
     page.evaluate("addEventListener('focusin', ({ target }) => (target.dataset.reached = 'yes'))")
     for _ in range(controls.count()):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError, nearest
-from ._torch_outputs import name_outputs
+from ._torch_outputs import name_outputs, rename_clashes
 
 
 class Module(Protocol):
@@ -44,15 +44,16 @@ class TorchModel:
 
     def export(self, *, trains: bool) -> _native.Model:
         """To train, each layer is exported in the mode that it is in. Otherwise all are in `eval()` mode."""
-        from ._torch_losses import SpeltOutSmoothing
+        from ._torch_losses import SpeltOutCrossEntropy
         from ._torch_omissions import Omissions
 
         args, kwargs = _arguments(self.example_inputs)
         omissions = Omissions(self.module, is_watching=trains)
         with _in_mode(self.module, trains), _quietly():
-            with omissions, SpeltOutSmoothing():
+            with omissions, SpeltOutCrossEntropy():
                 program = self._to_onnx(args, kwargs)
             omissions.refuse(program.exported_program, args, kwargs)
+        rename_clashes(program)
         name_outputs(program)
         # One message cannot hold more than 2 GiB, so the model goes through files.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -1,4 +1,4 @@
-"""Label smoothing, which PyTorch's exporter would drop."""
+"""Label smoothing, which PyTorch's exporter would drop, and probabilities as labels, which it would take for classes."""
 
 import inspect
 from collections.abc import Callable
@@ -8,32 +8,44 @@ import torch
 from torch.nn import functional
 
 
-class SpeltOutSmoothing(torch.overrides.TorchFunctionMode):  # type: ignore[misc, unused-ignore]
-    """While it is entered, a smoothed cross-entropy is made of operations that are exported rightly."""
+class SpeltOutCrossEntropy(torch.overrides.TorchFunctionMode):  # type: ignore[misc, unused-ignore]
+    """While it is entered, such a cross-entropy is made of operations that are exported rightly."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not functional.cross_entropy:
             return func(*args, **kwargs or {})
         call = inspect.signature(func).bind(*args, **kwargs or {})
         call.apply_defaults()
-        return _smoothed(call.arguments) if call.arguments["label_smoothing"] else func(**call.arguments)
+        arguments = call.arguments
+        if arguments["target"].is_floating_point():
+            return _of_probabilities(arguments)
+        return _smoothed(arguments) if arguments["label_smoothing"] else func(**arguments)
+
+
+def _weighted_surprises(arguments: dict[str, Any]) -> Any:
+    """The loss that each class would give, along the last axis."""
+    surprises = -_classes_last(arguments["input"]).log_softmax(-1)
+    return surprises if arguments["weight"] is None else surprises * arguments["weight"]
+
+
+def _classes_last(values: Any) -> Any:
+    return values.movedim(min(1, values.ndim - 1), -1)
+
+
+def _of_probabilities(arguments: dict[str, Any]) -> Any:
+    share, labels = arguments["label_smoothing"], _classes_last(arguments["target"])
+    smoothed = (1 - share) * labels + share / labels.shape[-1]
+    losses = (smoothed * _weighted_surprises(arguments)).sum(-1)
+    return losses if arguments["reduction"] == "none" else getattr(losses, arguments["reduction"])()
 
 
 def _smoothed(arguments: dict[str, Any]) -> Any:
-    logits, labels, weights, share = (arguments[name] for name in ("input", "target", "weight", "label_smoothing"))
-    axis = min(1, logits.ndim - 1)
-    classes = logits.shape[axis]
-
-    def loss(target: Any, **changes: Any) -> Any:
-        return functional.cross_entropy(**arguments | {"target": target, "label_smoothing": 0.0} | changes)
-
-    if labels.is_floating_point():
-        return loss((1 - share) * labels + share / classes)
+    labels, weights, share = (arguments[name] for name in ("target", "weight", "label_smoothing"))
     counts = labels != arguments["ignore_index"]
-    weights = logits.new_ones(classes) if weights is None else weights
-    uniform = -(logits.log_softmax(axis).movedim(axis, -1) * weights).mean(-1).where(counts, 0.0)
+    uniform = _weighted_surprises(arguments).mean(-1).where(counts, 0.0)
     if arguments["reduction"] != "none":
         uniform = uniform.sum()
     if arguments["reduction"] == "mean":
-        uniform = uniform / (weights[labels * counts] * counts).sum()
-    return (1 - share) * loss(labels) + share * uniform
+        uniform = uniform / (counts if weights is None else weights[labels * counts] * counts).sum()
+    plain = functional.cross_entropy(**arguments | {"label_smoothing": 0.0})
+    return (1 - share) * plain + share * uniform

@@ -1,6 +1,19 @@
-"""Names the outputs of an exported module."""
+"""Names the results of an exported module."""
 
+from collections.abc import Sequence
 from typing import Any
+
+
+def rename_clashes(program: Any) -> None:
+    """The exporter names a result after its operation, such as `mean`, even if a weight or an input has that name."""
+    graph = program.model.graph
+    sources = {value.name for value in [*graph.inputs, *graph.initializers.values()]}
+    results = [value for node in graph.all_nodes() for value in node.outputs]
+    taken = sources | {value.name for value in results}
+    for value in results:
+        if value.name in sources:
+            value.name = _free(value.name, taken, "_inner")
+            taken.add(value.name)
 
 
 def name_outputs(program: Any) -> None:
@@ -33,17 +46,25 @@ def _free(name: str, taken: set[str], suffix: str) -> str:
 
 
 def _names(exported: Any) -> list[str]:
-    from torch.utils import _pytree
-
     # An output that is None has no place in the file.
-    leaves = list(exported.graph_signature.user_outputs)
-    paths, _ = _pytree.tree_flatten_with_path(exported.call_spec.out_spec.unflatten(range(len(leaves))))
-    routes = [[_label(key) for key in path] for path, leaf in paths if leaves[leaf] is not None]
+    leaves = zip(_routes(exported.call_spec.out_spec), exported.graph_signature.user_outputs, strict=True)
+    routes = [route for route, leaf in leaves if leaf is not None]
     if all(route and isinstance(route[0], str) for route in routes):
         return ["_".join(map(str, route)) for route in routes]
     return ["output"] if len(routes) == 1 else [f"output_{position}" for position in range(len(routes))]
 
 
-def _label(key: Any) -> object:
-    """A dict's key, a field's name or a position."""
-    return next(getattr(key, field) for field in ("key", "name", "idx") if hasattr(key, field))
+def _routes(tree: Any) -> list[list[object]]:
+    """The keys and positions that lead to each leaf."""
+    if tree.is_leaf():
+        return [[]]
+    return [[key, *rest] for key, child in zip(_keys(tree), tree.children(), strict=True) for rest in _routes(child)]
+
+
+def _keys(tree: Any) -> Sequence[object]:
+    keys = getattr(tree.context, "_fields", tree.context)
+    # A dataclass lists the fields that have values, and then the others.
+    if isinstance(keys, list) and keys and isinstance(keys[0], list):
+        keys = keys[0]
+    are_names = isinstance(keys, list | tuple) and all(isinstance(key, str) for key in keys)
+    return keys if are_names and len(keys) == tree.num_children else range(tree.num_children)
