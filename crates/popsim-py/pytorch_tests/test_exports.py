@@ -159,3 +159,10 @@ def test_a_module_is_saved_in_eval_mode(tmp_path):
     session.copy_weights_to(module)
     (output,) = onnxruntime.InferenceSession(tmp_path / "trained.onnx").run(None, {"x": X.numpy()})
     np.testing.assert_allclose(output, module.eval()(X).detach(), atol=1e-5)
+
+
+def test_nodes_are_named_after_their_modules():
+    block = nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8))
+    module = between(lambda own, x: own.blocks[0](x), blocks=nn.ModuleList([block]))
+    layers = {op["name"].rpartition("/")[0] for op in popsim.profile(module, example_inputs=X).ops}
+    assert layers >= {"/first", "/blocks.0.0", "/blocks.0.1", "/last"}

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError, nearest
-from ._torch_outputs import name_outputs, rename_clashes
+from ._torch_names import name_nodes, name_outputs, rename_clashes
 
 
 class Module(Protocol):
@@ -53,6 +53,7 @@ class TorchModel:
             with omissions, SpeltOutCrossEntropy():
                 program = self._to_onnx(args, kwargs)
             omissions.refuse(program.exported_program, args, kwargs)
+        name_nodes(program)
         rename_clashes(program)
         name_outputs(program)
         # One message cannot hold more than 2 GiB, so the model goes through files.

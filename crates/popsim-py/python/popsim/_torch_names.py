@@ -1,7 +1,18 @@
-"""Names the results of an exported module."""
+"""Names the nodes and results of an exported module."""
 
+import ast
+import re
 from collections.abc import Sequence
 from typing import Any
+
+
+def name_nodes(program: Any) -> None:
+    """After the modules that they come from, as in `/layers.0/norm/layer_norm_2`, so that a profile has layers."""
+    for node in program.model.graph.all_nodes():
+        *modules, _operation = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]")) or [""]
+        # A number stays with the list that it is a position in.
+        path = re.split(r"\.(?!\d)", modules[-1]) if any(modules) else []
+        node.name = "/".join(["", *path, node.name.removeprefix("node_")])
 
 
 def rename_clashes(program: Any) -> None:
