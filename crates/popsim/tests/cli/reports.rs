@@ -137,7 +137,8 @@ fn the_demo_writes_a_report_and_says_where() {
 fn a_remedy_at_the_end_takes_the_place_of_an_earlier_flag() {
     let folder = with_data();
     let cycles = |flags: &str| {
-        folder.popsim(&format!("profile model.onnx --batch-size 4096 --json {flags}")).json(0)["cycles"].clone()
+        folder.popsim(&format!("profile model.onnx --batch-size 4096 --json {flags}")).json(0)["cycles"]
+            .clone()
     };
     assert_eq!(cycles("--tiles 1 --tiles 8"), cycles("--tiles 8"));
     assert_ne!(cycles("--tiles 1"), cycles("--tiles 8"));
