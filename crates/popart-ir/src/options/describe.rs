@@ -40,9 +40,7 @@ impl SessionOptions {
             ("sparse-weights", self.sparse.is_on),
             ("dynamic", self.sparse.is_dynamic),
         ];
-        for (name, _) in switches.into_iter().filter(|&(_, is_on)| is_on) {
-            graph.note_setting(name, "");
-        }
+        graph.note_switches(&switches);
         self.weight_format.iter().for_each(|format| graph.note_setting("weights", format));
         self.matmul.note_in(graph);
     }

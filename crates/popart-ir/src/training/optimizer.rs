@@ -144,9 +144,7 @@ impl Optimizer {
         }
         let switches =
             [("nesterov", self.nesterov), ("spare-biases-and-norms", self.spares_biases_and_norms)];
-        for (flag, _) in switches.into_iter().filter(|&(_, is_on)| is_on) {
-            graph.note_setting(flag, "");
-        }
+        graph.note_switches(&switches);
         self.schedule.note_in(graph);
         self.clip_norm.iter().for_each(|norm| graph.note_setting("clip-norm", norm));
         match self.loss_scaling {

@@ -77,10 +77,10 @@ impl Weights {
         let running = &self.trainable.running;
         let mut masks = running.0.masks.clone();
         masks.retain(|name, _| self.names.contains(name));
-        let trained = running
-            .product_weights()
-            .into_iter()
-            .filter(|weight| is_sparse && self.names.contains(weight.name));
+        if !is_sparse {
+            return Ok(masks);
+        }
+        let trained = running.product_weights().into_iter().filter(|weight| self.names.contains(weight.name));
         for weight in trained {
             let array = &running.0.initializers[weight.name];
             let Some(mask) = Mask::of_weights(&array.to_device(array.element_type().on_device())?) else {

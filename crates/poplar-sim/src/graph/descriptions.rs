@@ -39,6 +39,13 @@ impl Graph {
         self.state().descriptions.entry(String::new()).or_default().settings.push(setting);
     }
 
+    /// Adds the switches that are on to the settings, with empty values.
+    pub fn note_switches(&self, switches: &[(&str, bool)]) {
+        for (name, _) in switches.iter().filter(|(_, is_on)| *is_on) {
+            self.note_setting(name, "");
+        }
+    }
+
     fn describe(&self, change: impl FnOnce(&mut Description)) {
         change(self.state().descriptions.entry(self.scope.outermost().into()).or_default());
     }

@@ -99,9 +99,7 @@ impl Problem {
         }
         graph.note_setting("density", (blocks * side * side) as f32 / (rows * columns) as f32);
         let switches = [("dynamic", self.dynamic), ("train", self.train), ("half", self.dtype == DType::F16)];
-        for (flag, _) in switches.into_iter().filter(|&(_, is_on)| is_on) {
-            graph.note_setting(flag, "");
-        }
+        graph.note_switches(&switches);
         MatMulOptions::default()
             .partials(self.partials)
             .memory_proportion(self.memory_proportion)

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError, nearest
-from ._torch_names import name_nodes, name_outputs, rename_clashes
+from ._torch_names import name_nodes, name_outputs
 
 
 class Module(Protocol):
@@ -48,13 +48,13 @@ class TorchModel:
         from ._torch_omissions import Omissions
 
         args, kwargs = _arguments(self.example_inputs)
-        omissions = Omissions(self.module, is_watching=trains)
+        omissions = Omissions(self.module) if trains else None
         with _in_mode(self.module, trains), _quietly():
-            with omissions, SpeltOutCrossEntropy():
+            with omissions or nullcontext(), SpeltOutCrossEntropy():
                 program = self._to_onnx(args, kwargs)
-            omissions.refuse(program.exported_program, args, kwargs)
+            if omissions is not None:
+                omissions.refuse(program.exported_program, args, kwargs)
         name_nodes(program)
-        rename_clashes(program)
         name_outputs(program)
         # One message cannot hold more than 2 GiB, so the model goes through files.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:

@@ -15,39 +15,34 @@ def name_nodes(program: Any) -> None:
         node.name = "/".join(["", *path, node.name.removeprefix("node_")])
 
 
-def rename_clashes(program: Any) -> None:
-    """The exporter names a result after its operation, such as `mean`, even if a weight or an input has that name."""
-    graph = program.model.graph
-    sources = {value.name for value in [*graph.inputs, *graph.initializers.values()]}
-    results = [value for node in graph.all_nodes() for value in node.outputs]
-    taken = sources | {value.name for value in results}
-    for value in results:
-        if value.name in sources:
-            value.name = _free(value.name, taken, "_inner")
-            taken.add(value.name)
-
-
 def name_outputs(program: Any) -> None:
     """By the keys and positions that lead to them in what `forward` returns, or else `output`, `output_0` and so on."""
     from onnxscript import ir
 
     graph = program.model.graph
     sources = {value.name for value in [*graph.inputs, *graph.initializers.values()]}
-    inner = {value.name: value for node in graph for value in node.outputs}
-    names = _names(program.exported_program)
     named: list[Any] = []
-    for position, wanted in enumerate(names):
+    for position, wanted in enumerate(_names(program.exported_program)):
         output = graph.outputs[position]
         if output.producer() is None or any(output is other for other in named):
             copy = ir.node("Identity", [output])
             graph.append(copy)
             copy.outputs[0].type, copy.outputs[0].shape = output.type, output.shape
             output = graph.outputs[position] = copy.outputs[0]
-        name = _free(wanted, sources | {other.name for other in named}, "_output")
-        if name in inner and inner[name] is not output and inner[name].name == name:
-            inner[name].name = _free(name, sources | set(inner) | set(names), "_inner")
-        output.name = name
+        output.name = _free(wanted, sources | {other.name for other in named}, "_output")
         named.append(output)
+    _rename_clashes(graph, sources | {output.name for output in named})
+
+
+def _rename_clashes(graph: Any, reserved: set[str]) -> None:
+    """The exporter names a result after its operation, such as `mean`, even if a weight or an input has that name."""
+    outputs = set(graph.outputs)
+    inner = [value for node in graph.all_nodes() for value in node.outputs if value not in outputs]
+    taken = reserved | {value.name for value in inner}
+    for value in inner:
+        if value.name in reserved:
+            value.name = _free(value.name, taken, "_inner")
+            taken.add(value.name)
 
 
 def _free(name: str, taken: set[str], suffix: str) -> str:

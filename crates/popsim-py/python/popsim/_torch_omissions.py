@@ -12,10 +12,9 @@ from ._errors import InvalidError
 class Omissions(torch.overrides.TorchFunctionMode):  # type: ignore[misc, unused-ignore]
     """It watches the module while that is traced."""
 
-    def __init__(self, module: Any, *, is_watching: bool) -> None:
+    def __init__(self, module: Any) -> None:
         super().__init__()
         self._module = module
-        self._is_watching = is_watching
         self._suspects: set[str] = set()
         """What may make gradients other than those of the operations in `forward`."""
 
@@ -47,8 +46,6 @@ class Omissions(torch.overrides.TorchFunctionMode):  # type: ignore[misc, unused
 
     def refuse(self, exported: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Raises an error if training the `exported` program would not be training the module."""
-        if not self._is_watching:
-            return
         for name in _changed_in_place(exported):
             raise InvalidError(
                 f"`forward` changes `{name}` in place, which popsim follows only for a batch norm's statistics. "

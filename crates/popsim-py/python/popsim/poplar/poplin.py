@@ -37,9 +37,7 @@ def matmul(
 
 
 def _stacked(matrices: Tensor, stack: tuple[int, ...]) -> Tensor:
-    """With one axis for the whole `stack`, if there is any."""
-    if not stack:
-        return matrices
+    """With one axis for the whole `stack`."""
     matrix = matrices.shape[-2:]
     return matrices.broadcast_to((*stack, *matrix)).reshape(math.prod(stack), *matrix)
 
